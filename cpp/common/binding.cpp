@@ -1,0 +1,143 @@
+// Turns a kernel library's fv_launch into a Python callable that takes tensors.
+//
+// This is the only file that includes torch, so that kernels compile quickly and do not depend on its ABI.
+// pybind11 builds the callable; the call itself uses CPython's fast calling convention, as it runs per
+// launch.
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <cstring>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace {
+
+namespace py = pybind11;
+
+using LaunchFunction = const char* (*)(const void* params, void* const* pointers, void* workspace,
+                                       cudaStream_t stream);
+
+struct OutputSpec {
+  std::vector<int64_t> shape;
+  c10::ScalarType dtype;
+};
+
+// A new thread has no CUDA context until the runtime needs one, but kernels may first call the driver, to
+// encode a tensor map for example.
+void bind_context(c10::DeviceIndex device) {
+  thread_local c10::DeviceIndex bound = -1;
+  if (bound == device) return;
+  C10_CUDA_CHECK(cudaSetDevice(device));
+  bound = device;
+}
+
+struct Launcher {
+  std::string name;
+  LaunchFunction launch;
+  std::vector<std::max_align_t> params;
+  size_t inputs;
+  std::vector<OutputSpec> outputs;
+  c10::Device device;
+  int64_t workspace_bytes;
+
+  at::Tensor allocate(c10::IntArrayRef shape, c10::ScalarType dtype) const {
+    if (device.is_cuda()) return at::detail::empty_cuda(shape, dtype, device, std::nullopt);
+    return at::detail::empty_cpu(shape, dtype);
+  }
+
+  const at::Tensor& unpack(PyObject* object, size_t position) const {
+    TORCH_CHECK_TYPE(THPVariable_Check(object), name, ": argument ", position,
+                     " must be a tensor or None, got ", Py_TYPE(object)->tp_name);
+    const at::Tensor& tensor = THPVariable_Unpack(object);
+    TORCH_CHECK_VALUE(tensor.device() == device, name, ": argument ", position, " is on ", tensor.device(),
+                      " and must be on ", device);
+    return tensor;
+  }
+
+  py::object operator()(PyObject* const* args, size_t count) const {
+    TORCH_CHECK_TYPE(count >= inputs && count <= inputs + outputs.size(), name, " takes ", inputs,
+                     " inputs and up to ", outputs.size(), " outputs, got ", count, " arguments");
+    c10::cuda::OptionalCUDAGuard guard;
+    cudaStream_t stream = nullptr;
+    if (device.is_cuda()) {
+      guard.set_index(device.index());
+      bind_context(device.index());
+      stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
+    }
+
+    c10::SmallVector<void*, 16> pointers;
+    for (size_t i = 0; i < inputs; ++i) {
+      const void* data = args[i] == Py_None ? nullptr : unpack(args[i], i).const_data_ptr();
+      pointers.push_back(const_cast<void*>(data));
+    }
+    c10::SmallVector<py::object, 4> results;
+    for (const OutputSpec& output : outputs) {
+      const size_t i = pointers.size();
+      PyObject* object = i < count && args[i] != Py_None
+                             ? Py_NewRef(args[i])
+                             : THPVariable_Wrap(allocate(output.shape, output.dtype));
+      if (object == nullptr) throw python_error();
+      results.push_back(py::reinterpret_steal<py::object>(object));
+      pointers.push_back(unpack(object, i).mutable_data_ptr());
+    }
+    // The allocator reuses memory in stream order, so the workspace may be freed once the launch is queued.
+    const at::Tensor workspace = workspace_bytes > 0 ? allocate({workspace_bytes}, at::kByte) : at::Tensor();
+    void* scratch = workspace.defined() ? workspace.mutable_data_ptr() : nullptr;
+
+    const char* error;
+    {
+      py::gil_scoped_release release;  // A launch blocks while the device's queue is full.
+      error = launch(params.data(), pointers.data(), scratch, stream);
+    }
+    TORCH_CHECK(error == nullptr, name, ": ", error);
+
+    if (results.size() == 1) return std::move(results[0]);
+    py::tuple tuple(results.size());
+    for (size_t i = 0; i < results.size(); ++i) tuple[i] = std::move(results[i]);
+    return std::move(tuple);
+  }
+};
+
+PyObject* call(PyObject* capsule, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  const auto* launcher = static_cast<const Launcher*>(PyCapsule_GetPointer(capsule, nullptr));
+  return (*launcher)(args, count).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef call_definition = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                               METH_FASTCALL, nullptr};
+
+// A device index of -1 means host memory, as in Tensor.get_device().
+py::object make_launcher(const std::string& name, uintptr_t address, const std::string& params, size_t inputs,
+                         const std::vector<std::pair<std::vector<int64_t>, py::object>>& outputs,
+                         int device_index, int64_t workspace_bytes) {
+  const c10::Device device =
+      device_index < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, device_index);
+  auto launcher = std::make_unique<Launcher>(
+      Launcher{name, reinterpret_cast<LaunchFunction>(address), {}, inputs, {}, device, workspace_bytes});
+  launcher->params.resize(params.size() / sizeof(std::max_align_t) + 1);
+  std::memcpy(launcher->params.data(), params.data(), params.size());
+  for (const auto& [shape, dtype] : outputs) {
+    if (!THPDtype_Check(dtype.ptr()))
+      throw py::type_error(name + ": an output's dtype must be a torch.dtype");
+    launcher->outputs.push_back({shape, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type});
+  }
+  py::capsule owner(launcher.release(), [](void* pointer) { delete static_cast<Launcher*>(pointer); });
+  PyObject* function = PyCFunction_New(&call_definition, owner.ptr());
+  if (function == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(fused_vendor_binding, module) { module.def("make_launcher", &make_launcher); }

@@ -1,0 +1,146 @@
+"""Builds the libraries that are missing: in parallel, once across processes, and published atomically."""
+
+from __future__ import annotations
+
+import glob
+import os
+import queue
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+from fused_vendor.build import cache, toolchain
+from fused_vendor.build.compiler import Compiler
+from fused_vendor.build.recipe import Recipe
+from fused_vendor.build.spec import BuildError, BuildSpec
+
+ERROR_LINES_SHOWN = 8
+
+
+def ensure(specs: Iterable[BuildSpec]) -> list[Path]:
+    """The library of each spec, built if need be. Its compiler log lies beside it, ending in .log.
+
+    If some cannot be built, the others still are, and then a BuildError names the failures.
+    """
+    specs = list(specs)
+    paths: dict[BuildSpec, Path] = {}
+    missing: list[tuple[Recipe, Path]] = []
+    errors: list[BuildError] = []
+    for spec in dict.fromkeys(specs):
+        try:
+            recipe = Recipe.of(spec)
+            paths[spec] = cache.library_path(recipe)
+        except BuildError as error:
+            errors.append(error)
+            continue
+        if os.path.isfile(paths[spec]):
+            continue
+        if obstacle := toolchain.missing_tool(spec.needs):
+            errors.append(obstacle)
+        else:
+            missing.append((recipe, paths[spec]))
+    if missing:
+        errors += _build_all(missing)
+    if errors:
+        raise BuildError(errors[0].reason, "\n".join(dict.fromkeys(map(str, errors))))
+    return [paths[spec] for spec in specs]
+
+
+def _build_all(missing: list[tuple[Recipe, Path]]) -> list[BuildError]:
+    from tqdm import tqdm
+
+    from fused_vendor.build.jobs import job_count
+
+    compilers = [Compiler() for _ in range(job_count([recipe.spec for recipe, _ in missing]))]
+    idle: queue.SimpleQueue[Compiler] = queue.SimpleQueue()
+    for compiler in compilers:
+        idle.put(compiler)
+    cancelled = threading.Event()
+
+    def build(recipe: Recipe, library: Path) -> BuildError | None:
+        compiler = idle.get()
+        try:
+            _build_once(recipe, library, compiler, cancelled)
+        except BuildError as error:
+            return error
+        except OSError as error:
+            return _cache_error(str(error))
+        finally:
+            idle.put(compiler)
+        return None
+
+    slowest_first = sorted(missing, key=lambda job: "cutlass" not in job[0].spec.needs)
+    others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+    title = f"fused_vendor: compiling {slowest_first[0][0].spec.name}{others}"
+    layout = "{desc}: {n}/{total} [{elapsed}]"
+    with (
+        ThreadPoolExecutor(len(compilers)) as pool,
+        tqdm(None, title, len(missing), bar_format=layout) as line,
+    ):
+        try:
+            futures = [pool.submit(build, *job) for job in slowest_first]
+            pending = set(futures)
+            while pending:
+                # Only a terminal gets a ticking clock: in a log, each refresh would be more text.
+                done, pending = wait(pending, 1 if os.isatty(2) else None, "FIRST_COMPLETED")
+                line.n += len(done)
+                line.refresh()
+        finally:
+            cancelled.set()
+            for compiler in compilers:
+                compiler.close()
+    return [error for future in futures if (error := future.result())]
+
+
+def _build_once(recipe: Recipe, library: Path, compiler: Compiler, cancelled: threading.Event) -> None:
+    from filelock import FileLock, Timeout
+
+    workshop = library.parent / "building"
+    workshop.mkdir(parents=True, exist_ok=True)
+    # The operating system frees this lock when its holder dies, so a killed build blocks nobody.
+    lock = FileLock(workshop / f"{library.stem}.lock")
+    while not cancelled.is_set() and not library.is_file():
+        try:
+            with lock.acquire(timeout=0.5):
+                if not library.is_file():
+                    _compile_and_publish(recipe, library, compiler, workshop)
+        except Timeout:
+            continue
+
+
+def _compile_and_publish(recipe: Recipe, library: Path, compiler: Compiler, workshop: Path) -> None:
+    prefix = f"{library.stem}.tmp"
+    for abandoned in workshop.glob(f"{glob.escape(prefix)}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=workshop, ignore_cleanup_errors=True) as folder:
+        log = Path(folder, "build.log")
+        built = compiler.compile(recipe, Path(folder), log)
+        if built is None and shutil.disk_usage(folder).free < 2**20:
+            raise _cache_error("no space left on device")
+        log = log.replace(library.with_suffix(".log"))
+        if built is None:
+            raise _compile_error(recipe.spec, log)
+        with built.open("rb") as stream:
+            os.fsync(stream.fileno())
+        built.replace(library)
+
+
+def _cache_error(cause: str) -> BuildError:
+    return BuildError(
+        "cache_not_writable",
+        f"Cannot write to the cache in {cache.cache_dir()} ({cause}). "
+        "Set FUSED_VENDOR_CACHE_DIR to a writable folder with free space.",
+    )
+
+
+def _compile_error(spec: BuildSpec, log: Path) -> BuildError:
+    lines = log.read_text(errors="replace").splitlines()
+    telling = [line for line in lines if re.search(r"\b(error|fatal|undefined|Killed|No space)\b", line)]
+    excerpt = "".join(
+        f"\n  {line[:400]}" for line in (telling[:ERROR_LINES_SHOWN] or lines[-ERROR_LINES_SHOWN:])
+    )
+    return BuildError("build_failed", f"{spec.name} failed to build; the full log is {log}{excerpt}")

@@ -1,0 +1,86 @@
+"""Loads built libraries into this process and wraps their entry point in a callable."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from fused_vendor.build.builder import ensure
+from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
+
+# Held while loading only. Builds are serialised by their own file locks, so one never delays another.
+_loading = threading.Lock()
+_libraries: dict[BuildSpec, tuple[ctypes.CDLL, ModuleType]] = {}
+# Without this, each new shape would compile a broken variant again.
+_failures: dict[BuildSpec, BuildError] = {}
+
+
+@functools.cache
+def _import_binding(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(BINDING.name, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load(spec: BuildSpec) -> tuple[ctypes.CDLL, ModuleType]:
+    if spec in _libraries:
+        return _libraries[spec]
+    if spec in _failures:
+        raise _failures[spec].with_traceback(None)
+    try:
+        binding, library = ensure([BINDING, spec])
+    except BuildError as error:
+        if error.reason == "build_failed":
+            _failures[spec] = error
+        raise
+    # Neither has a run-time search path: they use the CUDA and torch libraries that torch has loaded.
+    try:
+        with _loading:
+            return _libraries.setdefault(spec, (ctypes.CDLL(str(library)), _import_binding(binding)))
+    except (OSError, ImportError) as error:
+        message = f"{spec.name} cannot be loaded: {error}. Delete the library to have it built again."
+        raise BuildError("load_failed", message) from error
+
+
+def load_library(spec: BuildSpec) -> ctypes.CDLL:
+    """Loads a kernel library, first building it and the binding side by side if need be."""
+    return _load(spec)[0]
+
+
+def launcher(
+    spec: BuildSpec,
+    params: ctypes.Structure,
+    *,
+    inputs: int,
+    outputs: Sequence[tuple[Sequence[int], torch.dtype]],
+    device_index: int,
+    workspace_bytes: int = 0,
+) -> Callable[..., Any]:
+    """A callable that runs the library's `fv_launch` on the current stream, with a copy of `params`.
+
+    It takes `inputs` tensors or Nones, then optionally a tensor or None for each output. It allocates the
+    outputs that were not given, and returns the output, or a tuple if there are several. It checks devices
+    only: shapes, strides and dtypes are the caller's to get right.
+    """
+    library, binding = _load(spec)
+    library.fv_params_bytes.restype = ctypes.c_size_t
+    if (expected := library.fv_params_bytes()) != ctypes.sizeof(params):
+        raise TypeError(
+            f"{spec.name} takes {expected} bytes of params, but {type(params).__name__} has "
+            f"{ctypes.sizeof(params)}"
+        )
+    address = ctypes.cast(library.fv_launch, ctypes.c_void_p).value
+    shapes = [(list(shape), dtype) for shape, dtype in outputs]
+    return binding.make_launcher(
+        spec.name, address, bytes(params), inputs, shapes, device_index, workspace_bytes
+    )

@@ -1,0 +1,141 @@
+"""Turns a BuildSpec into sources and flags, and names the library after everything that shapes it."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+import posixpath
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fused_vendor.build import toolchain
+from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
+
+SOURCE_ROOT = Path(__file__).resolve().parents[1] / "cpp"
+
+# No flag holds an absolute path: each is relative to the build folder, where `Recipe.lay_out` puts links.
+# That keeps keys the same on every machine, and spaces in paths away from the shell.
+HOST_FLAGS = ("-O3", "-DNDEBUG", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+KERNEL_FLAGS = (
+    "-O3",
+    "-DNDEBUG",
+    "-std=c++17",
+    "-Xptxas=-v",
+    "-Xfatbin=-compress-all",
+    # Without -fno-gnu-unique, all variants of a template would share its static variables.
+    "-Xcompiler=-fvisibility=hidden,-fvisibility-inlines-hidden,-fno-gnu-unique,-Wno-psabi",
+    "-Icpp",
+    # torch defines these to protect its own half types, which kernels never see.
+    "-U__CUDA_NO_HALF_OPERATORS__",
+    "-U__CUDA_NO_HALF_CONVERSIONS__",
+    "-U__CUDA_NO_HALF2_OPERATORS__",
+    "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+)
+DEPENDENCY_FLAGS = {
+    "cutlass": ("-Icutlass", "-DCUTLASS_ENABLE_GDC_FOR_SM90=1", "-Xcompiler=-fno-strict-aliasing"),
+    # As a system folder it is searched after the toolkit, whose runtime headers must match nvcc.
+    "cublaslt": ("-isystem=cublas",),
+}
+LINK_FLAGS = ("-Llib", "-Wl,--as-needed", "-s")
+
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+
+
+def _read_sources(source: str) -> dict[str, bytes]:
+    """`source` and the project's headers that it includes, directly or not, by their path under cpp/."""
+
+    def exists(name: str) -> bool:
+        return not name.startswith(("/", "../")) and (SOURCE_ROOT / name).is_file()
+
+    pending = [posixpath.normpath(source)]
+    if not exists(pending[0]):
+        raise BuildError("source_not_found", f"{source} is not a file under {SOURCE_ROOT}.")
+    files: dict[str, bytes] = {}
+    while pending:
+        name = pending.pop()
+        if name in files:
+            continue
+        files[name] = (SOURCE_ROOT / name).read_bytes()
+        for included in _INCLUDE.findall(files[name]):
+            places = (posixpath.dirname(name), "")
+            candidates = (posixpath.normpath(posixpath.join(place, included.decode())) for place in places)
+            pending.extend(filter(exists, candidates))
+    return files
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The inputs of one build. It keeps the sources it was named after, so a later edit cannot slip in."""
+
+    spec: BuildSpec
+    files: dict[str, bytes]
+
+    @classmethod
+    def of(cls, spec: BuildSpec) -> Recipe:
+        return cls(spec, _read_sources(spec.source))
+
+    @property
+    def compile_flags(self) -> list[str]:
+        if self.spec == BINDING:
+            return [*HOST_FLAGS]
+        arch = self.spec.arch
+        virtual = arch.replace("sm_", "compute_")
+        flags = [*KERNEL_FLAGS, f"-gencode=arch={virtual},code={arch}"]
+        if not arch.endswith("a"):
+            flags.append(f"-gencode=arch={virtual},code={virtual}")
+        return flags + [flag for need in self.spec.needs for flag in DEPENDENCY_FLAGS[need]]
+
+    @property
+    def link_flags(self) -> list[str]:
+        if self.spec == BINDING:
+            return [*LINK_FLAGS]
+        # A direct call into libcuda would stop the library from loading without a driver: fail it here.
+        return [*LINK_FLAGS, "-Wl,--no-undefined", *(["-lcublasLt"] if "cublaslt" in self.spec.needs else [])]
+
+    @property
+    def portable_name(self) -> str:
+        """Covers what decides whether a library can be used here. It needs no compiler to work out."""
+        runtime = [platform.machine(), toolchain.torch_cuda_major()]
+        if self.spec == BINDING:
+            runtime += [str(torch.__version__), sysconfig.get_config_var("SOABI")]
+        inputs = (sorted(self.files.items()), self.spec.defines, self.compile_flags, self.link_flags)
+        return f"{self.spec.name}-{_digest(*inputs, runtime)}"
+
+    @property
+    def cache_name(self) -> str:
+        """Also covers the tools, so that upgrading one rebuilds."""
+        tools = [str(torch.__version__), torch.version.cuda, toolchain.find_toolkit().version]
+        if "cutlass" in self.spec.needs:
+            tools.append(toolchain.find_cutlass().version)
+        return f"{self.portable_name}-{_digest(tools)}"
+
+    def lay_out(self, folder: Path) -> Path:
+        """Fills an empty build folder, and returns the file to compile."""
+        for name, content in self.files.items():
+            (folder / "cpp" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "cpp" / name).write_bytes(content)
+        links = {
+            "cuda": toolchain.find_toolkit().home,
+            "torch": Path(torch.__file__).parent / "lib",
+            "lib/libcudart.so": toolchain.find_cudart(),  # NVIDIA's wheels have only the versioned names
+        }
+        if "cutlass" in self.spec.needs:
+            links["cutlass"] = toolchain.find_cutlass().include
+        if "cublaslt" in self.spec.needs:
+            links["cublas"], links["lib/libcublasLt.so"] = toolchain.find_cublaslt()
+        (folder / "lib").mkdir()
+        for name, target in links.items():
+            (folder / name).symlink_to(target)
+        # Defines go in a file because nvcc splits -D values at commas.
+        lines = [f"#define {name} {value}\n" for name, value in self.spec.defines]
+        unit = folder / f"variant{Path(self.spec.source).suffix}"
+        unit.write_text("".join(lines) + f'#include "cpp/{self.spec.source}"\n')
+        return unit
