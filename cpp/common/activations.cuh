@@ -1,0 +1,86 @@
+// The activations, in fp32. Unless kPrecise, each costs at most one special-function instruction, and is
+// accurate enough for a 16-bit result.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+namespace fv {
+
+// In the order of fused_vendor.activations.ACTIVATIONS.
+enum class Activation : int32_t { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu };
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// fmaxf would turn NaN into 0.
+__device__ __forceinline__ float relu(float x) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+#else
+  return x < 0.0f ? 0.0f : x;
+#endif
+}
+
+// x * sigmoid(2 * half_logit)
+template <bool kPrecise>
+__device__ __forceinline__ float sigmoid_gate(float x, float half_logit) {
+  if constexpr (kPrecise) return x / (1.0f + expf(-2.0f * half_logit));
+  asm("tanh.approx.f32 %0, %0;" : "+f"(half_logit));
+  const float half = 0.5f * x;
+  return fmaf(half, half_logit, half);
+}
+
+// The coefficients come from scripts/fit_gelu.py. The clamp also keeps infinity from meeting zero.
+__device__ __forceinline__ float fast_gelu(float x) {
+  const float a = fminf(fabsf(x), 6.0f);
+  float q = fmaf(a, -0.000376556622f, 0.00634520687f);
+  q = fmaf(a, q, -0.049891863f);
+  q = fmaf(a, q, -0.461995929f);
+  q = fmaf(a, q, -1.15011334f);
+  q = fmaf(a, q, -1.00005591f);
+  return fmaf(-a, fast_exp2(q), relu(x));
+}
+
+template <Activation kActivation, bool kPrecise = false>
+__device__ __forceinline__ float activate(float x) {
+  if constexpr (kActivation == Activation::kGelu) {
+    return kPrecise ? 0.5f * x * (1.0f + erff(0.70710678119f * x)) : fast_gelu(x);
+  } else if constexpr (kActivation == Activation::kGeluTanh) {
+    return sigmoid_gate<kPrecise>(x, x * fmaf(x * x, 0.0356774081363f, 0.797884560803f));
+  } else if constexpr (kActivation == Activation::kQuickGelu) {
+    return sigmoid_gate<kPrecise>(x, 0.851f * x);
+  } else if constexpr (kActivation == Activation::kSilu) {
+    return sigmoid_gate<kPrecise>(x, 0.5f * x);
+  } else if constexpr (kActivation == Activation::kRelu) {
+    return relu(x);
+  } else {
+    return x;
+  }
+}
+
+// One branch for many values, so that choosing at run time costs next to nothing.
+template <int kCount, bool kPrecise = false>
+__device__ __forceinline__ void activate_all(Activation activation, float* values) {
+  const auto apply = [&](auto chosen) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = activate<decltype(chosen)::value, kPrecise>(values[i]);
+  };
+  if (activation == Activation::kNone) return;
+  if (activation == Activation::kGelu) {
+    apply(std::integral_constant<Activation, Activation::kGelu>{});
+  } else if (activation == Activation::kGeluTanh) {
+    apply(std::integral_constant<Activation, Activation::kGeluTanh>{});
+  } else if (activation == Activation::kSilu) {
+    apply(std::integral_constant<Activation, Activation::kSilu>{});
+  } else if (activation == Activation::kQuickGelu) {
+    apply(std::integral_constant<Activation, Activation::kQuickGelu>{});
+  } else {
+    apply(std::integral_constant<Activation, Activation::kRelu>{});
+  }
+}
+
+}  // namespace fv

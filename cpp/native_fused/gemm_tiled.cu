@@ -1,0 +1,283 @@
+// The fused GEMM for many rows: persistent, with one warp that loads by TMA and two warpgroups that multiply.
+//
+// The blocks of a cluster work on neighbouring tiles, and each loads half of the operand that they share.
+// Accumulators start at the bias, so adding it costs nothing.
+
+#include "native_fused/tiled_config.cuh"
+#include "native_fused/tiled_epilogue_general.cuh"
+#include "native_fused/tiled_epilogue_tma.cuh"
+
+namespace fv::tiled {
+
+using Epilogue = std::conditional_t<kGeneralEpilogue, GeneralEpilogue, TmaEpilogue>;
+
+// A [N, K] weight tile is loaded in halves when they come from two weights or from two blocks.
+constexpr int kWeightParts = kGated || kClusterM == 2 ? 2 : 1;
+// The residual is requested this many steps of K before it is needed: early enough to come from DRAM.
+constexpr int kEpilogueLead = 8;
+constexpr int kFirstTurnBarrier = 1;  // barrier 0 is __syncthreads
+
+struct Params {
+  GemmParams gemm;
+  int32_t band_rows;
+};
+
+struct Block {
+  const Arguments& args;
+  uint32_t stages;
+  Mbarrier full, empty;
+  int rank_m, rank_n;
+  int first_tile, tile_step, tiles, k_steps;
+
+  // Tiles are visited in horizontal bands, column by column, so that those in flight share operands in L2.
+  // Every second band runs backwards, starting with the weights that the last one left there.
+  __device__ Corner corner(int tile) const {
+    const int band_tiles = args.band_height * args.clusters_n;
+    const int band = tile / band_tiles;
+    const int in_band = tile - band * band_tiles;
+    const int height = min(args.band_height, args.clusters_m - band * args.band_height);
+    const int column = in_band / height;
+    const int m = band * args.band_height + in_band - column * height;
+    const int n = band % 2 ? args.clusters_n - 1 - column : column;
+    return {(m * kClusterM + rank_m) * kTileM, (n * kClusterN + rank_n) * kOutN};
+  }
+};
+
+// Calls box(map, row, col, offset in the stage) for this block's share of one step's weights.
+template <class Box>
+__device__ __forceinline__ void for_weight_boxes(const Block& block, int col, int k, Box&& box) {
+  const auto map = [&](int n) -> const CUtensorMap& {
+    return n < kOutN ? block.args.weight_map : block.args.up_weight_map;
+  };
+  if constexpr (kTransposedWeight) {
+    const int depth = block.rank_m * (kBlockK / kClusterM);
+#pragma unroll
+    for (int n = 0; n < kTileN; n += kSwizzledWidth) {
+      box(map(n), k + depth, col + n % kOutN, kXBytes + (n + depth) * kRowBytes);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWeightParts / kClusterM; ++i) {
+      const int n = (i + block.rank_m) * (kTileN / kWeightParts);
+      box(map(n), col + n % kOutN, k, kXBytes + n * kRowBytes);
+    }
+  }
+}
+
+__device__ __forceinline__ void produce(const Block& block) {
+  const Arguments& args = block.args;
+  const int x_row = block.rank_n * (kTileM / kClusterN);
+  const uint16_t same_rows = (1 | 1 << kClusterM) << block.rank_m;
+  const uint16_t same_cols = 3 << (kClusterM * block.rank_n);
+
+  Corner corner = block.corner(block.first_tile);
+  prefetch_tensor_map(args.x_map);
+  for (int step = 0; step < min(kStages, block.k_steps); ++step) {
+    for_weight_boxes(block, corner.col, step * kBlockK,
+                     [](const CUtensorMap& map, int row, int col, int) { tma_prefetch(map, row, col); });
+  }
+  wait_for_previous_kernel();
+
+  RingPosition ring;
+  for (int tile = block.first_tile; tile < block.tiles; tile += block.tile_step) {
+    corner = block.corner(tile);
+    for (int k = 0; k < args.params.k; k += kBlockK, ring.advance(kStages)) {
+      const uint32_t stage = block.stages + ring.stage * kStageBytes;
+      const Mbarrier full = block.full[ring.stage];
+      block.empty[ring.stage].wait(ring.parity ^ 1);
+      full.arrive_expecting(kStageBytes);
+      if constexpr (kClusterN == 2) {
+        tma_multicast(stage + x_row * kRowBytes, args.x_map, corner.row + x_row, k, full, same_rows);
+      } else {
+        tma_load(stage, args.x_map, corner.row, k, full);
+      }
+      for_weight_boxes(block, corner.col, k, [&](const CUtensorMap& map, int row, int col, int offset) {
+        if constexpr (kClusterM == 2) {
+          tma_multicast(stage + offset, map, row, col, full, same_cols);
+        } else {
+          tma_load(stage + offset, map, row, col, full);
+        }
+      });
+    }
+  }
+  let_next_kernel_start();
+  // The block must outlive its neighbours' last arrivals on its barriers.
+  if constexpr (kClusterSize > 1) {
+    for (int i = 0; i < kStages; ++i, ring.advance(kStages)) block.empty[ring.stage].wait(ring.parity ^ 1);
+  }
+}
+
+// Sets kOutN columns of the accumulators, from number kFirst on.
+template <int kFirst>
+__device__ __forceinline__ void start_at_bias(Accumulators& accumulators, const Arguments& args,
+                                              const T* bias, int64_t stride, int tile_col) {
+  const auto fill = [&](auto pair_at) {
+#pragma unroll
+    for (int j = 0; j < kOutN / 8; ++j) {
+      const float2 pair = pair_at(tile_col + lane_index() % 4 * 2, 8 * j);
+#pragma unroll
+      for (auto& block : accumulators) {
+        float* values = block + kFirst + 4 * j;
+        values[0] = values[2] = pair.x;
+        values[1] = values[3] = pair.y;
+      }
+    }
+  };
+  const int n = args.params.n;
+  if (bias == nullptr) {
+    fill([](int, int) { return float2{}; });
+  } else if (args.bias_in_pairs) {
+    fill([&](int col, int step) {
+      return unpack_pair<T>(step < n - col ? *reinterpret_cast<const uint32_t*>(bias + col + step) : 0);
+    });
+  } else {
+    fill([&](int col, int step) {
+      const auto at = [&](int i) { return static_cast<float>(bias[min(i, n - 1) * stride]); };
+      return float2{at(col + step), at(col + step + 1)};
+    });
+  }
+}
+
+__device__ __forceinline__ void release_stage(const Block& block, int stage) {
+  if constexpr (kClusterSize == 1) {
+    if (lane_index() == 0) block.empty[stage].arrive();
+  } else {
+    if (lane_index() < kClusterSize) block.empty[stage].arrive_in_block(lane_index());
+  }
+}
+
+__device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, int warp) {
+  const Arguments& args = block.args;
+  const int group = warp / 4;
+  const int group_row = kPingPong ? 0 : group * kGroupRows;
+  const int prepare_step = max(0, block.k_steps - kEpilogueLead);
+  const int tile_step = block.tile_step * (kPingPong ? 2 : 1);
+  RingPosition ring;
+  if (kPingPong && group == 1) ring.skip(block.k_steps, kStages);
+  wait_for_previous_kernel();
+
+  for (int tile = block.first_tile + (kPingPong ? group * block.tile_step : 0); tile < block.tiles;
+       tile += tile_step) {
+    Corner corner = block.corner(tile);
+    corner.row += group_row + warp % 4 * kWarpRows;
+    Accumulators accumulators;
+    start_at_bias<0>(accumulators, args, args.pointers.bias, args.params.bias.col_stride, corner.col);
+    if constexpr (kGated) {
+      start_at_bias<kOutN / 2>(accumulators, args, args.pointers.up_bias, args.params.up_bias.col_stride,
+                               corner.col);
+    }
+    for (auto& values : accumulators) pin_accumulators(values);
+    if (kPingPong && tile != block.first_tile) sync_threads(kFirstTurnBarrier + group, 256);
+
+    int previous_stage = 0;
+#pragma unroll 1
+    for (int step = 0; step < block.k_steps; ++step, ring.advance(kStages)) {
+      const uint32_t stage = block.stages + ring.stage * kStageBytes;
+      block.full[ring.stage].wait(ring.parity);
+      mma_begin();
+#pragma unroll
+      for (int k = 0; k < kBlockK / kMmaK; ++k) {
+#pragma unroll
+        for (int m = 0; m < kMmaBlocks; ++m) {
+          mma(accumulators[m], MmaOperand<false>::at(stage + (group_row + m * kMmaM) * kRowBytes, k),
+              MmaOperand<kTransposedWeight>::at(stage + kXBytes, k));
+        }
+      }
+      mma_commit();
+      mma_wait<1>();
+      if (step > 0) release_stage(block, previous_stage);
+      previous_stage = ring.stage;
+      if (step == prepare_step) epilogue.prepare(corner);
+    }
+    if constexpr (kPingPong) {
+      if (tile + block.tile_step < block.tiles) signal_threads(kFirstTurnBarrier + (group ^ 1), 256);
+      ring.skip(block.k_steps, kStages);
+    } else if (args.bias_in_pairs && args.pointers.bias && tile + tile_step < block.tiles) {
+      const int col = block.corner(tile + tile_step).col + lane_index() * (kOutN / 32);
+      prefetch_to_l1(args.pointers.bias + min(col, args.params.n - 1));
+    }
+    mma_wait<0>();
+    for (auto& values : accumulators) pin_accumulators(values);
+    release_stage(block, previous_stage);
+    epilogue.run(accumulators, corner);
+  }
+  epilogue.finish();
+}
+
+__global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  const Mbarrier barriers = {shared_address(shared + kBarriersOffset)};
+  const int rank = blockIdx.x % kClusterSize;
+  const Block block = {args,
+                       shared_address(shared),
+                       barriers,
+                       barriers[kStages],
+                       rank % kClusterM,
+                       rank / kClusterM,
+                       static_cast<int>(blockIdx.x / kClusterSize),
+                       static_cast<int>(gridDim.x / kClusterSize),
+                       args.clusters_m * args.clusters_n,
+                       (args.params.k + kBlockK - 1) / kBlockK};
+
+  static_assert((2 * kStages + Epilogue::kBarriers) * 8 <= kBarrierBytes);
+  if (threadIdx.x < 2 * kStages + Epilogue::kBarriers) {
+    const bool is_empty_barrier = threadIdx.x / kStages == 1;
+    barriers[threadIdx.x].init(is_empty_barrier ? kWarpsPerTile * kClusterSize : 1);
+    Mbarrier::publish_inits();
+  }
+  __syncthreads();
+  if constexpr (kClusterSize > 1) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (warp == 0 && elect_one()) produce(block);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    consume(block, Epilogue(args, shared + kSlotsOffset, barriers[2 * kStages], warp - 4), warp - 4);
+  }
+}
+
+void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t stream) {
+  const GemmParams& params = all.gemm;
+  Arguments args = {};
+  args.params = params;
+  args.pointers = GemmPointers<T>::from(params, raw_pointers);
+
+  const auto weight_map = [&](const T* data, const Layout& layout) {
+    if (kTransposedWeight) {
+      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK / kClusterM, kSwizzledWidth);
+    }
+    return make_tensor_map(data, params.n, params.k, layout.row_stride, kTileN / kWeightParts, kBlockK);
+  };
+  args.x_map =
+      make_tensor_map(args.pointers.x, params.m, params.k, params.x.row_stride, kTileM / kClusterN, kBlockK);
+  args.weight_map = weight_map(args.pointers.weight, params.weight);
+  if (kGated) args.up_weight_map = weight_map(args.pointers.up_weight, params.up_weight);
+  Epilogue::describe(args);
+
+  const auto in_pairs = [&](const T* bias, const Layout& layout) {
+    return !bias || (layout.col_stride == 1 && params.n % 2 == 0 && reinterpret_cast<uintptr_t>(bias) % 4 == 0);
+  };
+  args.bias_in_pairs =
+      in_pairs(args.pointers.bias, params.bias) && in_pairs(args.pointers.up_bias, params.up_bias);
+  args.clusters_m = ceil_div(params.m, kTileM * kClusterM);
+  args.clusters_n = ceil_div(params.n, kOutN * kClusterN);
+  args.band_height = std::clamp(all.band_rows / (kTileM * kClusterM), 1, args.clusters_m);
+
+  allow_shared_bytes<tiled_gemm>(kSharedBytes);
+  static PerDevice resident;
+  const int64_t room = resident.get([&] {
+    return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream).resident_clusters(tiled_gemm);
+  });
+  const int64_t clusters = std::min(room, int64_t{args.clusters_m} * args.clusters_n);
+  DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)
+      .without_clusters_if(kClusterSize == 1)(tiled_gemm, args);
+}
+
+}  // namespace fv::tiled
+
+FV_DEFINE_LIBRARY(fv::tiled::Params, fv::tiled::launch)

@@ -1,0 +1,86 @@
+// The tensor memory accelerator, for matrices of 16-bit elements. Loads fill what lies outside the matrix
+// with zeros and stores drop it, so no kernel handles ragged edges itself.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/abi.h"
+#include "native_fused/hopper.cuh"
+
+namespace fv {
+
+constexpr int kSwizzledWidth = 64;  // elements in the 128-byte span of the swizzle
+
+// Boxes of the swizzled width are swizzled in shared memory; narrower ones are dense.
+inline CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_t row_stride,
+                                   int box_rows, int box_cols) {
+  // Looked up at run time, so that the library loads where there is no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    if (function == nullptr) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t shape[] = {cuuint64_t(cols), cuuint64_t(rows)};
+  const cuuint64_t stride_bytes[] = {cuuint64_t(row_stride) * 2};
+  const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  const auto swizzle = box_cols == kSwizzledWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), shape,
+                                 stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+  }
+  return map;
+}
+
+// How soon L2 may drop the lines of a transfer.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// L2 is coherent, so this is safe even while an earlier kernel still writes the matrix.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int row, int col) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row));
+}
+
+__device__ __forceinline__ void tma_load(uint32_t destination, const CUtensorMap& map, int row, int col,
+                                         Mbarrier done, Eviction eviction = Eviction::kNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(col), "r"(row), "r"(done.address), "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
+// Delivers the box, and signals `done`, at the same offsets in each block of the mask.
+__device__ __forceinline__ void tma_multicast(uint32_t destination, const CUtensorMap& map, int row, int col,
+                                              Mbarrier done, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(col), "r"(row), "r"(done.address), "h"(blocks)
+      : "memory");
+}
+
+// Each thread that wrote shared memory calls this before TMA reads it.
+__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, int row, int col, uint32_t source) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+               "r"(col), "r"(row), "r"(source)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but the last kPending stores of this thread have read their source.
+template <int kPending>
+__device__ __forceinline__ void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace fv
