@@ -112,7 +112,6 @@ __device__ __forceinline__ void multiply(const Work& work, const Pipeline& pipel
   float accumulators[kAccumulators] = {};
   pin_accumulators(accumulators);
   RingPosition ring;
-  int previous_stage = 0;
 #pragma unroll 1
   for (int step = 0; step < work.steps; ++step, ring.advance(pipeline.depth)) {
     const uint32_t stage = pipeline.stages + ring.stage * kStageBytes;
@@ -124,11 +123,10 @@ __device__ __forceinline__ void multiply(const Work& work, const Pipeline& pipel
           MmaOperand<false>::at(stage + kWeightBytes, k));
     }
     mma_commit();
-    mma_wait<1>();
-    if (step > 0 && lane_index() == 0) pipeline.empty[previous_stage].arrive();
-    previous_stage = ring.stage;
+    // The tensor core has time to spare, and a stage that is freed at once is one more load in flight.
+    mma_wait<0>();
+    if (lane_index() == 0) pipeline.empty[ring.stage].arrive();
   }
-  mma_wait<0>();
   pin_accumulators(accumulators);
 
   sync_threads(kConsumerBarrier, kConsumers);  // no warp still reads the stages

@@ -100,7 +100,7 @@ __device__ __forceinline__ void mma(float (&d)[kAccumulators], MmaOperand<kTrans
 // Keeps the compiler from moving uses of the accumulators across a fence or a wait.
 __device__ __forceinline__ void pin_accumulators(float (&d)[kAccumulators]) {
 #pragma unroll
-  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kAccumulators; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 __device__ __forceinline__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,1 @@
+"""Our binding to cuBLASLt."""

@@ -1,0 +1,1 @@
+"""Kernels assembled from CUTLASS, with an epilogue visitor tree."""

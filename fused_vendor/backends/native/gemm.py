@@ -1,0 +1,29 @@
+"""`linear` and `gated_linear` on our own Hopper kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
+from fused_vendor.backends.native.gemm_configs import CONFIGS
+from fused_vendor.build import BuildSpec
+from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.registry import Decline, Implementation, Launch
+
+
+class NativeGemm(Implementation[GemmProblem]):
+    backend = "native"
+    sources = ("cpp/native_fused/gemm_*.cu", "cpp/native_fused/tiled_*.cuh", "cpp/common/activations.cuh")
+
+    def decline(self, problem: GemmProblem) -> Decline | None:
+        return decline_for_tensor_cores(problem)
+
+    def configs(self, problem: GemmProblem) -> Sequence[str]:
+        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+
+    def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
+        return [CONFIGS[config].spec(problem)]
+
+    def prepare(self, problem: GemmProblem, config: str) -> Launch:
+        chosen = CONFIGS[config]
+        return Launch(gemm_launcher(chosen.spec(problem), chosen.params(problem), problem), chosen.kernel)

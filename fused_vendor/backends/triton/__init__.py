@@ -1,0 +1,1 @@
+"""Triton kernels. Triton itself is imported only when one is prepared."""

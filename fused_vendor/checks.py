@@ -1,0 +1,91 @@
+"""Argument checks that ops share. They also run on fake tensors with symbolic shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fused_vendor.activations import ACTIVATIONS
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _check_dense_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be a dense tensor, got {kind}")
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(dict.fromkeys([dtype_name(dtype) for dtype in dtypes]))
+        raise TypeError(f"{name} must have dtype {allowed}, got {dtype_name(tensor.dtype)}")
+
+
+def check_input(x: Any) -> None:
+    _check_dense_tensor("x", x, DTYPES)
+    if x.dim() == 0:
+        raise ValueError("x must have at least one dimension, got a scalar")
+
+
+def check_operand(name: str, tensor: Any, x: torch.Tensor, *other_dtypes: torch.dtype) -> None:
+    """`tensor` must be on x's device, and have x's dtype or one of the others."""
+    _check_dense_tensor(name, tensor, (x.dtype, *other_dtypes))
+    if tensor.device != x.device:
+        raise ValueError(f"{name} must be on {x.device}, as x is, got {tensor.device}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def check_vector(name: str, tensor: Any, x: torch.Tensor, length: int, *other_dtypes: torch.dtype) -> None:
+    if tensor is not None:
+        check_operand(name, tensor, x, *other_dtypes)
+        check_shape(name, tensor, (length,))
+
+
+def check_weight(name: str, weight: Any, x: torch.Tensor, features: int) -> None:
+    check_operand(name, weight, x)
+    if weight.dim() != 2 or weight.shape[1] != features:
+        raise ValueError(
+            f"{name} must have shape [N, {features}], got {list(weight.shape)}. "
+            f"For weights stored as [K, N], pass {name}.T"
+        )
+
+
+def check_broadcast(
+    name: str, tensor: Any, x: torch.Tensor, shape: Sequence[int], *other_dtypes: torch.dtype
+) -> None:
+    if tensor is None:
+        return
+    check_operand(name, tensor, x, *other_dtypes)
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all([size == full or size == 1 for size, full in pairs]):  # noqa: C419
+        raise ValueError(f"{name} must broadcast to shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def check_activation(activation: Any) -> None:
+    if not (activation is None or isinstance(activation, str)) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+
+
+def check_number(name: str, value: Any, least: float = -math.inf) -> None:
+    if not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def result_dtype(x: torch.Tensor, residual: torch.Tensor | None) -> torch.dtype:
+    # torch's promotion lets a tensor with no dimensions count as a scalar.
+    return x.dtype if residual is None or residual.dim() == 0 else residual.dtype

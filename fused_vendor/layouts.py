@@ -1,0 +1,87 @@
+"""Describes tensors as matrices, which is how kernels see them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+VECTOR_BYTES = 16  # the widest load, and the alignment that TMA needs
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor, broadcast to some shape, with all but its last dimension taken as rows.
+
+    Rows may come in batches, which describes a broadcast along a middle dimension. Strides count elements.
+    """
+
+    dtype: torch.dtype
+    alignment: int  # of the first element, in bytes, up to VECTOR_BYTES
+    row_stride: int
+    col_stride: int
+    batch_rows: int = 0  # 0 when the rows are evenly spaced
+    batch_stride: int = 0
+
+    def has_aligned_rows(self, alignment: int = VECTOR_BYTES) -> bool:
+        """Whether each row is contiguous and starts on a multiple of `alignment` bytes."""
+        size = self.dtype.itemsize
+        starts = (self.alignment, self.row_stride * size, self.batch_stride * size)
+        return self.col_stride == 1 and all(start % alignment == 0 for start in starts)
+
+    def is_row_major(self, cols: int) -> bool:
+        """Whether rows are contiguous, evenly spaced and apart, as BLAS and TMA want them."""
+        return self.col_stride == 1 and self.batch_rows == 0 and self.row_stride >= cols
+
+    def is_aligned_row_major(self, cols: int) -> bool:
+        return self.is_row_major(cols) and self.has_aligned_rows()
+
+    def transposed(self) -> Layout:
+        return Layout(self.dtype, self.alignment, self.col_stride, self.row_stride)
+
+
+def broadcast_strides(tensor: torch.Tensor, shape: Sequence[int]) -> list[int]:
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [0] * (len(shape) - len(strides)) + strides
+
+
+def row_levels(tensor: torch.Tensor, shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The (size, stride) of the leading dimensions, innermost first, merged wherever that is possible."""
+    levels: list[tuple[int, int]] = []
+    for size, stride in reversed(list(zip(shape, broadcast_strides(tensor, shape), strict=True))[:-1]):
+        if levels and stride == levels[-1][0] * levels[-1][1]:
+            levels[-1] = (levels[-1][0] * size, levels[-1][1])
+        elif size != 1:
+            levels.append((size, stride))
+    return levels
+
+
+def alignment_of(tensor: torch.Tensor) -> int:
+    return math.gcd(tensor.data_ptr(), VECTOR_BYTES)
+
+
+def layout_of(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> Layout:
+    """`tensor` must have at most two row levels."""
+    shape = tensor.shape if shape is None else shape
+    levels = row_levels(tensor, shape)
+    # A stride that is never used gets the value that most kernels accept.
+    col_stride = broadcast_strides(tensor, shape)[-1] if shape[-1] > 1 else 1
+    row_stride = levels[0][1] if levels else -(-shape[-1] // VECTOR_BYTES) * VECTOR_BYTES
+    batch = (levels[0][0], levels[1][1]) if len(levels) > 1 else (0, 0)
+    return Layout(tensor.dtype, alignment_of(tensor), row_stride, col_stride, *batch)
+
+
+def optional_layout(tensor: torch.Tensor | None, shape: Sequence[int]) -> Layout | None:
+    return None if tensor is None else layout_of(tensor, shape)
+
+
+def vector_layout(tensor: torch.Tensor | None) -> Layout | None:
+    """A vector that is the same for every row."""
+    return None if tensor is None else layout_of(tensor, (2, len(tensor)))
+
+
+def dense_layout(dtype: torch.dtype, cols: int) -> Layout:
+    """A freshly allocated matrix."""
+    return Layout(dtype, VECTOR_BYTES, cols, 1)

@@ -1,0 +1,1 @@
+"""One file per op: its checks, reference, implementations and sample inputs."""

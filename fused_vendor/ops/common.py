@@ -1,0 +1,36 @@
+"""Pieces that several ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fused_vendor.layouts import row_levels
+from fused_vendor.registry import Rewrite, Tensors
+
+
+def dense_copies(tensors: Tensors, limits: dict[int, tuple[Sequence[int], int]]) -> dict[int, Rewrite]:
+    """Rewrites for the tensors that exceed their limit: a (shape to broadcast to, most row levels)."""
+
+    def densify(shape: Sequence[int]) -> Rewrite:
+        return lambda tensor: tensor.expand(shape).contiguous()
+
+    return {
+        position: densify(shape)
+        for position, (shape, most) in limits.items()
+        if tensors[position] is not None and len(row_levels(tensors[position], shape)) > most
+    }
+
+
+def residual_rewrite(tensors: Tensors, position: int) -> dict[int, Rewrite]:
+    """Kernels take the residual in the result's dtype, which a tensor with no dimensions does not set."""
+    residual, dtype = tensors[position], tensors[0].dtype
+    if residual is not None and residual.dim() == 0 and residual.dtype != dtype:
+        return {position: lambda tensor: tensor.to(dtype)}
+    return {}
+
+
+def add_residual(result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    """Also makes the result contiguous, as a kernel's is."""
+    return (result if residual is None else result + residual).contiguous()

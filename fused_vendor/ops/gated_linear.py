@@ -1,0 +1,124 @@
+"""The gated projection of SwiGLU and GEGLU blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.activations import ACTIVATIONS, activate
+from fused_vendor.backends.native.gemm import NativeGemm
+from fused_vendor.backends.triton.gemm import TritonGemm
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import dense_layout, layout_of, vector_layout
+from fused_vendor.ops.common import dense_copies
+from fused_vendor.ops.linear import LINEAR
+from fused_vendor.problems.gemm import GemmProblem, tf32_is_allowed
+from fused_vendor.registry import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+
+
+class GatedLinear(Op[GemmProblem]):
+    name = "gated_linear"
+    tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
+    option_schema = ("str? activation",)
+    autocast_names = tensor_names
+    implementations = (NativeGemm(), TritonGemm())
+
+    def check(
+        self,
+        x: Tensor,
+        gate_weight: Tensor,
+        up_weight: Tensor,
+        gate_bias: Tensor | None,
+        up_bias: Tensor | None,
+        activation: str | None,
+    ) -> None:
+        checks.check_input(x)
+        checks.check_weight("gate_weight", gate_weight, x, x.shape[-1])
+        checks.check_operand("up_weight", up_weight, x)
+        checks.check_shape("up_weight", up_weight, gate_weight.shape)
+        checks.check_vector("gate_bias", gate_bias, x, gate_weight.shape[0])
+        checks.check_vector("up_bias", up_bias, x, gate_weight.shape[0])
+        checks.check_activation(activation)
+
+    def reference(
+        self,
+        x: Tensor,
+        gate_weight: Tensor,
+        up_weight: Tensor,
+        gate_bias: Tensor | None,
+        up_bias: Tensor | None,
+        activation: str | None,
+    ) -> Tensor:
+        gate = activate(F.linear(x, gate_weight, gate_bias), activation)
+        return (gate * F.linear(x, up_weight, up_bias)).contiguous()
+
+    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
+        return LINEAR.result_shape(tensors)
+
+    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+        return dense_copies(tensors, {0: (tensors[0].shape, 1)})
+
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> GemmProblem:
+        x, gate_weight, up_weight, gate_bias, up_bias = tensors
+        return GemmProblem(
+            device,
+            self.result_shape(tensors),
+            k=x.shape[-1],
+            activation=options[0],
+            x=layout_of(x),
+            weight=layout_of(gate_weight),
+            out=dense_layout(x.dtype, len(gate_weight)),
+            bias=vector_layout(gate_bias),
+            up_weight=layout_of(up_weight),
+            up_bias=vector_layout(up_bias),
+            tf32=tf32_is_allowed(x.dtype),
+        )
+
+    def rank(self, problem: GemmProblem) -> Sequence[str]:
+        if problem.dtype == torch.float32 and problem.device.kind == "cuda":
+            return ()  # in fp32, cuBLAS's two products take less time than Triton's fused one
+        return super().rank(problem)
+
+    def flops(self, tensors: Tensors) -> int:
+        return 2 * LINEAR.flops(tensors)
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def weight(rows: int = 72) -> Tensor:
+            return make(rows, 136, scale=0.15)
+
+        for activation in ACTIVATIONS:
+            arguments = (make(150, 136), weight(), weight(), make(72), make(72))
+            yield Sample(str(activation), arguments, {"activation": activation})
+        yield Sample("gate_first", (make(2, 9, 136), *weight(144).chunk(2)))
+        yield Sample("up_first", (make(2, 9, 136), *reversed(weight(144).chunk(2))))
+        yield Sample("interleaved", (make(20, 136), *weight(144).view(72, 2, 136).unbind(1)))
+        yield Sample("kn_weights", (make(140, 136), *make(136, 144, scale=0.15).T.chunk(2), None, make(72)))
+
+
+GATED_LINEAR = GatedLinear()
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    *,
+    activation: str | None = "silu",
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)
+
+    Both weights are [N, K]. They may be separate tensors, or the halves of a packed one in either order.
+    """
+    tensors = (x, gate_weight, up_weight, gate_bias, up_bias)
+    return dispatch.call(GATED_LINEAR, tensors, (activation,), backend, config)
+
+
+dispatch.register(GATED_LINEAR, gated_linear)

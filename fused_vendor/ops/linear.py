@@ -1,0 +1,141 @@
+"""A matrix product with its whole epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_vendor import aliasing, checks, dispatch
+from fused_vendor.activations import ACTIVATIONS, activate
+from fused_vendor.backends.cublaslt.gemm import CublasLtGemm
+from fused_vendor.backends.cutlass.gemm import CutlassGemm
+from fused_vendor.backends.native.gemm import NativeGemm
+from fused_vendor.backends.triton.gemm import TritonGemm
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import dense_layout, layout_of, optional_layout, vector_layout
+from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
+from fused_vendor.problems.gemm import GemmProblem, tf32_is_allowed
+from fused_vendor.registry import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+
+
+class Linear(Op[GemmProblem]):
+    name = "linear"
+    tensor_names = ("x", "weight", "bias", "output_scale", "residual")
+    option_schema = ("str? activation",)
+    autocast_names = ("x", "weight", "bias", "output_scale")
+    implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm())
+
+    def check(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        residual: Tensor | None,
+        activation: str | None,
+    ) -> None:
+        checks.check_input(x)
+        checks.check_weight("weight", weight, x, x.shape[-1])
+        shape = self.result_shape((x, weight))
+        checks.check_vector("bias", bias, x, shape[-1])
+        checks.check_broadcast("output_scale", scale, x, shape)
+        checks.check_broadcast("residual", residual, x, shape, torch.float32)
+        checks.check_activation(activation)
+
+    def reference(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        residual: Tensor | None,
+        activation: str | None,
+    ) -> Tensor:
+        result = activate(F.linear(x, weight, bias), activation)
+        return add_residual(result if scale is None else result * scale, residual)
+
+    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
+        return (*tensors[0].shape[:-1], tensors[1].shape[0])
+
+    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+        shape = self.result_shape(tensors)
+        limits = {0: (tensors[0].shape, 1), 3: (shape, 2), 4: (shape, 2)}
+        return dense_copies(tensors, limits) | residual_rewrite(tensors, 4)
+
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> GemmProblem:
+        x, weight, bias, scale, residual = tensors
+        shape = self.result_shape(tensors)
+        return GemmProblem(
+            device,
+            shape,
+            k=x.shape[-1],
+            activation=options[0],
+            x=layout_of(x),
+            weight=layout_of(weight),
+            out=dense_layout(checks.result_dtype(x, residual), shape[-1]) if out is None else layout_of(out),
+            bias=vector_layout(bias),
+            scale=optional_layout(scale, shape),
+            residual=optional_layout(residual, shape),
+            in_place=out is not None and residual is not None and aliasing.same_elements(out, residual),
+            tf32=tf32_is_allowed(x.dtype),
+        )
+
+    def rank(self, problem: GemmProblem) -> Sequence[str]:
+        if problem.dtype == torch.float32:
+            return ("cublaslt", "triton")
+        if problem.device.kind == "hip":
+            return ("triton",)
+        if problem.device.kind == "cuda" and problem.device.capability > (9, 0):
+            return ("cublaslt", "triton")  # only cuBLASLt uses these GPUs' newer tensor cores
+        if problem.device.kind == "cuda" and not problem.device.is_hopper:
+            # The SM80 kernel has no split-K, so with few rows it would leave most SMs idle.
+            return ("cutlass", "cublaslt", "triton") if problem.m > 256 else ("cublaslt", "cutlass", "triton")
+        return super().rank(problem)
+
+    def flops(self, tensors: Tensors) -> int:
+        return 2 * math.prod(self.result_shape(tensors)) * tensors[0].shape[-1]
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def inputs(*rows: int) -> tuple[Tensor, Tensor, Tensor]:
+            return make(*rows, 136), make(72, 136, scale=0.15), make(72)
+
+        yield Sample("plain", inputs(33)[:2])
+        for activation in ACTIVATIONS:
+            yield Sample(str(activation), inputs(150), {"activation": activation, "residual": make(150, 72)})
+        yield Sample("kn_weight", (make(40, 136), make(136, 72, scale=0.15).T, make(72)), {"activation": "gelu"})
+        yield Sample("layer_scale", inputs(3, 50), {"output_scale": make(72), "residual": make(3, 50, 72)})
+        gate = {"output_scale": make(3, 1, 72), "residual": make(3, 50, 72), "activation": "silu"}
+        yield Sample("gate", inputs(3, 50), gate)
+        yield Sample("shared_residual", inputs(3, 50), {"residual": make(50, 72), "activation": "gelu_tanh"})
+        yield Sample("fp32_residual", inputs(70), {"residual": make(70, 72).float(), "activation": "gelu"})
+        yield Sample("vector", inputs(), {"activation": "relu"})
+
+
+LINEAR = Linear()
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    output_scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """residual + output_scale * activation(x @ weight.T + bias)
+
+    `x` is [..., K] and `weight` is [N, K], possibly a transposed view. `output_scale` and `residual`
+    broadcast to the result. An fp32 residual gives an fp32 result. `out` may be the residual itself.
+    """
+    return dispatch.call(LINEAR, (x, weight, bias, output_scale, residual), (activation,), backend, config, out)
+
+
+dispatch.register(LINEAR, linear)

@@ -1,0 +1,125 @@
+"""Linear, activation, Linear, as two chained fused GEMMs: the hidden rows are too wide to stay on chip."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.device import DeviceFacts
+from fused_vendor.ops.common import dense_copies, residual_rewrite
+from fused_vendor.ops.linear import LINEAR
+from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.registry import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+
+
+@dataclass(frozen=True)
+class MlpProblem:
+    device: DeviceFacts
+    dtype: torch.dtype
+    up: GemmProblem
+    down: GemmProblem
+
+    def bucket(self) -> str:
+        return f"{self.up.bucket()}+{self.down.bucket()}"
+
+
+class Mlp(Op[MlpProblem]):
+    name = "mlp"
+    tensor_names = ("x", "w1", "w2", "b1", "b2", "residual")
+    option_schema = ("str? activation",)
+    autocast_names = tensor_names[:-1]
+    implementations: Sequence[Any] = LINEAR.implementations
+
+    def check(
+        self,
+        x: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        b1: Tensor | None,
+        b2: Tensor | None,
+        residual: Tensor | None,
+        activation: str | None,
+    ) -> None:
+        checks.check_input(x)
+        checks.check_weight("w1", w1, x, x.shape[-1])
+        checks.check_weight("w2", w2, x, w1.shape[0])
+        checks.check_vector("b1", b1, x, w1.shape[0])
+        checks.check_vector("b2", b2, x, w2.shape[0])
+        checks.check_broadcast("residual", residual, x, self.result_shape((x, w1, w2)), torch.float32)
+        checks.check_activation(activation)
+
+    def reference(
+        self,
+        x: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        b1: Tensor | None,
+        b2: Tensor | None,
+        residual: Tensor | None,
+        activation: str | None,
+    ) -> Tensor:
+        return LINEAR.reference(LINEAR.reference(x, w1, b1, None, None, activation), w2, b2, None, residual, None)
+
+    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
+        return (*tensors[0].shape[:-1], tensors[2].shape[0])
+
+    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+        limits = {0: (tensors[0].shape, 1), 5: (self.result_shape(tensors), 2)}
+        return dense_copies(tensors, limits) | residual_rewrite(tensors, 5)
+
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> MlpProblem:
+        x, w1, w2, b1, b2, residual = tensors
+        up = LINEAR.describe(device, (x, w1, b1, None, None), options, None)
+        hidden = torch.empty(up.out_shape, dtype=x.dtype, device="meta")
+        down = LINEAR.describe(device, (hidden, w2, b2, None, residual), (None,), None)
+        return MlpProblem(device, x.dtype, up, down)
+
+    def stages(self, problem: MlpProblem) -> Sequence[tuple[Op[Any], Any]]:
+        return (LINEAR, problem.up), (LINEAR, problem.down)
+
+    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+        up, down = runs
+        return lambda x, w1, w2, b1, b2, residual: down(up(x, w1, b1, None, None), w2, b2, None, residual)
+
+    def flops(self, tensors: Tensors) -> int:
+        x, w1, w2 = tensors[:3]
+        return 2 * math.prod(x.shape[:-1]) * (w1.numel() + w2.numel())
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def inputs(*rows: int) -> tuple[Tensor, ...]:
+            return make(*rows, 72), make(136, 72, scale=0.2), make(40, 136, scale=0.15), make(136), make(40)
+
+        yield Sample("plain", inputs(20)[:3])
+        yield Sample("block", inputs(3, 50), {"activation": "gelu", "residual": make(3, 50, 40)})
+        yield Sample("fp32_residual", inputs(70), {"activation": "relu", "residual": make(70, 40).float()})
+
+
+MLP = Mlp()
+
+
+def mlp(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    activation: str | None = "silu",
+    residual: Tensor | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """residual + activation(x @ w1.T + b1) @ w2.T + b2
+
+    `config` is one name for both products, or two joined by "+".
+    """
+    return dispatch.call(MLP, (x, w1, w2, b1, b2, residual), (activation,), backend, config)
+
+
+dispatch.register(MLP, mlp)

@@ -1,0 +1,171 @@
+"""Turns the first call with some signature into a plan, which later calls only run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fused_vendor import aliasing, checks
+from fused_vendor.backends import BACKENDS
+from fused_vendor.build import BuildError
+from fused_vendor.device import facts_of
+from fused_vendor.layouts import row_levels
+from fused_vendor.registry import BackendError, Decline, Launch, Op, Options, Rewrite, Tensors
+from fused_vendor.selection import Choice, choose_auto, choose_named
+
+# These mean that the user has lost a back end that the GPU could run, which is worth one warning.
+_MISSING_TOOLS = ("_not_found", "_not_installed", "_too_old", "_mismatch")
+_warned: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class Plan:
+    launch: Launch
+    backend: str
+    bucket: str
+    config: str | None = None
+    config_source: str | None = None
+    passed_over: dict[str, Decline] = field(default_factory=dict)
+
+
+def check_choice(backend: Any, config: Any) -> None:
+    if not isinstance(backend, str) or backend not in ("auto", *BACKENDS):
+        raise ValueError(f"backend must be one of {('auto', *BACKENDS)}, got {backend!r}")
+    if config is not None and not isinstance(config, str):
+        raise TypeError(f"config must be a string, got {type(config).__name__}")
+    if config is not None and backend in ("auto", "torch"):
+        raise ValueError(f"config needs a named backend that has configurations, got backend={backend!r}")
+
+
+def check_out(op: Op[Any], tensors: Tensors, out: Any) -> None:
+    x, residual = tensors[0], tensors[op.tensor_names.index("residual")]
+    dtype = checks.result_dtype(x, residual)
+    if isinstance(out, torch.Tensor) and out.dtype != dtype:
+        raise TypeError(f"out must have dtype {checks.dtype_name(dtype)}, got {checks.dtype_name(out.dtype)}")
+    checks.check_operand("out", out, x, dtype)
+    checks.check_shape("out", out, op.result_shape(tensors))
+
+
+def make_plan(
+    op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None, out: torch.Tensor | None
+) -> Plan:
+    check_choice(backend, config)
+    op.check(*tensors, *options)
+    if out is not None:
+        check_out(op, tensors, out)
+        if aliasing.may_overlap_itself(out):
+            raise ValueError(f"out must not overlap itself, got shape {list(out.shape)}, strides {out.stride()}")
+
+    rewrites = _rewrites(op, tensors)
+    copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
+    device = facts_of(tensors[0].device)
+    problem = op.describe(device, _rewritten(tensors, rewrites), options, None if copy_out else out)
+    if backend == "torch":
+        return Plan(_reference_launch(op, options), "torch", problem.bucket())
+    if 0 in op.result_shape(tensors):
+        launch = replace(_reference_launch(op, options), kernel="none", launches=0, note="the result is empty")
+        return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
+
+    plan = _plan_stages(op, problem, backend, config) or _plan_problem(op, problem, options, backend, config)
+    if plan.backend == "torch":
+        return replace(plan, launch=_reference_launch(op, options))
+    if rewrites or copy_out:
+        plan = replace(plan, launch=_with_copies(plan.launch, len(tensors), rewrites, copy_out))
+    return plan
+
+
+def _plan_problem(op: Op[Any], problem: Any, options: Options, backend: str, config: str | None) -> Plan:
+    def prepared(choice: Choice, passed_over: dict[str, Decline]) -> Plan:
+        launch = choice.implementation.prepare(problem, choice.config)
+        name = choice.implementation.backend
+        return Plan(launch, name, problem.bucket(), choice.config, choice.source, passed_over)
+
+    if backend != "auto":
+        try:
+            return prepared(choose_named(op, problem, backend, config), {})
+        except BuildError as error:
+            raise BackendError(error.reason, f"backend {backend!r} cannot run: {error}") from error
+
+    passed_over: dict[str, Decline] = {}
+    for name, outcome in choose_auto(op, problem):
+        if isinstance(outcome, Decline):
+            passed_over[name] = outcome
+            if problem.device.kind != "cpu" and outcome.reason.endswith(_MISSING_TOOLS):
+                _warn_once(name, outcome)
+            continue
+        try:
+            return prepared(outcome, passed_over)
+        except BackendError as error:
+            passed_over[name] = Decline(*error.args)
+        except BuildError as error:
+            passed_over[name] = Decline(error.reason, error.message)
+            _warn_once(name, passed_over[name])
+    return Plan(_reference_launch(op, options), "torch", problem.bucket(), passed_over=passed_over)
+
+
+def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) -> Plan | None:
+    """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
+    stages = op.stages(problem)
+    if not stages:
+        return None
+    configs: list[str | None] = [*config.split("+")] if config and "+" in config else [config] * len(stages)
+    if len(configs) != len(stages):
+        raise ValueError(f"config must be one name, or {len(stages)} joined by '+', got {config!r}")
+    plans = [_plan_problem(*stage, (), backend, each) for stage, each in zip(stages, configs, strict=True)]
+    passed_over = {name: decline for plan in plans for name, decline in plan.passed_over.items()}
+    if fallback := next((plan for plan in plans if plan.backend == "torch"), None):
+        return replace(fallback, bucket=problem.bucket())
+
+    def joined(values: list[Any]) -> str:
+        return values[0] if len(set(values)) == 1 else "+".join(values)
+
+    launch = Launch(
+        op.chain([plan.launch.run for plan in plans]),
+        joined([plan.launch.kernel for plan in plans]),
+        sum(plan.launch.launches or 0 for plan in plans),
+        next((plan.launch.note for plan in plans if plan.launch.note), None),
+    )
+    backends, names, sources = zip(*[(p.backend, p.config, p.config_source) for p in plans], strict=True)
+    return Plan(launch, joined([*backends]), problem.bucket(), joined([*names]), joined([*sources]), passed_over)
+
+
+def _warn_once(backend: str, decline: Decline) -> None:
+    if (backend, decline.reason) not in _warned:
+        _warned.add((backend, decline.reason))
+        message = f"fused_vendor cannot use its {backend} back end and takes a slower one. {decline.message}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _reference_launch(op: Op[Any], options: Options) -> Launch:
+    count = len(op.tensor_names)
+
+    def run(*tensors: Any) -> Any:
+        result = op.reference(*tensors[:count], *options)
+        return tensors[count].copy_(result) if len(tensors) > count else result
+
+    return Launch(run, "torch", None)
+
+
+def _rewrites(op: Op[Any], tensors: Tensors) -> dict[int, Rewrite]:
+    # A lazily negated view stores the opposite of its values.
+    negated = {i: torch.clone for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_neg()}
+    return {**negated, **op.rewrites(tensors)}
+
+
+def _rewritten(tensors: Tensors, rewrites: dict[int, Rewrite]) -> Tensors:
+    return tuple(rewrites[i](tensor) if i in rewrites else tensor for i, tensor in enumerate(tensors))
+
+
+def _with_copies(launch: Launch, count: int, rewrites: dict[int, Rewrite], copy_out: bool) -> Launch:
+    inner: Callable[..., Any] = launch.run
+
+    def run(*tensors: Any) -> Any:
+        tensors = _rewritten(tensors, rewrites)
+        return tensors[count].copy_(inner(*tensors[:count])) if copy_out else inner(*tensors)
+
+    note = "; ".join(filter(None, [launch.note, "an operand's layout needs a copy"]))
+    return Launch(run, launch.kernel, (launch.launches or 0) + len(rewrites) + copy_out, note)

@@ -1,0 +1,99 @@
+"""The problem that `linear`, `gated_linear` and each half of `mlp` pose."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Layout
+from fused_vendor.problems import power_of_two_at_least
+
+# Kernels hold row and column numbers in 32 bits, with room for a ragged last tile.
+MAX_EXTENT = 2**31 - 2**16
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """out = residual + scale * activation(x @ weight.T + bias), or with an up weight,
+    out = activation(x @ weight.T + bias) * (x @ up_weight.T + up_bias).
+    """
+
+    device: DeviceFacts
+    out_shape: tuple[int, ...]
+    k: int
+    activation: str | None
+    x: Layout
+    weight: Layout  # as [N, K]
+    out: Layout
+    bias: Layout | None = None
+    up_weight: Layout | None = None
+    up_bias: Layout | None = None
+    scale: Layout | None = None
+    residual: Layout | None = None  # it has the output's dtype
+    in_place: bool = False  # out is the residual
+    tf32: bool = False
+
+    @property
+    def m(self) -> int:
+        return math.prod(self.out_shape[:-1])
+
+    @property
+    def n(self) -> int:
+        return self.out_shape[-1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
+
+    @property
+    def gated(self) -> bool:
+        return self.up_weight is not None
+
+    @property
+    def weights(self) -> list[Layout]:
+        return [self.weight, self.up_weight] if self.up_weight else [self.weight]
+
+    @property
+    def transposed_weight(self) -> bool:
+        """Whether the weight is stored as [K, N]."""
+        return self.weight.col_stride != 1 and self.weight.row_stride == 1
+
+    @property
+    def has_aligned_inputs(self) -> bool:
+        """Whether x and the weights can be read in 16-byte pieces, the weights all the same way."""
+        if self.transposed_weight:
+            weights = all(weight.transposed().is_aligned_row_major(self.n) for weight in self.weights)
+        else:
+            weights = all(weight.is_aligned_row_major(self.k) for weight in self.weights)
+        return weights and self.x.is_aligned_row_major(self.k)
+
+    @property
+    def has_aligned_output(self) -> bool:
+        return self.out.is_aligned_row_major(self.n) and self.n * self.out.dtype.itemsize % 16 == 0
+
+    def bucket(self) -> str:
+        features = {
+            "kn": self.transposed_weight,
+            self.activation: self.activation is not None,
+            "scale": self.scale is not None,
+            "residual": self.residual is not None,
+            "fp32out": self.out.dtype != self.dtype,
+            "tf32": self.tf32,
+            "unaligned": not (self.has_aligned_inputs and self.has_aligned_output),
+        }
+        shape = f"{rows_bucket(self.m)}x{self.n}x{self.k}"
+        return ",".join([shape, *[str(name) for name, present in features.items() if present]])
+
+
+def rows_bucket(m: int) -> int:
+    """Rounds up to a power of two as far as 256, and beyond that to one of four steps per doubling."""
+    power = power_of_two_at_least(m)
+    step = power if m <= 256 else max(128, power // 8)
+    return -(-m // step) * step
+
+
+def tf32_is_allowed(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,0 +1,172 @@
+"""What an op and an implementation of it are, and the list of all ops."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import torch
+
+from fused_vendor.build import BuildSpec
+from fused_vendor.device import DeviceFacts
+
+Tensors = tuple[Any, ...]  # each a tensor or None
+Options = tuple[Any, ...]
+Rewrite = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Problem(Protocol):
+    """Everything about a call that the choice of a kernel can depend on. It holds no tensor."""
+
+    @property
+    def device(self) -> DeviceFacts: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def bucket(self) -> str:
+        """Names the group of problems that share a tuned configuration."""
+        ...
+
+
+P = TypeVar("P", bound=Problem)
+
+
+@dataclass(frozen=True)
+class Decline:
+    """Why a back end cannot take a problem."""
+
+    reason: str  # a stable code, such as "unaligned"
+    message: str
+
+
+class BackendError(RuntimeError):
+    """A back end that was asked for by name cannot run the call. `reason` is a short code."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.args[1]} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel bound to one problem. `run` takes the op's tensors, then optionally the output."""
+
+    run: Callable[..., Any]
+    kernel: str
+    launches: int | None = 1  # None when torch decides
+    note: str | None = None
+
+
+class Implementation(ABC, Generic[P]):
+    """One back end's way to run an op. Only `prepare` compiles or touches the device."""
+
+    backend: ClassVar[str]
+    sources: ClassVar[tuple[str, ...]]  # relative to the package; they also version tuning results
+
+    @abstractmethod
+    def decline(self, problem: P) -> Decline | None: ...
+
+    @abstractmethod
+    def configs(self, problem: P) -> Sequence[str]:
+        """The configurations that can run `problem`."""
+
+    def accepts(self, problem: P, config: str) -> bool:
+        return config in self.configs(problem)
+
+    def default_config(self, problem: P) -> str:
+        return self.configs(problem)[0]
+
+    def candidates(self, problem: P) -> Sequence[str]:
+        """The configurations that are worth timing."""
+        return self.configs(problem)
+
+    def builds(self, problem: P, config: str) -> Sequence[BuildSpec]:
+        return ()
+
+    @abstractmethod
+    def prepare(self, problem: P, config: str) -> Launch: ...
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that a call must do."""
+
+    flops: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Arguments for an op's public function."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+# make(*shape, scale=1.0) gives normal random values in the dtype and on the device under test.
+MakeTensor = Callable[..., torch.Tensor]
+
+
+class Op(ABC, Generic[P]):
+    """Methods that take `*arguments` take the tensors, then the options, in the order of their names."""
+
+    name: ClassVar[str]
+    tensor_names: ClassVar[tuple[str, ...]]
+    option_schema: ClassVar[tuple[str, ...]] = ()  # as torch.library writes them, such as "float eps"
+    outputs: ClassVar[int] = 1
+    # Under autocast, these tensors are cast to its dtype.
+    autocast_names: ClassVar[tuple[str, ...]] = ()
+    implementations: Sequence[Implementation[P]]
+    function: Callable[..., Any]
+
+    # Ops narrow `*arguments` to named parameters, which only a plain Callable allows.
+    check: Callable[..., None]
+    reference: Callable[..., Any]
+
+    @abstractmethod
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: torch.Tensor | None) -> P:
+        """The problem for checked arguments that have been through `rewrites`."""
+
+    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+        """By position, a copy to make of each tensor whose layout no problem can describe."""
+        return {}
+
+    @abstractmethod
+    def result_shape(self, tensors: Tensors) -> tuple[int, ...]: ...
+
+    def rank(self, problem: P) -> Sequence[str]:
+        """Back ends, fastest first. torch always comes after them."""
+        return [implementation.backend for implementation in self.implementations]
+
+    def stages(self, problem: P) -> Sequence[tuple[Op[Any], Any]]:
+        """If the op is a chain of others, those and their problems. Each is planned by itself."""
+        return ()
+
+    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+        """Joins what runs each of the `stages`."""
+        raise NotImplementedError(f"{self.name} has no stages")
+
+    @abstractmethod
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        """Small calls that between them use every argument."""
+
+    def flops(self, tensors: Tensors) -> int:
+        """Of the matrix products alone."""
+        return 0
+
+    def work(self, tensors: Tensors, results: Sequence[torch.Tensor]) -> Work:
+        moved = [tensor for tensor in (*tensors, *results) if tensor is not None]
+        return Work(self.flops(tensors), sum(tensor.numel() * tensor.element_size() for tensor in moved))
+
+    def implementation(self, backend: str) -> Implementation[P] | None:
+        return next((each for each in self.implementations if each.backend == backend), None)
+
+
+OPS: dict[str, Op[Any]] = {}

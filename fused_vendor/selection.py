@@ -1,0 +1,56 @@
+"""Chooses a back end and a configuration for a problem. Nothing here compiles or launches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fused_vendor.backends import obstacle
+from fused_vendor.registry import BackendError, Decline, Implementation, Op
+from fused_vendor.tuning import store
+
+CONFIGS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Choice:
+    implementation: Implementation[Any]
+    config: str
+    source: str  # "pinned", "tuned" or "heuristic"
+
+
+def _decline(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
+    implementation = op.implementation(backend)
+    if implementation is None:
+        return Decline("not_implemented", f"it has no kernel for {op.name}")
+    return obstacle(backend, problem.device, named=named) or implementation.decline(problem)
+
+
+def _configured(op: Op[Any], problem: Any, backend: str) -> Choice:
+    implementation = op.implementation(backend)
+    assert implementation is not None
+    tuned = store.lookup(op, problem).get(backend)
+    if tuned is not None and implementation.accepts(problem, tuned):
+        return Choice(implementation, tuned, "tuned")
+    return Choice(implementation, implementation.default_config(problem), "heuristic")
+
+
+def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) -> Choice:
+    if decline := _decline(op, problem, backend, named=True):
+        raise BackendError(decline.reason, f"backend {backend!r} cannot run this {op.name}: {decline.message}")
+    choice = _configured(op, problem, backend)
+    if config is None:
+        return choice
+    if not choice.implementation.accepts(problem, config):
+        valid = list(choice.implementation.configs(problem))
+        shown = ", ".join(valid[:CONFIGS_SHOWN]) + (", ..." if len(valid) > CONFIGS_SHOWN else "")
+        raise ValueError(f"config must be one that {backend} has for this {op.name} ({shown}), got {config!r}")
+    return Choice(choice.implementation, config, "pinned")
+
+
+def choose_auto(op: Op[Any], problem: Any) -> Iterator[tuple[str, Choice | Decline]]:
+    """Each back end in order of preference, with its choice or why it has none."""
+    ranked = list(dict.fromkeys([*store.lookup(op, problem), *op.rank(problem)]))
+    for backend in ranked:
+        yield backend, _decline(op, problem, backend, named=False) or _configured(op, problem, backend)

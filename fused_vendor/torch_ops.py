@@ -1,0 +1,111 @@
+"""Registers each op with torch, for the calls that autograd, autocast or a tracer must see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from fused_vendor.planning import check_choice, check_out
+from fused_vendor.registry import BackendError, Op, Options, Tensors
+
+NAMESPACE = "fused_vendor"
+
+
+def define(op: Op[Any], run: Callable[..., Any]) -> None:
+    name = f"{NAMESPACE}::{op.name}"
+    count = len(op.tensor_names)
+    parameters = [f"Tensor? {tensor}" for tensor in op.tensor_names]
+    parameters += [*op.option_schema, "str backend", "str? config"]
+    results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
+
+    def real(*arguments: Any) -> Any:
+        with _without_autocast(arguments[0]):
+            return run(op, arguments[:count], arguments[count:-2], *arguments[-2:])
+
+    def fake(*arguments: Any) -> Any:
+        op.check(*arguments[:-2])
+        with _without_autocast(arguments[0]):
+            results = op.reference(*arguments[:-2])
+        if op.outputs == 1:
+            return results.new_empty(results.shape)
+        return tuple(result.new_empty(result.shape) for result in results)
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:count])
+        ctx.options = inputs[count:-2]
+
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        found = _gradients(op, ctx.saved_tensors, ctx.options, ctx.needs_input_grad[:count], grads)
+        return (*found, *[None] * (len(parameters) - count))
+
+    torch.library.define(name, f"({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(name, "default", real)
+    torch.library.register_fake(name, fake)
+    torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+def _without_autocast(x: torch.Tensor) -> torch.autocast:
+    kind = x.device.type
+    return torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False)
+
+
+def _gradients(
+    op: Op[Any], tensors: Tensors, options: Options, needed: tuple[bool, ...], grads: tuple[torch.Tensor, ...]
+) -> list[torch.Tensor | None]:
+    """Differentiates the reference, recomputed from the inputs."""
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad(), _without_autocast(tensors[0]):
+        # A view each, so that a tensor that was passed twice gets each argument's gradient once.
+        inputs = [
+            (t.view_as(t) if t.requires_grad else t.detach().requires_grad_()) if need else t
+            for t, need in zip(tensors, needed, strict=True)
+        ]
+        results = op.reference(*inputs, *options)
+        pairs = zip([results] if op.outputs == 1 else results, grads, strict=True)
+        live, live_grads = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
+        found = iter(torch.autograd.grad(live, wanted, live_grads, create_graph=higher_order, allow_unused=True))
+    return [next(found) if need else None for need in needed]
+
+
+def _autocast(op: Op[Any], tensors: Tensors) -> Tensors:
+    x = tensors[0]
+    if not isinstance(x, torch.Tensor) or x.device.type not in ("cuda", "cpu"):
+        return tensors
+    if not torch.is_autocast_enabled(x.device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(x.device.type)
+    narrow = (torch.float16, torch.bfloat16, torch.float32)
+    return tuple(
+        t.to(dtype) if name in op.autocast_names and isinstance(t, torch.Tensor) and t.dtype in narrow else t
+        for name, t in zip(op.tensor_names, tensors, strict=True)
+    )
+
+
+def _needs_plain_torch() -> bool:
+    """Forward-mode AD and torch.func transforms cannot see through a registered op."""
+    if torch.compiler.is_compiling():
+        return False
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def call(
+    op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None, out: torch.Tensor | None
+) -> Any:
+    check_choice(backend, config)
+    tensors = _autocast(op, tensors)
+    op.check(*tensors, *options)
+    if out is not None:
+        check_out(op, tensors, out)
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
+            raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
+    if not _needs_plain_torch():
+        result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
+    elif backend in ("auto", "torch"):
+        result = op.reference(*tensors, *options)
+    else:
+        raise BackendError("transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD")
+    return result if out is None else out.copy_(result)

@@ -1,0 +1,1 @@
+"""Optional tuning: racing configurations, storing the winners, and counting what calls use."""

@@ -1,0 +1,47 @@
+"""The autotune registry: which configuration each kind of call got, from where, and how often."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fused_vendor.checks import dtype_name
+
+if TYPE_CHECKING:
+    from fused_vendor.planning import Plan
+
+_FIELDS = ("op", "bucket", "dtype", "backend", "config", "source")
+
+
+@dataclass(slots=True)
+class Record:
+    """Counts are not locked, so threads may lose a few. Replays of a CUDA graph are not calls."""
+
+    launches_per_call: int | None
+    calls: int = 0
+    misses: int = 0  # calls that had to make a plan
+
+
+_records: dict[tuple[Any, ...], Record] = {}
+
+
+def note_miss(op: str, dtype: torch.dtype, plan: Plan) -> Record:
+    launches = plan.launch.launches
+    key = (op, plan.bucket, dtype_name(dtype), plan.backend, plan.config, plan.config_source, launches)
+    record = _records.setdefault(key, Record(launches))
+    record.misses += 1
+    return record
+
+
+def entries() -> list[dict[str, Any]]:
+    return [
+        {
+            **dict(zip(_FIELDS, key, strict=False)),
+            "launches": None if record.launches_per_call is None else record.calls * record.launches_per_call,
+            "hits": record.calls - record.misses,
+            "misses": record.misses,
+        }
+        for key, record in list(_records.items())
+    ]
