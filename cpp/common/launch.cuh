@@ -26,25 +26,23 @@ class PerDevice {
   std::atomic<int> values_[kDevices] = {};
 };
 
+inline dim3 grid_of(int64_t blocks) {
+  if (blocks > INT32_MAX) throw std::runtime_error("the problem needs more than 2^31 blocks");
+  return dim3(blocks);
+}
+
 // The kernel may start before its predecessor ends: it must call wait_for_previous_kernel() before it
 // reads or writes global memory.
 class DependentLaunch {
  public:
-  DependentLaunch(int64_t blocks, int threads, int cluster, int shared_bytes, cudaStream_t stream) {
-    if (blocks > INT32_MAX) throw std::runtime_error("the problem needs more than 2^31 blocks");
-    attributes_[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes_[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes_[1].id = cudaLaunchAttributeClusterDimension;
-    attributes_[1].val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-    config_ = {dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes), stream, attributes_, 2};
+  DependentLaunch(dim3 grid, int threads, dim3 cluster, int shared_bytes, cudaStream_t stream) {
+    attributes_[0].id = cudaLaunchAttributeClusterDimension;
+    attributes_[0].val.clusterDim = {cluster.x, cluster.y, cluster.z};
+    attributes_[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes_[1].val.programmaticStreamSerializationAllowed = 1;
+    config_ = {grid, dim3(threads), static_cast<size_t>(shared_bytes), stream, attributes_, 2};
   }
   DependentLaunch(const DependentLaunch&) = delete;
-
-  // A plain launch is scheduled faster than clusters of one, but it must not use cluster instructions.
-  DependentLaunch& without_clusters_if(bool plain) {
-    if (plain) config_.numAttrs = 1;
-    return *this;
-  }
 
   template <class Kernel>
   int resident_clusters(Kernel kernel) const {
@@ -56,7 +54,11 @@ class DependentLaunch {
 
   template <class Kernel, class... Args>
   void operator()(Kernel kernel, const Args&... args) const {
-    check(cudaLaunchKernelEx(&config_, kernel, args...));
+    cudaLaunchConfig_t config = config_;
+    // A plain launch is scheduled faster than clusters of one block.
+    const auto& cluster = attributes_[0].val.clusterDim;
+    if (cluster.x * cluster.y * cluster.z == 1) ++config.attrs, --config.numAttrs;
+    check(cudaLaunchKernelEx(&config, kernel, args...));
   }
 
  private:

@@ -310,8 +310,7 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   allow_shared_bytes<streaming_gemm>(kMaxSharedBytes);
   const int64_t blocks = ceil_div(params.n, kOutN) * args.token_tiles * all.splits;
   const int shared_bytes = kBarrierBytes + std::max(all.stages * kStageBytes, kPartialBytes);
-  DependentLaunch(blocks, kThreads, all.splits, shared_bytes, stream)
-      .without_clusters_if(all.splits == 1)(streaming_gemm, args);
+  DependentLaunch(grid_of(blocks), kThreads, all.splits, shared_bytes, stream)(streaming_gemm, args);
 }
 
 }  // namespace fv::streaming

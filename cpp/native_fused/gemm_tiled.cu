@@ -274,8 +274,7 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
     return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream).resident_clusters(tiled_gemm);
   });
   const int64_t clusters = std::min(room, int64_t{args.clusters_m} * args.clusters_n);
-  DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)
-      .without_clusters_if(kClusterSize == 1)(tiled_gemm, args);
+  DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)(tiled_gemm, args);
 }
 
 }  // namespace fv::tiled

@@ -1,0 +1,66 @@
+// What the SM80 and SM90 CUTLASS kernels share.
+#pragma once
+
+#include <cutlass/array.h>
+#include <cutlass/cutlass.h>
+#include <cutlass/layout/matrix.h>
+#include <cutlass/numeric_types.h>
+
+#include "common/abi.h"
+#include "common/gemm_params.h"
+
+namespace fv::evt {
+
+using float16 = cutlass::half_t;
+using bfloat16 = cutlass::bfloat16_t;
+using float32 = float;
+
+using T = FV_DTYPE;
+using Out = FV_OUT_DTYPE;
+using WeightLayout =
+    std::conditional_t<FV_TRANSPOSED_WEIGHT, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
+
+constexpr bool kHasScale = FV_HAS_SCALE;
+constexpr bool kHasResidual = FV_HAS_RESIDUAL;
+constexpr int kAlignment = 16 / sizeof(T);
+constexpr int kOutAlignment = 16 / sizeof(Out);
+constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
+
+// A scale or residual that differs between batches of rows makes this a batched GEMM with one weight.
+struct Params {
+  GemmParams gemm;  // each layout's batch_stride is set for these batches
+  int32_t batches;
+};
+
+inline int64_t weight_stride(const GemmParams& params) {
+  return FV_TRANSPOSED_WEIGHT ? params.weight.col_stride : params.weight.row_stride;
+}
+
+// The tree's node for activation(accumulator + bias).
+template <class Fragment>
+struct BiasActivation {
+  CUTLASS_DEVICE Fragment operator()(Fragment values, const Fragment& bias) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Fragment::kElements; ++i) {
+      values[i] = activate<static_cast<Activation>(FV_ACTIVATION)>(values[i] + bias[i]);
+    }
+    return values;
+  }
+};
+
+// The arguments of a tree are those of its children, then its own.
+template <bool kPresent, class Parent, class Child, class Sibling>
+auto join_if(const Child& child, const Sibling& sibling) {
+  if constexpr (kPresent) {
+    return typename Parent::Arguments{child, sibling, {}};
+  } else {
+    return child;
+  }
+}
+
+inline void check(cutlass::Status status) {
+  if (status == cutlass::Status::kSuccess) return;
+  throw std::runtime_error(std::string("CUTLASS: ") + cutlassGetStatusString(status));
+}
+
+}  // namespace fv::evt

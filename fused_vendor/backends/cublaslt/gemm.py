@@ -1,0 +1,152 @@
+"""`linear` through cuBLASLt, with a second launch for what its epilogues cannot do.
+
+It adds a residual before the activation, its only GELU is the tanh one, and its ReLU turns NaN into 0.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fused_vendor import build
+from fused_vendor.backends.abi import CLayout, GemmParams, decline_extent, fields, gemm_launcher
+from fused_vendor.checks import DTYPES
+from fused_vendor.layouts import Layout, dense_layout
+from fused_vendor.problems.gemm import MAX_EXTENT, GemmProblem
+from fused_vendor.registry import BackendError, Decline, Implementation, Launch
+
+HEURISTICS = 8
+# The heuristic's choice of that rank for that many rows. It names one algorithm, whatever the real M.
+_CONFIG = re.compile(r"heuristic([0-7])_m([1-9][0-9]*)")
+
+
+class CublasLtParams(ctypes.Structure):
+    _fields_ = (
+        ("gemm", GemmParams),
+        ("product", CLayout),
+        *fields(ctypes.c_int32, "dtype", "tf32", "fuse_bias", "fuse_gelu", "fuse_residual"),
+        *fields(ctypes.c_int32, "finish", "finish_aligned", "product_in_workspace"),
+        ("alignments", ctypes.c_int32 * 4),
+        ("algorithm_bytes", ctypes.c_int64),
+        ("algorithm", ctypes.c_uint64 * 8),
+    )
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which parts of the epilogue cuBLASLt takes, and which are left to the second launch."""
+
+    bias: bool
+    gelu: bool
+    residual: bool
+    left: tuple[str, ...]
+    product_in_workspace: bool
+
+    @classmethod
+    def of(cls, problem: GemmProblem, *, fuse: bool = True) -> Split:
+        fuse = fuse and problem.out.is_row_major(problem.n)
+        bias = bool(fuse and problem.out.dtype == problem.dtype and problem.bias and problem.bias.has_aligned_rows())
+        bias_done = fuse and (bias or problem.bias is None)
+        # Its GELU is too rough for fp32.
+        gelu = bias_done and problem.activation == "gelu_tanh" and problem.dtype != torch.float32
+        only_a_sum = bias_done and problem.activation is None and problem.scale is None
+        residual = bool(only_a_sum and problem.residual and problem.residual.is_row_major(problem.n))
+        left = {
+            "bias": problem.bias and not bias,
+            str(problem.activation): problem.activation and not gelu,
+            "output_scale": problem.scale,
+            "residual": problem.residual and not residual,
+            "the strided store": not problem.out.is_row_major(problem.n),
+        }
+        in_workspace = bool(left["the strided store"] or (problem.in_place and left["residual"]))
+        return cls(bias, gelu, residual, tuple(filter(left.get, left)), in_workspace)
+
+    @property
+    def epilogue(self) -> str:
+        return "_".join(["GELU"] * self.gelu + ["BIAS"] * self.bias) or "DEFAULT"
+
+
+def _alignment(layout: Layout) -> int:
+    stride = max(layout.row_stride, layout.col_stride)
+    return math.gcd(layout.alignment, stride * layout.dtype.itemsize)
+
+
+def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
+    product = dense_layout(problem.out.dtype, problem.n) if split.product_in_workspace else problem.out
+    addend = problem.residual if split.residual and problem.residual else product
+    finished = [product, problem.out, None if split.bias else problem.bias, problem.scale, problem.residual]
+    aligned = problem.n * problem.dtype.itemsize % 16 == 0 and all(
+        layout.has_aligned_rows() for layout in finished if layout
+    )
+    flags = (problem.tf32, split.bias, split.gelu, split.residual, bool(split.left), aligned)
+    alignments = tuple(map(_alignment, (problem.weight, problem.x, addend, product)))
+    return CublasLtParams(
+        GemmParams.of(problem),
+        CLayout.of(product),
+        DTYPES.index(problem.dtype),
+        *flags,
+        split.product_in_workspace,
+        alignments,
+    )
+
+
+class CublasLtGemm(Implementation[GemmProblem]):
+    backend = "cublaslt"
+    sources = ("cpp/cublaslt_fused/*.cu*", "cpp/common/activations.cuh")
+
+    def decline(self, problem: GemmProblem) -> Decline | None:
+        if problem.k == 0:
+            return Decline("empty_reduction", "K must be at least 1")
+        for layout, rows in ((problem.x, problem.m), (problem.weight, problem.n)):
+            if not (layout.is_row_major(problem.k) or layout.transposed().is_row_major(rows)):
+                return Decline("unsupported_strides", "x and the weight must be row-major or column-major")
+        matrices = (problem.x, problem.weight, problem.out, problem.residual)
+        if any(max(layout.row_stride, layout.col_stride) > MAX_EXTENT for layout in matrices if layout):
+            return Decline("too_large", f"strides must be at most {MAX_EXTENT}")
+        return decline_extent(problem)
+
+    def configs(self, problem: GemmProblem) -> Sequence[str]:
+        return [f"heuristic{rank}_m{problem.m}" for rank in range(HEURISTICS)]
+
+    def accepts(self, problem: GemmProblem, config: str) -> bool:
+        match = _CONFIG.fullmatch(config)
+        return match is not None and int(match[2]) <= MAX_EXTENT
+
+    def builds(self, problem: GemmProblem, config: str) -> Sequence[build.BuildSpec]:
+        arch = "sm_{}{}".format(*problem.device.capability)
+        return [build.BuildSpec(f"cublaslt_{arch}", "cublaslt_fused/gemm.cu", arch, needs=("cublaslt",))]
+
+    def prepare(self, problem: GemmProblem, config: str) -> Launch:
+        (spec,) = self.builds(problem, config)
+        match = _CONFIG.fullmatch(config)
+        assert match is not None
+        # For some layouts cuBLASLt has a plain product but no epilogue.
+        for split in dict.fromkeys([Split.of(problem), Split.of(problem, fuse=False)]):
+            params = _params(problem, split)
+            if _plan(spec, params, problem.device.index, rows=int(match[2]), rank=int(match[1])):
+                break
+        else:
+            raise BackendError("no_algorithm", f"cuBLASLt has no algorithm {config} for this problem")
+        product_bytes = problem.m * problem.n * problem.out.dtype.itemsize * split.product_in_workspace
+        return Launch(
+            gemm_launcher(spec, params, problem, params.algorithm_bytes + product_bytes),
+            f"cublasLtMatmul({split.epilogue})" + "+finish_epilogue" * bool(split.left),
+            launches=1 + bool(split.left),
+            note=f"a second launch applies {', '.join(split.left)}" if split.left else None,
+        )
+
+
+def _plan(spec: build.BuildSpec, params: CublasLtParams, device_index: int, *, rows: int, rank: int) -> bool:
+    function = build.load_library(spec).fv_plan
+    function.restype = ctypes.c_char_p
+    found = ctypes.c_int()
+    with torch.cuda.device(device_index):
+        error = function(ctypes.byref(params), rows, rank, ctypes.byref(found))
+    if error:
+        raise RuntimeError(error.decode())
+    return bool(found.value)

@@ -1,0 +1,139 @@
+"""`linear` as one CUTLASS kernel. The epilogue is compiled in, so each kind of epilogue is its own build."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fused_vendor.activations import ACTIVATIONS
+from fused_vendor.backends.abi import GemmParams, decline_for_tensor_cores, defines, fields, gemm_launcher
+from fused_vendor.build import BuildSpec
+from fused_vendor.checks import dtype_name
+from fused_vendor.layouts import Layout
+from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.registry import Decline, Implementation, Launch
+
+MAX_GRID_YZ = 65535
+
+
+class CutlassParams(ctypes.Structure):
+    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "batches"))
+
+
+@dataclass(frozen=True)
+class Config:
+    schedule: str  # "pingpong" or "cooperative" on Hopper, or "sm80"
+    tile_m: int
+    tile_n: int
+    cluster_m: int = 1
+    cluster_n: int = 1
+
+    @property
+    def name(self) -> str:
+        cluster = "" if self.schedule == "sm80" else f"_c{self.cluster_m}x{self.cluster_n}"
+        return f"{self.schedule}_{self.tile_m}x{self.tile_n}{cluster}"
+
+
+CONFIGS = {
+    config.name: config
+    for config in (
+        Config("pingpong", 128, 192, 2, 1),
+        Config("pingpong", 128, 128, 2, 1),
+        Config("cooperative", 128, 256, 2, 1),
+        Config("pingpong", 64, 64),
+        Config("sm80", 128, 128),
+        Config("sm80", 128, 256),
+    )
+}
+
+
+def _batch_rows(problem: GemmProblem) -> int:
+    """The rows in each batch of the kernel: all of them, unless the scale or residual is in batches."""
+    scale, residual = problem.scale, problem.residual
+    sizes = [layout.batch_rows for layout in (scale, residual) if layout and layout.batch_rows]
+    if scale and not scale.batch_rows and scale.row_stride and problem.m > 1:
+        sizes.append(1)
+    return min(sizes, default=problem.m)
+
+
+def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
+    rows = _batch_rows(problem)
+    stride = 0 if rows == problem.m else layout.batch_stride if layout.batch_rows else rows * layout.row_stride
+    return replace(layout, batch_rows=rows, batch_stride=stride)
+
+
+class CutlassGemm(Implementation[GemmProblem]):
+    backend = "cutlass"
+    sources = ("cpp/cutlass_fused/*.cu*", "cpp/common/activations.cuh")
+
+    def decline(self, problem: GemmProblem) -> Decline | None:
+        if decline := decline_for_tensor_cores(problem):
+            return decline
+        scale, residual = problem.scale, problem.residual
+        extras = [layout for layout in (problem.bias, scale, residual) if layout]
+        if not (problem.has_aligned_output and all(layout.has_aligned_rows() for layout in extras)):
+            return Decline("unaligned", "the rows of every operand must be contiguous and 16-byte aligned")
+        rows = _batch_rows(problem)
+        if (
+            any(layout.batch_rows not in (0, rows) for layout in extras)
+            or (scale and scale.row_stride and 1 not in (rows, problem.m))
+            or (residual and residual.row_stride < problem.n)
+        ):
+            return Decline("unsupported_broadcast", "it needs one scale per batch and one residual per row")
+        return None if self.configs(problem) else Decline("too_large", "the grid would be too large")
+
+    def configs(self, problem: GemmProblem) -> Sequence[str]:
+        def suits(config: Config) -> bool:
+            if config.schedule != "sm80":
+                return problem.device.is_hopper
+            return max(problem.m // _batch_rows(problem), math.ceil(problem.n / config.tile_n)) <= MAX_GRID_YZ
+
+        return [name for name, config in CONFIGS.items() if suits(config)]
+
+    def default_config(self, problem: GemmProblem) -> str:
+        if not problem.device.is_hopper:
+            return "sm80_128x128"
+
+        def cost(name: str) -> float:
+            config = CONFIGS[name]
+            tiles = math.ceil(problem.m / (config.tile_m * config.cluster_m)) * config.cluster_m
+            waves = math.ceil(tiles * math.ceil(problem.n / config.tile_n) / problem.device.sm_count)
+            # A tile pays for its products and for the operands that it loads.
+            return waves * (config.tile_m * config.tile_n + 48 * (config.tile_m + config.tile_n))
+
+        return min((name for name in CONFIGS if name.startswith("pingpong")), key=cost)
+
+    def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
+        chosen = CONFIGS[config]
+        features = {
+            "kn": problem.transposed_weight,
+            str(problem.activation): problem.activation,
+            "scale": problem.scale,
+            "residual": problem.residual,
+            "fp32": problem.out.dtype != problem.dtype,
+        }
+        name = "_".join(["cutlass", config, dtype_name(problem.dtype), *filter(features.get, features)])
+        macros = defines(
+            dtype=dtype_name(problem.dtype),
+            out_dtype=dtype_name(problem.out.dtype),
+            transposed_weight=problem.transposed_weight,
+            activation=ACTIVATIONS.index(problem.activation),
+            has_scale=problem.scale is not None,
+            has_residual=problem.residual is not None,
+            pingpong=chosen.schedule == "pingpong",
+            tile_m=chosen.tile_m,
+            tile_n=chosen.tile_n,
+            cluster_m=chosen.cluster_m,
+            cluster_n=chosen.cluster_n,
+        )
+        source, arch = ("gemm_sm80.cu", "sm_80") if chosen.schedule == "sm80" else ("gemm_sm90.cu", "sm_90a")
+        return [BuildSpec(name, f"cutlass_fused/{source}", arch, macros, needs=("cutlass",))]
+
+    def prepare(self, problem: GemmProblem, config: str) -> Launch:
+        layouts = {name: getattr(problem, name) for name in ("x", "out", "scale", "residual")}
+        batched = replace(problem, **{name: each and _in_batches(each, problem) for name, each in layouts.items()})
+        params = CutlassParams(GemmParams.of(batched), problem.m // _batch_rows(problem))
+        kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"
+        return Launch(gemm_launcher(self.builds(problem, config)[0], params, problem), kernel)

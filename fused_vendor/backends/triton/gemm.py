@@ -1,0 +1,149 @@
+"""`linear` and `gated_linear` as one Triton kernel, for any shape, strides and dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_vendor.backends.abi import decline_extent
+from fused_vendor.backends.triton.launch import Descriptor, Integer, KernelCall, Pointer, TritonImplementation
+from fused_vendor.layouts import Layout
+from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.registry import Decline
+
+BAND_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Config:
+    """`block_n` counts gate and up columns together, and `block_k` 16-bit elements: fp32 takes half."""
+
+    loads: str  # "tma" or "pointer"
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    flatten: bool = False
+    halves: bool = False
+    tma_out: bool = False
+
+    @property
+    def name(self) -> str:
+        extra = "_flat" * self.flatten + "_halves" * self.halves + "_out" * self.tma_out
+        return f"{self.loads}_{self.block_m}x{self.block_n}x{self.block_k}_s{self.stages}{extra}"
+
+    def suits(self, problem: GemmProblem) -> bool:
+        if self.loads == "tma":
+            residual = problem.residual is None or problem.residual.is_aligned_row_major(problem.n)
+            aligned = problem.has_aligned_inputs and problem.has_aligned_output and residual
+            return problem.device.is_hopper and problem.out.dtype.itemsize == 2 and problem.k > 0 and aligned
+        shared_bytes = self.stages * (self.block_m + self.block_n) * self.block_k * 2
+        return problem.device.kind == "cpu" or shared_bytes < problem.device.shared_bytes
+
+
+CONFIGS = {
+    config.name: config
+    for config in (
+        *[Config("tma", 128, 256, 64, 8, s, f, h, o) for s in (3, 4) for f in (False, True) for h in (False, True) for o in (False, True)],
+        Config("pointer", 128, 128, 64, 8, 3),
+        Config("pointer", 128, 128, 32, 8, 3),
+        Config("pointer", 64, 64, 64, 4, 3),
+        Config("pointer", 16, 32, 256, 4, 3),
+    )
+}
+
+
+def _strides(layout: Layout | None) -> tuple[Any, ...] | None:
+    if layout is None:
+        return None
+    row, col = (1 if stride == 1 else Integer.aligned(stride) for stride in (layout.row_stride, layout.col_stride))
+    if not layout.batch_rows:
+        return row, col
+    return row, col, Integer(layout.batch_rows, bits=32), Integer.aligned(layout.batch_stride)
+
+
+class TritonGemm(TritonImplementation[GemmProblem]):
+    sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
+
+    def decline(self, problem: GemmProblem) -> Decline | None:
+        return decline_extent(problem)
+
+    def configs(self, problem: GemmProblem) -> Sequence[str]:
+        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+
+    def default_config(self, problem: GemmProblem) -> str:
+        """The largest tile that still gives most SMs one."""
+        names = self.configs(problem)
+        for name in names:
+            config = CONFIGS[name]
+            if problem.m > config.block_m // 2 and _tiles(problem, config) >= 0.7 * problem.device.sm_count:
+                return name
+        return names[-1]
+
+    def kernel_call(self, problem: GemmProblem, config: str) -> KernelCall:
+        chosen = CONFIGS[config]
+        block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
+        block_k = chosen.block_k * 2 // problem.dtype.itemsize
+        tma = chosen.loads == "tma"
+
+        def matrix(layout: Layout | None, shape: tuple[int, int], block: tuple[int, int], tma: bool = tma) -> Any:
+            if layout is None or not tma:
+                return Pointer.to(layout)
+            return Descriptor(layout.dtype, shape, layout.row_stride, block)
+
+        def weight(layout: Layout | None) -> Any:
+            if layout and problem.transposed_weight:
+                return matrix(layout.transposed(), (problem.k, problem.n), (block_k, block_n))
+            return matrix(layout, (problem.n, problem.k), (block_n, block_k))
+
+        def result(layout: Layout | None) -> Any:
+            return matrix(layout, (problem.m, problem.n), (block_m, block_n // (1 + chosen.halves)), chosen.tma_out)
+
+        tensors = {
+            "x": matrix(problem.x, (problem.m, problem.k), (block_m, block_k)),
+            "weight": weight(problem.weight),
+            "up_weight": weight(problem.up_weight),
+            "bias": Pointer.to(problem.bias),
+            "up_bias": Pointer.to(problem.up_bias),
+            "scale": Pointer.to(problem.scale),
+            "residual": result(problem.residual),
+            "out": result(problem.out),
+        }
+        unused = ("scale", "residual") if problem.gated else ("up_weight", "up_bias")
+        names = [name for name in tensors if name not in unused]
+        scalars = {
+            "strides": tuple(_strides(getattr(problem, name)) for name in names),
+            "m": Integer(problem.m, bits=32),
+            "n": Integer.aligned(problem.n, bits=32),
+            "k": Integer.aligned(problem.k, bits=32),
+            "ACTIVATION": problem.activation,
+            "PRECISION": "tf32" if problem.tf32 and problem.device.kind == "cuda" else "ieee",
+            "PRECISE": problem.dtype == torch.float32,
+            "PTX": problem.device.kind == "cuda",
+            "TRANSPOSED": problem.transposed_weight,
+            "BLOCK_M": block_m,
+            "BLOCK_N": block_n,
+            "BLOCK_K": block_k,
+            "BAND": BAND_ROWS // block_m,
+            "FLATTEN": chosen.flatten,
+            "HALVES": chosen.halves,
+        }
+        tiles = _tiles(problem, chosen)
+        return KernelCall(
+            "gemm",
+            "gated_gemm" if problem.gated else "fused_gemm",
+            programs=min(tiles, problem.device.sm_count) if tma else tiles,
+            tensors=[tensors[name] for name in names],
+            outputs=[(problem.out_shape, problem.out.dtype)],
+            scalars=scalars,
+            options={"num_warps": chosen.warps, "num_stages": chosen.stages},
+        )
+
+
+def _tiles(problem: GemmProblem, config: Config) -> int:
+    return math.ceil(problem.m / config.block_m) * math.ceil(problem.n * len(problem.weights) / config.block_n)

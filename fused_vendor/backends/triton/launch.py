@@ -1,0 +1,181 @@
+"""Compiles a Triton kernel for one problem and binds its scalar arguments.
+
+Triton's JIT would inspect every argument on every call, and recompile when, say, a row count stops being a
+multiple of 16. Here each argument states what the compiler may assume about it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import subprocess
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fused_vendor.build import BuildError
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Layout
+from fused_vendor.registry import Implementation, Launch, P
+
+_TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.bool: "u1"}
+_compiling = threading.Lock()
+_compiled: dict[tuple[str, int], Any] = {}
+
+
+@dataclass(frozen=True)
+class Pointer:
+    dtype: torch.dtype
+    alignment: int = 16
+
+    @classmethod
+    def to(cls, layout: Layout | None) -> Pointer | None:
+        return None if layout is None else cls(layout.dtype, layout.alignment)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A row-major matrix that the kernel moves by TMA, in blocks of one shape."""
+
+    dtype: torch.dtype
+    shape: tuple[int, int]
+    row_stride: int
+    block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Integer:
+    """An integer that is passed at run time. A plain int is compiled in."""
+
+    value: int
+    multiple_of: int = 1
+    bits: int = 64
+
+    @classmethod
+    def aligned(cls, value: int, bits: int = 64) -> Integer:
+        return cls(value, math.gcd(value, 16), bits)
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """A kernel takes the op's tensors, then its outputs, then `scalars`. A float is passed at run time."""
+
+    module: str  # in triton_kernels/
+    kernel: str
+    programs: int
+    tensors: Sequence[Pointer | Descriptor | None]
+    outputs: Sequence[tuple[Sequence[int], torch.dtype]]
+    scalars: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def function(self) -> Any:
+        return getattr(importlib.import_module(f"fused_vendor.triton_kernels.{self.module}"), self.kernel)
+
+    def arguments(self) -> list[Any]:
+        return [*self.tensors, *[self.scalars[name] for name in self.function().arg_names[len(self.tensors) :]]]
+
+    def source(self) -> Any:
+        from triton.compiler import ASTSource
+
+        arguments = self.arguments()
+        constants, attributes = {}, {}
+        for path, leaf in _leaves(tuple(arguments)):
+            if _type_of(leaf) == "constexpr":
+                constants[path] = leaf
+            elif (multiple := getattr(leaf, "alignment", getattr(leaf, "multiple_of", 1))) > 1:
+                attributes[path] = [["tt.divisibility", multiple]]
+        signature = dict(zip(self.function().arg_names, map(_type_of, arguments), strict=True))
+        return ASTSource(self.function(), signature, constants, attributes)
+
+
+def _leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(value, tuple):
+        for i, item in enumerate(value):
+            yield from _leaves(item, (*path, i))
+    else:
+        yield path, value
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_type_of, value))
+    if isinstance(value, Pointer):
+        return f"*{_TYPE_NAMES[value.dtype]}"
+    if isinstance(value, Descriptor):
+        return f"tensordesc<{_TYPE_NAMES[value.dtype]}{list(value.block)}>"
+    if isinstance(value, Integer):
+        return f"i{value.bits}"
+    return "fp32" if isinstance(value, float) else "constexpr"
+
+
+def _value_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_value_of, value))
+    return value.value if isinstance(value, Integer) else value
+
+
+def _compile(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
+    import triton
+
+    with _compiling, torch.cuda.device(device.index):
+        try:
+            source = call.source()
+            key = (f"{source.hash()}{source.constants}{call.options}", device.index)
+            if key not in _compiled:
+                _compiled[key] = triton.compile(source, options=call.options)
+            return _compiled[key][(call.programs, 1, 1)]
+        except (triton.TritonError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
+            raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
+
+
+def _with_descriptors(launch: Callable[..., Any], call: KernelCall) -> Callable[..., Any]:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
+
+    def wrapped(*values: Any) -> None:
+        arguments = list(values)
+        for i, each in descriptors.items():
+            arguments[i] = TensorDescriptor(values[i], [*each.shape], [each.row_stride, 1], [*each.block])
+        launch(*arguments)
+
+    return wrapped
+
+
+def bind(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
+    """A callable that takes the op's tensors, then optionally its output."""
+    interpreted = device.kind == "cpu"
+    launch = call.function()[(call.programs,)] if interpreted else _compile(call, device)
+    if any(isinstance(each, Descriptor) for each in call.tensors):
+        launch = _with_descriptors(launch, call)
+    count = len(call.tensors)
+    scalars = _value_of(tuple(call.arguments()[count:]))
+    outputs, torch_device, index = call.outputs, device.torch_device, device.index
+    inputs = count - len(outputs)
+
+    def run(*tensors: Any) -> Any:
+        if len(tensors) < count:
+            tensors += tuple([torch.empty(shape, dtype=dtype, device=torch_device) for shape, dtype in outputs])
+        if interpreted or torch._C._cuda_getDevice() == index:
+            launch(*tensors, *scalars)
+        else:
+            with torch.cuda.device(index):
+                launch(*tensors, *scalars)
+        return tensors[inputs] if count - inputs == 1 else tensors[inputs:]
+
+    return run
+
+
+class TritonImplementation(Implementation[P]):
+    backend = "triton"
+
+    @abstractmethod
+    def kernel_call(self, problem: P, config: str) -> KernelCall: ...
+
+    def prepare(self, problem: P, config: str) -> Launch:
+        call = self.kernel_call(problem, config)
+        return Launch(bind(call, problem.device), call.kernel)
