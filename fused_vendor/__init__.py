@@ -5,6 +5,9 @@ from fused_vendor.dispatch import KernelRunResult, explain
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
+from fused_vendor.ops.bias_act import bias_act
+from fused_vendor.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fused_vendor.ops.softmax import log_softmax, masked_softmax
 from fused_vendor.registry import BackendError
 
 __version__ = "0.1.0"
@@ -17,4 +20,11 @@ __all__ = [
     "gated_linear",
     "linear",
     "mlp",
+    "bias_act",
+    "add_layer_norm",
+    "add_rms_norm",
+    "layer_norm",
+    "rms_norm",
+    "log_softmax",
+    "masked_softmax",
 ]

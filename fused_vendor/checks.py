@@ -17,7 +17,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _check_dense_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
+def check_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -29,14 +29,14 @@ def _check_dense_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -
 
 
 def check_input(x: Any) -> None:
-    _check_dense_tensor("x", x, DTYPES)
+    check_tensor("x", x, DTYPES)
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension, got a scalar")
 
 
 def check_operand(name: str, tensor: Any, x: torch.Tensor, *other_dtypes: torch.dtype) -> None:
     """`tensor` must be on x's device, and have x's dtype or one of the others."""
-    _check_dense_tensor(name, tensor, (x.dtype, *other_dtypes))
+    check_tensor(name, tensor, (x.dtype, *other_dtypes))
     if tensor.device != x.device:
         raise ValueError(f"{name} must be on {x.device}, as x is, got {tensor.device}")
 

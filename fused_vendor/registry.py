@@ -117,12 +117,12 @@ MakeTensor = Callable[..., torch.Tensor]
 class Op(ABC, Generic[P]):
     """Methods that take `*arguments` take the tensors, then the options, in the order of their names."""
 
-    name: ClassVar[str]
-    tensor_names: ClassVar[tuple[str, ...]]
-    option_schema: ClassVar[tuple[str, ...]] = ()  # as torch.library writes them, such as "float eps"
-    outputs: ClassVar[int] = 1
+    name: str
+    tensor_names: tuple[str, ...]
+    option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
+    outputs: int = 1
     # Under autocast, these tensors are cast to its dtype.
-    autocast_names: ClassVar[tuple[str, ...]] = ()
+    autocast_names: tuple[str, ...] = ()
     implementations: Sequence[Implementation[P]]
     function: Callable[..., Any]
 

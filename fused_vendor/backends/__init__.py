@@ -11,6 +11,7 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.device import DeviceFacts, facts_of, missing_gpu
+from fused_vendor.problems import MAX_EXTENT
 from fused_vendor.registry import Decline
 
 BACKENDS = ("native", "cutlass", "cublaslt", "triton", "torch")
@@ -56,6 +57,12 @@ def obstacle(backend: str, device: DeviceFacts, *, named: bool = False) -> Decli
         return None if triton_is_installed() else Decline("triton_not_installed", "Run: pip install triton")
     if (missing := build.missing_tool(BUILD_NEEDS[backend])) and not build.has_prebuilt():
         return Decline(missing.reason, missing.message)
+    return None
+
+
+def decline_extents(*extents: int) -> Decline | None:
+    if max(extents) > MAX_EXTENT:
+        return Decline("too_large", f"the numbers of rows and of columns must each be at most {MAX_EXTENT}")
     return None
 
 

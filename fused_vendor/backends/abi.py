@@ -8,8 +8,9 @@ from typing import Any
 
 from fused_vendor import build
 from fused_vendor.activations import ACTIVATIONS
+from fused_vendor.backends import decline_extents
 from fused_vendor.layouts import Layout
-from fused_vendor.problems.gemm import MAX_EXTENT, GemmProblem
+from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline
 
 GEMM_OPERANDS = ("x", "weight", "up_weight", "bias", "up_bias", "scale", "residual", "out")
@@ -49,12 +50,6 @@ def defines(**values: object) -> tuple[tuple[str, str], ...]:
     return tuple((f"FV_{name.upper()}", str(int(v) if isinstance(v, bool) else v)) for name, v in values.items())
 
 
-def decline_extent(problem: GemmProblem) -> Decline | None:
-    if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
-        return Decline("too_large", f"M, N and K must each be at most {MAX_EXTENT}")
-    return None
-
-
 def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:
     """The limits that the CUTLASS and native kernels share."""
     if problem.dtype.itemsize != 2:
@@ -63,7 +58,7 @@ def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:
         return Decline("empty_reduction", "K must be at least 1")
     if not problem.has_aligned_inputs:
         return Decline("unaligned", "rows of x and of the weights must be contiguous and 16-byte aligned")
-    return decline_extent(problem)
+    return decline_extents(problem.m, problem.n, problem.k)
 
 
 def gemm_launcher(

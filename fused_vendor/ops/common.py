@@ -31,6 +31,11 @@ def residual_rewrite(tensors: Tensors, position: int) -> dict[int, Rewrite]:
     return {}
 
 
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """In fp32 at least."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def add_residual(result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     """Also makes the result contiguous, as a kernel's is."""
     return (result if residual is None else result + residual).contiguous()

@@ -11,9 +11,6 @@ from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import Layout
 from fused_vendor.problems import power_of_two_at_least
 
-# Kernels hold row and column numbers in 32 bits, with room for a ragged last tile.
-MAX_EXTENT = 2**31 - 2**16
-
 
 @dataclass(frozen=True)
 class GemmProblem:

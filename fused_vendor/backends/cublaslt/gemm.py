@@ -14,10 +14,12 @@ from dataclasses import dataclass
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends.abi import CLayout, GemmParams, decline_extent, fields, gemm_launcher
+from fused_vendor.backends import decline_extents
+from fused_vendor.backends.abi import CLayout, GemmParams, fields, gemm_launcher
 from fused_vendor.checks import DTYPES
 from fused_vendor.layouts import Layout, dense_layout
-from fused_vendor.problems.gemm import MAX_EXTENT, GemmProblem
+from fused_vendor.problems import MAX_EXTENT
+from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import BackendError, Decline, Implementation, Launch
 
 HEURISTICS = 8
@@ -108,7 +110,7 @@ class CublasLtGemm(Implementation[GemmProblem]):
         matrices = (problem.x, problem.weight, problem.out, problem.residual)
         if any(max(layout.row_stride, layout.col_stride) > MAX_EXTENT for layout in matrices if layout):
             return Decline("too_large", f"strides must be at most {MAX_EXTENT}")
-        return decline_extent(problem)
+        return decline_extents(problem.m, problem.n, problem.k)
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
         return [f"heuristic{rank}_m{problem.m}" for rank in range(HEURISTICS)]

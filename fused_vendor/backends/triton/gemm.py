@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends.abi import decline_extent
-from fused_vendor.backends.triton.launch import Descriptor, Integer, KernelCall, Pointer, TritonImplementation
+from fused_vendor.backends import decline_extents
+from fused_vendor.backends.triton.launch import Descriptor, Integer, KernelCall, Pointer, TritonImplementation, decline_erf
 from fused_vendor.layouts import Layout
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline
@@ -58,9 +58,9 @@ CONFIGS = {
 }
 
 
-def _strides(layout: Layout | None) -> tuple[Any, ...] | None:
+def _strides(layout: Layout | None) -> tuple[Any, ...]:
     if layout is None:
-        return None
+        return 0, 0
     row, col = (1 if stride == 1 else Integer.aligned(stride) for stride in (layout.row_stride, layout.col_stride))
     if not layout.batch_rows:
         return row, col
@@ -71,7 +71,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
     sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
 
     def decline(self, problem: GemmProblem) -> Decline | None:
-        return decline_extent(problem)
+        return decline_erf(problem.activation, problem.dtype) or decline_extents(problem.m, problem.n, problem.k)
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
         return [name for name, config in CONFIGS.items() if config.suits(problem)]

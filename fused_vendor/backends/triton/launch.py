@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import operator
 import subprocess
 import threading
 from abc import abstractmethod
@@ -20,7 +21,8 @@ import torch
 from fused_vendor.build import BuildError
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import Layout
-from fused_vendor.registry import Implementation, Launch, P
+from fused_vendor.problems.rows import RowOperand
+from fused_vendor.registry import Decline, Implementation, Launch, P
 
 _TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.bool: "u1"}
 _compiling = threading.Lock()
@@ -33,7 +35,7 @@ class Pointer:
     alignment: int = 16
 
     @classmethod
-    def to(cls, layout: Layout | None) -> Pointer | None:
+    def to(cls, layout: Layout | RowOperand | None) -> Pointer | None:
         return None if layout is None else cls(layout.dtype, layout.alignment)
 
 
@@ -62,7 +64,9 @@ class Integer:
 
 @dataclass(frozen=True)
 class KernelCall:
-    """A kernel takes the op's tensors, then its outputs, then `scalars`. A float is passed at run time."""
+    """`scalars` go to the kernel's parameters by name, and `tensors` to the rest, in order: the op's own,
+    then its outputs. A float is passed at run time.
+    """
 
     module: str  # in triton_kernels/
     kernel: str
@@ -76,7 +80,11 @@ class KernelCall:
         return getattr(importlib.import_module(f"fused_vendor.triton_kernels.{self.module}"), self.kernel)
 
     def arguments(self) -> list[Any]:
-        return [*self.tensors, *[self.scalars[name] for name in self.function().arg_names[len(self.tensors) :]]]
+        tensors = iter(self.tensors)
+        return [self.scalars[name] if name in self.scalars else next(tensors) for name in self.function().arg_names]
+
+    def tensor_positions(self) -> list[int]:
+        return [i for i, name in enumerate(self.function().arg_names) if name not in self.scalars]
 
     def source(self) -> Any:
         from triton.compiler import ASTSource
@@ -135,7 +143,7 @@ def _compile(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
 def _with_descriptors(launch: Callable[..., Any], call: KernelCall) -> Callable[..., Any]:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
+    descriptors = {i: each for i, each in enumerate(call.arguments()) if isinstance(each, Descriptor)}
 
     def wrapped(*values: Any) -> None:
         arguments = list(values)
@@ -152,22 +160,31 @@ def bind(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
     launch = call.function()[(call.programs,)] if interpreted else _compile(call, device)
     if any(isinstance(each, Descriptor) for each in call.tensors):
         launch = _with_descriptors(launch, call)
-    count = len(call.tensors)
-    scalars = _value_of(tuple(call.arguments()[count:]))
+    count, inputs = len(call.tensors), len(call.tensors) - len(call.outputs)
+    scalars = _value_of(tuple(call.arguments()))
+    positions = call.tensor_positions()
+    # Picks the kernel's arguments from the tensors followed by the scalars.
+    arrange = operator.itemgetter(*[positions.index(i) if i in positions else count + i for i in range(len(scalars))])
     outputs, torch_device, index = call.outputs, device.torch_device, device.index
-    inputs = count - len(outputs)
 
     def run(*tensors: Any) -> Any:
         if len(tensors) < count:
             tensors += tuple([torch.empty(shape, dtype=dtype, device=torch_device) for shape, dtype in outputs])
         if interpreted or torch._C._cuda_getDevice() == index:
-            launch(*tensors, *scalars)
+            launch(*arrange(tensors + scalars))
         else:
             with torch.cuda.device(index):
-                launch(*tensors, *scalars)
+                launch(*arrange(tensors + scalars))
         return tensors[inputs] if count - inputs == 1 else tensors[inputs:]
 
     return run
+
+
+def decline_erf(activation: str | None, dtype: torch.dtype) -> Decline | None:
+    """Only fp32 needs Triton's own erf: 16-bit kernels use a polynomial."""
+    if activation == "gelu" and dtype == torch.float32 and not hasattr(importlib.import_module("triton.language"), "erf"):
+        return Decline("triton_erf_unavailable", "the installed Triton has no erf")
+    return None
 
 
 class TritonImplementation(Implementation[P]):

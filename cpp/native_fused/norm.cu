@@ -1,0 +1,136 @@
+// LayerNorm and RMSNorm of x, or of x + residual, with Welford statistics. See rows.cuh for the shape.
+
+#include "native_fused/rows.cuh"
+
+namespace fv::rows {
+
+using Sum = FV_SUM_DTYPE;  // also the residual's type
+using Weight = FV_WEIGHT_DTYPE;
+using Bias = FV_BIAS_DTYPE;
+constexpr bool kCentred = FV_CENTRED;  // LayerNorm, as against RMSNorm
+constexpr bool kHasResidual = FV_HAS_RESIDUAL;
+
+struct alignas(16) Moments {
+  float count = 0, mean = 0, squares = 0, unused = 0;  // squares are taken about the mean
+
+  template <class Holds>
+  static __device__ Moments of(const float (&values)[kPiece], Holds&& holds) {
+    Moments result;
+    if constexpr (kCentred) {
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+        result.count += holds(i);
+        result.mean += values[i];
+      }
+      result.mean /= result.count;
+    }
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      const float deviation = holds(i) ? values[i] - result.mean : 0.0f;
+      result.squares = fmaf(deviation, deviation, result.squares);
+    }
+    return result;
+  }
+
+  __device__ Moments merged(const Moments& other) const {
+    if constexpr (!kCentred) return {0, 0, squares + other.squares};
+    const float total = count + other.count;
+    const float gap = other.mean - mean;
+    // Exact when this side is empty, or the first mean would be off by its own size times the error.
+    const float shift = count == 0 ? gap : gap * __fdividef(other.count, total);
+    return {total, mean + shift, squares + other.squares + count * shift * gap};
+  }
+};
+
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    cluster_norm(const __grid_constant__ Params params, const T* x, const Sum* residual, const Weight* weight,
+                 const Bias* bias, T* out, Sum* sums) {
+  extern __shared__ __align__(16) uint8_t shared[];
+  Piece<Sum>* held = reinterpret_cast<Piece<Sum>*>(shared + kStatisticsBytes);
+  const Part part = Part::of_this_block(params);
+  x += part.offset(params, params.x);
+  if constexpr (kHasResidual) residual += part.offset(params, params.other);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  struct Inputs {
+    Piece<T> x;
+    Piece<Sum> residual;
+  };
+  Moments moments;
+  part.for_each<kHasResidual ? 2 : 4>(
+      [&](int piece) {
+        Inputs inputs = {part.load(x, params.x.col, piece)};
+        if constexpr (kHasResidual) inputs.residual = part.load(residual, params.other.col, piece);
+        return inputs;
+      },
+      [&](int piece, const Inputs& inputs) {
+        float values[kPiece];
+        inputs.x.unpack(values);
+        if constexpr (kHasResidual) {
+          float addends[kPiece];
+          inputs.residual.unpack(addends);
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) values[i] += addends[i];
+          const auto rounded = Piece<Sum>::pack(values);
+          rounded.unpack(values);
+          held[piece] = rounded;
+          part.store(sums, piece, rounded);
+        } else {
+          reinterpret_cast<Piece<T>*>(held)[piece] = inputs.x;
+        }
+        moments = moments.merged(part.is_whole(piece)
+                                     ? Moments::of(values, [](int) { return true; })
+                                     : Moments::of(values, [&](int i) { return part.holds(piece, i); }));
+      });
+  moments = merge_cluster(moments, params, shared);
+  const float inverse_deviation = rsqrtf(moments.squares / params.width + params.eps);
+
+  struct Affine {
+    Piece<Weight> weight;
+    Piece<Bias> bias;
+  };
+  part.for_each<2>(
+      [&](int piece) {
+        Affine affine;
+        if (weight != nullptr) affine.weight = part.load(weight, params.weight_stride, piece);
+        if (kCentred && bias != nullptr) affine.bias = part.load(bias, params.bias_stride, piece);
+        return affine;
+      },
+      [&](int piece, const Affine& affine) {
+        float values[kPiece], operands[kPiece];
+        const Piece<Sum> kept = held[piece];
+        kept.unpack(values);
+#pragma unroll
+        for (int i = 0; i < kPiece; ++i) values[i] = (values[i] - moments.mean) * inverse_deviation;
+        if (weight != nullptr) {
+          affine.weight.unpack(operands);
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) values[i] *= operands[i];
+        }
+        if (kCentred && bias != nullptr) {
+          affine.bias.unpack(operands);
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) values[i] += operands[i];
+        }
+        if constexpr (kCentred) activate_all<kPiece, std::is_same_v<T, float>>(params.activation, values);
+        part.store(out, piece, Piece<T>::pack(values));
+      });
+  leave_cluster(params);
+}
+
+// `pointers` holds x, [residual], weight, [bias], out and [sum].
+void launch(const Params& params, void* const* pointers, void*, cudaStream_t stream) {
+  const auto next_if = [&](bool present) { return present ? *pointers++ : nullptr; };
+  const auto x = static_cast<const T*>(next_if(true));
+  const auto residual = static_cast<const Sum*>(next_if(kHasResidual));
+  const auto weight = static_cast<const Weight*>(next_if(true));
+  const auto bias = static_cast<const Bias*>(next_if(kCentred));
+  const auto out = static_cast<T*>(next_if(true));
+  const auto sums = static_cast<Sum*>(next_if(kHasResidual));
+  launch_rows<cluster_norm, Sum>(params, stream, x, residual, weight, bias, out, sums);
+}
+
+}  // namespace fv::rows
+
+FV_DEFINE_LIBRARY(fv::rows::Params, fv::rows::launch)

@@ -1,0 +1,176 @@
+"""Norms and softmax on our own cluster kernels, which read a very wide row only once."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from fused_vendor import build
+from fused_vendor.activations import ACTIVATIONS
+from fused_vendor.backends import decline_extents
+from fused_vendor.backends.abi import defines, fields
+from fused_vendor.checks import dtype_name
+from fused_vendor.problems.rows import RowOperand, RowProblem
+from fused_vendor.registry import Decline, Implementation, Launch
+
+LEVELS = 4
+STATISTICS_BYTES = 256
+# A block of this size leaves room for others on its SM, whose loads fill the pause between its two passes.
+PREFERRED_BLOCK_BYTES = 33 * 1024
+CONFIGS = {f"cluster{size}_t{threads}": (size, threads) for size in (1, 2, 4, 8) for threads in (128, 256, 512)}
+
+
+class Strides(ctypes.Structure):
+    _fields_ = (("levels", ctypes.c_int64 * LEVELS), *fields(ctypes.c_int64, "col"))
+
+    @classmethod
+    def of(cls, operand: RowOperand | None) -> Strides:
+        return cls() if operand is None else cls(operand.row_strides, operand.col_stride)
+
+
+class RowParams(ctypes.Structure):
+    """Mirrors cpp/native_fused/rows.cuh."""
+
+    _fields_ = (
+        *fields(ctypes.c_int32, "rows", "width", "cluster", "threads", "pieces_per_block", "levels"),
+        ("sizes", ctypes.c_int32 * LEVELS),
+        ("activation", ctypes.c_int32),
+        *fields(ctypes.c_float, "eps", "scale"),
+        *fields(Strides, "x", "other"),
+        *fields(ctypes.c_int64, "weight_stride", "bias_stride"),
+    )
+
+
+def _piece(problem: RowProblem) -> int:
+    return 16 // problem.dtype.itemsize
+
+
+def _pieces_per_block(problem: RowProblem, cluster: int) -> int:
+    piece = _piece(problem)
+    skew = piece - 1 if problem.width % piece else 0
+    return math.ceil((problem.width + skew) / (piece * cluster))
+
+
+class NativeRows(Implementation[RowProblem]):
+    backend = "native"
+    kernel: str
+    inputs: int
+
+    @abstractmethod
+    def held_dtype(self, problem: RowProblem) -> torch.dtype:
+        """What the row is kept as between the two passes."""
+
+    def outputs(self, problem: RowProblem) -> list[torch.dtype]:
+        return [problem.dtype]
+
+    def block_bytes(self, problem: RowProblem, cluster: int) -> int:
+        held = _pieces_per_block(problem, cluster) * _piece(problem) * self.held_dtype(problem).itemsize
+        return STATISTICS_BYTES + held
+
+    def decline(self, problem: RowProblem) -> Decline | None:
+        if len(problem.row_sizes) > LEVELS:
+            return Decline("unsupported_strides", f"at most {LEVELS} leading dimensions may be strided apart")
+        if not self.configs(problem):
+            return Decline("too_wide", "a row must fit in the shared memory of 8 blocks")
+        return decline_extents(problem.rows, problem.width)
+
+    def configs(self, problem: RowProblem) -> Sequence[str]:
+        room = problem.device.shared_bytes
+        return [name for name, (size, _) in CONFIGS.items() if self.block_bytes(problem, size) <= room]
+
+    def default_config(self, problem: RowProblem) -> str:
+        size = next((size for size in (1, 2, 4) if self.block_bytes(problem, size) <= PREFERRED_BLOCK_BYTES), 8)
+        pieces = _pieces_per_block(problem, size)
+        return f"cluster{size}_t{128 if pieces <= 1024 else 256 if pieces <= 3072 else 512}"
+
+    def prepare(self, problem: RowProblem, config: str) -> Launch:
+        cluster, threads = CONFIGS[config]
+        params = RowParams(
+            problem.rows,
+            problem.width,
+            cluster,
+            threads,
+            _pieces_per_block(problem, cluster),
+            len(problem.row_sizes),
+            problem.row_sizes,
+            ACTIVATIONS.index(problem.activation),
+            problem.eps,
+            problem.scale,
+            Strides.of(problem.x),
+            Strides.of(problem.other),
+            *[vector.col_stride if vector else 0 for vector in (problem.weight, problem.bias)],
+        )
+        run = build.launcher(
+            self.builds(problem, config)[0],
+            params,
+            inputs=self.inputs,
+            outputs=[(problem.shape, dtype) for dtype in self.outputs(problem)],
+            device_index=problem.device.index,
+        )
+        return Launch(run, self.kernel)
+
+
+def _spec(source: str, **values: object) -> build.BuildSpec:
+    values = {name: dtype_name(v) if isinstance(v, torch.dtype) else v for name, v in values.items()}
+    words = [name if value is True else str(value) for name, value in values.items() if value]
+    return build.BuildSpec("_".join(["native", source, *words]), f"native_fused/{source}.cu", "sm_90a", defines(**values))
+
+
+class NativeNorm(NativeRows):
+    sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/norm.cu")
+    kernel = "cluster_norm"
+
+    def __init__(self, *, centred: bool, adds: bool) -> None:
+        self.centred = centred
+        self.adds = adds
+        self.inputs = 2 + centred + adds
+
+    def held_dtype(self, problem: RowProblem) -> torch.dtype:
+        return problem.sum_dtype
+
+    def outputs(self, problem: RowProblem) -> list[torch.dtype]:
+        return [problem.dtype, problem.sum_dtype][: 1 + self.adds]
+
+    def builds(self, problem: RowProblem, config: str) -> Sequence[build.BuildSpec]:
+        spec = _spec(
+            "norm",
+            centred=self.centred,
+            has_residual=self.adds,
+            dtype=problem.dtype,
+            sum_dtype=problem.sum_dtype,
+            weight_dtype=(problem.weight or problem.x).dtype,
+            bias_dtype=(problem.bias or problem.x).dtype,
+        )
+        return [spec]
+
+
+class NativeSoftmax(NativeRows):
+    sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/softmax.cu")
+    kernel = "cluster_softmax"
+
+    def __init__(self, *, log: bool) -> None:
+        self.log = log
+        self.inputs = 1 if log else 2
+
+    def holds_x(self, problem: RowProblem) -> bool:
+        additive = problem.other is not None and problem.other.dtype != torch.bool
+        return not additive and ctypes.c_float(problem.scale).value > 0
+
+    def held_dtype(self, problem: RowProblem) -> torch.dtype:
+        return problem.dtype if self.holds_x(problem) else torch.float32
+
+    def builds(self, problem: RowProblem, config: str) -> Sequence[build.BuildSpec]:
+        mask = problem.other
+        spec = _spec(
+            "softmax",
+            log=self.log,
+            dtype=problem.dtype,
+            holds_x=self.holds_x(problem),
+            has_mask=mask is not None,
+            mask_dtype=mask.dtype if mask and mask.dtype != torch.bool else "boolean",
+        )
+        return [spec]

@@ -1,0 +1,155 @@
+"""`bias_act`, the norms and softmax as Triton kernels. A configuration depends on the width alone."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_vendor.backends import decline_extents
+from fused_vendor.backends.triton.launch import Integer, KernelCall, Pointer, TritonImplementation, decline_erf
+from fused_vendor.layouts import Layout
+from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.problems.rows import RowOperand, RowProblem
+from fused_vendor.registry import Decline
+
+MAX_ROW_IN_REGISTERS = 32768
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What one program holds at a time. A reduction loops if the row is wider."""
+
+    rows: int
+    cols: int
+    warps: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.cols}_w{self.warps}"
+
+    @classmethod
+    def named(cls, name: str) -> Tile:
+        return cls(*map(int, re.findall(r"\d+", name)))
+
+    @classmethod
+    def of(cls, cols: int, least_elements: int, per_thread: int) -> Tile:
+        rows = max(1, least_elements // cols)
+        return cls(rows, cols, min(16, max(1, rows * cols // (32 * per_thread))))
+
+
+def _strides(operand: RowOperand | None) -> tuple[Any, ...] | None:
+    if operand is None:
+        return None
+    if operand.col_stride == 1:
+        return 1, *map(Integer.aligned, operand.row_strides)
+    # These strides may follow the row count, so only a unit one is worth a kernel of its own.
+    return Integer(operand.col_stride), *[1 if each == 1 else Integer(each) for each in operand.row_strides]
+
+
+def _vector_stride(vector: Layout | None) -> Any:
+    return 1 if vector is None or vector.col_stride == 1 else Integer(vector.col_stride)
+
+
+class TritonRows(TritonImplementation[RowProblem]):
+    def decline(self, problem: RowProblem) -> Decline | None:
+        return decline_erf(problem.activation, problem.dtype) or decline_extents(problem.rows, problem.width)
+
+    def tile_widths(self, problem: RowProblem) -> list[int]:
+        """The preferred one first."""
+        whole = power_of_two_at_least(problem.width)
+        return [whole] * (whole <= MAX_ROW_IN_REGISTERS) + [cols for cols in (8192, 2048) if cols < whole]
+
+    def default_config(self, problem: RowProblem) -> str:
+        return Tile.of(self.tile_widths(problem)[0], 2048, 16).name
+
+    def configs(self, problem: RowProblem) -> Sequence[str]:
+        tiles = [
+            Tile.of(cols, least_elements, per_thread)
+            for cols in self.tile_widths(problem)
+            for least_elements in (1024, 2048, 4096)
+            for per_thread in (8, 16, 32)
+        ]
+        return list(dict.fromkeys(tile.name for tile in tiles))
+
+    def call(
+        self,
+        kernel: str,
+        problem: RowProblem,
+        config: str,
+        inputs: Sequence[RowOperand | Layout | None],
+        outputs: Sequence[torch.dtype],
+        **scalars: Any,
+    ) -> KernelCall:
+        tile = Tile.named(config)
+        dependent = problem.device.kind == "cuda" and problem.device.capability >= (9, 0)
+        scalars |= {
+            "row_count": Integer(problem.rows, bits=32),
+            "width": Integer.aligned(problem.width, bits=32),
+            "sizes": tuple(Integer(size, bits=32) for size in problem.row_sizes[:-1]),
+            "x_strides": _strides(problem.x),
+            "other_strides": _strides(problem.other),
+            "weight_stride": _vector_stride(problem.weight),
+            "bias_stride": _vector_stride(problem.bias),
+            "eps": problem.eps,
+            "scale": problem.scale,
+            "ACTIVATION": problem.activation,
+            "PRECISE": problem.dtype == torch.float32,
+            "PTX": problem.device.kind == "cuda",
+            "DEPENDENT": dependent,
+            "ROWS": tile.rows,
+            "COLS": tile.cols,
+            "LOOPED": tile.cols < problem.width,
+        }
+        tiles_per_row = math.ceil(problem.width / tile.cols) if kernel == "bias_act" else 1
+        return KernelCall(
+            kernel,
+            kernel,
+            programs=math.ceil(problem.rows / tile.rows) * tiles_per_row,
+            tensors=[*map(Pointer.to, inputs), *map(Pointer, outputs)],
+            outputs=[(problem.shape, dtype) for dtype in outputs],
+            scalars=scalars,
+            options={"num_warps": tile.warps} | ({"launch_pdl": True} if dependent else {}),
+        )
+
+
+class TritonBiasAct(TritonRows):
+    sources = ("triton_kernels/bias_act.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
+
+    def tile_widths(self, problem: RowProblem) -> list[int]:
+        whole = power_of_two_at_least(problem.width)
+        # The widest tile among those that waste the fewest lanes.
+        return [min((min(whole, cols) for cols in (1024, 512, 256)), key=lambda cols: -problem.width % cols)]
+
+    def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
+        return self.call("bias_act", problem, config, [problem.x, problem.bias, problem.other], [problem.sum_dtype])
+
+
+class TritonNorm(TritonRows):
+    sources = ("triton_kernels/norm.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
+
+    def __init__(self, *, centred: bool, adds: bool) -> None:
+        self.centred = centred
+        self.adds = adds
+
+    def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
+        inputs = [problem.x, *[problem.other] * self.adds, problem.weight, *[problem.bias] * self.centred]
+        outputs = [problem.dtype, problem.sum_dtype][: 1 + self.adds]
+        absent = ["residual", "sums"] * (not self.adds) + ["bias"] * (not self.centred)
+        return self.call("norm", problem, config, inputs, outputs, CENTRED=self.centred, **dict.fromkeys(absent))
+
+
+class TritonSoftmax(TritonRows):
+    sources = ("triton_kernels/softmax.py", "triton_kernels/rows.py")
+
+    def __init__(self, *, log: bool) -> None:
+        self.log = log
+
+    def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
+        if self.log:
+            return self.call("softmax", problem, config, [problem.x], [problem.dtype], LOG=True, mask=None)
+        return self.call("softmax", problem, config, [problem.x, problem.other], [problem.dtype], LOG=False)

@@ -1,0 +1,1 @@
+"""Five fixed-function entry points, one per module. Each returns a KernelRunResult."""

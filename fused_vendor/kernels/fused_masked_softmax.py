@@ -1,0 +1,15 @@
+"""Softmax with a boolean mask in one kernel."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fused_vendor import KernelRunResult, explain, checks, masked_softmax
+
+
+def fused_masked_softmax(x: Tensor, mask: Tensor | None = None, *, backend: str = "auto") -> KernelRunResult:
+    """Softmax over the last dimension. Positions where `mask` is False get exactly 0."""
+    if mask is not None:
+        checks.check_tensor("mask", mask, (torch.bool,))
+    return explain(masked_softmax, x, mask, backend=backend)

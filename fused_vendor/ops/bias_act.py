@@ -1,0 +1,73 @@
+"""A GEMM's epilogue by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.activations import ACTIVATIONS, activate
+from fused_vendor.backends.triton.rows import TritonBiasAct
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import vector_layout
+from fused_vendor.ops.common import add_residual, residual_rewrite
+from fused_vendor.ops.rowwise import RowOp
+from fused_vendor.problems.rows import RowProblem, describe_rows
+from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+
+
+class BiasAct(RowOp):
+    name = "bias_act"
+    tensor_names = ("x", "bias", "residual")
+    option_schema = ("str? activation",)
+    implementations = (TritonBiasAct(),)
+
+    def check(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> None:
+        checks.check_input(x)
+        checks.check_vector("bias", bias, x, x.shape[-1], torch.float32)
+        checks.check_broadcast("residual", residual, x, x.shape, torch.float32)
+        checks.check_activation(activation)
+
+    def reference(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> Tensor:
+        result = activate(x if bias is None else x + bias, activation).to(x.dtype)
+        return add_residual(result.clone() if result is x else result, residual)
+
+    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+        return residual_rewrite(tensors, 2)
+
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> RowProblem:
+        x, bias, residual = tensors
+        rows = describe_rows(x, residual)
+        return RowProblem(device, tuple(x.shape), *rows, bias=vector_layout(bias), activation=options[0])
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        for activation in ACTIVATIONS:
+            options = {"activation": activation, "residual": make(37, 200)}
+            yield Sample(str(activation), (make(37, 200, scale=2), make(200)), options)
+        yield Sample("plain", (make(3, 5, 1100, scale=2),), {"activation": "gelu"})
+        options = {"activation": "silu", "residual": make(5, 72).float()}
+        yield Sample("fp32_operands", (make(3, 5, 72), make(72).float()), options)
+
+
+BIAS_ACT = BiasAct()
+
+
+def bias_act(
+    x: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None,
+    residual: Tensor | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """activation(x + bias) + residual
+
+    `bias` lies along the last dimension, and `residual` broadcasts to x. An fp32 residual gives an fp32 result.
+    """
+    return dispatch.call(BIAS_ACT, (x, bias, residual), (activation,), backend, config)
+
+
+dispatch.register(BIAS_ACT, bias_act)

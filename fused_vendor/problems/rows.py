@@ -1,0 +1,86 @@
+"""The problem that the elementwise, norm and softmax ops pose."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fused_vendor.checks import dtype_name
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Layout, alignment_of, broadcast_strides
+from fused_vendor.problems import power_of_two_at_least
+
+
+@dataclass(frozen=True)
+class RowOperand:
+    dtype: torch.dtype
+    alignment: int  # of the first element, in bytes
+    col_stride: int
+    row_strides: tuple[int, ...]  # one for each of the problem's row_sizes
+
+
+@dataclass(frozen=True)
+class RowProblem:
+    device: DeviceFacts
+    shape: tuple[int, ...]
+    row_sizes: tuple[int, ...]  # the leading dimensions, innermost first, merged where all operands allow
+    x: RowOperand
+    other: RowOperand | None  # the residual or the mask
+    weight: Layout | None = None
+    bias: Layout | None = None
+    activation: str | None = None
+    eps: float = 0.0
+    scale: float = 1.0
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.row_sizes)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        """Where `other` is a residual."""
+        return self.other.dtype if self.other else self.dtype
+
+    def bucket(self) -> str:
+        other = self.other and f"with-{dtype_name(self.other.dtype)}"
+        shape = f"{power_of_two_at_least(self.rows)}x{self.width}"
+        return ",".join(filter(None, [shape, self.activation, other]))
+
+
+def describe_rows(
+    x: torch.Tensor, other: torch.Tensor | None
+) -> tuple[tuple[int, ...], RowOperand, RowOperand | None]:
+    """The row sizes, x and the other operand of a RowProblem."""
+    tensors = [x] if other is None else [x, other]
+    strides = [broadcast_strides(tensor, x.shape) for tensor in tensors]
+    sizes: list[int] = []
+    levels: list[Sequence[int]] = []  # the stride of each tensor
+    for size, *level in reversed(list(zip(x.shape, *strides, strict=True))[:-1]):
+        if sizes and level == [sizes[-1] * stride for stride in levels[-1]]:
+            sizes[-1] *= size
+        elif size != 1:
+            sizes.append(size)
+            levels.append(level)
+    if not sizes:  # one row is described as many are, so that it needs no kernel of its own
+        sizes, levels = [1], [[x.shape[-1]] * len(tensors)]
+    operands = [
+        RowOperand(
+            tensor.dtype,
+            alignment_of(tensor),
+            strides[i][-1] if x.shape[-1] > 1 else 1,
+            tuple(level[i] for level in levels),
+        )
+        for i, tensor in enumerate(tensors)
+    ]
+    return tuple(sizes), operands[0], None if other is None else operands[1]
