@@ -2,10 +2,10 @@
 
 from fused_vendor.backends import availability
 from fused_vendor.dispatch import KernelRunResult, explain
+from fused_vendor.ops.bias_act import bias_act
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
-from fused_vendor.ops.bias_act import bias_act
 from fused_vendor.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fused_vendor.ops.softmax import log_softmax, masked_softmax
 from fused_vendor.registry import BackendError
@@ -15,16 +15,16 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "KernelRunResult",
-    "availability",
-    "explain",
-    "gated_linear",
-    "linear",
-    "mlp",
-    "bias_act",
     "add_layer_norm",
     "add_rms_norm",
+    "availability",
+    "bias_act",
+    "explain",
+    "gated_linear",
     "layer_norm",
-    "rms_norm",
+    "linear",
     "log_softmax",
     "masked_softmax",
+    "mlp",
+    "rms_norm",
 ]

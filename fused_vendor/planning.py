@@ -51,14 +51,21 @@ def check_out(op: Op[Any], tensors: Tensors, out: Any) -> None:
 
 
 def make_plan(
-    op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None, out: torch.Tensor | None
+    op: Op[Any],
+    tensors: Tensors,
+    options: Options,
+    backend: str,
+    config: str | None,
+    out: torch.Tensor | None,
 ) -> Plan:
     check_choice(backend, config)
     op.check(*tensors, *options)
     if out is not None:
         check_out(op, tensors, out)
         if aliasing.may_overlap_itself(out):
-            raise ValueError(f"out must not overlap itself, got shape {list(out.shape)}, strides {out.stride()}")
+            raise ValueError(
+                f"out must not overlap itself, got shape {list(out.shape)}, strides {out.stride()}"
+            )
 
     rewrites = _rewrites(op, tensors)
     copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
@@ -67,7 +74,9 @@ def make_plan(
     if backend == "torch":
         return Plan(_reference_launch(op, options), "torch", problem.bucket())
     if 0 in op.result_shape(tensors):
-        launch = replace(_reference_launch(op, options), kernel="none", launches=0, note="the result is empty")
+        launch = replace(
+            _reference_launch(op, options), kernel="none", launches=0, note="the result is empty"
+        )
         return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
 
     plan = _plan_stages(op, problem, backend, config) or _plan_problem(op, problem, options, backend, config)
@@ -130,7 +139,9 @@ def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) ->
         next((plan.launch.note for plan in plans if plan.launch.note), None),
     )
     backends, names, sources = zip(*[(p.backend, p.config, p.config_source) for p in plans], strict=True)
-    return Plan(launch, joined([*backends]), problem.bucket(), joined([*names]), joined([*sources]), passed_over)
+    return Plan(
+        launch, joined([*backends]), problem.bucket(), joined([*names]), joined([*sources]), passed_over
+    )
 
 
 def _warn_once(backend: str, decline: Decline) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -131,7 +132,9 @@ class Op(ABC, Generic[P]):
     reference: Callable[..., Any]
 
     @abstractmethod
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: torch.Tensor | None) -> P:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: torch.Tensor | None
+    ) -> P:
         """The problem for checked arguments that have been through `rewrites`."""
 
     def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
@@ -164,6 +167,15 @@ class Op(ABC, Generic[P]):
     def work(self, tensors: Tensors, results: Sequence[torch.Tensor]) -> Work:
         moved = [tensor for tensor in (*tensors, *results) if tensor is not None]
         return Work(self.flops(tensors), sum(tensor.numel() * tensor.element_size() for tensor in moved))
+
+    def bind(self, *args: Any, **kwargs: Any) -> tuple[Tensors, Options]:
+        """The tensors and options of a call to the public function."""
+        bound = inspect.signature(self.function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        options = [entry.split()[-1] for entry in self.option_schema]
+        return tuple(bound.arguments[name] for name in self.tensor_names), tuple(
+            bound.arguments[name] for name in options
+        )
 
     def implementation(self, backend: str) -> Implementation[P] | None:
         return next((each for each in self.implementations if each.backend == backend), None)

@@ -38,14 +38,18 @@ def _configured(op: Op[Any], problem: Any, backend: str) -> Choice:
 
 def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) -> Choice:
     if decline := _decline(op, problem, backend, named=True):
-        raise BackendError(decline.reason, f"backend {backend!r} cannot run this {op.name}: {decline.message}")
+        raise BackendError(
+            decline.reason, f"backend {backend!r} cannot run this {op.name}: {decline.message}"
+        )
     choice = _configured(op, problem, backend)
     if config is None:
         return choice
     if not choice.implementation.accepts(problem, config):
         valid = list(choice.implementation.configs(problem))
         shown = ", ".join(valid[:CONFIGS_SHOWN]) + (", ..." if len(valid) > CONFIGS_SHOWN else "")
-        raise ValueError(f"config must be one that {backend} has for this {op.name} ({shown}), got {config!r}")
+        raise ValueError(
+            f"config must be one that {backend} has for this {op.name} ({shown}), got {config!r}"
+        )
     return Choice(choice.implementation, config, "pinned")
 
 

@@ -67,7 +67,9 @@ def _gradients(
         pairs = zip([results] if op.outputs == 1 else results, grads, strict=True)
         live, live_grads = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
         wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(live, wanted, live_grads, create_graph=higher_order, allow_unused=True))
+        found = iter(
+            torch.autograd.grad(live, wanted, live_grads, create_graph=higher_order, allow_unused=True)
+        )
     return [next(found) if need else None for need in needed]
 
 
@@ -93,7 +95,12 @@ def _needs_plain_torch() -> bool:
 
 
 def call(
-    op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None, out: torch.Tensor | None
+    op: Op[Any],
+    tensors: Tensors,
+    options: Options,
+    backend: str,
+    config: str | None,
+    out: torch.Tensor | None,
 ) -> Any:
     check_choice(backend, config)
     tensors = _autocast(op, tensors)
@@ -107,5 +114,7 @@ def call(
     elif backend in ("auto", "torch"):
         result = op.reference(*tensors, *options)
     else:
-        raise BackendError("transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD")
+        raise BackendError(
+            "transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD"
+        )
     return result if out is None else out.copy_(result)

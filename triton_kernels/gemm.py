@@ -53,7 +53,9 @@ def store_block(matrix, strides, row, col, rows, cols, block):
 
 
 @triton.jit
-def load_weights(weight, strides, col, depth, n, k, TRANSPOSED: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+def load_weights(
+    weight, strides, col, depth, n, k, TRANSPOSED: tl.constexpr, N: tl.constexpr, K: tl.constexpr
+):
     """A [K, N] block."""
     if TRANSPOSED:
         block = load_block(weight, (strides[1], strides[0]), depth, col, k, n, K, N)
@@ -70,7 +72,21 @@ def add_bias(sums, bias, strides, col, n):
 
 
 @triton.jit
-def finish(sums, bias, scale, residual, out, strides, row, col, m, n, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr):
+def finish(
+    sums,
+    bias,
+    scale,
+    residual,
+    out,
+    strides,
+    row,
+    col,
+    m,
+    n,
+    ACTIVATION: tl.constexpr,
+    PRECISE: tl.constexpr,
+    PTX: tl.constexpr,
+):
     if residual is not None:
         addend = load_block(residual, strides[4], row, col, m, n, sums.shape[0], sums.shape[1])
     values = activate(add_bias(sums, bias, strides[2], col, n), ACTIVATION, PRECISE, PTX)

@@ -71,8 +71,12 @@ def norm(
     for step in range(blocks):
         cols = (blocks - 1 - step) * COLS + block
         within = (rows < row_count) & (cols < width)
-        kept = load_sum(x, residual, sizes, x_strides, other_strides, rows, cols, within) if LOOPED else values
+        kept = (
+            load_sum(x, residual, sizes, x_strides, other_strides, rows, cols, within) if LOOPED else values
+        )
         if residual is not None:
             store_rows(sums, rows, cols, width, kept, within)
-        normed = affine((kept - mean) * inverse_deviation, weight, bias, weight_stride, bias_stride, cols, width)
+        normed = affine(
+            (kept - mean) * inverse_deviation, weight, bias, weight_stride, bias_stride, cols, width
+        )
         store_rows(out, rows, cols, width, activate(normed, ACTIVATION, PRECISE, PTX), within)

@@ -52,7 +52,9 @@ def softmax(
             inside = (rows < row_count) & (start + block < width)
             logits = load_logits(x, mask, scale, sizes, x_strides, other_strides, rows, start + block, inside)
             top = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-            total = total * tl.exp(peak - finite(top)) + tl.sum(tl.exp(logits - finite(top)), 1, keep_dims=True)
+            total = total * tl.exp(peak - finite(top)) + tl.sum(
+                tl.exp(logits - finite(top)), 1, keep_dims=True
+            )
             peak = top
         # Backwards, so that the second read starts with what is still in the cache.
         blocks = tl.cdiv(width, COLS)

@@ -34,9 +34,10 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 }  // namespace fv
 
 // `function` takes (const Params&, void* const* pointers, void* workspace, cudaStream_t) and throws to fail.
-#define FV_DEFINE_LIBRARY(Params, function)                                                            \
-  FV_EXPORT size_t fv_params_bytes() { return sizeof(Params); }                                        \
-  FV_EXPORT const char* fv_launch(const void* params, void* const* pointers, void* workspace,          \
-                                  cudaStream_t stream) {                                               \
-    return fv::error_of([&] { function(*static_cast<const Params*>(params), pointers, workspace, stream); }); \
+#define FV_DEFINE_LIBRARY(Params, function)                                                   \
+  FV_EXPORT size_t fv_params_bytes() { return sizeof(Params); }                               \
+  FV_EXPORT const char* fv_launch(const void* params, void* const* pointers, void* workspace, \
+                                  cudaStream_t stream) {                                      \
+    return fv::error_of(                                                                      \
+        [&] { function(*static_cast<const Params*>(params), pointers, workspace, stream); }); \
   }

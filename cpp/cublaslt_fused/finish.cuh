@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   Piece<Out, kWidth> results;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    results.values[i] = Out(values[i] * (pointers.scale ? float(scale.values[i]) : 1.0f) + float(residual.values[i]));
+    results.values[i] =
+        Out(values[i] * (pointers.scale ? float(scale.values[i]) : 1.0f) + float(residual.values[i]));
   }
   *reinterpret_cast<Piece<Out, kWidth>*>(static_cast<Out*>(pointers.out) + offset(params.out)) = results;
 }

@@ -113,9 +113,9 @@ bool plan(Params& all, int rows, int rank) {
   Descriptors model(all, rows, aligned_bias);
   cublasLtMatmulHeuristicResult_t results[16];
   int found = 0;
-  const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(current_handle(), &model.operation, &model.weight, &model.x, &model.residual,
-                                     &model.product, &preference, std::min(rank + 1, 16), results, &found);
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      current_handle(), &model.operation, &model.weight, &model.x, &model.residual, &model.product,
+      &preference, std::min(rank + 1, 16), results, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return false;
   check(status);
   if (found <= rank) return false;
@@ -124,8 +124,9 @@ bool plan(Params& all, int rows, int rank) {
   cublasLtMatmulHeuristicResult_t result = results[rank];
   if (rows != all.gemm.m) {
     Descriptors real(all, all.gemm.m, aligned_bias);
-    const cublasStatus_t fits = cublasLtMatmulAlgoCheck(current_handle(), &real.operation, &real.weight, &real.x,
-                                                        &real.residual, &real.product, &all.algorithm, &result);
+    const cublasStatus_t fits =
+        cublasLtMatmulAlgoCheck(current_handle(), &real.operation, &real.weight, &real.x, &real.residual,
+                                &real.product, &all.algorithm, &result);
     if (fits != CUBLAS_STATUS_SUCCESS || result.workspaceSize > kWorkspaceLimit) return false;
   }
   all.algorithm_bytes = ceil_div(result.workspaceSize, 256) * 256;
@@ -135,7 +136,8 @@ bool plan(Params& all, int rows, int rank) {
 template <class T>
 void run(const Params& all, void* const* raw_pointers, void* workspace, cudaStream_t stream) {
   auto pointers = GemmPointers<T>::from(all.gemm, raw_pointers);
-  void* product = all.product_in_workspace ? static_cast<char*>(workspace) + all.algorithm_bytes : pointers.out;
+  void* product =
+      all.product_in_workspace ? static_cast<char*>(workspace) + all.algorithm_bytes : pointers.out;
   Descriptors matrices(all, all.gemm.m, pointers.bias);
   const float alpha = 1;
   const float beta = all.fuse_residual;

@@ -3,9 +3,11 @@
 
 #include <cute/tensor.hpp>
 
+#include <cutlass/device_kernel.h>
+#include <cutlass/gemm/kernel/default_gemm_universal.h>
+
 #include <cutlass/epilogue/threadblock/fusion/visitors.hpp>
 
-#include <cutlass/device_kernel.h>
 #include <cutlass/gemm/kernel/default_gemm_universal_with_visitor.h>
 
 #include "common/launch.cuh"
@@ -46,7 +48,9 @@ using Kernel = cutlass::gemm::kernel::DefaultGemmWithVisitor<
 void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t stream) {
   const GemmParams& params = all.gemm;
   const auto pointers = GemmPointers<T>::from(params, raw_pointers);
-  const auto stride = [](const Layout& layout) { return MatrixStride{layout.row_stride, {}, layout.batch_stride}; };
+  const auto stride = [](const Layout& layout) {
+    return MatrixStride{layout.row_stride, {}, layout.batch_stride};
+  };
 
   const Activated::Arguments activated = {{}, {pointers.bias, T(0), {_0{}, _1{}, 0}}, {}};
   const RowVector::Arguments scale = {pointers.scale, T(1), {_0{}, _1{}, params.scale.batch_stride}};
@@ -66,7 +70,8 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   constexpr auto kEntry = cutlass::Kernel2<Kernel>;
   constexpr int kSharedBytes = sizeof(Kernel::SharedStorage);
   allow_shared_bytes<kEntry>(kSharedBytes);
-  const cudaLaunchConfig_t config = {kernel_params.get_grid_dims(), dim3(Kernel::kThreadCount), kSharedBytes, stream};
+  const cudaLaunchConfig_t config = {kernel_params.get_grid_dims(), dim3(Kernel::kThreadCount), kSharedBytes,
+                                     stream};
   fv::check(cudaLaunchKernelEx(&config, kEntry, kernel_params));
 }
 

@@ -33,19 +33,20 @@ using RowVector = fusion::Sm90RowBroadcast<0, Tile, T, float, cute::Stride<_0, _
 
 using Activated = Node<BiasActivation, fusion::Sm90AccFetch, RowVector>;
 using Scaled = std::conditional_t<kHasScale, Node<cutlass::multiplies, Activated, RowVector>, Activated>;
-using Summed = std::conditional_t<kHasResidual, Node<cutlass::plus, Scaled, fusion::Sm90SrcFetch<Out>>, Scaled>;
+using Summed =
+    std::conditional_t<kHasResidual, Node<cutlass::plus, Scaled, fusion::Sm90SrcFetch<Out>>, Scaled>;
 using Tree =
     fusion::Sm90EVT<fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Out, float, kRounding>, Summed>;
 
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
-    cutlass::epilogue::collective::EpilogueTileAuto, float, float, std::conditional_t<kHasResidual, Out, void>,
-    RowMajor, kOutAlignment, Out, RowMajor, kOutAlignment, EpilogueSchedule, Tree>::CollectiveOp;
+    cutlass::epilogue::collective::EpilogueTileAuto, float, float,
+    std::conditional_t<kHasResidual, Out, void>, RowMajor, kOutAlignment, Out, RowMajor, kOutAlignment,
+    EpilogueSchedule, Tree>::CollectiveOp;
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, T, RowMajor, kAlignment, T, WeightLayout, kAlignment,
-    float, Tile, Cluster,
-    cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
+    float, Tile, Cluster, cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
     MainloopSchedule>::CollectiveOp;
 
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
@@ -70,21 +71,20 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   const RowVector::Arguments scale = {pointers.scale, T(1), {_0{}, _1{}, params.scale.batch_stride}};
   const auto summed = join_if<kHasResidual, Summed>(join_if<kHasScale, Scaled>(activated, scale),
                                                     fusion::Sm90SrcFetch<Out>::Arguments{});
-  Kernel::Arguments args = {
-      cutlass::gemm::GemmUniversalMode::kGemm,
-      {params.m / all.batches, params.n, params.k, all.batches},
-      {pointers.x, stride(params.x), pointers.weight,
-       matrix_stride<FV_TRANSPOSED_WEIGHT>(weight_stride(params), 0)},
-      {{summed, {}},
-       static_cast<const Epilogue::ElementC*>(pointers.residual),
-       stride(params.residual),
-       static_cast<Out*>(pointers.out),
-       stride(params.out)}};
+  Kernel::Arguments args = {cutlass::gemm::GemmUniversalMode::kGemm,
+                            {params.m / all.batches, params.n, params.k, all.batches},
+                            {pointers.x, stride(params.x), pointers.weight,
+                             matrix_stride<FV_TRANSPOSED_WEIGHT>(weight_stride(params), 0)},
+                            {{summed, {}},
+                             static_cast<const Epilogue::ElementC*>(pointers.residual),
+                             stride(params.residual),
+                             static_cast<Out*>(pointers.out),
+                             stride(params.out)}};
 
   static PerDevice sm_count;
   fv::check(cudaGetDevice(&args.hw_info.device_id));
-  args.hw_info.sm_count =
-      sm_count.get([&] { return cutlass::KernelHardwareInfo::query_device_multiprocessor_count(args.hw_info.device_id); });
+  args.hw_info.sm_count = sm_count.get(
+      [&] { return cutlass::KernelHardwareInfo::query_device_multiprocessor_count(args.hw_info.device_id); });
   // The scheduler pads the grid of tiles to whole swizzles, and padded tiles cost as much as real ones.
   const int tiles_m = ceil_div(params.m / all.batches, FV_TILE_M * FV_CLUSTER_M);
   const int tiles_n = ceil_div(params.n, FV_TILE_N * FV_CLUSTER_N);

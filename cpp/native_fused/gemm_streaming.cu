@@ -88,7 +88,8 @@ __device__ __forceinline__ void produce(const Arguments& args, const Work& work,
   prefetch_tensor_map(args.x_map);
   // The previous kernel may still be writing the weights: they can be prefetched, but not yet loaded.
   for (int step = 0; step < min(args.all.prefetch_steps, work.steps); ++step) {
-    for_weight_boxes(step, [](const CUtensorMap& map, int row, int col, int) { tma_prefetch(map, row, col); });
+    for_weight_boxes(step,
+                     [](const CUtensorMap& map, int row, int col, int) { tma_prefetch(map, row, col); });
   }
   wait_for_previous_kernel();
 
@@ -108,7 +109,8 @@ __device__ __forceinline__ void produce(const Arguments& args, const Work& work,
   }
 }
 
-__device__ __forceinline__ void multiply(const Work& work, const Pipeline& pipeline, float* partials, int warp) {
+__device__ __forceinline__ void multiply(const Work& work, const Pipeline& pipeline, float* partials,
+                                         int warp) {
   float accumulators[kAccumulators] = {};
   pin_accumulators(accumulators);
   RingPosition ring;
@@ -154,7 +156,8 @@ struct Quad {
       if (data == nullptr) return;
       data += layout.row_offset(work.token + token());
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = data[min(work.col + col() + i, params.n - 1) * layout.col_stride];
+      for (int i = 0; i < 4; ++i)
+        values[i] = data[min(work.col + col() + i, params.n - 1) * layout.col_stride];
     };
     gather(bias, args.pointers.bias, params.bias);
     if constexpr (kGated) {
@@ -297,7 +300,8 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   args.all = all;
   args.pointers = GemmPointers<T>::from(params, raw_pointers);
   const auto weight_map = [&](const T* data, const Layout& layout) {
-    if (kTransposedWeight) return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK, kMmaM);
+    if (kTransposedWeight)
+      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK, kMmaM);
     return make_tensor_map(data, params.n, params.k, layout.row_stride, kMmaM, kBlockK);
   };
   args.x_map = make_tensor_map(args.pointers.x, params.m, params.k, params.x.row_stride, kTokens, kBlockK);

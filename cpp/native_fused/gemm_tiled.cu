@@ -249,7 +249,8 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
 
   const auto weight_map = [&](const T* data, const Layout& layout) {
     if (kTransposedWeight) {
-      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK / kClusterM, kSwizzledWidth);
+      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK / kClusterM,
+                             kSwizzledWidth);
     }
     return make_tensor_map(data, params.n, params.k, layout.row_stride, kTileN / kWeightParts, kBlockK);
   };
@@ -260,7 +261,8 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   Epilogue::describe(args);
 
   const auto in_pairs = [&](const T* bias, const Layout& layout) {
-    return !bias || (layout.col_stride == 1 && params.n % 2 == 0 && reinterpret_cast<uintptr_t>(bias) % 4 == 0);
+    return !bias ||
+           (layout.col_stride == 1 && params.n % 2 == 0 && reinterpret_cast<uintptr_t>(bias) % 4 == 0);
   };
   args.bias_in_pairs =
       in_pairs(args.pointers.bias, params.bias) && in_pairs(args.pointers.up_bias, params.up_bias);
@@ -271,7 +273,8 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   allow_shared_bytes<tiled_gemm>(kSharedBytes);
   static PerDevice resident;
   const int64_t room = resident.get([&] {
-    return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream).resident_clusters(tiled_gemm);
+    return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)
+        .resident_clusters(tiled_gemm);
   });
   const int64_t clusters = std::min(room, int64_t{args.clusters_m} * args.clusters_n);
   DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)(tiled_gemm, args);

@@ -33,7 +33,9 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 __device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -85,7 +87,9 @@ struct Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
-  static __device__ void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+  static __device__ void publish_inits() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
 
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");

@@ -82,7 +82,8 @@ struct Part {
     const uint32_t row = blockIdx.x / params.cluster;
     const int skew = row * params.width % kPiece;
     const int first_col = blockIdx.x % params.cluster * params.pieces_per_block * kPiece - skew;
-    return {row, params.width, first_col, min(params.pieces_per_block, (params.width - first_col + kPiece - 1) / kPiece)};
+    return {row, params.width, first_col,
+            min(params.pieces_per_block, (params.width - first_col + kPiece - 1) / kPiece)};
   }
 
   __device__ int col(int piece) const { return first_col + piece * kPiece; }
@@ -106,12 +107,14 @@ struct Part {
     if (is_whole(piece) && stride == 1 && reinterpret_cast<uintptr_t>(first) % alignof(Piece<Element>) == 0) {
       return *reinterpret_cast<const Piece<Element>*>(first);
     }
-    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, std::conditional_t<sizeof(Element) == 2, uint16_t, uint8_t>>;
+    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t,
+                                    std::conditional_t<sizeof(Element) == 2, uint16_t, uint8_t>>;
     constexpr int kPerWord = 4 / sizeof(Element);
     Piece<Element> result = {};
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
-      const uint32_t bits = holds(piece, i) ? reinterpret_cast<const Bits*>(start)[(col(piece) + i) * stride] : 0;
+      const uint32_t bits =
+          holds(piece, i) ? reinterpret_cast<const Bits*>(start)[(col(piece) + i) * stride] : 0;
       result.words[i / kPerWord] |= bits << (i % kPerWord * 8 * sizeof(Element));
     }
     return result;
@@ -197,8 +200,8 @@ template <auto kKernel, class Held, class... Pointers>
 void launch_rows(const Params& params, cudaStream_t stream, Pointers... pointers) {
   allow_shared_bytes<kKernel>(kMaxSharedBytes);
   const int shared_bytes = kStatisticsBytes + params.pieces_per_block * sizeof(Piece<Held>);
-  DependentLaunch(grid_of(int64_t{params.rows} * params.cluster), params.threads, params.cluster, shared_bytes,
-                  stream)(kKernel, params, pointers...);
+  DependentLaunch(grid_of(int64_t{params.rows} * params.cluster), params.threads, params.cluster,
+                  shared_bytes, stream)(kKernel, params, pointers...);
 }
 
 }  // namespace fv::rows

@@ -26,8 +26,7 @@ struct alignas(16) Exponentials {
 
   __device__ Exponentials merged(const Exponentials& other) const {
     const float top = fmaxf(peak, other.peak);
-    return {top, sum * exp_of_gap(peak, finite(top)) +
-                     other.sum * exp_of_gap(other.peak, finite(top))};
+    return {top, sum * exp_of_gap(peak, finite(top)) + other.sum * exp_of_gap(other.peak, finite(top))};
   }
 
   __device__ void add(const float (&logits)[kPiece]) {

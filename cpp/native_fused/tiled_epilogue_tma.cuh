@@ -170,11 +170,11 @@ class TmaEpilogue {
 #pragma unroll
     for (int square = 0; square < C::kWidth / 16; ++square) {
       const float* v = values + 8 * square;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       square_address<C>(square)),
-                   "r"(pack_pair<T>(v[0], v[1])), "r"(pack_pair<T>(v[2], v[3])),
-                   "r"(pack_pair<T>(v[4], v[5])), "r"(pack_pair<T>(v[6], v[7]))
-                   : "memory");
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(square_address<C>(square)),
+          "r"(pack_pair<T>(v[0], v[1])), "r"(pack_pair<T>(v[2], v[3])), "r"(pack_pair<T>(v[4], v[5])),
+          "r"(pack_pair<T>(v[6], v[7]))
+          : "memory");
     }
     publish_to_tma();
     __syncwarp();

@@ -68,7 +68,9 @@ __device__ __forceinline__ void tma_multicast(uint32_t destination, const CUtens
 }
 
 // Each thread that wrote shared memory calls this before TMA reads it.
-__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void publish_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, int row, int col, uint32_t source) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),

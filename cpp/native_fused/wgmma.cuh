@@ -51,10 +51,11 @@
 #define FV_JOIN(a, b) FV_JOIN_EXPANDED(a, b)
 #define FV_TEXT_EXPANDED(a) #a
 #define FV_TEXT(a) FV_TEXT_EXPANDED(a)
-#define FV_WGMMA(transposes)                                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) "k16" FV_JOIN(FV_PTX_TYPES_, FV_DTYPE) \
-               " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, 1, 1, 1, " transposes ";"            \
-               : "+l"(a.bits), "+l"(b.bits), FV_JOIN(FV_VALUES_, FV_MMA_N))
+#define FV_WGMMA(transposes)                                                                               \
+  asm volatile(                                                                                            \
+      "wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) "k16" FV_JOIN(                                 \
+          FV_PTX_TYPES_, FV_DTYPE) " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, 1, 1, 1, " transposes ";" \
+      : "+l"(a.bits), "+l"(b.bits), FV_JOIN(FV_VALUES_, FV_MMA_N))
 
 namespace fv {
 
@@ -105,7 +106,9 @@ __device__ __forceinline__ void pin_accumulators(float (&d)[kAccumulators]) {
 
 __device__ __forceinline__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ __forceinline__ void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void mma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 __device__ __forceinline__ void mma_wait() {

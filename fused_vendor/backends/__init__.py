@@ -49,10 +49,14 @@ def obstacle(backend: str, device: DeviceFacts, *, named: bool = False) -> Decli
         return Decline(*(missing_gpu() or ("tensor_not_on_cuda", "the tensors are on the CPU")))
     if device.kind not in (("cuda", "hip", "cpu") if backend == "triton" else ("cuda",)):
         return Decline("unsupported_device", f"{backend} has no kernels for {device.kind} devices")
-    if device.kind == "cuda" and (device.capability < (8, 0) or (backend == "native" and not device.is_hopper)):
+    if device.kind == "cuda" and (
+        device.capability < (8, 0) or (backend == "native" and not device.is_hopper)
+    ):
         needed = "9.0" if backend == "native" else "8.0 or later"
         found = "{}.{}".format(*device.capability)
-        return Decline("unsupported_architecture", f"{backend} needs compute capability {needed}, got {found}")
+        return Decline(
+            "unsupported_architecture", f"{backend} needs compute capability {needed}, got {found}"
+        )
     if backend == "triton":
         return None if triton_is_installed() else Decline("triton_not_installed", "Run: pip install triton")
     if (missing := build.missing_tool(BUILD_NEEDS[backend])) and not build.has_prebuilt():

@@ -47,7 +47,9 @@ class GemmParams(ctypes.Structure):
 
 def defines(**values: object) -> tuple[tuple[str, str], ...]:
     """Macros for a BuildSpec: `tile_m=128` becomes FV_TILE_M."""
-    return tuple((f"FV_{name.upper()}", str(int(v) if isinstance(v, bool) else v)) for name, v in values.items())
+    return tuple(
+        (f"FV_{name.upper()}", str(int(v) if isinstance(v, bool) else v)) for name, v in values.items()
+    )
 
 
 def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:

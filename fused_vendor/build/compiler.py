@@ -16,7 +16,7 @@ from fused_vendor.build.recipe import Recipe
 
 WORKER = Path(__file__).with_name("worker.py")
 # These would change a library without changing its key.
-IGNORED_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PYTORCH_NVCC")
+IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PYTORCH_NVCC")
 
 
 def _worker_environment() -> dict[str, str]:
@@ -26,6 +26,8 @@ def _worker_environment() -> dict[str, str]:
         "PATH": os.pathsep.join(search_path),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),  # the same torch
         "CUDA_VISIBLE_DEVICES": "",
+        # With no GPU in sight cpp_extension needs some value, even for host code. Kernels name their own.
+        "TORCH_CUDA_ARCH_LIST": "8.0",
     }
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fused_vendor import KernelRunResult, explain, bias_act
+from fused_vendor import KernelRunResult, bias_act, explain
 
 
-def fused_bias_gelu_tanh(x: Tensor, bias: Tensor | None, residual: Tensor | None = None, *, backend: str = "auto") -> KernelRunResult:
+def fused_bias_gelu_tanh(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None = None, *, backend: str = "auto"
+) -> KernelRunResult:
     """gelu_tanh(x + bias) + residual"""
     return explain(bias_act, x, bias, activation="gelu_tanh", residual=residual, backend=backend)

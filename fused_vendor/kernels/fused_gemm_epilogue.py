@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fused_vendor import KernelRunResult, explain, checks, linear
+from fused_vendor import KernelRunResult, checks, explain, linear
 
 
-def fused_gemm_bias_gelu(A: Tensor, B: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, *, backend: str = "auto") -> KernelRunResult:
+def fused_gemm_bias_gelu(
+    A: Tensor, B: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, *, backend: str = "auto"
+) -> KernelRunResult:
     """gelu_tanh(A @ B + bias) + residual, where B is [K, N]."""
     checks.check_tensor("A", A, checks.DTYPES)
     checks.check_tensor("B", B, checks.DTYPES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fused_vendor import KernelRunResult, explain, checks, masked_softmax
+from fused_vendor import KernelRunResult, checks, explain, masked_softmax
 
 
 def fused_masked_softmax(x: Tensor, mask: Tensor | None = None, *, backend: str = "auto") -> KernelRunResult:

@@ -30,14 +30,18 @@ class BiasAct(RowOp):
         checks.check_broadcast("residual", residual, x, x.shape, torch.float32)
         checks.check_activation(activation)
 
-    def reference(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> Tensor:
+    def reference(
+        self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None
+    ) -> Tensor:
         result = activate(x if bias is None else x + bias, activation).to(x.dtype)
         return add_residual(result.clone() if result is x else result, residual)
 
     def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
         return residual_rewrite(tensors, 2)
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> RowProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> RowProblem:
         x, bias, residual = tensors
         rows = describe_rows(x, residual)
         return RowProblem(device, tuple(x.shape), *rows, bias=vector_layout(bias), activation=options[0])

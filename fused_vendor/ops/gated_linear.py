@@ -62,7 +62,9 @@ class GatedLinear(Op[GemmProblem]):
     def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
         return dense_copies(tensors, {0: (tensors[0].shape, 1)})
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> GemmProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> GemmProblem:
         x, gate_weight, up_weight, gate_bias, up_bias = tensors
         return GemmProblem(
             device,

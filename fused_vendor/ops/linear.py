@@ -66,7 +66,9 @@ class Linear(Op[GemmProblem]):
         limits = {0: (tensors[0].shape, 1), 3: (shape, 2), 4: (shape, 2)}
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 4)
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> GemmProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> GemmProblem:
         x, weight, bias, scale, residual = tensors
         shape = self.result_shape(tensors)
         return GemmProblem(
@@ -106,7 +108,9 @@ class Linear(Op[GemmProblem]):
         yield Sample("plain", inputs(33)[:2])
         for activation in ACTIVATIONS:
             yield Sample(str(activation), inputs(150), {"activation": activation, "residual": make(150, 72)})
-        yield Sample("kn_weight", (make(40, 136), make(136, 72, scale=0.15).T, make(72)), {"activation": "gelu"})
+        yield Sample(
+            "kn_weight", (make(40, 136), make(136, 72, scale=0.15).T, make(72)), {"activation": "gelu"}
+        )
         yield Sample("layer_scale", inputs(3, 50), {"output_scale": make(72), "residual": make(3, 50, 72)})
         gate = {"output_scale": make(3, 1, 72), "residual": make(3, 50, 72), "activation": "silu"}
         yield Sample("gate", inputs(3, 50), gate)
@@ -135,7 +139,9 @@ def linear(
     `x` is [..., K] and `weight` is [N, K], possibly a transposed view. `output_scale` and `residual`
     broadcast to the result. An fp32 residual gives an fp32 result. `out` may be the residual itself.
     """
-    return dispatch.call(LINEAR, (x, weight, bias, output_scale, residual), (activation,), backend, config, out)
+    return dispatch.call(
+        LINEAR, (x, weight, bias, output_scale, residual), (activation,), backend, config, out
+    )
 
 
 dispatch.register(LINEAR, linear)

@@ -64,7 +64,9 @@ class Mlp(Op[MlpProblem]):
         residual: Tensor | None,
         activation: str | None,
     ) -> Tensor:
-        return LINEAR.reference(LINEAR.reference(x, w1, b1, None, None, activation), w2, b2, None, residual, None)
+        return LINEAR.reference(
+            LINEAR.reference(x, w1, b1, None, None, activation), w2, b2, None, residual, None
+        )
 
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return (*tensors[0].shape[:-1], tensors[2].shape[0])
@@ -73,7 +75,9 @@ class Mlp(Op[MlpProblem]):
         limits = {0: (tensors[0].shape, 1), 5: (self.result_shape(tensors), 2)}
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 5)
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> MlpProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> MlpProblem:
         x, w1, w2, b1, b2, residual = tensors
         up = LINEAR.describe(device, (x, w1, b1, None, None), options, None)
         hidden = torch.empty(up.out_shape, dtype=x.dtype, device="meta")

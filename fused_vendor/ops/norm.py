@@ -29,7 +29,10 @@ class Norm(RowOp):
         self.tensor_names = ("x", *["residual"] * adds, "weight", *["bias"] * centred)
         self.option_schema = ("float eps", *["str? activation"] * centred)
         self.outputs = 1 + adds
-        self.implementations = (TritonNorm(centred=centred, adds=adds), NativeNorm(centred=centred, adds=adds))
+        self.implementations = (
+            TritonNorm(centred=centred, adds=adds),
+            NativeNorm(centred=centred, adds=adds),
+        )
 
     def _in_full(self, arguments: tuple[Any, ...]) -> list[Any]:
         """x, residual, weight, bias, eps and activation, with None for those that this form lacks."""
@@ -63,10 +66,14 @@ class Norm(RowOp):
     def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
         return residual_rewrite(tensors, 1) if self.adds else {}
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> RowProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> RowProblem:
         x, residual, weight, bias, eps, activation = self._in_full((*tensors, *options))
         vectors = vector_layout(weight), vector_layout(bias)
-        return RowProblem(device, tuple(x.shape), *describe_rows(x, residual), *vectors, activation, float(eps))
+        return RowProblem(
+            device, tuple(x.shape), *describe_rows(x, residual), *vectors, activation, float(eps)
+        )
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*shape: int, parameters: bool = True) -> list[Tensor]:
@@ -105,7 +112,12 @@ def layer_norm(
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, backend: str = "auto", config: str | None = None
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    backend: str = "auto",
+    config: str | None = None,
 ) -> Tensor:
     """x / sqrt(mean(x ** 2) + eps) * weight, over the last dimension."""
     return dispatch.call(RMS_NORM, (x, weight), (eps,), backend, config)

@@ -38,7 +38,9 @@ class MaskedSoftmax(RowOp):
         logits = logits.masked_fill(dropped.all(-1, keepdim=True), 0)
         return logits.softmax(-1).masked_fill(dropped, 0).to(x.dtype).contiguous()
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> RowProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> RowProblem:
         return RowProblem(device, tuple(tensors[0].shape), *describe_rows(*tensors), scale=float(options[0]))
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
@@ -63,7 +65,9 @@ class LogSoftmax(RowOp):
     def reference(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1)
 
-    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None) -> RowProblem:
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> RowProblem:
         return RowProblem(device, tuple(tensors[0].shape), *describe_rows(tensors[0], None))
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
@@ -76,7 +80,12 @@ LOG_SOFTMAX = LogSoftmax()
 
 
 def masked_softmax(
-    x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, backend: str = "auto", config: str | None = None
+    x: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    backend: str = "auto",
+    config: str | None = None,
 ) -> Tensor:
     """softmax(x * scale) over the last dimension, with a mask that broadcasts to x.
 

@@ -74,7 +74,9 @@ def read(path: Path, device: DeviceFacts) -> dict[tuple[str, ...], Entry]:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise TuningFileError(f"{path} is not a tuning file")
     if content.get("version") != VERSION:
-        raise TuningFileError(f"{path} has format version {content.get('version')}, and {VERSION} is supported")
+        raise TuningFileError(
+            f"{path} has format version {content.get('version')}, and {VERSION} is supported"
+        )
     if content.get("gpu") != gpu_name(device):
         raise TuningFileError(f"{path} was tuned on {content.get('gpu')}, not on {gpu_name(device)}")
     entries = content.get("entries")
@@ -109,7 +111,12 @@ def save(path: Path, device: DeviceFacts, entries: list[Entry]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         merged = read(path, device) | {tuple(entry[name] for name in KEY_FIELDS): entry for entry in entries}
-        content = {"format": FORMAT, "version": VERSION, "gpu": gpu_name(device), "entries": [*merged.values()]}
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "gpu": gpu_name(device),
+            "entries": [*merged.values()],
+        }
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             with draft.open("w") as stream:

@@ -60,7 +60,9 @@ def _batch_rows(problem: GemmProblem) -> int:
 
 def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
     rows = _batch_rows(problem)
-    stride = 0 if rows == problem.m else layout.batch_stride if layout.batch_rows else rows * layout.row_stride
+    stride = (
+        0 if rows == problem.m else layout.batch_stride if layout.batch_rows else rows * layout.row_stride
+    )
     return replace(layout, batch_rows=rows, batch_stride=stride)
 
 
@@ -133,7 +135,9 @@ class CutlassGemm(Implementation[GemmProblem]):
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         layouts = {name: getattr(problem, name) for name in ("x", "out", "scale", "residual")}
-        batched = replace(problem, **{name: each and _in_batches(each, problem) for name, each in layouts.items()})
+        batched = replace(
+            problem, **{name: each and _in_batches(each, problem) for name, each in layouts.items()}
+        )
         params = CutlassParams(GemmParams.of(batched), problem.m // _batch_rows(problem))
         kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"
         return Launch(gemm_launcher(self.builds(problem, config)[0], params, problem), kernel)

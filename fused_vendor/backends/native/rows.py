@@ -21,7 +21,9 @@ LEVELS = 4
 STATISTICS_BYTES = 256
 # A block of this size leaves room for others on its SM, whose loads fill the pause between its two passes.
 PREFERRED_BLOCK_BYTES = 33 * 1024
-CONFIGS = {f"cluster{size}_t{threads}": (size, threads) for size in (1, 2, 4, 8) for threads in (128, 256, 512)}
+CONFIGS = {
+    f"cluster{size}_t{threads}": (size, threads) for size in (1, 2, 4, 8) for threads in (128, 256, 512)
+}
 
 
 class Strides(ctypes.Structure):
@@ -83,7 +85,9 @@ class NativeRows(Implementation[RowProblem]):
         return [name for name, (size, _) in CONFIGS.items() if self.block_bytes(problem, size) <= room]
 
     def default_config(self, problem: RowProblem) -> str:
-        size = next((size for size in (1, 2, 4) if self.block_bytes(problem, size) <= PREFERRED_BLOCK_BYTES), 8)
+        size = next(
+            (size for size in (1, 2, 4) if self.block_bytes(problem, size) <= PREFERRED_BLOCK_BYTES), 8
+        )
         pieces = _pieces_per_block(problem, size)
         return f"cluster{size}_t{128 if pieces <= 1024 else 256 if pieces <= 3072 else 512}"
 
@@ -117,7 +121,9 @@ class NativeRows(Implementation[RowProblem]):
 def _spec(source: str, **values: object) -> build.BuildSpec:
     values = {name: dtype_name(v) if isinstance(v, torch.dtype) else v for name, v in values.items()}
     words = [name if value is True else str(value) for name, value in values.items() if value]
-    return build.BuildSpec("_".join(["native", source, *words]), f"native_fused/{source}.cu", "sm_90a", defines(**values))
+    return build.BuildSpec(
+        "_".join(["native", source, *words]), f"native_fused/{source}.cu", "sm_90a", defines(**values)
+    )
 
 
 class NativeNorm(NativeRows):

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import decline_extents
-from fused_vendor.backends.triton.launch import Descriptor, Integer, KernelCall, Pointer, TritonImplementation, decline_erf
+from fused_vendor.backends.triton.launch import (
+    Descriptor,
+    Integer,
+    KernelCall,
+    Pointer,
+    TritonImplementation,
+    decline_erf,
+)
 from fused_vendor.layouts import Layout
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline
@@ -49,7 +56,13 @@ class Config:
 CONFIGS = {
     config.name: config
     for config in (
-        *[Config("tma", 128, 256, 64, 8, s, f, h, o) for s in (3, 4) for f in (False, True) for h in (False, True) for o in (False, True)],
+        *[
+            Config("tma", 128, 256, 64, 8, s, f, h, o)
+            for s in (3, 4)
+            for f in (False, True)
+            for h in (False, True)
+            for o in (False, True)
+        ],
         Config("pointer", 128, 128, 64, 8, 3),
         Config("pointer", 128, 128, 32, 8, 3),
         Config("pointer", 64, 64, 64, 4, 3),
@@ -61,7 +74,9 @@ CONFIGS = {
 def _strides(layout: Layout | None) -> tuple[Any, ...]:
     if layout is None:
         return 0, 0
-    row, col = (1 if stride == 1 else Integer.aligned(stride) for stride in (layout.row_stride, layout.col_stride))
+    row, col = (
+        1 if stride == 1 else Integer.aligned(stride) for stride in (layout.row_stride, layout.col_stride)
+    )
     if not layout.batch_rows:
         return row, col
     return row, col, Integer(layout.batch_rows, bits=32), Integer.aligned(layout.batch_stride)
@@ -71,7 +86,9 @@ class TritonGemm(TritonImplementation[GemmProblem]):
     sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
 
     def decline(self, problem: GemmProblem) -> Decline | None:
-        return decline_erf(problem.activation, problem.dtype) or decline_extents(problem.m, problem.n, problem.k)
+        return decline_erf(problem.activation, problem.dtype) or decline_extents(
+            problem.m, problem.n, problem.k
+        )
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
         return [name for name, config in CONFIGS.items() if config.suits(problem)]
@@ -91,7 +108,9 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         block_k = chosen.block_k * 2 // problem.dtype.itemsize
         tma = chosen.loads == "tma"
 
-        def matrix(layout: Layout | None, shape: tuple[int, int], block: tuple[int, int], tma: bool = tma) -> Any:
+        def matrix(
+            layout: Layout | None, shape: tuple[int, int], block: tuple[int, int], tma: bool = tma
+        ) -> Any:
             if layout is None or not tma:
                 return Pointer.to(layout)
             return Descriptor(layout.dtype, shape, layout.row_stride, block)
@@ -102,7 +121,9 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             return matrix(layout, (problem.n, problem.k), (block_n, block_k))
 
         def result(layout: Layout | None) -> Any:
-            return matrix(layout, (problem.m, problem.n), (block_m, block_n // (1 + chosen.halves)), chosen.tma_out)
+            return matrix(
+                layout, (problem.m, problem.n), (block_m, block_n // (1 + chosen.halves)), chosen.tma_out
+            )
 
         tensors = {
             "x": matrix(problem.x, (problem.m, problem.k), (block_m, block_k)),
@@ -146,4 +167,6 @@ class TritonGemm(TritonImplementation[GemmProblem]):
 
 
 def _tiles(problem: GemmProblem, config: Config) -> int:
-    return math.ceil(problem.m / config.block_m) * math.ceil(problem.n * len(problem.weights) / config.block_n)
+    return math.ceil(problem.m / config.block_m) * math.ceil(
+        problem.n * len(problem.weights) / config.block_n
+    )

@@ -81,7 +81,10 @@ class KernelCall:
 
     def arguments(self) -> list[Any]:
         tensors = iter(self.tensors)
-        return [self.scalars[name] if name in self.scalars else next(tensors) for name in self.function().arg_names]
+        return [
+            self.scalars[name] if name in self.scalars else next(tensors)
+            for name in self.function().arg_names
+        ]
 
     def tensor_positions(self) -> list[int]:
         return [i for i, name in enumerate(self.function().arg_names) if name not in self.scalars]
@@ -164,12 +167,16 @@ def bind(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
     scalars = _value_of(tuple(call.arguments()))
     positions = call.tensor_positions()
     # Picks the kernel's arguments from the tensors followed by the scalars.
-    arrange = operator.itemgetter(*[positions.index(i) if i in positions else count + i for i in range(len(scalars))])
+    arrange = operator.itemgetter(
+        *[positions.index(i) if i in positions else count + i for i in range(len(scalars))]
+    )
     outputs, torch_device, index = call.outputs, device.torch_device, device.index
 
     def run(*tensors: Any) -> Any:
         if len(tensors) < count:
-            tensors += tuple([torch.empty(shape, dtype=dtype, device=torch_device) for shape, dtype in outputs])
+            tensors += tuple(
+                [torch.empty(shape, dtype=dtype, device=torch_device) for shape, dtype in outputs]
+            )
         if interpreted or torch._C._cuda_getDevice() == index:
             launch(*arrange(tensors + scalars))
         else:
@@ -182,7 +189,11 @@ def bind(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
 
 def decline_erf(activation: str | None, dtype: torch.dtype) -> Decline | None:
     """Only fp32 needs Triton's own erf: 16-bit kernels use a polynomial."""
-    if activation == "gelu" and dtype == torch.float32 and not hasattr(importlib.import_module("triton.language"), "erf"):
+    if (
+        activation == "gelu"
+        and dtype == torch.float32
+        and not hasattr(importlib.import_module("triton.language"), "erf")
+    ):
         return Decline("triton_erf_unavailable", "the installed Triton has no erf")
     return None
 

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import decline_extents
-from fused_vendor.backends.triton.launch import Integer, KernelCall, Pointer, TritonImplementation, decline_erf
+from fused_vendor.backends.triton.launch import (
+    Integer,
+    KernelCall,
+    Pointer,
+    TritonImplementation,
+    decline_erf,
+)
 from fused_vendor.layouts import Layout
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.rows import RowOperand, RowProblem
@@ -126,7 +132,9 @@ class TritonBiasAct(TritonRows):
         return [min((min(whole, cols) for cols in (1024, 512, 256)), key=lambda cols: -problem.width % cols)]
 
     def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
-        return self.call("bias_act", problem, config, [problem.x, problem.bias, problem.other], [problem.sum_dtype])
+        return self.call(
+            "bias_act", problem, config, [problem.x, problem.bias, problem.other], [problem.sum_dtype]
+        )
 
 
 class TritonNorm(TritonRows):
@@ -140,7 +148,9 @@ class TritonNorm(TritonRows):
         inputs = [problem.x, *[problem.other] * self.adds, problem.weight, *[problem.bias] * self.centred]
         outputs = [problem.dtype, problem.sum_dtype][: 1 + self.adds]
         absent = ["residual", "sums"] * (not self.adds) + ["bias"] * (not self.centred)
-        return self.call("norm", problem, config, inputs, outputs, CENTRED=self.centred, **dict.fromkeys(absent))
+        return self.call(
+            "norm", problem, config, inputs, outputs, CENTRED=self.centred, **dict.fromkeys(absent)
+        )
 
 
 class TritonSoftmax(TritonRows):

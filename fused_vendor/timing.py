@@ -1,0 +1,152 @@
+"""Times several ways to do one job against each other. docs/benchmarks.md explains the method."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.registry import Work
+
+Key = TypeVar("Key")
+# Runs the job on the input set with the given number.
+Path = Callable[[int], Any]
+
+MAX_INPUT_SETS = 256
+MAX_CALLS_PER_GRAPH = 128
+GRAPH_MICROSECONDS = 500  # long enough to hide the cost of starting a replay
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rounds: int = 9
+    round_ms: float = 100
+    samples: int | None = None  # per path, in all; by default as many as fill the rounds
+    warmup: int | None = None  # replays before each round; by default half a round
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: tuple[float, ...]  # microseconds per call
+
+    @property
+    def p50(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def p99(self) -> float:
+        return sorted(self.samples)[math.ceil(0.99 * len(self.samples)) - 1]
+
+
+def input_set_count(input_bytes: int, device: DeviceFacts) -> int:
+    """Enough sets to overflow L2 three times, so that no call finds its inputs there."""
+    return max(1, min(MAX_INPUT_SETS, math.ceil(3 * device.l2_bytes / max(1, input_bytes))))
+
+
+def rough_microseconds(work: Work) -> float:
+    """For sizing graphs and rounds only."""
+    return max(3.0, work.flops / 700e6, work.bytes / 3e6)
+
+
+class _GraphReplayer:
+    def __init__(self, path: Path, sets: int, calls: int, pool: Any, stream: torch.cuda.Stream) -> None:
+        self.calls = calls
+        self.graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        # torch.cuda.graph would empty the allocator's cache each time, which takes longer than the race.
+        with torch.cuda.stream(stream):
+            path(0)
+            self.graph.capture_begin(pool)
+            try:
+                results: list[Any] = [None] * sets  # kept, so that outputs rotate through memory too
+                for call in range(calls):
+                    results[call % sets] = path(call % sets)
+            finally:
+                self.graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def sample(self, warmup: int, count: int) -> list[float]:
+        for _ in range(warmup):
+            self.graph.replay()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        events[0].record()
+        for event in events[1:]:
+            self.graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return [1000 * start.elapsed_time(end) / self.calls for start, end in itertools.pairwise(events)]
+
+
+class _HostReplayer:
+    calls = 1
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def sample(self, warmup: int, count: int) -> list[float]:
+        marks = [time.perf_counter()]
+        for _ in range(warmup + count):
+            self.path(0)
+            marks.append(time.perf_counter())
+        return [1e6 * (end - start) for start, end in itertools.pairwise(marks[warmup:])]
+
+
+_capture_streams: dict[int, torch.cuda.Stream] = {}
+
+
+def _replayers(paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceFacts) -> dict[Key, Any]:
+    if device.kind == "cpu":
+        return {key: _HostReplayer(path) for key, path in paths.items()}
+    wanted = min(MAX_CALLS_PER_GRAPH, GRAPH_MICROSECONDS / rough_microseconds(work))
+    calls = sets * math.ceil(wanted / sets)
+    torch.cuda.empty_cache()  # frees the graphs of earlier races
+    pool = torch.cuda.graph_pool_handle()
+    # One stream for all races, since cuBLAS keeps a workspace for each stream that it meets.
+    stream = _capture_streams.setdefault(device.index, torch.cuda.Stream())
+    return {key: _GraphReplayer(path, sets, calls, pool, stream) for key, path in paths.items()}
+
+
+def race(
+    paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceFacts, schedule: Schedule
+) -> dict[Key, Timing]:
+    """Runs the paths in shuffled order, round after round, so that all meet the same clock drift.
+
+    A GPU must be the current device.
+    """
+    replayers = _replayers(paths, sets, work, device)
+    per_round = {
+        key: math.ceil(1000 * schedule.round_ms / (replayer.sample(1, 1)[0] * replayer.calls))
+        for key, replayer in replayers.items()
+    }
+    rounds = min(schedule.rounds, schedule.samples or schedule.rounds)
+    samples: dict[Key, list[float]] = {key: [] for key in paths}
+    shuffler = random.Random(0)
+    for index in range(rounds):
+        for key in shuffler.sample(list(paths), len(paths)):
+            count = len(range(index, schedule.samples, rounds)) if schedule.samples else per_round[key]
+            warmup = math.ceil(per_round[key] / 2) if schedule.warmup is None else schedule.warmup
+            samples[key] += replayers[key].sample(warmup, count)
+    return {key: Timing(tuple(values)) for key, values in samples.items()}
+
+
+def host_microseconds(calls: Mapping[Key, Callable[[], Any]]) -> dict[Key, float]:
+    """The time that an eager call keeps the host busy. Bursts are too short to fill the launch queue."""
+    burst = 20
+    samples: dict[Key, list[float]] = {key: [] for key in calls}
+    for _ in range(9):
+        for key, call in calls.items():
+            call()
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            samples[key].append(1e6 * (time.perf_counter() - start) / burst)
+            torch.cuda.synchronize()
+    return {key: statistics.median(values) for key, values in samples.items()}

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+
+from fused_vendor import dispatch
+from fused_vendor.device import missing_gpu
+
+# Triton reads this when a kernel is defined.
+if missing_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping the GPU tests")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and missing_gpu():
+        raise pytest.UsageError(f"--require-gpu was given, but {missing_gpu()[1]}")
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and missing_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--require-gpu") and item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_untuned(monkeypatch, tmp_path_factory):
+    torch.manual_seed(0)
+    monkeypatch.setenv("FUSED_VENDOR_TUNING_FILE", str(tmp_path_factory.getbasetemp() / "absent.json"))
+
+
+@pytest.fixture
+def cold_plans():
+    dispatch.forget_plans()
+    yield
+    dispatch.forget_plans()

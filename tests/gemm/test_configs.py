@@ -1,0 +1,109 @@
+"""What must hold for every shipped configuration."""
+
+import pytest
+import torch
+
+import fused_vendor as fv
+from fused_vendor.backends.cutlass.gemm import CONFIGS as CUTLASS
+from fused_vendor.backends.native.gemm_configs import CONFIGS as NATIVE
+from fused_vendor.backends.triton.gemm import CONFIGS as TRITON
+from tests.support import GPU, HALF_DTYPES, Target
+
+pytestmark = pytest.mark.gpu
+SHIPPED = {"native": NATIVE, "cutlass": CUTLASS, "triton": TRITON, "cublaslt": ["heuristic0_m512"]}
+
+
+def on_configs(backends=tuple(SHIPPED), dtypes=(torch.bfloat16,)):
+    found = [(Target(b, GPU, dtype), config) for b in backends for dtype in dtypes for config in SHIPPED[b]]
+    return pytest.mark.parametrize(("target", "config"), found, ids=str)
+
+
+def trits(target, *shape):
+    """Mostly zeros, so that every sum is exact in bf16."""
+    signs = torch.randint(-1, 2, shape, device=target.device)
+    return (signs * (torch.rand(shape, device=target.device) < 0.5)).to(target.dtype)
+
+
+def assert_exact(target, config, x, weight, bias, residual, repeats=1, scale=None):
+    expected = (x.double() @ weight.double().T + bias) * (1 if scale is None else scale) + residual
+    for _ in range(repeats):
+        out = torch.full_like(residual, torch.nan)
+        target.run(fv.linear, x, weight, bias, output_scale=scale, residual=residual, out=out, config=config)
+        assert torch.equal(out.double(), expected)
+
+
+def operands(target, m, n, k):
+    return trits(target, m, k), trits(target, n, k), trits(target, n), trits(target, m, n)
+
+
+@on_configs(dtypes=HALF_DTYPES)
+def test_exact_integers(target, config):
+    # Ragged in M, N and K, with several tiles for each SM.
+    assert_exact(target, config, *operands(target, 4500, 3592, 584), repeats=5)
+
+
+@pytest.mark.sanitize
+@on_configs()
+def test_exact_integers_on_a_small_problem(target, config):
+    assert_exact(target, config, *operands(target, 300, 280, 584))
+
+
+@on_configs(["native", "triton"])
+def test_exact_integers_in_each_variant_of_the_kernel(target, config):
+    x, weight, bias, residual = operands(target, 3000, 2568, 584)
+    up, up_bias = trits(target, *weight.shape), trits(target, *bias.shape)
+    gate_sums, up_sums = x.double() @ weight.double().T + bias, x.double() @ up.double().T + up_bias
+    assert_exact(
+        target, config, x, weight, bias, residual, scale=trits(target, 3000, 1).expand(-1, 2568).clone()
+    )
+    plain = target.run(fv.linear, x, weight, bias, activation="relu", config=config)
+    assert torch.equal(plain.double(), gate_sums.relu())
+
+    for restride in (lambda t: t, lambda t: t.T.contiguous().T):
+        for addend in (residual, residual.float()):
+            if config in target.configs(fv.linear, x, restride(weight), residual=addend):
+                assert_exact(target, config, x, restride(weight), bias, addend)
+        arguments = (x, restride(weight), restride(up), bias, up_bias)
+        if config in target.configs(fv.gated_linear, *arguments):
+            result = target.run(fv.gated_linear, *arguments, activation="relu", config=config)
+            assert torch.equal(result, (gate_sums.relu() * up_sums).to(target.dtype))
+
+
+@on_configs()
+def test_chained_launches_see_each_others_results(target, config):
+    """With dependent launch a kernel starts while the last one still writes what it will read."""
+    size = 512
+    start, fixed = target.make(size, size), target.make(size, size, scale=0.7 * size**-0.5)
+    bias = target.make(size)
+
+    def chain(after_each):
+        last = start
+        for step in range(1000):
+            x, weight, residual = [(last, fixed, start), (start, fixed, last), (fixed, last, start)][step % 3]
+            last = fv.linear(x, weight, bias, residual=residual, backend=target.backend, config=config)
+            after_each()
+        return last
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    # In a graph, launches follow each other more closely than the host can issue them.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = chain(lambda: None)
+    graph.replay()
+    assert torch.equal(replayed, expected)
+    assert torch.equal(chain(lambda: None), expected)
+
+
+@on_configs()
+def test_a_pinned_config_gives_a_row_the_same_bits_at_any_m(target, config):
+    x, weight = target.make(1500, 2048), target.make(1024, 2048, scale=0.03)
+    bias, residual = target.make(1024), target.make(1500, 1024)
+
+    def rows(first, end):
+        options = {"activation": None, "residual": residual[first:end], "config": config}
+        return target.run(fv.linear, x[first:end], weight, bias, **options)
+
+    whole = rows(0, 1500)
+    for first, end in [(0, 1), (5, 21), (77, 206), (900, 1500)]:
+        assert torch.equal(rows(first, end), whole[first:end])

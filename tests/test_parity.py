@@ -1,0 +1,26 @@
+"""Every sample of every op, on each of its back ends, against fp64."""
+
+import pytest
+import torch
+
+from fused_vendor.registry import OPS
+from tests.support import sample_names, sample_of, targets
+
+GEMM_OPS = ("linear", "gated_linear", "mlp")
+
+
+def cases():
+    for op in OPS.values():
+        backends = [implementation.backend for implementation in op.implementations]
+        declines_fp32 = ("native", "cutlass") if op.name in GEMM_OPS else ()
+        for target in targets(backends, without_fp32=declines_fp32):
+            small = target.values[0].dtype == torch.bfloat16
+            marks = [*target.marks, *[pytest.mark.sanitize] * small]
+            for name in sample_names(op):
+                yield pytest.param(op, name, *target.values, id=f"{op.name}-{name}-{target.id}", marks=marks)
+
+
+@pytest.mark.parametrize(("op", "name", "target"), list(cases()))
+def test_sample(op, name, target):
+    sample = sample_of(op, name, target.make)
+    target.check(op.function, *sample.args, **sample.kwargs)
