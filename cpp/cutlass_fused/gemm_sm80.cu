@@ -70,8 +70,8 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   constexpr auto kEntry = cutlass::Kernel2<Kernel>;
   constexpr int kSharedBytes = sizeof(Kernel::SharedStorage);
   allow_shared_bytes<kEntry>(kSharedBytes);
-  const cudaLaunchConfig_t config = {kernel_params.get_grid_dims(), dim3(Kernel::kThreadCount), kSharedBytes,
-                                     stream};
+  const cudaLaunchConfig_t config = {
+      kernel_params.get_grid_dims(), dim3(Kernel::kThreadCount), kSharedBytes, stream, nullptr, 0};
   fv::check(cudaLaunchKernelEx(&config, kEntry, kernel_params));
 }
 

@@ -28,7 +28,8 @@ def test_the_two_gelus_differ(target, activation, expected):
 @on_gemm_targets(HALF_DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_value_through_each_activation(target, activation):
-    bias = all_values(target.dtype, target.device)
+    # The interpreter is slow, and meets every value in the tests of bias_act.
+    bias = all_values(target.dtype, target.device)[:: 31 if target.device == "cpu" else 1]
     x, weight, residual = target.full((1, 8), 0), target.full((len(bias), 8), 0), torch.zeros_like(bias)[None]
     config = "pointer_128x128x32_s3" if target.device == "cpu" else None
     result = target.run(fv.linear, x, weight, bias, activation=activation, residual=residual, config=config)

@@ -56,13 +56,10 @@ class Config:
 CONFIGS = {
     config.name: config
     for config in (
-        *[
-            Config("tma", 128, 256, 64, 8, s, f, h, o)
-            for s in (3, 4)
-            for f in (False, True)
-            for h in (False, True)
-            for o in (False, True)
-        ],
+        Config("tma", 128, 256, 64, 8, 3, False, False, True),
+        Config("tma", 128, 256, 64, 8, 3, False, True, True),
+        Config("tma", 128, 256, 64, 8, 3, True, True, True),
+        Config("tma", 128, 256, 64, 8, 4, False, True, True),
         Config("pointer", 128, 128, 64, 8, 3),
         Config("pointer", 128, 128, 32, 8, 3),
         Config("pointer", 64, 64, 64, 4, 3),
