@@ -59,8 +59,8 @@ class Yardstick:
         size = float(self.exact.nan_to_num(0, 0, 0).norm())
         return Errors(float(gaps.norm()) / (size or 1.0), float(gaps.max()))
 
-    def violation(self, result: torch.Tensor) -> str | None:
-        """How `result` breaks the contract, if it does."""
+    def violation(self, result: torch.Tensor, slack: float = 1) -> str | None:
+        """How `result` breaks the contract, if it does. `slack` multiplies the limits."""
         if result.shape != self.exact.shape or result.dtype != self.result_dtype:
             expected = f"{self.result_dtype} {list(self.exact.shape)}"
             return f"the result is {result.dtype} {list(result.shape)}, not {expected}"
@@ -75,6 +75,7 @@ class Yardstick:
         else:
             norm_limit = NORM_FACTOR_16_BIT * self.eager.norm
             worst_limit = self.eager.worst + max(one_ulp, ABSOLUTE_SLACK)
+        norm_limit, worst_limit = slack * norm_limit, slack * worst_limit
         if errors.worst > worst_limit or errors.worst == torch.inf:
             return f"its worst element is off by {errors.worst:.3g}, and the limit is {worst_limit:.3g}"
         if errors.norm > norm_limit and result.numel() >= NORM_NEEDS_ELEMENTS:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -56,22 +58,35 @@ def rough_microseconds(work: Work) -> float:
     return max(3.0, work.flops / 700e6, work.bytes / 3e6)
 
 
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device_index)
+
+
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, warm_up: Callable[[], Any], pool: Any = None) -> Iterator[None]:
+    """Unlike torch.cuda.graph, this keeps the allocator's cache: emptying it takes longer than a race."""
+    stream = _capture_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        warm_up()
+        graph.capture_begin(pool)
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+
 class _GraphReplayer:
-    def __init__(self, path: Path, sets: int, calls: int, pool: Any, stream: torch.cuda.Stream) -> None:
+    def __init__(self, path: Path, sets: int, calls: int, pool: Any) -> None:
         self.calls = calls
         self.graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        # torch.cuda.graph would empty the allocator's cache each time, which takes longer than the race.
-        with torch.cuda.stream(stream):
-            path(0)
-            self.graph.capture_begin(pool)
-            try:
-                results: list[Any] = [None] * sets  # kept, so that outputs rotate through memory too
-                for call in range(calls):
-                    results[call % sets] = path(call % sets)
-            finally:
-                self.graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
+        with capturing(self.graph, lambda: path(0), pool):
+            results: list[Any] = [None] * sets  # kept, so that outputs rotate through memory too
+            for call in range(calls):
+                results[call % sets] = path(call % sets)
 
     def sample(self, warmup: int, count: int) -> list[float]:
         for _ in range(warmup):
@@ -99,9 +114,6 @@ class _HostReplayer:
         return [1e6 * (end - start) for start, end in itertools.pairwise(marks[warmup:])]
 
 
-_capture_streams: dict[int, torch.cuda.Stream] = {}
-
-
 def _replayers(paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceFacts) -> dict[Key, Any]:
     if device.kind == "cpu":
         return {key: _HostReplayer(path) for key, path in paths.items()}
@@ -109,9 +121,7 @@ def _replayers(paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceF
     calls = sets * math.ceil(wanted / sets)
     torch.cuda.empty_cache()  # frees the graphs of earlier races
     pool = torch.cuda.graph_pool_handle()
-    # One stream for all races, since cuBLAS keeps a workspace for each stream that it meets.
-    stream = _capture_streams.setdefault(device.index, torch.cuda.Stream())
-    return {key: _GraphReplayer(path, sets, calls, pool, stream) for key, path in paths.items()}
+    return {key: _GraphReplayer(path, sets, calls, pool) for key, path in paths.items()}
 
 
 def race(

@@ -42,8 +42,8 @@ def affine(values, weight, bias, weight_stride, bias_stride, cols, width):
 @triton.jit
 def norm(
     x, residual, weight, bias, out, sums, row_count, width, sizes, x_strides, other_strides, weight_stride,
-    bias_stride, eps, CENTRED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
-    DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, LOOPED: tl.constexpr,
+    bias_stride, eps, CENTRED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr,
+    PTX: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, LOOPED: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     block = tl.arange(0, COLS)[None, :]

@@ -2,6 +2,8 @@
 
 #include <math_constants.h>
 
+#include <cmath>
+
 #include "native_fused/rows.cuh"
 
 namespace fv::rows {
@@ -20,9 +22,9 @@ __device__ __forceinline__ float exp_of_gap(float value, float peak) {
 }
 
 struct alignas(16) Exponentials {
-  float peak = -CUDART_INF_F, sum = 0, unused[2] = {};  // the sum is relative to the peak
+  float peak = -INFINITY, sum = 0, unused[2] = {};  // the sum is relative to the peak
 
-  static __device__ float finite(float peak) { return peak == -CUDART_INF_F ? 0.0f : peak; }
+  static __device__ float finite(float peak) { return peak == -INFINITY ? 0.0f : peak; }
 
   __device__ Exponentials merged(const Exponentials& other) const {
     const float top = fmaxf(peak, other.peak);
@@ -52,7 +54,7 @@ __device__ __forceinline__ void apply_mask(float (&values)[kPiece], const Piece<
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) {
     if constexpr (std::is_same_v<Element, boolean>) {
-      if ((mask.words[i / 4] & 0xffu << i % 4 * 8) == 0) values[i] = -CUDART_INF_F;
+      if ((mask.words[i / 4] & 0xffu << i % 4 * 8) == 0) values[i] = -INFINITY;
     } else {
       values[i] += static_cast<float>(mask.get(i));
     }
@@ -90,7 +92,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
         if constexpr (kHasMask) apply_mask(values, inputs.mask);
         if (!part.is_whole(piece)) {
 #pragma unroll
-          for (int i = 0; i < kPiece; ++i) values[i] = part.holds(piece, i) ? values[i] : -CUDART_INF_F;
+          for (int i = 0; i < kPiece; ++i) values[i] = part.holds(piece, i) ? values[i] : -INFINITY;
         }
         held[piece] = Piece<Held>::pack(values);
         to_logits(values, params);
@@ -110,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
                          values[i] = values[i] - exponentials.peak - normaliser;
                        } else {
                          const float share = exp_of_gap(values[i], exponentials.peak) * normaliser;
-                         values[i] = values[i] == -CUDART_INF_F ? 0.0f : share;
+                         values[i] = values[i] == -INFINITY ? 0.0f : share;
                        }
                      }
                      part.store(out, piece, Piece<T>::pack(values));

@@ -39,14 +39,7 @@ def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def obstacle(backend: str, device: DeviceFacts, *, named: bool = False) -> Decline | None:
-    """What keeps `backend` from running anything on `device`."""
-    if backend == "torch":
-        return None
-    # Triton's interpreter is for tests, so `auto` never takes it.
-    interpreted = backend == "triton" and named and device.kind == "cpu" and triton_is_interpreted()
-    if device.kind == "cpu" and not interpreted:
-        return Decline(*(missing_gpu() or ("tensor_not_on_cuda", "the tensors are on the CPU")))
+def unsupported_device(backend: str, device: DeviceFacts) -> Decline | None:
     if device.kind not in (("cuda", "hip", "cpu") if backend == "triton" else ("cuda",)):
         return Decline("unsupported_device", f"{backend} has no kernels for {device.kind} devices")
     if device.kind == "cuda" and (
@@ -57,6 +50,19 @@ def obstacle(backend: str, device: DeviceFacts, *, named: bool = False) -> Decli
         return Decline(
             "unsupported_architecture", f"{backend} needs compute capability {needed}, got {found}"
         )
+    return None
+
+
+def obstacle(backend: str, device: DeviceFacts, *, named: bool = False) -> Decline | None:
+    """What keeps `backend` from running anything on `device`."""
+    if backend == "torch":
+        return None
+    # Triton's interpreter is for tests, so `auto` never takes it.
+    interpreted = backend == "triton" and named and device.kind == "cpu" and triton_is_interpreted()
+    if device.kind == "cpu" and not interpreted:
+        return Decline(*(missing_gpu() or ("tensor_not_on_cuda", "the tensors are on the CPU")))
+    if decline := unsupported_device(backend, device):
+        return decline
     if backend == "triton":
         return None if triton_is_installed() else Decline("triton_not_installed", "Run: pip install triton")
     if (missing := build.missing_tool(BUILD_NEEDS[backend])) and not build.has_prebuilt():

@@ -3,10 +3,11 @@
 from fused_vendor.build.builder import ensure
 from fused_vendor.build.cache import cache_dir, has_prebuilt
 from fused_vendor.build.loader import launcher, load_library
-from fused_vendor.build.spec import BuildError, BuildSpec
+from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
 from fused_vendor.build.toolchain import missing_tool
 
 __all__ = [
+    "BINDING",
     "BuildError",
     "BuildSpec",
     "cache_dir",

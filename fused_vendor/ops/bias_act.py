@@ -69,7 +69,7 @@ def bias_act(
 ) -> Tensor:
     """activation(x + bias) + residual
 
-    `bias` lies along the last dimension, and `residual` broadcasts to x. An fp32 residual gives an fp32 result.
+    `bias` lies along the last dimension. `residual` broadcasts to x; an fp32 one gives an fp32 result.
     """
     return dispatch.call(BIAS_ACT, (x, bias, residual), (activation,), backend, config)
 

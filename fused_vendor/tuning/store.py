@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from fused_vendor.build import cache_dir
 from fused_vendor.checks import dtype_name
 from fused_vendor.device import DeviceFacts
+from fused_vendor.files import write_atomically
 from fused_vendor.registry import Op
 
 FORMAT = "fused-vendor-tuning"
@@ -117,11 +117,5 @@ def save(path: Path, device: DeviceFacts, entries: list[Entry]) -> None:
             "gpu": gpu_name(device),
             "entries": [*merged.values()],
         }
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            with draft.open("w") as stream:
-                json.dump(content, stream, indent=1)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(path)
+        write_atomically(path, json.dumps(content, indent=1))
     _loaded.cache_clear()

@@ -51,12 +51,14 @@ def test_fp32_is_exact_without_tf32(target):
 
 
 @on_gemm_targets((torch.float32,), interpreted=False)
-def test_tf32_follows_torchs_setting_from_call_to_call(target, monkeypatch):
+def test_tf32_follows_torchs_setting_from_call_to_call(target):
     x, identity = target.full((1024, 1024), 1 + 2**-12), torch.eye(1024, device=target.device)
     assert torch.equal(target.run(fv.linear, x, identity), x)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
         assert torch.equal(target.run(fv.linear, x, identity), torch.ones_like(x))
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
     assert torch.equal(target.run(fv.linear, x, identity), x)
 
 

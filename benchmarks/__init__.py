@@ -1,0 +1,1 @@
+"""Benchmarks. Start with `python -m benchmarks.run_all --help`."""

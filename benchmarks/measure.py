@@ -1,0 +1,198 @@
+"""Checks and times every path on one case."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+import fused_vendor as fv
+from benchmarks import peers
+from benchmarks.cases import Case
+from fused_vendor import accuracy, timing
+from fused_vendor.checks import dtype_name
+from fused_vendor.device import DeviceFacts
+from fused_vendor.registry import Sample
+from fused_vendor.selection import Choice, choose_auto, choose_named
+from fused_vendor.tuning import tuner
+from fused_vendor.workloads import problem_of, tensor_maker
+
+# Peers may round more often than eager does, and did not sign our contract.
+PEER_SLACK = 2.0
+# Shorter calls do not reach the power limit, so they need no long rounds to settle.
+LONG_ROUNDS_FROM_FLOPS = 2e10
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: DeviceFacts
+    skipped_backends: Sequence[str] = ()
+    max_autotune: bool = False
+    samples: int | None = None
+    warmup: int | None = None
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    kind: str  # "ours", "peer" or "yardstick"
+    run: timing.Path
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def _first_choices(case: Case, dtype: torch.dtype, device: DeviceFacts, backend: str) -> Iterator[Any]:
+    """(problem, choice) for each stage that `backend` can run."""
+    whole = problem_of(case.op, case.make_inputs(tensor_maker(dtype, "meta"))[0], device)
+    for op, problem in case.op.stages(whole) or [(case.op, whole)]:
+        try:
+            named = backend != "auto"
+            outcomes = (
+                [choose_named(op, problem, backend, None)]
+                if named
+                else dict(choose_auto(op, problem)).values()
+            )
+        except fv.BackendError:
+            continue
+        yield from [(problem, each) for each in outcomes if isinstance(each, Choice)][:1]
+
+
+def build_ahead(jobs: Sequence[tuple[Case, torch.dtype]], settings: Settings) -> None:
+    """Compiles for all cases at once, which uses more cores than one case after another would."""
+    tuner.build_all(
+        [
+            (problem, (choice.implementation, choice.config))
+            for case, dtype in jobs
+            for each in case.op.implementations
+            if each.backend not in settings.skipped_backends and settings.device.kind != "cpu"
+            for problem, choice in _first_choices(case, dtype, settings.device, each.backend)
+        ]
+    )
+
+
+def _our_paths(
+    case: Case, samples: list[Sample], settings: Settings, skipped: dict[str, str]
+) -> Iterator[Path]:
+    def call(backend: str, index: int) -> Any:
+        return case.op.function(*samples[index].args, **samples[index].kwargs, backend=backend)
+
+    choices = _first_choices(case, samples[0].args[0].dtype, settings.device, "auto")
+    automatic = {choice.implementation.backend for _, choice in choices}
+    measured = set()
+    for backend in ("auto", *[each.backend for each in case.op.implementations]):
+        if unwanted := set(settings.skipped_backends) & (automatic if backend == "auto" else {backend}):
+            skipped[backend] = f"--skip-{min(unwanted)} was given"
+        elif backend != "auto" and settings.device.kind == "cpu":
+            skipped[backend] = "it needs a GPU"
+        elif backend not in measured:
+            try:
+                result = fv.explain(case.op.function, *samples[0].args, **samples[0].kwargs, backend=backend)
+            except fv.BackendError as error:
+                skipped[backend] = str(error)
+                continue
+            measured.add(result.backend)
+            facts = {
+                "backend": result.backend,
+                **{key: result.meta[key] for key in ("kernel", "config", "note")},
+            }
+            yield Path(backend, "ours", functools.partial(call, backend), facts)
+
+
+def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[str, str]) -> Iterator[Path]:
+    torch.compiler.reset()  # or the cases of one op would use up its recompilations
+    for name, finder in peers.finders_for(case.op, autotune=settings.max_autotune).items():
+        try:
+            if settings.device.kind == "cpu" and name not in ("eager", "torch._addmm_activation"):
+                raise peers.Unavailable("it is compared on GPUs only")
+            function = finder(case.op, *calls[0])
+            function(*calls[0])
+        except peers.Unavailable as reason:
+            skipped[name] = str(reason)
+        except Exception as error:  # other libraries refuse a problem in many ways
+            skipped[name] = (
+                f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            )
+        else:
+            yield Path(name, "peer", functools.partial(_call_with, function, calls))
+
+
+def _call_with(function: Callable[..., Any], calls: list[Any], index: int) -> Any:
+    return function(*calls[index])
+
+
+def _checked(path: Path, yardsticks: list[accuracy.Yardstick], wrong: dict[str, str]) -> Path:
+    pairs = list(zip(yardsticks, accuracy.as_tuple(path.run(0)), strict=True))
+    for yardstick, result in pairs:
+        if violation := yardstick.violation(result, slack=PEER_SLACK if path.kind == "peer" else 1):
+            wrong[path.name] = violation
+            return path
+    worst = max(yardstick.errors(result).worst for yardstick, result in pairs)
+    return replace(path, facts=path.facts | {"max_abs_error": worst})
+
+
+def _count_launches(run: timing.Path) -> int | None:
+    """The kernels, copies and fills of one call: the nodes of its CUDA graph."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        return None
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with timing.capturing(graph, lambda: run(0)):
+        run(0)
+    return int(driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))[2])
+
+
+def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any]:
+    """One entry of a result file's `cases`. Wrong paths are not timed."""
+    op, device = case.op, settings.device
+    torch.manual_seed(0)
+    make = tensor_maker(dtype, device.torch_device)
+    inputs = [case.make_inputs(make)]
+    tensors, options = op.bind(*inputs[0][0].args, **inputs[0][0].kwargs)
+    inputs += [
+        case.make_inputs(make) for _ in range(timing.input_set_count(op.work(tensors, ()).bytes, device) - 1)
+    ]
+    samples = [sample for sample, _ in inputs]
+    calls = [sum(op.bind(*sample.args, **sample.kwargs), ()) for sample in samples]
+    work = op.work(tensors, accuracy.as_tuple(op.reference(*tensors, *options)))
+
+    skipped: dict[str, str] = {}
+    wrong: dict[str, str] = {}
+    yardsticks = accuracy.yardsticks(op.reference, calls[0])
+    found = [*_our_paths(case, samples, settings, skipped), *_peer_paths(case, calls, settings, skipped)]
+    paths = [_checked(path, yardsticks, wrong) for path in found]
+    del yardsticks
+    paths = [path for path in paths if path.name not in wrong]
+    paths.append(Path(case.yardstick, "yardstick", lambda index: inputs[index][1]()))
+
+    round_ms = 100 if work.flops >= LONG_ROUNDS_FROM_FLOPS else 2 if device.kind == "cpu" else 20
+    schedule = timing.Schedule(round_ms=round_ms, samples=settings.samples, warmup=settings.warmup)
+    timings = timing.race({path.name: path.run for path in paths}, len(inputs), work, device, schedule)
+    on_gpu = device.kind != "cpu"
+    host = timing.host_microseconds({p.name: functools.partial(p.run, 0) for p in paths}) if on_gpu else {}
+    return {
+        "name": case.name,
+        "op": op.name,
+        "shape": case.shape,
+        "detail": case.detail,
+        "dtype": dtype_name(dtype),
+        "flops": work.flops,
+        "bytes": work.bytes,
+        "paths": [
+            {
+                "path": path.name,
+                "kind": path.kind,
+                "p50_us": round(timings[path.name].p50, 3),
+                "p99_us": round(timings[path.name].p99, 3),
+                "samples": len(timings[path.name].samples),
+                "host_us": round(host[path.name], 2) if host else None,
+                "launches": _count_launches(path.run) if device.kind == "cuda" else None,
+                **path.facts,
+            }
+            for path in sorted(paths, key=lambda path: timings[path.name].p50)
+        ],
+        "skipped": skipped,
+        "wrong": wrong,
+    }

@@ -1,0 +1,72 @@
+"""Results as Markdown."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.result_file import Results, fastest, over_yardstick, path_named
+
+NO_GPU = "**No GPU path ran.** These are small shapes on the CPU, and say nothing about the kernels."
+
+
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    return tabulate(rows, "keys", "github", disable_numparse=True, missingval="-")
+
+
+def formatted(value: float | None, spec: str, unit: str = "") -> str | None:
+    return None if value is None else f"{value:{spec}}{unit}"
+
+
+def label(row: dict[str, Any]) -> str:
+    return f"auto ({row['backend']})" if row["path"] == "auto" else row["path"]
+
+
+def setting(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items() if version)
+    return f"{results['device']}; {versions}"
+
+
+def heading(results: Results) -> str:
+    return "\n\n".join(["# Benchmark", setting(results), *[NO_GPU] * (not results["gpu"])])
+
+
+def case_section(case: dict[str, Any]) -> str:
+    eager, yardstick = path_named(case, "eager"), fastest(case, "yardstick")
+    ranked = [row for row in case["paths"] if row is not yardstick]
+
+    def cells(row: dict[str, Any]) -> dict[str, Any]:
+        measures_bytes = not case["flops"]
+        rate = case["bytes"] / 1e3 if measures_bytes else case["flops"] / 1e6
+        return {
+            "rank": None if row is yardstick else ranked.index(row) + 1,
+            "path": f"*{row['path']}*" if row is yardstick else label(row),
+            "P50 µs": f"{row['p50_us']:.1f}",
+            "P99 µs": f"{row['p99_us']:.1f}",
+            # A copy may move fewer bytes than the op does.
+            "GB/s" if measures_bytes else "TFLOP/s": (
+                None if measures_bytes and row is yardstick else f"{rate / row['p50_us']:.1f}"
+            ),
+            "speed-up over eager": formatted((eager and eager["p50_us"] / row["p50_us"]) or None, ".2f", "×"),
+            f"time over {yardstick['path']}": f"{over_yardstick(case, row):.3f}",
+            "launches": row["launches"],
+            "host µs": formatted(row["host_us"], ".1f"),
+            "max abs error": formatted(row.get("max_abs_error"), ".1e"),
+            "config": row.get("config"),
+        }
+
+    notes = [
+        *[f"- **{name} is wrong**: {why}" for name, why in case["wrong"].items()],
+        *[f"- {label(row)}: {row['note']}" for row in case["paths"] if row.get("note")],
+        *[f"- Skipped {name}: {why}" for name, why in case["skipped"].items()],
+    ]
+    facts = ", ".join(filter(None, [case["op"], case["shape"], case["dtype"], case["detail"]]))
+    parts = [f"## {case['name']}: {facts}", table([cells(row) for row in case["paths"]]), "\n".join(notes)]
+    return "\n\n".join(filter(None, parts))
+
+
+def registry_section(results: Results) -> str:
+    rows = [entry for entry in results["autotune_registry"] if entry["backend"] != "torch"]
+    return "## Autotune registry\n\n" + (table(rows) if rows else "No kernel was configured.")

@@ -1,0 +1,91 @@
+"""Compile C++ kernels ahead of time. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fused_vendor import build
+from fused_vendor.backends import BUILD_NEEDS, unsupported_device
+from fused_vendor.cli.arguments import (
+    DTYPES_BY_NAME,
+    CommandError,
+    add_workload_arguments,
+    parse_device,
+    workloads_from,
+)
+from fused_vendor.device import KNOWN_GPUS, DeviceFacts, missing_gpu
+from fused_vendor.ops.rowwise import RowOp
+from fused_vendor.registry import OPS, Implementation, Sample
+from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
+
+HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "With no --shape, it builds every native and cuBLASLt kernel, and CUTLASS's for bias, "
+        "gelu_tanh and a residual. With --shape, it builds only what those calls need."
+    )
+    parser.add_argument("--arch", choices=KNOWN_GPUS, help="default: this machine's GPU, or else sm_90")
+    parser.add_argument("--dtype", choices=DTYPES_BY_NAME, nargs="+", default=["bfloat16", "float16"])
+    parser.add_argument("--backend", choices=BUILD_NEEDS, nargs="+", help="default: all")
+    add_workload_arguments(parser, required=False)
+
+
+def _default_builds(implementation: Implementation[Any], problem: Any) -> Sequence[build.BuildSpec]:
+    if unsupported_device(implementation.backend, problem.device) or implementation.decline(problem):
+        return ()
+    return implementation.builds(problem, implementation.default_config(problem))
+
+
+def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
+    # A width that is no multiple of 8 selects the general epilogue.
+    for transposed, gated, width in itertools.product((False, True), (False, True), (4096, 4095)):
+        workload = GemmWorkload(4096, 4096, 4096, transposed_weight=transposed, gated=gated)
+        x, *others = workload.sample(tensor_maker(dtype, "meta")).args
+        sample = Sample("", (x, *[each[:width] for each in others]))
+        problem = problem_of(workload.op, sample, device)
+        native = workload.op.implementation("native")
+        assert native is not None
+        if not native.decline(problem):
+            yield from (spec for config in native.configs(problem) for spec in native.builds(problem, config))
+
+
+def specs_for(
+    backend: str, dtype: torch.dtype, device: DeviceFacts, workloads: Sequence[GemmWorkload]
+) -> Iterator[build.BuildSpec]:
+    """With no workloads, the back end's usual kernels."""
+    problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
+    if not workloads and backend == "native" and device.is_hopper:
+        yield from _every_native_gemm(dtype, device)
+        for op in (op for op in OPS.values() if isinstance(op, RowOp)):
+            problems += [
+                (op, problem_of(op, each, device)) for each in op.samples(tensor_maker(dtype, "meta"))
+            ]
+    for op, problem in problems:
+        if implementation := op.implementation(backend):
+            yield from _default_builds(implementation, problem)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    use_known = arguments.arch or missing_gpu()
+    device = KNOWN_GPUS[arguments.arch or "sm_90"] if use_known else parse_device("cuda")
+    backends = arguments.backend or list(BUILD_NEEDS)
+    if not arguments.backend and not build.missing_tool() and (missing := build.missing_tool(["cutlass"])):
+        print(f"Skipping cutlass. {missing}")
+        backends.remove("cutlass")
+    workloads = workloads_from(arguments)
+    specs = dict.fromkeys(
+        spec
+        for backend, dtype in itertools.product(backends, arguments.dtype)
+        for spec in specs_for(backend, DTYPES_BY_NAME[dtype], device, workloads)
+    )
+    if not specs:
+        raise CommandError(f"{' and '.join(backends)} cannot run these calls on {device.name}")
+    libraries = build.ensure([build.BINDING, *specs])
+    print(f"{len(libraries)} libraries for {device.name} are ready in {libraries[-1].parent}")

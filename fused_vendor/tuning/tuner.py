@@ -1,0 +1,89 @@
+"""Races the configurations that can run a workload."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from fused_vendor import accuracy, build, timing
+from fused_vendor.backends import obstacle
+from fused_vendor.device import DeviceFacts
+from fused_vendor.registry import BackendError, Implementation
+from fused_vendor.tuning import store
+from fused_vendor.workloads import GemmWorkload, tensor_maker
+
+Candidate = tuple[Implementation[Any], str]
+SCHEDULE = timing.Schedule(rounds=7, round_ms=20)
+
+
+def candidates(
+    workload: GemmWorkload,
+    dtype: torch.dtype,
+    device: DeviceFacts,
+    backends: Collection[str],
+    *,
+    exhaustive: bool = False,
+) -> list[Candidate]:
+    problem = workload.problem(dtype, device)
+    return [
+        (each, config)
+        for each in workload.op.implementations
+        if each.backend in backends and not (obstacle(each.backend, device) or each.decline(problem))
+        for config in (each.configs if exhaustive else each.candidates)(problem)
+    ]
+
+
+def build_all(wanted: Sequence[tuple[Any, Candidate]]) -> None:
+    """Builds for each (problem, candidate) in parallel. A failure shows when its candidate is prepared."""
+    specs = [spec for problem, (each, config) in wanted for spec in each.builds(problem, config)]
+    try:
+        build.ensure([build.BINDING, *specs] if specs else [])
+    except build.BuildError as error:
+        warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+
+
+def measure(
+    workload: GemmWorkload,
+    dtype: torch.dtype,
+    device: DeviceFacts,
+    field: Sequence[Candidate],
+    schedule: timing.Schedule = SCHEDULE,
+) -> dict[tuple[str, str], float]:
+    """The median microseconds of each (backend, config), fastest first. A wrong result raises."""
+    op, make, problem = workload.op, tensor_maker(dtype, device.torch_device), workload.problem(dtype, device)
+
+    def new_inputs() -> Any:
+        sample = workload.sample(make)
+        return op.bind(*sample.args, **sample.kwargs)
+
+    first, options = new_inputs()
+    (yardstick,) = accuracy.yardsticks(op.reference, (*first, *options))
+    count = timing.input_set_count(op.work(first, ()).bytes, device)
+    sets = [first, *[new_inputs()[0] for _ in range(count - 1)]]
+    paths: dict[tuple[str, str], timing.Path] = {}
+    for implementation, config in field:
+        try:
+            run = implementation.prepare(problem, config).run
+        except (BackendError, build.BuildError):
+            continue  # cuBLASLt may have fewer algorithms than were asked for
+        if violation := yardstick.violation(run(*first)):
+            raise RuntimeError(f"{implementation.backend} {config} is wrong on {workload.shape}: {violation}")
+        paths[implementation.backend, config] = lambda i, run=run: run(*sets[i])  # type: ignore[misc]
+    work = op.work(first, [torch.empty(problem.out_shape, dtype=problem.out.dtype, device="meta")])
+    del yardstick
+    timings = timing.race(paths, count, work, device, schedule)
+    return dict(sorted(((key, each.p50) for key, each in timings.items()), key=lambda pair: pair[1]))
+
+
+def entry_for(
+    workload: GemmWorkload, dtype: torch.dtype, device: DeviceFacts, times: dict[tuple[str, str], float]
+) -> store.Entry:
+    """Keeps each back end's best configuration."""
+    ranking: dict[str, dict[str, Any]] = {}
+    for (backend, config), microseconds in times.items():
+        ranking.setdefault(backend, {"backend": backend, "config": config, "us": round(microseconds, 3)})
+    key = store.key_of(workload.op, workload.problem(dtype, device))
+    return {**dict(zip(store.KEY_FIELDS, key, strict=True)), "ranking": [*ranking.values()]}

@@ -1,0 +1,81 @@
+"""GEMM calls described by numbers, for commands that make their own inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.ops.gated_linear import GATED_LINEAR
+from fused_vendor.ops.linear import LINEAR
+from fused_vendor.registry import MakeTensor, Op, Sample
+
+
+def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:
+    def make(*shape: int, scale: float = 1.0) -> torch.Tensor:
+        empty = torch.empty(shape, dtype=dtype, device=device)
+        return empty if empty.is_meta else empty.normal_(std=scale)
+
+    return make
+
+
+def problem_of(op: Op[Any], sample: Sample, device: DeviceFacts) -> Any:
+    """The sample's tensors may be on the meta device."""
+    return op.describe(device, *op.bind(*sample.args, **sample.kwargs), None)
+
+
+@dataclass(frozen=True)
+class GemmWorkload:
+    m: int
+    n: int
+    k: int
+    activation: str | None = None
+    bias: bool = True
+    residual: bool = False
+    transposed_weight: bool = False
+    gated: bool = False
+    output_scale: bool = False
+    fp32_residual: bool = False
+
+    @property
+    def op(self) -> Op[Any]:
+        return GATED_LINEAR if self.gated else LINEAR
+
+    @property
+    def shape(self) -> str:
+        return f"{self.m}×{self.n}×{self.k}"
+
+    @property
+    def epilogue(self) -> str:
+        parts = {
+            "gated": self.gated,
+            "bias": self.bias,
+            str(self.activation): self.activation,
+            "output_scale": self.output_scale,
+            "fp32 residual" if self.fp32_residual else "residual": self.residual or self.fp32_residual,
+            "[K, N] weight": self.transposed_weight,
+        }
+        return ", ".join(filter(parts.get, parts)) or "none"
+
+    def weight(self, make: MakeTensor) -> torch.Tensor:
+        """When gated, the gate's rows and then the up weight's."""
+        rows, scale = self.n * (1 + self.gated), self.k**-0.5
+        return (
+            make(self.k, rows, scale=scale).T if self.transposed_weight else make(rows, self.k, scale=scale)
+        )
+
+    def sample(self, make: MakeTensor, weight: torch.Tensor | None = None) -> Sample:
+        weights = (self.weight(make) if weight is None else weight).chunk(1 + self.gated)
+        biases = [make(self.n) for _ in weights if self.bias]
+        options: dict[str, Any] = {"activation": self.activation}
+        if self.output_scale:
+            options["output_scale"] = make(self.n)
+        if self.residual or self.fp32_residual:
+            residual = make(self.m, self.n)
+            options["residual"] = residual.float() if self.fp32_residual else residual
+        return Sample(self.shape, (make(self.m, self.k), *weights, *biases), options)
+
+    def problem(self, dtype: torch.dtype, device: DeviceFacts) -> Any:
+        return problem_of(self.op, self.sample(tensor_maker(dtype, "meta")), device)
