@@ -1,7 +1,7 @@
 """LayerNorm (CENTRED) and RMSNorm, of x or of x + residual.
 
-A row that fits in registers is read once. A wider one (LOOPED) is read twice, and its statistics are merged
-block by block. Either way squares are taken about the mean, so a large mean costs no accuracy.
+A row that fits in registers is read once, as CHUNKS blocks. A wider one is read twice, and its statistics are
+merged block by block. Either way squares are taken about the mean, so a large mean costs no accuracy.
 """
 
 import triton
@@ -21,62 +21,80 @@ def load_sum(x, residual, sizes, x_strides, residual_strides, rows, cols, inside
 
 
 @triton.jit
-def moments(values, inside, count, CENTRED: tl.constexpr):
-    """Each row's mean, and its sum of squares about that."""
-    mean = tl.zeros((values.shape[0], 1), tl.float32)
+def moments(chunks, cols, count, CENTRED: tl.constexpr):
+    """Each row's mean, and its sum of squares about that. The last chunk is zero beyond `count`."""
+    mean = tl.zeros((chunks[0].shape[0], 1), tl.float32)
     if CENTRED:
-        mean = tl.div_rn(tl.sum(values, 1, keep_dims=True), count.to(tl.float32))
-        values = tl.where(inside, values - mean, 0.0)
-    return mean, tl.sum(values * values, 1, keep_dims=True)
+        total = chunks[0]
+        for i in tl.static_range(1, len(chunks)):
+            total += chunks[i]
+        mean = tl.div_rn(tl.sum(total, 1, keep_dims=True), count.to(tl.float32))
+    squares = tl.zeros_like(chunks[0])
+    for i in tl.static_range(len(chunks)):
+        gap = chunks[i] - mean
+        if CENTRED and i == len(chunks) - 1:
+            gap = tl.where(cols + i * cols.shape[1] < count, gap, 0.0)
+        squares += gap * gap
+    return mean, tl.sum(squares, 1, keep_dims=True)
 
 
 @triton.jit
-def affine(values, weight, bias, weight_stride, bias_stride, cols, width):
+def finish(
+    values, mean, inverse_deviation, weight, bias, out, sums, weight_stride, bias_stride, rows, cols, row_count,
+    width, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    inside = (rows < row_count) & (cols < width)
+    if sums is not None:
+        store_rows(sums, rows, cols, width, values, inside)
+    values = (values - mean) * inverse_deviation
     if weight is not None:
         values *= load_vector(weight, weight_stride, cols, width)
     if bias is not None:
         values += load_vector(bias, bias_stride, cols, width)
-    return values
+    store_rows(out, rows, cols, width, activate(values, ACTIVATION, PRECISE, PTX), inside)
 
 
 @triton.jit
 def norm(
     x, residual, weight, bias, out, sums, row_count, width, sizes, x_strides, other_strides, weight_stride,
     bias_stride, eps, CENTRED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr,
-    PTX: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, LOOPED: tl.constexpr,
+    PTX: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     block = tl.arange(0, COLS)[None, :]
     follow_previous_kernel(DEPENDENT)
-    if LOOPED:
+    if CHUNKS is not None:
+        chunks = ()
+        for i in tl.static_range(CHUNKS):
+            inside = (rows < row_count) & (i * COLS + block < width)
+            chunks += (load_sum(x, residual, sizes, x_strides, other_strides, rows, i * COLS + block, inside),)
+        mean, squares = moments(chunks, block, width, CENTRED)
+        inverse_deviation = tl.rsqrt(squares / width + eps)
+        for i in tl.static_range(CHUNKS):
+            finish(
+                chunks[i], mean, inverse_deviation, weight, bias, out, sums, weight_stride, bias_stride, rows,
+                i * COLS + block, row_count, width, ACTIVATION, PRECISE, PTX,
+            )  # fmt: skip
+    else:
         mean = tl.zeros((ROWS, 1), tl.float32)
         squares = tl.zeros((ROWS, 1), tl.float32)
         for seen in range(0, width, COLS):
             inside = (rows < row_count) & (seen + block < width)
             values = load_sum(x, residual, sizes, x_strides, other_strides, rows, seen + block, inside)
             count = tl.minimum(width - seen, COLS)
-            block_mean, block_squares = moments(values, inside, count, CENTRED)
+            block_mean, block_squares = moments((values,), block, count, CENTRED)
             gap = block_mean - mean
             shift = gap * tl.div_rn(count.to(tl.float32), (seen + count).to(tl.float32))
             squares += block_squares + seen * shift * gap
             mean += shift
-    else:
-        inside = (rows < row_count) & (block < width)
-        values = load_sum(x, residual, sizes, x_strides, other_strides, rows, block, inside)
-        mean, squares = moments(values, inside, width, CENTRED)
-    inverse_deviation = tl.rsqrt(squares / width + eps)
-
-    # Backwards, so that the second read starts with what is still in the cache.
-    blocks = tl.cdiv(width, COLS) if LOOPED else 1
-    for step in range(blocks):
-        cols = (blocks - 1 - step) * COLS + block
-        within = (rows < row_count) & (cols < width)
-        kept = (
-            load_sum(x, residual, sizes, x_strides, other_strides, rows, cols, within) if LOOPED else values
-        )
-        if residual is not None:
-            store_rows(sums, rows, cols, width, kept, within)
-        normed = affine(
-            (kept - mean) * inverse_deviation, weight, bias, weight_stride, bias_stride, cols, width
-        )
-        store_rows(out, rows, cols, width, activate(normed, ACTIVATION, PRECISE, PTX), within)
+        inverse_deviation = tl.rsqrt(squares / width + eps)
+        # Backwards, so that the second read starts with what is still in the cache.
+        blocks = tl.cdiv(width, COLS)
+        for step in range(blocks):
+            cols = (blocks - 1 - step) * COLS + block
+            inside = (rows < row_count) & (cols < width)
+            values = load_sum(x, residual, sizes, x_strides, other_strides, rows, cols, inside)
+            finish(
+                values, mean, inverse_deviation, weight, bias, out, sums, weight_stride, bias_stride, rows,
+                cols, row_count, width, ACTIVATION, PRECISE, PTX,
+            )  # fmt: skip

@@ -1,6 +1,7 @@
 """Masked softmax and log-softmax.
 
-A row that fits in registers is read once. A wider one (LOOPED) is read twice, with an online maximum and sum.
+A row that fits in registers is read once, as CHUNKS blocks. A wider one is read twice, with an online maximum
+and sum.
 """
 
 import triton
@@ -40,12 +41,12 @@ def normalised(logits, peak, total, LOG: tl.constexpr):
 @triton.jit
 def softmax(
     x, mask, out, row_count, width, sizes, x_strides, other_strides, scale,
-    LOG: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, LOOPED: tl.constexpr,
+    LOG: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     block = tl.arange(0, COLS)[None, :]
     follow_previous_kernel(DEPENDENT)
-    if LOOPED:
+    if CHUNKS is None:
         peak = tl.full((ROWS, 1), MASKED, tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
         for start in range(0, width, COLS):
@@ -64,8 +65,19 @@ def softmax(
             logits = load_logits(x, mask, scale, sizes, x_strides, other_strides, rows, cols, inside)
             store_rows(out, rows, cols, width, normalised(logits, peak, total, LOG), inside)
     else:
-        inside = (rows < row_count) & (block < width)
-        logits = load_logits(x, mask, scale, sizes, x_strides, other_strides, rows, block, inside)
-        peak = tl.max(logits, 1, keep_dims=True)
-        total = tl.sum(tl.exp(logits - peak), 1, keep_dims=True)
-        store_rows(out, rows, block, width, normalised(logits, peak, total, LOG), inside)
+        chunks = ()
+        peaks = tl.full((ROWS, COLS), MASKED, tl.float32)
+        for i in tl.static_range(CHUNKS):
+            cols = i * COLS + block
+            inside = (rows < row_count) & (cols < width)
+            chunks += (load_logits(x, mask, scale, sizes, x_strides, other_strides, rows, cols, inside),)
+            peaks = tl.maximum(peaks, chunks[i])
+        peak = tl.max(peaks, 1, keep_dims=True)
+        totals = tl.exp(chunks[0] - peak)
+        for i in tl.static_range(1, CHUNKS):
+            totals += tl.exp(chunks[i] - peak)
+        total = tl.sum(totals, 1, keep_dims=True)
+        for i in tl.static_range(CHUNKS):
+            cols = i * COLS + block
+            inside = (rows < row_count) & (cols < width)
+            store_rows(out, rows, cols, width, normalised(chunks[i], peak, total, LOG), inside)

@@ -34,6 +34,67 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t bits) {
   }
 }
 
+// Neighbouring elements, kept as they are stored: nothing waits for a load until they are unpacked.
+template <class Element, int kCount>
+struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Packed {
+  static constexpr int kPerWord = 4 / sizeof(Element);
+  static constexpr int kWords = kCount / kPerWord;
+  uint32_t words[kWords];
+
+  // Reads one by one, where a vector load cannot. Elements for which holds(i) is false are zero.
+  template <class Holds>
+  static __device__ Packed gather(const Element* first, int64_t stride, Holds&& holds) {
+    using Bits =
+        std::conditional_t<kPerWord == 1, uint32_t, std::conditional_t<kPerWord == 2, uint16_t, uint8_t>>;
+    Packed result = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t bits = holds(i) ? reinterpret_cast<const Bits*>(first)[i * stride] : 0;
+      result.words[i / kPerWord] |= bits << (i % kPerWord * 8 * sizeof(Element));
+    }
+    return result;
+  }
+
+  template <class Holds>
+  __device__ void scatter(Element* first, int64_t stride, Holds&& holds) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (holds(i)) first[i * stride] = get(i);
+    }
+  }
+
+  __device__ Element get(int i) const {
+    const uint32_t bits = words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Element));
+    return reinterpret_cast<const Element&>(bits);
+  }
+
+  __device__ void unpack(float (&values)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (kPerWord == 1) {
+        values[i] = __uint_as_float(words[i]);
+      } else {
+        const float2 pair = unpack_pair<Element>(words[i]);
+        values[2 * i] = pair.x;
+        values[2 * i + 1] = pair.y;
+      }
+    }
+  }
+
+  static __device__ Packed pack(const float (&values)[kCount]) {
+    Packed result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (kPerWord == 1) {
+        result.words[i] = __float_as_uint(values[i]);
+      } else {
+        result.words[i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    return result;
+  }
+};
+
 // Calls `body` with a value of the output's type, which is T or float.
 template <class T, class Body>
 __device__ __forceinline__ void with_output_type(bool fp32, Body&& body) {

@@ -15,13 +15,18 @@ using Epilogue = std::conditional_t<kGeneralEpilogue, GeneralEpilogue, TmaEpilog
 constexpr int kWeightParts = kGated || kClusterM == 2 ? 2 : 1;
 // The residual is requested this many steps of K before it is needed: early enough to come from DRAM.
 constexpr int kEpilogueLead = 8;
-constexpr int kFirstTurnBarrier = 1;  // barrier 0 is __syncthreads
 
 struct Params {
   GemmParams gemm;
-  int32_t band_rows;
+  int32_t band_rows, prefetch_steps, serpentine, hints, promotion, max_blocks;
+  uint64_t* trace;
 };
 
+#if FV_TRACE == 1
+#define STAMP(i) if (threadIdx.x % 128 == 0) { extern __shared__ uint8_t sh_[]; uint64_t t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); ((volatile uint64_t*)(sh_ + kBarriersOffset + 768))[i] = t; }
+#else
+#define STAMP(i)
+#endif
 struct Block {
   const Arguments& args;
   uint32_t stages;
@@ -64,38 +69,53 @@ __device__ __forceinline__ void for_weight_boxes(const Block& block, int col, in
   }
 }
 
+// Runs while the barriers are set up, and perhaps while the previous kernel ends.
+__device__ __forceinline__ void warm_caches(const Block& block) {
+  const Arguments& args = block.args;
+  const Corner corner = block.corner(block.first_tile);
+  for (const T* bias : {args.pointers.bias, args.pointers.up_bias}) {
+    const int col = min(corner.col + lane_index() * kOutN / 31, args.params.n - 1);
+    if (bias != nullptr && args.bias_in_pairs) prefetch_to_l2(bias + col);
+  }
+  if (!elect_one()) return;
+  // Blocks that share an operand take turns at it.
+  const int steps = min(args.prefetch_steps, block.k_steps);
+  for (int step = block.first_tile % args.band_height; step < steps; step += args.band_height) {
+    for_weight_boxes(block, corner.col, step * kBlockK,
+                     [](const CUtensorMap& map, int row, int col, int) { tma_prefetch(map, row, col); });
+  }
+  const int columns = max(1, block.tile_step / args.band_height);
+  for (int step = block.first_tile / args.band_height; step < steps; step += columns) {
+    tma_prefetch(args.x_map, corner.row + block.rank_n * (kTileM / kClusterN), step * kBlockK);
+  }
+}
+
 __device__ __forceinline__ void produce(const Block& block) {
   const Arguments& args = block.args;
   const int x_row = block.rank_n * (kTileM / kClusterN);
   const uint16_t same_rows = (1 | 1 << kClusterM) << block.rank_m;
   const uint16_t same_cols = 3 << (kClusterM * block.rank_n);
 
-  Corner corner = block.corner(block.first_tile);
-  prefetch_tensor_map(args.x_map);
-  for (int step = 0; step < min(kStages, block.k_steps); ++step) {
-    for_weight_boxes(block, corner.col, step * kBlockK,
-                     [](const CUtensorMap& map, int row, int col, int) { tma_prefetch(map, row, col); });
-  }
   wait_for_previous_kernel();
 
   RingPosition ring;
   for (int tile = block.first_tile; tile < block.tiles; tile += block.tile_step) {
-    corner = block.corner(tile);
+    const Corner corner = block.corner(tile);
     for (int k = 0; k < args.params.k; k += kBlockK, ring.advance(kStages)) {
       const uint32_t stage = block.stages + ring.stage * kStageBytes;
       const Mbarrier full = block.full[ring.stage];
       block.empty[ring.stage].wait(ring.parity ^ 1);
       full.arrive_expecting(kStageBytes);
       if constexpr (kClusterN == 2) {
-        tma_multicast(stage + x_row * kRowBytes, args.x_map, corner.row + x_row, k, full, same_rows);
+        tma_multicast(stage + x_row * kRowBytes, args.x_map, corner.row + x_row, k, full, same_rows, args.x_eviction);
       } else {
-        tma_load(stage, args.x_map, corner.row, k, full);
+        tma_load(stage, args.x_map, corner.row, k, full, args.x_eviction);
       }
       for_weight_boxes(block, corner.col, k, [&](const CUtensorMap& map, int row, int col, int offset) {
         if constexpr (kClusterM == 2) {
-          tma_multicast(stage + offset, map, row, col, full, same_cols);
+          tma_multicast(stage + offset, map, row, col, full, same_cols, args.weight_eviction);
         } else {
-          tma_load(stage + offset, map, row, col, full);
+          tma_load(stage + offset, map, row, col, full, args.weight_eviction);
         }
       });
     }
@@ -154,7 +174,9 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
   const int tile_step = block.tile_step * (kPingPong ? 2 : 1);
   RingPosition ring;
   if (kPingPong && group == 1) ring.skip(block.k_steps, kStages);
+  STAMP(1);
   wait_for_previous_kernel();
+  STAMP(2);
 
   for (int tile = block.first_tile + (kPingPong ? group * block.tile_step : 0); tile < block.tiles;
        tile += tile_step) {
@@ -174,6 +196,7 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
     for (int step = 0; step < block.k_steps; ++step, ring.advance(kStages)) {
       const uint32_t stage = block.stages + ring.stage * kStageBytes;
       block.full[ring.stage].wait(ring.parity);
+      if (step == 0) { STAMP(3 + min(7, tile / block.tile_step) * 3); }
       mma_begin();
 #pragma unroll
       for (int k = 0; k < kBlockK / kMmaK; ++k) {
@@ -199,7 +222,9 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
     mma_wait<0>();
     for (auto& values : accumulators) pin_accumulators(values);
     release_stage(block, previous_stage);
-    epilogue.run(accumulators, corner);
+    STAMP(4 + min(7, tile / block.tile_step) * 3);
+    epilogue.run(accumulators, corner, tile + block.tile_step >= block.tiles);
+    STAMP(5 + min(7, tile / block.tile_step) * 3);
   }
   epilogue.finish();
 }
@@ -207,6 +232,11 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
 __global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Mbarrier barriers = {shared_address(shared + kBarriersOffset)};
+#ifdef FV_TRACE
+  if (threadIdx.x > 0 && threadIdx.x < 32) ((volatile uint64_t*)(shared + kBarriersOffset + 768))[threadIdx.x] = 0;
+  if (threadIdx.x == 0) { STAMP(0); }
+  const long long clock0 = clock64();
+#endif
   const int rank = blockIdx.x % kClusterSize;
   const Block block = {args,
                        shared_address(shared),
@@ -219,25 +249,44 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant_
                        args.clusters_m * args.clusters_n,
                        (args.params.k + kBlockK - 1) / kBlockK};
 
-  static_assert((2 * kStages + Epilogue::kBarriers) * 8 <= kBarrierBytes);
-  if (threadIdx.x < 2 * kStages + Epilogue::kBarriers) {
-    const bool is_empty_barrier = threadIdx.x / kStages == 1;
-    barriers[threadIdx.x].init(is_empty_barrier ? kWarpsPerTile * kClusterSize : 1);
+  static_assert((2 * kStages + kConsumerWarps * Epilogue::kBarriersPerWarp) * 8 <= kBarrierBytes);
+  const Mbarrier epilogue_barriers = barriers[2 * kStages];
+  const int warp = warp_index();
+  if (elect_one()) {
+    if (warp == 0) {
+#pragma unroll
+      for (int i = 0; i < kStages; ++i) {
+        block.full[i].init(1);
+        block.empty[i].init(kWarpsPerTile * kClusterSize);
+      }
+    } else if (warp == 1) {
+      prefetch_tensor_map(args.x_map);
+      prefetch_tensor_map(args.weight_map);
+      if (kGated) prefetch_tensor_map(args.up_weight_map);
+    } else if (warp >= 4) {
+#pragma unroll
+      for (int i = 0; i < Epilogue::kBarriersPerWarp; ++i) {
+        epilogue_barriers[(warp - 4) * Epilogue::kBarriersPerWarp + i].init(1);
+      }
+    }
     Mbarrier::publish_inits();
   }
   __syncthreads();
-  if constexpr (kClusterSize > 1) {
-    cluster_arrive_relaxed();
-    cluster_wait();
-  }
+  if constexpr (kClusterSize > 1) cluster_arrive_relaxed();
+  if (warp == 1) warm_caches(block);
+  __syncwarp();
+  if constexpr (kClusterSize > 1) cluster_wait();
 
-  const int warp = warp_index();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (warp == 0 && elect_one()) produce(block);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    consume(block, Epilogue(args, shared + kSlotsOffset, barriers[2 * kStages], warp - 4), warp - 4);
+    consume(block, Epilogue(args, shared, epilogue_barriers, warp - 4), warp - 4);
+#ifdef FV_TRACE
+    sync_threads(5, 256);
+    if (warp == 4) args.trace[blockIdx.x * 32 + lane_index()] = lane_index() == 31 ? clock64() - clock0 : ((volatile uint64_t*)(shared + kBarriersOffset + 768))[lane_index()];
+#endif
   }
 }
 
@@ -245,6 +294,12 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   const GemmParams& params = all.gemm;
   Arguments args = {};
   args.params = params;
+  args.trace = all.trace;
+  args.prefetch_steps = all.prefetch_steps;
+  args.serpentine = all.serpentine;
+  g_promotion = all.promotion;
+  const Eviction kinds[] = {Eviction::kNormal, Eviction::kFirst, Eviction::kLast};
+  args.x_eviction = kinds[all.hints / 100], args.weight_eviction = kinds[all.hints / 10 % 10], args.out_eviction = kinds[all.hints % 10];
   args.pointers = GemmPointers<T>::from(params, raw_pointers);
 
   const auto weight_map = [&](const T* data, const Layout& layout) {
@@ -276,7 +331,9 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
     return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)
         .resident_clusters(tiled_gemm);
   });
-  const int64_t clusters = std::min(room, int64_t{args.clusters_m} * args.clusters_n);
+  // The fewest clusters that need no extra round. They stay in step, so they share more in L2.
+  const int64_t tiles = int64_t{args.clusters_m} * args.clusters_n;
+  const int64_t clusters = all.max_blocks ? std::min(room, tiles) : ceil_div(tiles, ceil_div(tiles, room));
   DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)(tiled_gemm, args);
 }
 

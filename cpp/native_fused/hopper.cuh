@@ -83,6 +83,7 @@ struct Mbarrier {
 
   __device__ Mbarrier operator[](int index) const { return {address + 8 * index}; }
 
+  // The instruction is not per lane: lanes that call it together are served one by one, and slowly.
   __device__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }

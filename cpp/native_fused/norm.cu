@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const Part part = Part::of_this_block(params);
   x += part.offset(params, params.x);
   if constexpr (kHasResidual) residual += part.offset(params, params.other);
+  part.prefetch(params, x);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -57,16 +58,18 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     Piece<T> x;
     Piece<Sum> residual;
   };
+  const Input<Sum> input(part, x, params.x.col, held);
   Moments moments;
-  part.for_each<kHasResidual ? 2 : 4>(
+  part.for_each<kHasResidual && !Input<Sum>::kStaged ? 2 : 4>(
       [&](int piece) {
-        Inputs inputs = {part.load(x, params.x.col, piece)};
+        Inputs inputs = {input.request(piece)};
         if constexpr (kHasResidual) inputs.residual = part.load(residual, params.other.col, piece);
         return inputs;
       },
       [&](int piece, const Inputs& inputs) {
         float values[kPiece];
-        inputs.x.unpack(values);
+        const Piece<T> given = input.receive(piece, inputs.x);
+        given.unpack(values);
         if constexpr (kHasResidual) {
           float addends[kPiece];
           inputs.residual.unpack(addends);
@@ -76,45 +79,46 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
           rounded.unpack(values);
           held[piece] = rounded;
           part.store(sums, piece, rounded);
-        } else {
-          reinterpret_cast<Piece<T>*>(held)[piece] = inputs.x;
+        } else if constexpr (!Input<Sum>::kStaged) {
+          reinterpret_cast<Piece<T>*>(held)[piece] = given;
         }
         moments = moments.merged(part.is_whole(piece)
                                      ? Moments::of(values, [](int) { return true; })
                                      : Moments::of(values, [&](int i) { return part.holds(piece, i); }));
       });
-  moments = merge_cluster(moments, params, shared);
-  const float inverse_deviation = rsqrtf(moments.squares / params.width + params.eps);
 
+  float inverse_deviation;
+  float units[kPiece];
+#pragma unroll
+  for (float& unit : units) unit = 1;
+  const auto ones = Piece<Weight>::pack(units);
   struct Affine {
     Piece<Weight> weight;
     Piece<Bias> bias;
   };
-  part.for_each<2>(
+  part.for_each<kAligned && sizeof(Affine) == 32 ? 4 : 2>(
       [&](int piece) {
-        Affine affine;
+        Affine affine = {ones, {}};
         if (weight != nullptr) affine.weight = part.load(weight, params.weight_stride, piece);
         if (kCentred && bias != nullptr) affine.bias = part.load(bias, params.bias_stride, piece);
         return affine;
       },
       [&](int piece, const Affine& affine) {
-        float values[kPiece], operands[kPiece];
+        float values[kPiece], factors[kPiece], addends[kPiece];
         const Piece<Sum> kept = held[piece];
         kept.unpack(values);
 #pragma unroll
         for (int i = 0; i < kPiece; ++i) values[i] = (values[i] - moments.mean) * inverse_deviation;
-        if (weight != nullptr) {
-          affine.weight.unpack(operands);
+        affine.weight.unpack(factors);
+        affine.bias.unpack(addends);
 #pragma unroll
-          for (int i = 0; i < kPiece; ++i) values[i] *= operands[i];
-        }
-        if (kCentred && bias != nullptr) {
-          affine.bias.unpack(operands);
-#pragma unroll
-          for (int i = 0; i < kPiece; ++i) values[i] += operands[i];
-        }
+        for (int i = 0; i < kPiece; ++i) values[i] = fmaf(values[i], factors[i], addends[i]);
         if constexpr (kCentred) activate_all<kPiece, std::is_same_v<T, float>>(params.activation, values);
         part.store(out, piece, Piece<T>::pack(values));
+      },
+      [&] {
+        moments = merge_cluster(moments, params, shared);
+        inverse_deviation = rsqrtf(moments.squares / params.width + params.eps);
       });
   leave_cluster(params);
 }

@@ -13,6 +13,8 @@ namespace fv::rows {
 
 using T = FV_DTYPE;
 
+// Every operand comes in whole, aligned pieces. The checks that this saves are a third of the instructions.
+constexpr bool kAligned = FV_ALIGNED;
 constexpr int kLevels = 4;
 constexpr int kPiece = 16 / sizeof(T);  // the elements that a thread moves at once
 constexpr int kMaxThreads = 512;
@@ -26,7 +28,7 @@ struct Strides {
 };
 
 struct Params {
-  int32_t rows, width, cluster, threads, pieces_per_block, levels;
+  int32_t rows, width, cluster, threads, pieces_per_block, levels, prefetching_blocks;
   int32_t sizes[kLevels];
   Activation activation;
   float eps, scale;
@@ -35,42 +37,7 @@ struct Params {
 };
 
 template <class Element>
-struct alignas(sizeof(Element) * kPiece < 16 ? sizeof(Element) * kPiece : 16) Piece {
-  static constexpr int kWords = sizeof(Element) * kPiece / 4;
-  uint32_t words[kWords];
-
-  __device__ Element get(int i) const {
-    constexpr int kPerWord = 4 / sizeof(Element);
-    const uint32_t bits = words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Element));
-    return reinterpret_cast<const Element&>(bits);
-  }
-
-  __device__ void unpack(float (&values)[kPiece]) const {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (sizeof(Element) == 4) {
-        values[i] = __uint_as_float(words[i]);
-      } else {
-        const float2 pair = unpack_pair<Element>(words[i]);
-        values[2 * i] = pair.x;
-        values[2 * i + 1] = pair.y;
-      }
-    }
-  }
-
-  static __device__ Piece pack(const float (&values)[kPiece]) {
-    Piece piece;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (sizeof(Element) == 4) {
-        piece.words[i] = __float_as_uint(values[i]);
-      } else {
-        piece.words[i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
-      }
-    }
-    return piece;
-  }
-};
+using Piece = Packed<Element, kPiece>;
 
 // This block's part of its row. Pieces start where the output is aligned, so when the width is odd, the first
 // piece starts before the row does.
@@ -80,14 +47,14 @@ struct Part {
 
   static __device__ Part of_this_block(const Params& params) {
     const uint32_t row = blockIdx.x / params.cluster;
-    const int skew = row * params.width % kPiece;
+    const int skew = kAligned ? 0 : row * params.width % kPiece;
     const int first_col = blockIdx.x % params.cluster * params.pieces_per_block * kPiece - skew;
     return {row, params.width, first_col,
             min(params.pieces_per_block, (params.width - first_col + kPiece - 1) / kPiece)};
   }
 
   __device__ int col(int piece) const { return first_col + piece * kPiece; }
-  __device__ bool is_whole(int piece) const { return col(piece) >= 0 && col(piece) + kPiece <= width; }
+  __device__ bool is_whole(int piece) const { return kAligned || (col(piece) >= 0 && col(piece) + kPiece <= width); }
   __device__ bool holds(int piece, int i) const { return col(piece) + i >= 0 && col(piece) + i < width; }
 
   __device__ int64_t offset(const Params& params, const Strides& strides) const {
@@ -104,20 +71,10 @@ struct Part {
   template <class Element>
   __device__ Piece<Element> load(const Element* start, int64_t stride, int piece) const {
     const Element* first = start + col(piece);
-    if (is_whole(piece) && stride == 1 && reinterpret_cast<uintptr_t>(first) % alignof(Piece<Element>) == 0) {
+    if (kAligned || (is_whole(piece) && stride == 1 && reinterpret_cast<uintptr_t>(first) % alignof(Piece<Element>) == 0)) {
       return *reinterpret_cast<const Piece<Element>*>(first);
     }
-    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t,
-                                    std::conditional_t<sizeof(Element) == 2, uint16_t, uint8_t>>;
-    constexpr int kPerWord = 4 / sizeof(Element);
-    Piece<Element> result = {};
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      const uint32_t bits =
-          holds(piece, i) ? reinterpret_cast<const Bits*>(start)[(col(piece) + i) * stride] : 0;
-      result.words[i / kPerWord] |= bits << (i % kPerWord * 8 * sizeof(Element));
-    }
-    return result;
+    return Piece<Element>::gather(start + col(piece) * stride, stride, [&](int i) { return holds(piece, i); });
   }
 
   template <class Element>
@@ -125,24 +82,33 @@ struct Part {
     Element* first = matrix + int64_t{row} * width + col(piece);
     if (is_whole(piece)) {
       *reinterpret_cast<Piece<Element>*>(first) = values;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      if (holds(piece, i)) first[i] = values.get(i);
+    } else {
+      values.scatter(first, 1, [&](int i) { return holds(piece, i); });
     }
   }
 
-  // Calls use(piece, load(piece)) for this thread's pieces, with kBatch loads in flight.
-  template <int kBatch, class Load, class Use>
-  __device__ void for_each(Load&& load, Use&& use) const {
-    for (int first = threadIdx.x; first < pieces; first += kBatch * blockDim.x) {
-      decltype(load(0)) loaded[kBatch];
+  // The first blocks start while the previous kernel runs out of work, and keep DRAM busy meanwhile.
+  __device__ void prefetch(const Params& params, const T* x) const {
+    if (kAligned && threadIdx.x == 0 && blockIdx.x < params.prefetching_blocks && pieces > 0) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(x + first_col), "r"(pieces * 16));
+    }
+  }
+
+  // Calls use(piece, load(piece)) for this thread's pieces, with kBatch loads in flight. Every thread calls
+  // meanwhile() while its first loads are under way.
+  template <int kBatch, class Load, class Use, class Meanwhile>
+  __device__ void for_each(Load&& load, Use&& use, Meanwhile&& meanwhile) const {
+    decltype(load(0)) loaded[kBatch];
+    const auto load_batch = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int piece = first + i * blockDim.x;
         if (piece < pieces) loaded[i] = load(piece);
       }
+    };
+    load_batch(threadIdx.x);
+    meanwhile();
+    for (int first = threadIdx.x; first < pieces; load_batch(first += kBatch * blockDim.x)) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int piece = first + i * blockDim.x;
@@ -150,6 +116,45 @@ struct Part {
       }
     }
   }
+
+  template <int kBatch, class Load, class Use>
+  __device__ void for_each(Load&& load, Use&& use) const {
+    for_each<kBatch>(load, use, [] {});
+  }
+};
+
+// The block's part of x. Where it can be, all of it is copied at once to where it will be held, which keeps
+// more bytes in flight than registers could. Each thread takes the pieces that it copied itself.
+template <class Held>
+class Input {
+ public:
+  static constexpr bool kStaged = kAligned && std::is_same_v<Held, T>;
+
+  __device__ Input(const Part& part, const T* x, int64_t stride, Piece<Held>* held)
+      : part_(part), x_(x), stride_(stride), held_(held) {
+    for (int piece = threadIdx.x; kStaged && piece < part.pieces; piece += blockDim.x) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(held + piece)),
+                   "l"(x + part.col(piece))
+                   : "memory");
+    }
+  }
+
+  __device__ Piece<T> request(int piece) const { return kStaged ? Piece<T>{} : part_.load(x_, stride_, piece); }
+
+  __device__ Piece<T> receive(int piece, const Piece<T>& requested) const {
+    if constexpr (kStaged) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      return held_[piece];
+    } else {
+      return requested;
+    }
+  }
+
+ private:
+  const Part& part_;
+  const T* const x_;
+  const int64_t stride_;
+  Piece<Held>* const held_;
 };
 
 // Statistics are four floats, with a neutral default value and an associative `merged`.

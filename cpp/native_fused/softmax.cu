@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const Part part = Part::of_this_block(params);
   x += part.offset(params, params.x);
   if constexpr (kHasMask) mask += part.offset(params, params.other);
+  part.prefetch(params, x);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -75,16 +76,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     Piece<T> x;
     Piece<Mask> mask;
   };
+  const Input<Held> input(part, x, params.x.col, held);
   Exponentials exponentials;
-  part.for_each<sizeof(Mask) == 1 ? 4 : 2>(
+  part.for_each<(sizeof(Mask) == 1 ? 4 : 2) * (Input<Held>::kStaged ? 2 : 1)>(
       [&](int piece) {
-        Inputs inputs = {part.load(x, params.x.col, piece)};
+        Inputs inputs = {input.request(piece)};
         if constexpr (kHasMask) inputs.mask = part.load(mask, params.other.col, piece);
         return inputs;
       },
       [&](int piece, const Inputs& inputs) {
         float values[kPiece];
-        inputs.x.unpack(values);
+        input.receive(piece, inputs.x).unpack(values);
         if constexpr (!kHoldsX) {
 #pragma unroll
           for (int i = 0; i < kPiece; ++i) values[i] *= params.scale;

@@ -43,12 +43,16 @@ constexpr int kSlotBytes = kWarpRows * kSwizzledWidth * 2;
 constexpr int kSlotOwners = kGeneralEpilogue ? kConsumerWarps : kWarpsPerTile;
 constexpr int kMinSlots = kGeneralEpilogue ? 1 : 2;
 constexpr int kUsableBytes = kMaxSharedBytes - kBarrierBytes;
-constexpr int kStages = std::min(8, (kUsableBytes - kSlotOwners * kMinSlots * kSlotBytes) / kStageBytes);
+constexpr int kStages = std::min(14, (kUsableBytes - kSlotOwners * kMinSlots * kSlotBytes) / kStageBytes);
 constexpr int kSlots =
     kGeneralEpilogue ? 1 : std::min(4, (kUsableBytes - kStages * kStageBytes) / (kSlotOwners * kSlotBytes));
 constexpr int kSlotsOffset = kStages * kStageBytes;
 constexpr int kBarriersOffset = kSlotsOffset + kSlotOwners * kSlots * kSlotBytes;
 constexpr int kSharedBytes = kBarriersOffset + kBarrierBytes;
+
+// Named barriers. Number 0 is __syncthreads.
+constexpr int kFirstTurnBarrier = 1;  // and the next: one for each warpgroup
+constexpr int kLastTileBarrier = 3;
 
 static_assert(kGroupRows % kMmaM == 0 && kOutN % 16 == 0 && kStages >= 3);
 static_assert(kClusterM <= 2 && kClusterN <= 2);
@@ -69,6 +73,9 @@ struct Arguments {
   int clusters_m, clusters_n;  // the problem, in units of a cluster's tiles
   int band_height;
   int bias_in_pairs;
+  int prefetch_steps, serpentine;
+  Eviction x_eviction, weight_eviction, out_eviction;
+  uint64_t* trace;
 };
 
 // A corner in the output.

@@ -13,12 +13,12 @@ class GeneralEpilogue {
   static constexpr int kWidth = 32;
 
  public:
-  static constexpr int kBarriers = 0;
+  static constexpr int kBarriersPerWarp = 0;
 
   static void describe(Arguments&) {}
 
-  __device__ GeneralEpilogue(const Arguments& args, uint8_t* slots, Mbarrier, int warp)
-      : args_(args), slot_(reinterpret_cast<float*>(slots + warp * kSlotBytes)) {}
+  __device__ GeneralEpilogue(const Arguments& args, uint8_t* shared, Mbarrier, int warp)
+      : args_(args), slot_(reinterpret_cast<float*>(shared + kSlotsOffset + warp * kSlotBytes)) {}
 
   // Called shortly before the main loop ends.
   __device__ void prepare(Corner corner) const {
@@ -34,7 +34,7 @@ class GeneralEpilogue {
     }
   }
 
-  __device__ void run(Accumulators& accumulators, Corner corner) {
+  __device__ void run(Accumulators& accumulators, Corner corner, bool) {
     static_assert(!kGeneralEpilogue || kOutN % kWidth == 0);
 #pragma unroll
     for (int block = 0; block < kMmaBlocks; ++block) {

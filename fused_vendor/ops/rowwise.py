@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from fused_vendor.problems.rows import RowProblem
 from fused_vendor.registry import Op, Tensors
 
-# From here on a row crowds a Triton program's registers, and the cluster kernels win.
-NATIVE_FROM_WIDTH = 16385
-
 
 class RowOp(Op[RowProblem]):
+    def widest_for_triton(self, problem: RowProblem) -> int:
+        """A wider row crowds a Triton program's registers, and the cluster kernels win."""
+        return 24576
+
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return tuple(tensors[0].shape)
 
     def rank(self, problem: RowProblem) -> Sequence[str]:
-        if self.implementation("native") and problem.device.is_hopper and problem.width >= NATIVE_FROM_WIDTH:
+        is_wide = problem.width > self.widest_for_triton(problem)
+        if is_wide and problem.device.is_hopper and self.implementation("native"):
             return ("native", "triton")
         return ("triton",)

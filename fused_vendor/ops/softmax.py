@@ -43,6 +43,9 @@ class MaskedSoftmax(RowOp):
     ) -> RowProblem:
         return RowProblem(device, tuple(tensors[0].shape), *describe_rows(*tensors), scale=float(options[0]))
 
+    def widest_for_triton(self, problem: RowProblem) -> int:
+        return 8192 if problem.other else super().widest_for_triton(problem)
+
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(37, 200, scale=3),))
         yield Sample("boolean", (make(37, 200, scale=3), make(37, 200) > 0), {"scale": 0.7})

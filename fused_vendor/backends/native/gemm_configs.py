@@ -15,13 +15,13 @@ BLOCK_K = 64
 
 
 class TiledParams(ctypes.Structure):
-    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "band_rows"))
+    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "band_rows","p","l","h","pr","mb"),("trace",ctypes.c_uint64))
 
 
 class StreamingParams(ctypes.Structure):
     _fields_ = (
         ("gemm", GemmParams),
-        *fields(ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead", "evict_first"),
+        *fields(ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead", "evict_first","lookahead"),
     )
 
 
@@ -51,6 +51,11 @@ class Tiled:
     cluster_m: int = 1
     cluster_n: int = 1
     band_rows: int = 2048
+    prefetch_steps: int = 4
+    serpentine: int = 0
+    hints: int = 0
+    promotion: int = 0
+    max_blocks: int = 0
 
     kernel = "tiled_gemm"
 
@@ -82,7 +87,7 @@ class Tiled:
         )
 
     def params(self, problem: GemmProblem) -> ctypes.Structure:
-        return TiledParams(GemmParams.of(problem), self.band_rows)
+        return TiledParams(GemmParams.of(problem), self.band_rows,self.prefetch_steps,self.serpentine,self.hints,self.promotion,self.max_blocks)
 
 
 @dataclass(frozen=True)
@@ -93,9 +98,10 @@ class Streaming:
     weight_rows: int
     splits: int
     shared_kib: int = 112
-    prefetch_steps: int = 16
-    trigger_lead: int = -1
-    evict_first: bool = False
+    prefetch_steps: int = 4
+    trigger_lead: int = 4
+    evict_first: bool = True
+    promotion: int = 3
 
     kernel = "streaming_gemm"
 
@@ -117,7 +123,7 @@ class Streaming:
         stage_bytes = (self.tokens + self.weight_rows) * BLOCK_K * 2
         steps = -(-problem.k // (BLOCK_K * self.splits))
         stages = min(steps, self.shared_kib * 1024 // stage_bytes)
-        tuning = (self.splits, stages, self.prefetch_steps, self.trigger_lead, self.evict_first)
+        tuning = (self.splits, stages, self.prefetch_steps, self.trigger_lead, self.evict_first,self.promotion)
         return StreamingParams(GemmParams.of(problem), *tuning)
 
 
@@ -130,6 +136,15 @@ TILED = (
     Tiled("pingpong", 128, 160, 2, 1),
     Tiled("pingpong", 128, 128, 2, 1),
     Tiled("pingpong", 192, 128, 1, 2),
+    Tiled("pingpong", 128, 192, 1, 2),
+    Tiled("pingpong", 128, 208, 1, 2),
+    Tiled("pingpong", 128, 96, 2, 1),
+    Tiled("cooperative", 128, 128, 1, 2),
+    Tiled("cooperative", 128, 128, 1, 1),
+    Tiled("pingpong", 64, 64, 2, 1),
+    Tiled("pingpong", 64, 96, 2, 1),
+    Tiled("cooperative", 128, 256, 1, 2),
+    Tiled("cooperative", 256, 128, 2, 1),
     Tiled("pingpong", 64, 256, 2, 1),
     Tiled("pingpong", 64, 128, 2, 1),
     Tiled("pingpong", 64, 64, 1, 1),

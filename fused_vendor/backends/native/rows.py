@@ -20,7 +20,8 @@ from fused_vendor.registry import Decline, Implementation, Launch
 LEVELS = 4
 STATISTICS_BYTES = 256
 # A block of this size leaves room for others on its SM, whose loads fill the pause between its two passes.
-PREFERRED_BLOCK_BYTES = 33 * 1024
+PREFERRED_BLOCK_BYTES = 65 * 1024
+PREFETCHED_BYTES = 16 * 2**20
 CONFIGS = {
     f"cluster{size}_t{threads}": (size, threads) for size in (1, 2, 4, 8) for threads in (128, 256, 512)
 }
@@ -38,7 +39,7 @@ class RowParams(ctypes.Structure):
     """Mirrors cpp/native_fused/rows.cuh."""
 
     _fields_ = (
-        *fields(ctypes.c_int32, "rows", "width", "cluster", "threads", "pieces_per_block", "levels"),
+        *fields(ctypes.c_int32, "rows", "width", "cluster", "threads", "pieces_per_block", "levels", "prefetching_blocks"),
         ("sizes", ctypes.c_int32 * LEVELS),
         ("activation", ctypes.c_int32),
         *fields(ctypes.c_float, "eps", "scale"),
@@ -57,10 +58,20 @@ def _pieces_per_block(problem: RowProblem, cluster: int) -> int:
     return math.ceil((problem.width + skew) / (piece * cluster))
 
 
+def _is_aligned(problem: RowProblem) -> bool:
+    piece = _piece(problem)
+    operands = [each for each in (problem.x, problem.other, problem.weight, problem.bias) if each]
+    row_strides = [stride for each in (problem.x, problem.other) if each for stride in each.row_strides]
+    return all(length % piece == 0 for length in (problem.width, *row_strides)) and all(
+        each.col_stride == 1 and each.alignment >= min(16, piece * each.dtype.itemsize) for each in operands
+    )
+
+
 class NativeRows(Implementation[RowProblem]):
     backend = "native"
     kernel: str
     inputs: int
+    threads_in_cluster: int  # the most that pay off in a block that shares its row
 
     @abstractmethod
     def held_dtype(self, problem: RowProblem) -> torch.dtype:
@@ -85,11 +96,11 @@ class NativeRows(Implementation[RowProblem]):
         return [name for name, (size, _) in CONFIGS.items() if self.block_bytes(problem, size) <= room]
 
     def default_config(self, problem: RowProblem) -> str:
-        size = next(
-            (size for size in (1, 2, 4) if self.block_bytes(problem, size) <= PREFERRED_BLOCK_BYTES), 8
-        )
+        fitting = (size for size in (1, 2, 4) if self.block_bytes(problem, size) <= PREFERRED_BLOCK_BYTES)
+        size = next(fitting, 8)
         pieces = _pieces_per_block(problem, size)
-        return f"cluster{size}_t{128 if pieces <= 1024 else 256 if pieces <= 3072 else 512}"
+        threads = 128 if pieces <= 1024 else 256 if pieces <= 3072 else 512
+        return f"cluster{size}_t{min(threads, self.threads_in_cluster) if size > 1 else threads}"
 
     def prepare(self, problem: RowProblem, config: str) -> Launch:
         cluster, threads = CONFIGS[config]
@@ -100,6 +111,7 @@ class NativeRows(Implementation[RowProblem]):
             threads,
             _pieces_per_block(problem, cluster),
             len(problem.row_sizes),
+            PREFETCHED_BYTES // (16 * _pieces_per_block(problem, cluster)),
             problem.row_sizes,
             ACTIVATIONS.index(problem.activation),
             problem.eps,
@@ -129,6 +141,7 @@ def _spec(source: str, **values: object) -> build.BuildSpec:
 class NativeNorm(NativeRows):
     sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/norm.cu")
     kernel = "cluster_norm"
+    threads_in_cluster = 256
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
@@ -144,6 +157,7 @@ class NativeNorm(NativeRows):
     def builds(self, problem: RowProblem, config: str) -> Sequence[build.BuildSpec]:
         spec = _spec(
             "norm",
+            aligned=_is_aligned(problem),
             centred=self.centred,
             has_residual=self.adds,
             dtype=problem.dtype,
@@ -157,6 +171,7 @@ class NativeNorm(NativeRows):
 class NativeSoftmax(NativeRows):
     sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/softmax.cu")
     kernel = "cluster_softmax"
+    threads_in_cluster = 512
 
     def __init__(self, *, log: bool) -> None:
         self.log = log
@@ -173,6 +188,7 @@ class NativeSoftmax(NativeRows):
         mask = problem.other
         spec = _spec(
             "softmax",
+            aligned=_is_aligned(problem),
             log=self.log,
             dtype=problem.dtype,
             holds_x=self.holds_x(problem),

@@ -24,6 +24,7 @@ from fused_vendor.problems.rows import RowOperand, RowProblem
 from fused_vendor.registry import Decline
 
 MAX_ROW_IN_REGISTERS = 32768
+MAX_CHUNKS = 8
 
 
 @dataclass(frozen=True)
@@ -62,16 +63,26 @@ def _vector_stride(vector: Layout | None) -> Any:
 
 
 class TritonRows(TritonImplementation[RowProblem]):
+    holds_rows = True  # as against working on tiles of any width
+
     def decline(self, problem: RowProblem) -> Decline | None:
         return decline_erf(problem.activation, problem.dtype) or decline_extents(problem.rows, problem.width)
 
     def tile_widths(self, problem: RowProblem) -> list[int]:
-        """The preferred one first."""
-        whole = power_of_two_at_least(problem.width)
-        return [whole] * (whole <= MAX_ROW_IN_REGISTERS) + [cols for cols in (8192, 2048) if cols < whole]
+        """The preferred one first. Idle lanes cost bandwidth, so 5120 is held as 5 × 1024, not as 8192."""
+        width, whole = problem.width, power_of_two_at_least(problem.width)
+        if width > MAX_ROW_IN_REGISTERS:
+            return [8192, 2048]
+        spare = width // 3 if whole in (1024, 2048) else width // 7
+        splits = [whole >> halvings for halvings in range(4) if whole >> halvings >= 128]
+        snug = next((cols for cols in splits if -width % cols <= spare), splits[-1] if splits else whole)
+        return [snug] + [whole] * (snug != whole)
 
     def default_config(self, problem: RowProblem) -> str:
-        return Tile.of(self.tile_widths(problem)[0], 2048, 16).name
+        cols = self.tile_widths(problem)[0]
+        if 2 * cols < problem.width <= MAX_ROW_IN_REGISTERS and self.holds_rows:
+            return Tile.of(cols, 1024 if cols == 128 else cols, 8).name
+        return Tile.of(cols, 2048, 32 if cols == problem.width == 8192 and problem.other else 16).name
 
     def configs(self, problem: RowProblem) -> Sequence[str]:
         tiles = [
@@ -80,7 +91,7 @@ class TritonRows(TritonImplementation[RowProblem]):
             for least_elements in (1024, 2048, 4096)
             for per_thread in (8, 16, 32)
         ]
-        return list(dict.fromkeys(tile.name for tile in tiles))
+        return list(dict.fromkeys([self.default_config(problem), *[tile.name for tile in tiles]]))
 
     def call(
         self,
@@ -92,6 +103,7 @@ class TritonRows(TritonImplementation[RowProblem]):
         **scalars: Any,
     ) -> KernelCall:
         tile = Tile.named(config)
+        chunks = math.ceil(problem.width / tile.cols)
         dependent = problem.device.kind == "cuda" and problem.device.capability >= (9, 0)
         scalars |= {
             "row_count": Integer(problem.rows, bits=32),
@@ -109,9 +121,9 @@ class TritonRows(TritonImplementation[RowProblem]):
             "DEPENDENT": dependent,
             "ROWS": tile.rows,
             "COLS": tile.cols,
-            "LOOPED": tile.cols < problem.width,
+            "CHUNKS": chunks if chunks <= MAX_CHUNKS and problem.width <= MAX_ROW_IN_REGISTERS else None,
         }
-        tiles_per_row = math.ceil(problem.width / tile.cols) if kernel == "bias_act" else 1
+        tiles_per_row = 1 if self.holds_rows else chunks
         return KernelCall(
             kernel,
             kernel,
@@ -125,6 +137,7 @@ class TritonRows(TritonImplementation[RowProblem]):
 
 class TritonBiasAct(TritonRows):
     sources = ("triton_kernels/bias_act.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
+    holds_rows = False
 
     def tile_widths(self, problem: RowProblem) -> list[int]:
         whole = power_of_two_at_least(problem.width)
