@@ -21,8 +21,11 @@ def pytest_configure(config):
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))  # one at a time
         if item.get_closest_marker("gpu") and missing_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
@@ -39,6 +42,14 @@ def pytest_runtest_makereport(item):
 def _seeded_and_untuned(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
     monkeypatch.setenv("FUSED_VENDOR_TUNING_FILE", str(tmp_path_factory.getbasetemp() / "absent.json"))
+
+
+@pytest.fixture(autouse=True)
+def _memory_returned(request):
+    """Test processes share one GPU."""
+    yield
+    if request.node.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

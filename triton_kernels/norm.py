@@ -67,7 +67,9 @@ def norm(
         chunks = ()
         for i in tl.static_range(CHUNKS):
             inside = (rows < row_count) & (i * COLS + block < width)
-            chunks += (load_sum(x, residual, sizes, x_strides, other_strides, rows, i * COLS + block, inside),)
+            chunks += (
+                load_sum(x, residual, sizes, x_strides, other_strides, rows, i * COLS + block, inside),
+            )
         mean, squares = moments(chunks, block, width, CENTRED)
         inverse_deviation = tl.rsqrt(squares / width + eps)
         for i in tl.static_range(CHUNKS):

@@ -85,13 +85,18 @@ def _identify(nvcc: Path) -> Toolkit | None:
     return Toolkit((Path(here[1]) if here else nvcc.parent).resolve().parent, version[1])
 
 
+def compiler_wheels() -> str:
+    """The pip requirement for an nvcc that fits torch. Such wheels exist from CUDA 13 on."""
+    return f"cuda-toolkit[nvcc,cccl,crt,nvvm]=={torch.version.cuda}.*"
+
+
 @functools.cache
 def find_toolkit() -> Toolkit:
     """The first CUDA toolkit of torch's major version: kernels share torch's CUDA runtime."""
     major = torch_cuda_major()
     advice = f"Install CUDA toolkit {major}.x and set CUDA_HOME"
     if int(major) >= 13:
-        advice += f', or run: pip install "cuda-toolkit[nvcc,cccl,crt,nvvm]=={torch.version.cuda}.*"'
+        advice += f', or run: pip install "{compiler_wheels()}"'
     mismatch = None
     for toolkit in filter(None, map(_identify, _nvcc_candidates())):
         if toolkit.version.split(".")[0] == major:

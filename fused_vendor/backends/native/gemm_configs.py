@@ -15,13 +15,19 @@ BLOCK_K = 64
 
 
 class TiledParams(ctypes.Structure):
-    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "band_rows","p","l","h","pr","mb"),("trace",ctypes.c_uint64))
+    _fields_ = (
+        ("gemm", GemmParams),
+        *fields(ctypes.c_int32, "band_rows", "p", "l", "h", "pr", "mb"),
+        ("trace", ctypes.c_uint64),
+    )
 
 
 class StreamingParams(ctypes.Structure):
     _fields_ = (
         ("gemm", GemmParams),
-        *fields(ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead", "evict_first","lookahead"),
+        *fields(
+            ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead", "evict_first", "lookahead"
+        ),
     )
 
 
@@ -63,11 +69,15 @@ class Tiled:
     def name(self) -> str:
         return f"{self.schedule}_{self.tile_m}x{self.tile_n}_c{self.cluster_m}x{self.cluster_n}"
 
+    @property
+    def tile_area(self) -> int:
+        return self.tile_m * self.tile_n
+
     def out_width(self, problem: GemmProblem) -> int:
         return self.tile_n // len(problem.weights)
 
     def suits(self, problem: GemmProblem) -> bool:
-        accumulators = self.tile_m * self.tile_n // (128 if self.schedule == "pingpong" else 256)
+        accumulators = self.tile_area // (128 if self.schedule == "pingpong" else 256)
         if needs_general_epilogue(problem) and (accumulators > 128 or self.out_width(problem) % 32):
             return False  # that epilogue needs registers of its own
         return self.out_width(problem) % (64 if problem.transposed_weight else 16) == 0
@@ -87,7 +97,15 @@ class Tiled:
         )
 
     def params(self, problem: GemmProblem) -> ctypes.Structure:
-        return TiledParams(GemmParams.of(problem), self.band_rows,self.prefetch_steps,self.serpentine,self.hints,self.promotion,self.max_blocks)
+        return TiledParams(
+            GemmParams.of(problem),
+            self.band_rows,
+            self.prefetch_steps,
+            self.serpentine,
+            self.hints,
+            self.promotion,
+            self.max_blocks,
+        )
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,10 @@ class Streaming:
     def name(self) -> str:
         return f"streaming_{self.tokens}x{self.weight_rows}_k{self.splits}"
 
+    @property
+    def tile_area(self) -> int:
+        return self.tokens * self.weight_rows
+
     def out_width(self, problem: GemmProblem) -> int:
         return self.weight_rows // len(problem.weights)
 
@@ -123,7 +145,14 @@ class Streaming:
         stage_bytes = (self.tokens + self.weight_rows) * BLOCK_K * 2
         steps = -(-problem.k // (BLOCK_K * self.splits))
         stages = min(steps, self.shared_kib * 1024 // stage_bytes)
-        tuning = (self.splits, stages, self.prefetch_steps, self.trigger_lead, self.evict_first,self.promotion)
+        tuning = (
+            self.splits,
+            stages,
+            self.prefetch_steps,
+            self.trigger_lead,
+            self.evict_first,
+            self.promotion,
+        )
         return StreamingParams(GemmParams.of(problem), *tuning)
 
 

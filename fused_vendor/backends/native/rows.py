@@ -39,7 +39,16 @@ class RowParams(ctypes.Structure):
     """Mirrors cpp/native_fused/rows.cuh."""
 
     _fields_ = (
-        *fields(ctypes.c_int32, "rows", "width", "cluster", "threads", "pieces_per_block", "levels", "prefetching_blocks"),
+        *fields(
+            ctypes.c_int32,
+            "rows",
+            "width",
+            "cluster",
+            "threads",
+            "pieces_per_block",
+            "levels",
+            "prefetching_blocks",
+        ),
         ("sizes", ctypes.c_int32 * LEVELS),
         ("activation", ctypes.c_int32),
         *fields(ctypes.c_float, "eps", "scale"),

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Installs the committed project with the newest torch, from a git URL and from a wheel, and checks each away
+# from the checkout. The kernels are compiled by NVIDIA's wheels, as on a machine with no CUDA toolkit.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+unset PYTHONPATH
+export CUDA_HOME="$work/no toolkit" FUSED_VENDOR_CACHE_DIR="$work/kernel cache"
+
+"${PYTHON:-python3}" -m venv "$work/base"
+"$work/base/bin/python" "$root/scripts/prepare_environment.py" "$work/base" test
+python="$work/base/bin/python"
+"$python" -m pip install --quiet build
+
+git clone --quiet "$root" "$work/source"
+"$python" -m build --outdir "$work/dist" "$work/source" > /dev/null # the wheel is made from the sdist
+cp -r "$work/source/tests" "$work/source/pyproject.toml" "$work"
+rm -rf "$work/source"
+cd "$work"
+
+"$python" -m pip install --quiet --no-deps "git+file://$root"
+from_git=$("$python" -m pip show --files fused-vendor | grep -v 'dist-info\|\.pyc')
+"$python" -m pip install --quiet --no-deps --force-reinstall dist/*.whl
+from_wheel=$("$python" -m pip show --files fused-vendor | grep -v 'dist-info\|\.pyc')
+diff <(echo "$from_git") <(echo "$from_wheel")
+if echo "$from_wheel" | sed '1,/^Files:/d' | grep -v '^ *fused_vendor/'; then
+  echo "These files install outside fused_vendor." >&2
+  exit 1
+fi
+
+"$python" -m fused_vendor info
+"$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 16x4096x4096 --backend native cublaslt
+"$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 --backend cutlass
+"$python" -m pytest -q -m "not gpu" --numprocesses 2 tests/test_parity.py tests/test_torch.py \
+  tests/build/test_triton_compiles.py

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Sets up and runs ruff, mypy and clang-format.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+activate bench lint
+cd "$root"
+python -m ruff check .
+python -m ruff format --check .
+python -m mypy
+find cpp -type f -print0 | xargs -0 python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror

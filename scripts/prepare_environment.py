@@ -1,0 +1,91 @@
+"""Makes a virtual environment with the project's dependencies and the given extras.
+
+The environment sees the packages of the Python that runs this, and never changes them. So on a machine that
+already has everything, nothing is downloaded.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+# Without it the CUTLASS back end is skipped, which should not stop an offline machine.
+OPTIONAL_EXTRA = "cutlass"
+
+
+def create(folder: Path) -> Path:
+    python = folder / "bin" / "python"
+    if not python.exists():
+        venv.create(folder, symlinks=True)
+    if Path(sys.prefix).resolve() != folder.resolve():
+        query = [str(python), "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+        packages = Path(subprocess.check_output(query, text=True).strip())
+        if packages.parent.name != "python{}.{}".format(*sys.version_info):
+            raise SystemExit(f"{folder} was made by another version of Python. Delete it, or use that one.")
+        inherited = [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
+        lines = [f"import site; site.addsitedir({path!r})\n" for path in inherited]
+        (packages / "inherited.pth").write_text("".join(lines))
+    if subprocess.run([python, "-m", "pip", "--version"], capture_output=True).returncode:
+        subprocess.run([python, "-m", "ensurepip"], check=True)
+    return python
+
+
+def install(requirements: list[str], *, needed: bool = True) -> None:
+    pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--quiet"]
+    if subprocess.run([*pip, "--no-index", *requirements], capture_output=True).returncode == 0:
+        return
+    print("Installing", " ".join(requirements), file=sys.stderr, flush=True)
+    if subprocess.run([*pip, *["--retries=1"] * (not needed), *requirements], stdout=sys.stderr).returncode:
+        if needed:
+            raise SystemExit("These packages are needed, and could not be installed.")
+        print("Going on without them.", file=sys.stderr)
+    importlib.invalidate_caches()
+
+
+def fill(extras: list[str]) -> None:
+    """Runs inside the new environment."""
+    toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli")
+    project = toml.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = project["optional-dependencies"]
+    install([*project["dependencies"], *[each for extra in extras for each in optional[extra]]])
+
+    sys.path.insert(0, str(ROOT))
+    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
+    import torch
+
+    from fused_vendor.build import toolchain
+
+    missing = toolchain.missing_tool([OPTIONAL_EXTRA])
+    if missing and missing.reason in ("nvcc_not_found", "nvcc_version_mismatch") and torch.version.cuda:
+        install([toolchain.compiler_wheels()], needed=False)
+    try:
+        toolchain.find_cutlass()
+    except toolchain.BuildError:
+        install(optional[OPTIONAL_EXTRA], needed=False)
+    if "test" in extras and not torch.cuda.is_available() and torch.__version__ < "2.12":
+        install(["numpy<2.4"])  # for the interpreter of this torch's Triton
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("extras", nargs="*")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.inside:
+        fill(arguments.extras)
+    else:
+        python = create(arguments.folder.absolute())
+        os.execv(python, [str(python), __file__, *sys.argv[1:], "--inside"])
+
+
+if __name__ == "__main__":
+    main()

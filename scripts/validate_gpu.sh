@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Runs the GPU tests, compute-sanitizer and the benchmarks. It fails if a GPU test is skipped.
+#   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
+set -euo pipefail
+stages=(tests sanitizer gemm-bfloat16 gemm-float16 mlp rows awkward)
+if [[ $# == 0 ]]; then
+  echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2
+  exit 2
+fi
+output=$(realpath -m "$1")
+shift
+for stage; do
+  [[ " ${stages[*]} " == *" $stage "* ]] || { echo "$stage is not one of: ${stages[*]}" >&2; exit 2; }
+done
+(($#)) && stages=("$@")
+
+source "$(dirname "$0")/environment.sh"
+activate bench test
+cd "$root"
+mkdir -p "$output"
+
+benchmark() { python -m benchmarks.run_all --device cuda --json "$output/$stage.json" "$@"; }
+
+run_stage() {
+  local pytest=(python -m pytest -q --require-gpu)
+  case $stage in
+    tests) "${pytest[@]}" -m gpu --numprocesses auto --maxprocesses 12 --dist loadgroup ;;
+    sanitizer)
+      # Without torch's allocator, a stray access leaves its allocation and is seen.
+      PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+        "${pytest[@]}" -m sanitize --numprocesses auto --maxprocesses 8
+      ;;
+    gemm-*) benchmark --suite gemm --dtype "${stage#gemm-}" ;;
+    mlp) benchmark --suite mlp ;;
+    *) benchmark --suite "$stage" --dtype bfloat16 ;;
+  esac
+}
+
+failed=()
+for stage in "${stages[@]}"; do
+  run_stage 2>&1 | tee "$output/$stage.log" || failed+=("$stage")
+done
+if ((${#failed[@]})); then
+  echo "Failed: ${failed[*]}" >&2
+  exit 1
+fi

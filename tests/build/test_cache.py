@@ -1,0 +1,133 @@
+"""The cache's keys, locks and failures, with a tiny library compiled by the real tools."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from fused_vendor import build
+from fused_vendor.build import builder, jobs, recipe, toolchain
+from fused_vendor.build.recipe import Recipe
+from tests.support import ROOT
+
+pytestmark = pytest.mark.compile
+SPEC = build.BuildSpec("tiny", "tiny.cu", "sm_90a", (("ANSWER", "42"),))
+SOURCE = """
+#include "answer.h"
+__global__ void kernel() { asm volatile("wgmma.fence.sync.aligned;"); }  // assembles for sm_90a alone
+extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }
+"""
+LOAD = """
+import ctypes, pathlib, sys
+from fused_vendor import build
+build.recipe.SOURCE_ROOT = pathlib.Path(sys.argv[1])
+(path,) = build.ensure([build.BuildSpec("tiny", "tiny.cu", "sm_90a", (("ANSWER", "42"),))])
+print(ctypes.CDLL(str(path)).answer(), path.stat().st_ino)
+"""
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    folder = tmp_path / "the sources"
+    folder.mkdir()
+    (folder / "tiny.cu").write_text(SOURCE)
+    (folder / "answer.h").write_text("constexpr int kAnswer = ANSWER;")
+    monkeypatch.setattr(recipe, "SOURCE_ROOT", folder)
+    monkeypatch.setenv("FUSED_VENDOR_CACHE_DIR", str(tmp_path / "a cache with spaces"))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    return folder
+
+
+def start_loading(sources):
+    return subprocess.Popen(
+        [sys.executable, "-c", LOAD, sources], cwd=ROOT, stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_eight_processes_share_one_build(sources):
+    outputs = {process.communicate(timeout=600)[0] for process in [start_loading(sources) for _ in range(8)]}
+    (library,) = build.ensure([SPEC])
+    assert outputs == {f"42 {library.stat().st_ino}\n"}
+
+
+def test_a_killed_build_is_redone(sources):
+    victim = start_loading(sources)
+    while not list(build.cache_dir().glob("**/build.ninja")):
+        assert victim.poll() is None
+        time.sleep(0.02)
+    for process in [psutil.Process(victim.pid), *psutil.Process(victim.pid).children(recursive=True)]:
+        subprocess.run(["kill", "-9", str(process.pid)], capture_output=True)
+    victim.communicate()
+    assert not list(build.cache_dir().glob("*/*.so"))
+    assert start_loading(sources).communicate(timeout=600)[0].startswith("42 ")
+    assert not list(build.cache_dir().glob("**/build.ninja"))
+
+
+def test_whatever_shapes_a_library_changes_its_name(sources, monkeypatch):
+    spec = replace(SPEC, needs=("cutlass",))
+    names = [
+        Recipe.of(each).cache_name for each in (spec, replace(spec, arch="sm_80"), replace(spec, defines=()))
+    ]
+    toolkit, cutlass = toolchain.find_toolkit(), toolchain.find_cutlass()
+    for change in [
+        lambda: (sources / "answer.h").write_text("constexpr int kAnswer = 7;"),
+        lambda: monkeypatch.setattr(recipe, "KERNEL_FLAGS", ("-O1",)),
+        lambda: monkeypatch.setattr(torch, "__version__", "9.9"),
+        lambda: monkeypatch.setattr(toolchain, "find_toolkit", lambda: replace(toolkit, version="13.99.0")),
+        lambda: monkeypatch.setattr(toolchain, "find_cutlass", lambda: replace(cutlass, version="9.9.9")),
+    ]:
+        change()
+        names.append(Recipe.of(spec).cache_name)
+    assert len(set(names)) == len(names)
+    (sources / "unrelated.h").write_text("")
+    assert Recipe.of(spec).cache_name == names[-1]
+
+
+def test_a_compile_error_is_quoted_and_the_other_builds_finish(sources):
+    with pytest.raises(build.BuildError, match="nonsense") as caught:
+        build.ensure([replace(SPEC, name="broken", defines=(("ANSWER", "nonsense"),)), SPEC])
+    assert caught.value.reason == "build_failed"
+    assert [path.name.split("-")[0] for path in build.cache_dir().glob("*/*.so")] == ["tiny"]
+
+
+def test_an_unwritable_cache_says_what_to_set(sources, monkeypatch):
+    monkeypatch.setenv(
+        "FUSED_VENDOR_CACHE_DIR", os.path.join(os.devnull, "cache")
+    )  # root cannot write here either
+    with pytest.raises(build.BuildError, match="Set FUSED_VENDOR_CACHE_DIR") as caught:
+        build.ensure([SPEC])
+    assert caught.value.reason == "cache_not_writable"
+
+
+def test_a_full_cache_says_so(sources, monkeypatch):
+    monkeypatch.setattr(builder.Compiler, "compile", lambda *_: None)
+    monkeypatch.setattr(builder.shutil, "disk_usage", lambda _: psutil.disk_usage("/")._replace(free=0))
+    with pytest.raises(build.BuildError, match="no space left"):
+        build.ensure([SPEC])
+
+
+def test_a_warm_cache_is_never_written_to(sources):
+    def listing():
+        return json.dumps(
+            sorted((str(path), path.stat().st_mtime_ns) for path in build.cache_dir().rglob("*"))
+        )
+
+    built, before = build.ensure([SPEC]), listing()
+    assert build.ensure([SPEC]) == built
+    assert listing() == before
+
+
+def test_jobs_are_capped_by_memory(monkeypatch):
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    monkeypatch.setattr(jobs, "usable_cores", lambda: 16)
+    monkeypatch.setattr(jobs, "usable_memory", lambda: 16 * 2**30)
+    assert jobs.job_count([replace(SPEC, needs=("cutlass",))] * 20) == 4
+    assert jobs.job_count([SPEC] * 20) == 8
+    monkeypatch.setenv("MAX_JOBS", "3")
+    assert jobs.job_count([SPEC] * 20) == 3

@@ -1,0 +1,88 @@
+"""The real C++ compiles, links and loads, with no serialised wgmma and hardly any spills."""
+
+import ctypes
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fused_vendor import build
+from fused_vendor.backends.cublaslt.gemm import CublasLtParams
+from fused_vendor.backends.cutlass.gemm import CutlassParams
+from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams, TiledParams
+from fused_vendor.backends.native.rows import RowParams
+from fused_vendor.ops.rowwise import RowOp
+from fused_vendor.registry import OPS
+from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
+from tests.support import H100
+
+pytestmark = pytest.mark.compile
+TRIVIAL_SPILL_BYTES = 64
+FULL = GemmWorkload(4096, 4096, 4096, "gelu", residual=True, output_scale=True)
+PARAMS = {
+    "gemm_tiled.cu": TiledParams,
+    "gemm_streaming.cu": StreamingParams,
+    "gemm_sm90.cu": CutlassParams,
+    "gemm_sm80.cu": CutlassParams,
+    "gemm.cu": CublasLtParams,
+    "norm.cu": RowParams,
+    "softmax.cu": RowParams,
+}
+
+
+def assert_clean(specs):
+    assert specs
+    for spec, library in zip(specs, build.ensure(specs), strict=True):
+        log = library.with_suffix(".log").read_text()
+        assert f"for '{spec.arch}'" in log
+        assert not re.search(r"C75\d\d", log), log
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= TRIVIAL_SPILL_BYTES, spec.name
+        params = PARAMS[spec.source.split("/")[-1]]
+        assert build.load_library(spec).fv_params_bytes() == ctypes.sizeof(params)
+
+
+def builds(workload, backend, configs, dtype=torch.bfloat16):
+    problem, implementation = workload.problem(dtype, H100), workload.op.implementation(backend)
+    return list({spec: None for config in configs for spec in implementation.builds(problem, config)})
+
+
+def test_every_native_gemm_config():
+    assert_clean(builds(FULL, "native", CONFIGS))
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        replace(FULL, transposed_weight=True),
+        replace(FULL, fp32_residual=True),
+        GemmWorkload(4096, 4096, 4096, "silu", gated=True),
+        GemmWorkload(4096, 4095, 4096, "silu", gated=True),
+    ],
+    ids=["kn_weight", "general", "gated", "gated_general"],
+)
+def test_the_largest_native_kernels_of_each_variant(workload):
+    problem = workload.problem(torch.float16, H100)
+    configs = [config for config in CONFIGS.values() if config.suits(problem)]
+    configs.sort(key=lambda config: config.tile_area)
+    largest = {getattr(config, "schedule", "streaming"): config.name for config in configs}
+    assert_clean(builds(workload, "native", largest.values(), torch.float16))
+
+
+@pytest.mark.parametrize("config", ["pingpong_128x192_c2x1", "sm80_128x128"])
+def test_cutlass(config):
+    assert_clean(builds(FULL, "cutlass", [config]))
+
+
+def test_cublaslt():
+    assert_clean(builds(FULL, "cublaslt", [""]))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, op in OPS.items() if isinstance(op, RowOp) and name != "bias_act"]
+)
+def test_native_rows(name):
+    op = OPS[name]
+    samples = {sample.name: sample for sample in op.samples(tensor_maker(torch.bfloat16, "meta"))}
+    problems = [problem_of(op, samples[each], H100) for each in ("plain", "wide")]
+    assert_clean([op.implementation("native").builds(problem, "")[0] for problem in problems])

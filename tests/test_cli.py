@@ -1,0 +1,46 @@
+import pytest
+
+from fused_vendor import cli
+from fused_vendor.backends import BACKENDS
+from fused_vendor.device import missing_gpu
+from tests.support import run_python
+
+
+def test_info_reports_every_back_end_even_with_no_tools(tmp_path):
+    output = run_python(
+        "-m", "fused_vendor", "info", CUTLASS_DIR=tmp_path, FUSED_VENDOR_CACHE_DIR=tmp_path
+    ).stdout
+    assert all(f"\n{backend} " in output for backend in BACKENDS)
+    assert "has no include/cutlass/cutlass.h" in output
+    assert f"0 libraries, 0.0 MiB in {tmp_path}" in output
+
+
+@pytest.mark.gpu
+def test_info_asks_the_driver(capsys):
+    assert cli.main(["info"]) == 0
+    assert "GB/s" in capsys.readouterr().out
+
+
+@pytest.mark.compile
+def test_build_needs_no_gpu(capsys):
+    assert (
+        cli.main(
+            ["build", "--arch", "sm_90", "--backend", "native", "--dtype", "float16", "--shape", "1x64x64"]
+        )
+        == 0
+    )
+    assert "2 libraries for NVIDIA H100" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("build --arch sm_80 --backend native", "native cannot run these calls"),
+        ("build --shape 8x8x8 --op gated_linear --residual", "takes neither"),
+        ("tune --shape 8x8x8 --device cpu", "tuning needs a GPU"),
+        ("tune --shape 8x8x8 --device cuda:99", "cannot be used" if missing_gpu() else "does not exist"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, capsys):
+    assert cli.main(arguments.split()) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,101 @@
+"""Autograd, autocast and torch.compile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fused_vendor as fv
+from fused_vendor.accuracy import as_tuple
+from fused_vendor.registry import OPS
+from fused_vendor.workloads import tensor_maker
+from tests.support import GPU, run_python
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
+every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+
+
+def bound_samples(op, device):
+    return [op.bind(*each.args, **each.kwargs) for each in op.samples(tensor_maker(torch.float32, device))]
+
+
+def leaves(tensors, dtype=torch.float32):
+    return [
+        t.detach().to(dtype).requires_grad_() if t is not None and t.is_floating_point() else t
+        for t in tensors
+    ]
+
+
+def call(op, tensors, options):
+    names = [*op.tensor_names, *[entry.split()[-1] for entry in op.option_schema]]
+    return op.function(**dict(zip(names, [*tensors, *options], strict=True)))
+
+
+@devices
+@every_op
+def test_gradients_match_fp64(op, device):
+    for tensors, options in bound_samples(op, device):
+        ours, exact = leaves(tensors), leaves(tensors, torch.float64)
+        results = as_tuple(call(op, ours, options))
+        seeds = [torch.randn_like(result) for result in results]
+        torch.autograd.backward(results, seeds)
+        torch.autograd.backward(as_tuple(op.reference(*exact, *options)), [seed.double() for seed in seeds])
+        for got, wanted in zip(ours, exact, strict=True):
+            if got is not None and got.requires_grad:
+                assert (got.grad - wanted.grad).norm() <= 1e-5 * wanted.grad.norm()
+
+
+@devices
+def test_a_tensor_used_twice_gets_both_gradients(device):
+    x, weight = torch.randn(2, 16, 16, device=device)
+    ours, exact = x.clone().requires_grad_(), x.double().requires_grad_()
+    (fv.linear(ours, weight, activation="gelu", residual=ours) + ours).sum().backward()
+    (F.gelu(exact @ weight.double().T) + 2 * exact).sum().backward()
+    torch.testing.assert_close(ours.grad, exact.grad.float(), rtol=1e-4, atol=1e-5)
+
+
+def test_out_refuses_to_drop_gradients():
+    x = torch.ones(4, 4, requires_grad=True)
+    with pytest.raises(ValueError, match="requires grad"):
+        fv.linear(x, x, out=torch.empty(4, 4))
+
+
+@devices
+@every_op
+def test_opcheck(op, device):
+    tensors, options = bound_samples(op, device)[1]
+    registered = getattr(torch.ops.fused_vendor, op.name)
+    assert set(torch.library.opcheck(registered, (*leaves(tensors), *options, "auto", None)).values()) == {
+        "SUCCESS"
+    }
+
+
+@devices
+def test_autocast_narrows_weights_and_keeps_an_fp32_residual(device):
+    x, weight, residual = torch.randn(3, 64, 64, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        plain = fv.linear(x.bfloat16(), weight)
+        torch.testing.assert_close(plain, F.linear(x.bfloat16(), weight))
+        summed = fv.linear(x.bfloat16(), weight, residual=residual)
+    torch.testing.assert_close(summed, plain + residual, rtol=0, atol=2**-3)
+
+
+@devices
+def test_fullgraph_as_the_very_first_call(device):
+    script = f"""
+import torch, fused_vendor as fv
+weight, bias = torch.randn(64, 64, device={device!r}).half() / 8, torch.randn(64, device={device!r}).half()
+def block(x):
+    normed, total = fv.add_layer_norm(x, fv.linear(x, weight, bias, activation="gelu"), bias, bias)
+    return fv.masked_softmax(fv.gated_linear(normed, weight, weight), total > 0)
+compiled = torch.compile(block, fullgraph=True, backend="inductor" if weight.is_cuda else "aot_eager")
+for m in (8, 3, 17, 130):
+    x = torch.randn(m, 64, device={device!r}).half()
+    assert torch.equal(compiled(x), block(x))
+"""
+    run_python("-c", script)
+
+
+def test_func_transforms_see_through_the_ops():
+    x, weight = torch.randn(2, 8, 8)
+    ours = torch.func.vmap(torch.func.jacfwd(lambda row: fv.linear(row, weight, activation="silu")))(x)
+    torch.testing.assert_close(ours, torch.func.vmap(torch.func.jacfwd(lambda row: F.silu(weight @ row)))(x))
