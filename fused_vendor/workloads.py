@@ -61,7 +61,7 @@ class GemmWorkload:
 
     def weight(self, make: MakeTensor) -> torch.Tensor:
         """When gated, the gate's rows and then the up weight's."""
-        rows, scale = self.n * (1 + self.gated), self.k**-0.5
+        rows, scale = self.n * (1 + self.gated), max(1, self.k) ** -0.5
         return (
             make(self.k, rows, scale=scale).T if self.transposed_weight else make(rows, self.k, scale=scale)
         )

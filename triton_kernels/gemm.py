@@ -73,20 +73,9 @@ def add_bias(sums, bias, strides, col, n):
 
 @triton.jit
 def finish(
-    sums,
-    bias,
-    scale,
-    residual,
-    out,
-    strides,
-    row,
-    col,
-    m,
-    n,
-    ACTIVATION: tl.constexpr,
-    PRECISE: tl.constexpr,
-    PTX: tl.constexpr,
-):
+    sums, bias, scale, residual, out, strides, row, col, m, n,
+    ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
     if residual is not None:
         addend = load_block(residual, strides[4], row, col, m, n, sums.shape[0], sums.shape[1])
     values = activate(add_bias(sums, bias, strides[2], col, n), ACTIVATION, PRECISE, PTX)
@@ -102,11 +91,10 @@ def fused_gemm(
     x, weight, bias, scale, residual, out, strides, m, n, k,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
     TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr, FLATTEN: tl.constexpr, HALVES: tl.constexpr,
+    BAND: tl.constexpr, HALVES: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
-    finished = tl.program_id(0) - tl.num_programs(0)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, col = tile_corner(tile, m, n, BLOCK_M, BLOCK_N, BAND)
         sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(k, BLOCK_K)):
@@ -114,9 +102,6 @@ def fused_gemm(
             inputs = load_block(x, strides[0], row, depth, m, k, BLOCK_M, BLOCK_K)
             weights = load_weights(weight, strides[1], col, depth, n, k, TRANSPOSED, BLOCK_N, BLOCK_K)
             sums = tl.dot(inputs, weights, sums, input_precision=PRECISION)
-        # A counter of its own lets the next tile's loads start before this epilogue.
-        finished += tl.num_programs(0)
-        row, col = tile_corner(finished, m, n, BLOCK_M, BLOCK_N, BAND)
         if HALVES:
             left, right = sums.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
             finish(left, bias, scale, residual, out, strides, row, col, m, n, ACTIVATION, PRECISE, PTX)

@@ -40,8 +40,8 @@ def moments(chunks, cols, count, CENTRED: tl.constexpr):
 
 @triton.jit
 def finish(
-    values, mean, inverse_deviation, weight, bias, out, sums, weight_stride, bias_stride, rows, cols, row_count,
-    width, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
+    values, mean, inverse_deviation, weight, bias, out, sums, weight_stride, bias_stride, rows, cols,
+    row_count, width, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     inside = (rows < row_count) & (cols < width)
     if sums is not None:

@@ -41,25 +41,25 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
   static constexpr int kWords = kCount / kPerWord;
   uint32_t words[kWords];
 
-  // Reads one by one, where a vector load cannot. Elements for which holds(i) is false are zero.
-  template <class Holds>
-  static __device__ Packed gather(const Element* first, int64_t stride, Holds&& holds) {
+  // Reads one by one, where a vector load cannot. Element i lies at locate(i) if holds(i), and is else zero.
+  template <class Locate, class Holds>
+  static __device__ Packed gather(Locate&& locate, Holds&& holds) {
     using Bits =
         std::conditional_t<kPerWord == 1, uint32_t, std::conditional_t<kPerWord == 2, uint16_t, uint8_t>>;
     Packed result = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const uint32_t bits = holds(i) ? reinterpret_cast<const Bits*>(first)[i * stride] : 0;
+      const uint32_t bits = holds(i) ? *reinterpret_cast<const Bits*>(locate(i)) : 0;
       result.words[i / kPerWord] |= bits << (i % kPerWord * 8 * sizeof(Element));
     }
     return result;
   }
 
-  template <class Holds>
-  __device__ void scatter(Element* first, int64_t stride, Holds&& holds) const {
+  template <class Locate, class Holds>
+  __device__ void scatter(Locate&& locate, Holds&& holds) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (holds(i)) first[i * stride] = get(i);
+      if (holds(i)) *locate(i) = get(i);
     }
   }
 

@@ -2,8 +2,8 @@
 //
 // The operands are swapped, so that weights fill the tensor core's fixed 64 rows and tokens its narrow side.
 // The blocks of a cluster split K, and add their fp32 partial sums through distributed shared memory, in
-// rank order. A block leaves room on its SM for one of the next launch, which meanwhile prefetches its own
-// weights into L2: DRAM stays busy from one call to the next.
+// rank order. Shortly before its last load a block lets the next launch start, and that one prefetches its
+// own weights into L2: DRAM stays busy from one call to the next.
 
 #include "native_fused/streaming_config.cuh"
 #include "native_fused/streaming_epilogue.cuh"
@@ -33,12 +33,13 @@ __device__ __forceinline__ void produce(const Arguments& args, const Work& work,
     for_weight_boxes(step, prefetch);
   }
   // All column tiles read the same x, so each prefetches a share.
-  for (int step = work.col / kOutN; step < min(work.steps, 16); step += (args.all.gemm.n + kOutN - 1) / kOutN) {
+  for (int step = work.col / kOutN; step < min(work.steps, 16);
+       step += (args.all.gemm.n + kOutN - 1) / kOutN) {
     tma_prefetch(args.x_map, work.token, (work.first_step + step) * kBlockK);
   }
   wait_for_previous_kernel();
 
-  const Eviction eviction = args.all.evict_first ? Eviction::kFirst : Eviction::kNormal;
+  const Eviction eviction = args.token_tiles == 1 ? Eviction::kFirst : Eviction::kNormal;
   const int trigger_step = max(0, work.steps - args.all.trigger_lead);
   RingPosition ring;
   for (int step = 0; step < work.steps; ++step, ring.advance(pipeline.depth)) {
@@ -109,7 +110,6 @@ __global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_const
   const int depth = args.all.stages;
   const Pipeline pipeline = {shared_address(shared + kBarrierBytes), barriers, barriers[depth], depth};
   const Work work = Work::of_this_block(args);
-  if (args.all.trigger_lead < 0) let_next_kernel_start();
   const int warp = warp_index();
   if (elect_one()) {
     if (warp < 2) {
@@ -145,27 +145,18 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   const GemmParams& params = all.gemm;
   Arguments args = {};
   args.all = all;
-  g_promotion = all.promotion;
   args.pointers = GemmPointers<T>::from(params, raw_pointers);
   const auto weight_map = [&](const T* data, const Layout& layout) {
     if (kTransposedWeight)
-      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK, kMmaM);
-    return make_tensor_map(data, params.n, params.k, layout.row_stride, kMmaM, kBlockK);
+      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK, kMmaM, true);
+    return make_tensor_map(data, params.n, params.k, layout.row_stride, kMmaM, kBlockK, true);
   };
-  args.x_map = make_tensor_map(args.pointers.x, params.m, params.k, params.x.row_stride, kTokens, kBlockK);
+  args.x_map =
+      make_tensor_map(args.pointers.x, params.m, params.k, params.x.row_stride, kTokens, kBlockK, true);
   args.weight_map = weight_map(args.pointers.weight, params.weight);
   if (kGated) args.up_weight_map = weight_map(args.pointers.up_weight, params.up_weight);
   args.token_tiles = ceil_div(params.m, kTokens);
-  const auto in_quads = [](const void* data, const Layout& layout, int element_bytes) {
-    return !data || (layout.col_stride == 1 && layout.row_stride % 4 == 0 && layout.batch_stride % 4 == 0 &&
-                     reinterpret_cast<uintptr_t>(data) % (4 * element_bytes) == 0);
-  };
-  const auto& at = args.pointers;
-  const int out_bytes = params.fp32_out ? 4 : 2;
-  args.epilogue_in_quads = params.n % 4 == 0 && in_quads(at.bias, params.bias, 2) &&
-                           in_quads(at.up_bias, params.up_bias, 2) && in_quads(at.scale, params.scale, 2) &&
-                           in_quads(at.residual, params.residual, out_bytes) &&
-                           in_quads(at.out, params.out, out_bytes);
+  args.epilogue_in_quads = epilogue_is_in_quads(params, args.pointers);
 
   allow_shared_bytes<streaming_gemm>(kMaxSharedBytes);
   const int64_t blocks = ceil_div(params.n, kOutN) * args.token_tiles * all.splits;

@@ -16,17 +16,13 @@ constexpr int kWeightParts = kGated || kClusterM == 2 ? 2 : 1;
 // The residual is requested this many steps of K before it is needed: early enough to come from DRAM.
 constexpr int kEpilogueLead = 8;
 
-struct Params {
-  GemmParams gemm;
-  int32_t band_rows, prefetch_steps, serpentine, hints, promotion, max_blocks;
-  uint64_t* trace;
-};
+// A wave of tiles from a band this high is about square, which needs the least from DRAM.
+constexpr int kBandRows = 2048;
+// Up to here a call is bound by reading the weights.
+constexpr int kFewRows = 256;
+// A larger output would not stay in L2 for the next kernel, and only push out the operands.
+constexpr int64_t kCachedOutputBytes = 16 << 20;
 
-#if FV_TRACE == 1
-#define STAMP(i) if (threadIdx.x % 128 == 0) { extern __shared__ uint8_t sh_[]; uint64_t t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); ((volatile uint64_t*)(sh_ + kBarriersOffset + 768))[i] = t; }
-#else
-#define STAMP(i)
-#endif
 struct Block {
   const Arguments& args;
   uint32_t stages;
@@ -107,9 +103,9 @@ __device__ __forceinline__ void produce(const Block& block) {
       block.empty[ring.stage].wait(ring.parity ^ 1);
       full.arrive_expecting(kStageBytes);
       if constexpr (kClusterN == 2) {
-        tma_multicast(stage + x_row * kRowBytes, args.x_map, corner.row + x_row, k, full, same_rows, args.x_eviction);
+        tma_multicast(stage + x_row * kRowBytes, args.x_map, corner.row + x_row, k, full, same_rows);
       } else {
-        tma_load(stage, args.x_map, corner.row, k, full, args.x_eviction);
+        tma_load(stage, args.x_map, corner.row, k, full);
       }
       for_weight_boxes(block, corner.col, k, [&](const CUtensorMap& map, int row, int col, int offset) {
         if constexpr (kClusterM == 2) {
@@ -174,9 +170,7 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
   const int tile_step = block.tile_step * (kPingPong ? 2 : 1);
   RingPosition ring;
   if (kPingPong && group == 1) ring.skip(block.k_steps, kStages);
-  STAMP(1);
   wait_for_previous_kernel();
-  STAMP(2);
 
   for (int tile = block.first_tile + (kPingPong ? group * block.tile_step : 0); tile < block.tiles;
        tile += tile_step) {
@@ -196,7 +190,6 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
     for (int step = 0; step < block.k_steps; ++step, ring.advance(kStages)) {
       const uint32_t stage = block.stages + ring.stage * kStageBytes;
       block.full[ring.stage].wait(ring.parity);
-      if (step == 0) { STAMP(3 + min(7, tile / block.tile_step) * 3); }
       mma_begin();
 #pragma unroll
       for (int k = 0; k < kBlockK / kMmaK; ++k) {
@@ -222,9 +215,7 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
     mma_wait<0>();
     for (auto& values : accumulators) pin_accumulators(values);
     release_stage(block, previous_stage);
-    STAMP(4 + min(7, tile / block.tile_step) * 3);
     epilogue.run(accumulators, corner, tile + block.tile_step >= block.tiles);
-    STAMP(5 + min(7, tile / block.tile_step) * 3);
   }
   epilogue.finish();
 }
@@ -232,11 +223,6 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
 __global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Mbarrier barriers = {shared_address(shared + kBarriersOffset)};
-#ifdef FV_TRACE
-  if (threadIdx.x > 0 && threadIdx.x < 32) ((volatile uint64_t*)(shared + kBarriersOffset + 768))[threadIdx.x] = 0;
-  if (threadIdx.x == 0) { STAMP(0); }
-  const long long clock0 = clock64();
-#endif
   const int rank = blockIdx.x % kClusterSize;
   const Block block = {args,
                        shared_address(shared),
@@ -283,34 +269,46 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant_
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     consume(block, Epilogue(args, shared, epilogue_barriers, warp - 4), warp - 4);
-#ifdef FV_TRACE
-    sync_threads(5, 256);
-    if (warp == 4) args.trace[blockIdx.x * 32 + lane_index()] = lane_index() == 31 ? clock64() - clock0 : ((volatile uint64_t*)(shared + kBarriersOffset + 768))[lane_index()];
-#endif
   }
 }
 
-void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t stream) {
-  const GemmParams& params = all.gemm;
+void launch(const GemmParams& params, void* const* raw_pointers, void*, cudaStream_t stream) {
   Arguments args = {};
   args.params = params;
-  args.trace = all.trace;
-  args.prefetch_steps = all.prefetch_steps;
-  args.serpentine = all.serpentine;
-  g_promotion = all.promotion;
-  const Eviction kinds[] = {Eviction::kNormal, Eviction::kFirst, Eviction::kLast};
-  args.x_eviction = kinds[all.hints / 100], args.weight_eviction = kinds[all.hints / 10 % 10], args.out_eviction = kinds[all.hints % 10];
   args.pointers = GemmPointers<T>::from(params, raw_pointers);
 
+  args.clusters_m = ceil_div(params.m, kTileM * kClusterM);
+  args.clusters_n = ceil_div(params.n, kOutN * kClusterN);
+  args.band_height = std::clamp(kBandRows / (kTileM * kClusterM), 1, args.clusters_m);
+
+  allow_shared_bytes<tiled_gemm>(kSharedBytes);
+  static PerDevice resident;
+  const int64_t room = resident.get([&] {
+    return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)
+        .resident_clusters(tiled_gemm);
+  });
+  // The fewest clusters that need no extra round. They stay in step, so they share more in L2.
+  const int64_t tiles = int64_t{args.clusters_m} * args.clusters_n;
+  const int64_t rounds = ceil_div(tiles, room);
+  const int64_t clusters = ceil_div(tiles, rounds);
+
+  const bool few_rows = params.m <= kFewRows;
+  args.prefetch_steps = few_rows ? 8 : 4;
+  args.weight_eviction = few_rows && args.clusters_m == 1 ? Eviction::kFirst : Eviction::kNormal;
+  args.out_eviction =
+      int64_t{params.m} * params.n * 2 > kCachedOutputBytes ? Eviction::kFirst : Eviction::kNormal;
+  // A short call waits on latency. A long one is held back by power, which the extra traffic costs.
+  const bool fetch_ahead = !few_rows && rounds <= 2;
   const auto weight_map = [&](const T* data, const Layout& layout) {
     if (kTransposedWeight) {
-      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK / kClusterM,
-                             kSwizzledWidth);
+      return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK / kClusterM, kSwizzledWidth,
+                             fetch_ahead);
     }
-    return make_tensor_map(data, params.n, params.k, layout.row_stride, kTileN / kWeightParts, kBlockK);
+    return make_tensor_map(data, params.n, params.k, layout.row_stride, kTileN / kWeightParts, kBlockK,
+                           fetch_ahead);
   };
-  args.x_map =
-      make_tensor_map(args.pointers.x, params.m, params.k, params.x.row_stride, kTileM / kClusterN, kBlockK);
+  args.x_map = make_tensor_map(args.pointers.x, params.m, params.k, params.x.row_stride, kTileM / kClusterN,
+                               kBlockK, fetch_ahead);
   args.weight_map = weight_map(args.pointers.weight, params.weight);
   if (kGated) args.up_weight_map = weight_map(args.pointers.up_weight, params.up_weight);
   Epilogue::describe(args);
@@ -321,22 +319,9 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   };
   args.bias_in_pairs =
       in_pairs(args.pointers.bias, params.bias) && in_pairs(args.pointers.up_bias, params.up_bias);
-  args.clusters_m = ceil_div(params.m, kTileM * kClusterM);
-  args.clusters_n = ceil_div(params.n, kOutN * kClusterN);
-  args.band_height = std::clamp(all.band_rows / (kTileM * kClusterM), 1, args.clusters_m);
-
-  allow_shared_bytes<tiled_gemm>(kSharedBytes);
-  static PerDevice resident;
-  const int64_t room = resident.get([&] {
-    return DependentLaunch(kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)
-        .resident_clusters(tiled_gemm);
-  });
-  // The fewest clusters that need no extra round. They stay in step, so they share more in L2.
-  const int64_t tiles = int64_t{args.clusters_m} * args.clusters_n;
-  const int64_t clusters = all.max_blocks ? std::min(room, tiles) : ceil_div(tiles, ceil_div(tiles, room));
   DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)(tiled_gemm, args);
 }
 
 }  // namespace fv::tiled
 
-FV_DEFINE_LIBRARY(fv::tiled::Params, fv::tiled::launch)
+FV_DEFINE_LIBRARY(fv::GemmParams, fv::tiled::launch)

@@ -42,7 +42,7 @@ struct alignas(16) Moments {
   }
 };
 
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     cluster_norm(const __grid_constant__ Params params, const T* x, const Sum* residual, const Weight* weight,
                  const Bias* bias, T* out, Sum* sums) {
   extern __shared__ __align__(16) uint8_t shared[];
@@ -86,8 +86,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
                                      ? Moments::of(values, [](int) { return true; })
                                      : Moments::of(values, [&](int i) { return part.holds(piece, i); }));
       });
+  moments = merge_cluster(moments, params, shared);
+  const float inverse_deviation = rsqrtf(moments.squares / params.width + params.eps);
 
-  float inverse_deviation;
   float units[kPiece];
 #pragma unroll
   for (float& unit : units) unit = 1;
@@ -115,10 +116,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
         for (int i = 0; i < kPiece; ++i) values[i] = fmaf(values[i], factors[i], addends[i]);
         if constexpr (kCentred) activate_all<kPiece, std::is_same_v<T, float>>(params.activation, values);
         part.store(out, piece, Piece<T>::pack(values));
-      },
-      [&] {
-        moments = merge_cluster(moments, params, shared);
-        inverse_deviation = rsqrtf(moments.squares / params.width + params.eps);
       });
   leave_cluster(params);
 }

@@ -17,8 +17,9 @@ using T = FV_DTYPE;
 constexpr bool kAligned = FV_ALIGNED;
 constexpr int kLevels = 4;
 constexpr int kPiece = 16 / sizeof(T);  // the elements that a thread moves at once
-constexpr int kMaxThreads = 512;
-constexpr int kStatisticsBytes = kMaxThreads / 32 * sizeof(float4);
+constexpr int kThreads = FV_THREADS;
+constexpr int kBlocksPerSm = 1024 / kThreads;
+constexpr int kStatisticsBytes = kThreads / 32 * sizeof(float4);
 
 // Mirrors fused_vendor/backends/native/rows.py. Rows are numbered through up to kLevels dimensions,
 // innermost first. The outputs are dense.
@@ -28,7 +29,7 @@ struct Strides {
 };
 
 struct Params {
-  int32_t rows, width, cluster, threads, pieces_per_block, levels, prefetching_blocks;
+  int32_t rows, width, cluster, pieces_per_block, levels, prefetching_blocks;
   int32_t sizes[kLevels];
   Activation activation;
   float eps, scale;
@@ -54,7 +55,9 @@ struct Part {
   }
 
   __device__ int col(int piece) const { return first_col + piece * kPiece; }
-  __device__ bool is_whole(int piece) const { return kAligned || (col(piece) >= 0 && col(piece) + kPiece <= width); }
+  __device__ bool is_whole(int piece) const {
+    return kAligned || (col(piece) >= 0 && col(piece) + kPiece <= width);
+  }
   __device__ bool holds(int piece, int i) const { return col(piece) + i >= 0 && col(piece) + i < width; }
 
   __device__ int64_t offset(const Params& params, const Strides& strides) const {
@@ -71,10 +74,12 @@ struct Part {
   template <class Element>
   __device__ Piece<Element> load(const Element* start, int64_t stride, int piece) const {
     const Element* first = start + col(piece);
-    if (kAligned || (is_whole(piece) && stride == 1 && reinterpret_cast<uintptr_t>(first) % alignof(Piece<Element>) == 0)) {
+    if (kAligned || (is_whole(piece) && stride == 1 &&
+                     reinterpret_cast<uintptr_t>(first) % alignof(Piece<Element>) == 0)) {
       return *reinterpret_cast<const Piece<Element>*>(first);
     }
-    return Piece<Element>::gather(start + col(piece) * stride, stride, [&](int i) { return holds(piece, i); });
+    return Piece<Element>::gather([&](int i) { return start + (col(piece) + i) * stride; },
+                                  [&](int i) { return holds(piece, i); });
   }
 
   template <class Element>
@@ -83,7 +88,7 @@ struct Part {
     if (is_whole(piece)) {
       *reinterpret_cast<Piece<Element>*>(first) = values;
     } else {
-      values.scatter(first, 1, [&](int i) { return holds(piece, i); });
+      values.scatter([&](int i) { return first + i; }, [&](int i) { return holds(piece, i); });
     }
   }
 
@@ -94,32 +99,22 @@ struct Part {
     }
   }
 
-  // Calls use(piece, load(piece)) for this thread's pieces, with kBatch loads in flight. Every thread calls
-  // meanwhile() while its first loads are under way.
-  template <int kBatch, class Load, class Use, class Meanwhile>
-  __device__ void for_each(Load&& load, Use&& use, Meanwhile&& meanwhile) const {
-    decltype(load(0)) loaded[kBatch];
-    const auto load_batch = [&](int first) {
+  // Calls use(piece, load(piece)) for this thread's pieces, with kBatch loads in flight.
+  template <int kBatch, class Load, class Use>
+  __device__ void for_each(Load&& load, Use&& use) const {
+    for (int first = threadIdx.x; first < pieces; first += kBatch * kThreads) {
+      decltype(load(0)) loaded[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int piece = first + i * blockDim.x;
+        const int piece = first + i * kThreads;
         if (piece < pieces) loaded[i] = load(piece);
       }
-    };
-    load_batch(threadIdx.x);
-    meanwhile();
-    for (int first = threadIdx.x; first < pieces; load_batch(first += kBatch * blockDim.x)) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int piece = first + i * blockDim.x;
+        const int piece = first + i * kThreads;
         if (piece < pieces) use(piece, loaded[i]);
       }
     }
-  }
-
-  template <int kBatch, class Load, class Use>
-  __device__ void for_each(Load&& load, Use&& use) const {
-    for_each<kBatch>(load, use, [] {});
   }
 };
 
@@ -132,14 +127,16 @@ class Input {
 
   __device__ Input(const Part& part, const T* x, int64_t stride, Piece<Held>* held)
       : part_(part), x_(x), stride_(stride), held_(held) {
-    for (int piece = threadIdx.x; kStaged && piece < part.pieces; piece += blockDim.x) {
+    for (int piece = threadIdx.x; kStaged && piece < part.pieces; piece += kThreads) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(held + piece)),
                    "l"(x + part.col(piece))
                    : "memory");
     }
   }
 
-  __device__ Piece<T> request(int piece) const { return kStaged ? Piece<T>{} : part_.load(x_, stride_, piece); }
+  __device__ Piece<T> request(int piece) const {
+    return kStaged ? Piece<T>{} : part_.load(x_, stride_, piece);
+  }
 
   __device__ Piece<T> receive(int piece, const Piece<T>& requested) const {
     if constexpr (kStaged) {
@@ -179,16 +176,16 @@ __device__ __forceinline__ Statistics merge_cluster(Statistics mine, const Param
   Statistics* of_warp = reinterpret_cast<Statistics*>(shared);
   mine = merge_warp(mine);
   if (lane_index() == 0) of_warp[threadIdx.x / 32] = mine;
-  const int warps = blockDim.x / 32;
+  constexpr int kWarps = kThreads / 32;
   if (params.cluster == 1) {
     __syncthreads();
-    return merge_warp(lane_index() < warps ? of_warp[lane_index()] : Statistics{});
+    return merge_warp(lane_index() < kWarps ? of_warp[lane_index()] : Statistics{});
   }
   cluster_arrive();
   cluster_wait();
   Statistics total = {};
-  for (int i = lane_index(); i < warps * params.cluster; i += 32) {
-    const float4 part = load_from_cluster(address_in_block(shared_address(of_warp + i % warps), i / warps));
+  for (int i = lane_index(); i < kWarps * params.cluster; i += 32) {
+    const float4 part = load_from_cluster(address_in_block(shared_address(of_warp + i % kWarps), i / kWarps));
     total = total.merged(reinterpret_cast<const Statistics&>(part));
   }
   total = merge_warp(total);
@@ -205,8 +202,8 @@ template <auto kKernel, class Held, class... Pointers>
 void launch_rows(const Params& params, cudaStream_t stream, Pointers... pointers) {
   allow_shared_bytes<kKernel>(kMaxSharedBytes);
   const int shared_bytes = kStatisticsBytes + params.pieces_per_block * sizeof(Piece<Held>);
-  DependentLaunch(grid_of(int64_t{params.rows} * params.cluster), params.threads, params.cluster,
-                  shared_bytes, stream)(kKernel, params, pointers...);
+  DependentLaunch(grid_of(int64_t{params.rows} * params.cluster), kThreads, params.cluster, shared_bytes,
+                  stream)(kKernel, params, pointers...);
 }
 
 }  // namespace fv::rows

@@ -61,7 +61,7 @@ __device__ __forceinline__ void apply_mask(float (&values)[kPiece], const Piece<
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     cluster_softmax(const __grid_constant__ Params params, const T* x, const Mask* mask, T* out) {
   extern __shared__ __align__(16) uint8_t shared[];
   Piece<Held>* held = reinterpret_cast<Piece<Held>*>(shared + kStatisticsBytes);

@@ -36,9 +36,7 @@ struct Params {
   int32_t splits;
   int32_t stages;
   int32_t prefetch_steps;
-  int32_t trigger_lead;
-  int32_t evict_first;
-  int32_t promotion;
+  int32_t trigger_lead;  // how many steps before the last one the next launch may start
 };
 
 struct Arguments {
@@ -46,7 +44,7 @@ struct Arguments {
   Params all;
   GemmPointers<T> pointers;
   int token_tiles;
-  int epilogue_in_quads;  // four neighbours of each epilogue operand make one aligned vector
+  int epilogue_in_quads;
 };
 
 // This block's part of the problem.

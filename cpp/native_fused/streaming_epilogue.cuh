@@ -4,15 +4,13 @@
 // thread works on a batch of them at once, because a read from another block takes long.
 #pragma once
 
+#include "native_fused/quads.cuh"
 #include "native_fused/streaming_config.cuh"
 
 namespace fv::streaming {
 
 template <class Out>
 class Epilogue {
-  template <class Element>
-  using Quad = Packed<Element, 4>;
-
   static constexpr int kQuadsPerToken = kOutN / 4;
   static constexpr int kTokensAtOnce = kConsumers / kQuadsPerToken;
   static constexpr int kBatch = std::min(kGroups == 1 ? 4 : 2, kTokens / kTokensAtOnce);
@@ -63,7 +61,9 @@ class Epilogue {
 
  private:
   __device__ const T* scale() const { return kGated ? nullptr : args_.pointers.scale; }
-  __device__ const Out* residual() const { return kGated ? nullptr : static_cast<const Out*>(args_.pointers.residual); }
+  __device__ const Out* residual() const {
+    return kGated ? nullptr : static_cast<const Out*>(args_.pointers.residual);
+  }
 
   template <class Element>
   __device__ Element* locate(Element* data, const Layout& layout, int token) const {
@@ -75,7 +75,8 @@ class Epilogue {
     if (data == nullptr || token >= tokens_) return {};
     data = locate(data, layout, token);
     if (args_.epilogue_in_quads) return *reinterpret_cast<const Quad<Element>*>(data);
-    return Quad<Element>::gather(data, layout.col_stride, [&](int i) { return col_ + i < params_.n; });
+    return Quad<Element>::gather([&](int i) { return data + i * layout.col_stride; },
+                                 [&](int i) { return col_ + i < params_.n; });
   }
 
   __device__ void load_batch() {
@@ -123,7 +124,8 @@ class Epilogue {
     if (args_.epilogue_in_quads) {
       *reinterpret_cast<Quad<Out>*>(out) = results;
     } else {
-      results.scatter(out, params_.out.col_stride, [&](int i) { return col_ + i < params_.n; });
+      results.scatter([&](int i) { return out + i * params_.out.col_stride; },
+                      [&](int i) { return col_ + i < params_.n; });
     }
   }
 

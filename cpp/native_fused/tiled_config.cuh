@@ -73,9 +73,9 @@ struct Arguments {
   int clusters_m, clusters_n;  // the problem, in units of a cluster's tiles
   int band_height;
   int bias_in_pairs;
-  int prefetch_steps, serpentine;
-  Eviction x_eviction, weight_eviction, out_eviction;
-  uint64_t* trace;
+  int epilogue_in_quads;
+  int prefetch_steps;
+  Eviction weight_eviction, out_eviction;
 };
 
 // A corner in the output.

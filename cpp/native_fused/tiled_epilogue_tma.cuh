@@ -4,28 +4,16 @@
 // replaced there by the result, and leaves again. In ping-pong the two warpgroups share the slots, which
 // frees room for one more pipeline stage. Nothing hides a block's last epilogue, so that one borrows the idle
 // stages and has a slot for every chunk.
-//
-// The loop over chunks is not unrolled, because that would overflow the instruction cache. Instead each chunk
-// moves into the registers of the first.
 #pragma once
 
 #include "native_fused/tiled_config.cuh"
 
 namespace fv::tiled {
 
-#if FV_TRACE == 2
-#define FLAGS args_.serpentine
-#define CSTAMP(i) if (threadIdx.x % 128 == 0 && (kPingPong || warp_ == 0)) { extern __shared__ uint8_t sh_[]; ((volatile uint64_t*)(sh_ + kBarriersOffset + 768))[index * 5 + i] = clock64(); }
-#else
-#define FLAGS 0
-#define CSTAMP(i)
-#endif
 class TmaEpilogue {
   static constexpr int kChunksPerRow = ceil_div(kOutN, kSwizzledWidth);
   static constexpr int kChunks = kMmaBlocks * kChunksPerRow;
   static constexpr int kTail = kOutN % kSwizzledWidth;
-  static constexpr int kSquares = std::min(kOutN, kSwizzledWidth) / 16;
-  static constexpr int kValues = 8 * kSquares;
   static constexpr int kOwnChunks = std::min(kSlots, kChunks);
 
   struct Chunk {
@@ -33,7 +21,9 @@ class TmaEpilogue {
     uint32_t slot;
 
     __device__ bool is_full() const { return width == kSwizzledWidth; }
-    __device__ const CUtensorMap& map(const ChunkMaps& maps) const { return is_full() ? maps.full : maps.tail; }
+    __device__ const CUtensorMap& map(const ChunkMaps& maps) const {
+      return is_full() ? maps.full : maps.tail;
+    }
 
     // This lane's row address for an ldmatrix or stmatrix of a 16 x 16 square.
     __device__ uint32_t square_address(int square) const {
@@ -84,20 +74,19 @@ class TmaEpilogue {
       sync_threads(kLastTileBarrier, kWarpsPerTile * 32);  // no warp still reads the stages
       if (has_residual() && elect_one()) load_residuals(corner, kSlots, kChunks, true);
     }
-#pragma unroll 1
-    for (int index = 0; index < kChunks; ++index) {
-      move_to_front(accumulators, index);
-      run_chunk(accumulators[0], corner, index, borrows);
-    }
+    static_for<ceil_div(kChunks, kSlots)>([&](auto round) {
+      constexpr int kFirst = round * kSlots;
+      run_chunks<kFirst, std::min(kFirst + kSlots, kChunks)>(accumulators, corner, borrows);
+    });
     parity_ ^= 1;
     if (kPingPong && elect_one()) {
-      wait_for_store_reads<0>();
+      wait_for_store_reads();
       turn(warp_ ^ 4).arrive();
     }
   }
 
   __device__ void finish() const {
-    if (elect_one()) wait_for_store_reads<0>();
+    if (elect_one()) wait_for_store_reads();
   }
 
  private:
@@ -107,47 +96,33 @@ class TmaEpilogue {
   // A chunk's residual has arrived.
   __device__ Mbarrier loaded(int index) const { return barriers_[warp_ * kBarriersPerWarp + index]; }
 
-  __device__ Chunk chunk_at(Corner corner, uint32_t index, bool borrows) const {
+  __device__ __forceinline__ Chunk chunk_at(Corner corner, uint32_t index, bool borrows) const {
     static_assert(kSlotOwners * kChunks * kSlotBytes <= kSlotsOffset || kGeneralEpilogue);
     const int col = index % kChunksPerRow * kSwizzledWidth;
     const uint32_t owner = warp_ % static_cast<uint32_t>(kSlotOwners);
-    const uint32_t slot = borrows && index >= kSlots ? (owner * kChunks + index) * kSlotBytes
-                                                     : kSlotsOffset + (owner * kSlots + index % kSlots) * kSlotBytes;
+    const uint32_t slot = borrows && index >= kSlots
+                              ? (owner * kChunks + index) * kSlotBytes
+                              : kSlotsOffset + (owner * kSlots + index % kSlots) * kSlotBytes;
     return {corner.row + static_cast<int>(index / kChunksPerRow) * kMmaM, corner.col + col,
             kTail && col + kTail == kOutN ? kTail : kSwizzledWidth, shared_ + slot};
   }
 
-  static __device__ void move_to_front(Accumulators& accumulators, int index) {
-    static_for<kChunks, 1>([&](auto candidate) {
-      constexpr int kFirst = candidate % kChunksPerRow * kValues;
-      constexpr int kCount = std::min(kValues, kOutN / 2 - kFirst);
-      if (index != candidate) return;
-      const float* source = accumulators[candidate / kChunksPerRow] + kFirst;
+  __device__ __forceinline__ void load_residuals(Corner corner, int first, int end, bool borrows) const {
 #pragma unroll
-      for (int half = 0; half < kAccumulators; half += kOutN / 2) {
-#pragma unroll
-        for (int i = half; i < half + kCount; ++i) {
-          // Volatile, so that this stays a branch and does not become a chain of selections.
-          asm volatile("mov.f32 %0, %1;" : "=f"(accumulators[0][i]) : "f"(source[i]));
-        }
-      }
-    });
-  }
-
-  __device__ void load_residuals(Corner corner, int first, int end, bool borrows) const {
-#pragma unroll 1
     for (int index = first; index < end; ++index) {
       const Chunk chunk = chunk_at(corner, index, borrows);
       loaded(index).arrive_expecting(kWarpRows * chunk.width * 2);
-      tma_load(chunk.slot, chunk.map(args_.residual_maps), chunk.row, chunk.col, loaded(index), Eviction::kFirst);
+      tma_load(chunk.slot, chunk.map(args_.residual_maps), chunk.row, chunk.col, loaded(index),
+               Eviction::kFirst);
     }
   }
 
   __device__ void fill_slots(Corner corner) const {
-    wait_for_store_reads<0>();
+    wait_for_store_reads();
     load_residuals(corner, 0, kOwnChunks, false);
   }
 
+  template <int kWidth>
   __device__ void apply_scale(float* values, const Chunk& chunk) const {
     const GemmParams& params = args_.params;
 #pragma unroll
@@ -156,7 +131,7 @@ class TmaEpilogue {
       const int col = chunk.col + lane_index() % 4 * 2;
       const T* scale = args_.pointers.scale + params.scale.row_offset(row) + col;
 #pragma unroll
-      for (int j = 0; j < kValues / 4; ++j) {
+      for (int j = 0; j < kWidth / 8; ++j) {
         const uint32_t bits = col + 8 * j < params.n ? *reinterpret_cast<const uint32_t*>(scale + 8 * j) : 0;
         const float2 pair = unpack_pair<T>(bits);
         values[4 * j + 2 * half] *= pair.x;
@@ -165,10 +140,10 @@ class TmaEpilogue {
     }
   }
 
+  template <int kWidth>
   static __device__ void add_residual(float* values, const Chunk& chunk) {
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      if (16 * square >= chunk.width) break;
+    for (int square = 0; square < kWidth / 16; ++square) {
       uint32_t bits[4];
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
@@ -183,53 +158,76 @@ class TmaEpilogue {
     }
   }
 
-  __device__ void store(const float* values, const Chunk& chunk, int index) const {
+  template <int kWidth>
+  static __device__ void write_to_slot(const float* values, const Chunk& chunk) {
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      if (16 * square >= chunk.width) break;
+    for (int square = 0; square < kWidth / 16; ++square) {
       const float* v = values + 8 * square;
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(chunk.square_address(square)),
-          "r"(pack_pair<T>(v[0], v[1])), "r"(pack_pair<T>(v[2], v[3])), "r"(pack_pair<T>(v[4], v[5])),
-          "r"(pack_pair<T>(v[6], v[7]))
-          : "memory");
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       chunk.square_address(square)),
+                   "r"(pack_pair<T>(v[0], v[1])), "r"(pack_pair<T>(v[2], v[3])),
+                   "r"(pack_pair<T>(v[4], v[5])), "r"(pack_pair<T>(v[6], v[7]))
+                   : "memory");
     }
-    CSTAMP(2);
-    if (!(FLAGS & 1)) publish_to_tma();
-    CSTAMP(3);
-    __syncwarp();
-    if (!(FLAGS & 2) && elect_one()) tma_store(chunk.map(args_.out_maps), chunk.row, chunk.col, chunk.slot, args_.out_eviction);
   }
 
-  __device__ void run_chunk(float* values, Corner corner, int index, bool borrows) const {
-    const Chunk chunk = chunk_at(corner, index, borrows);
-    activate_all<kValues>(args_.params.activation, values);
+  // A thread's outputs are numbered through the tile, chunk by chunk.
+  static constexpr __device__ int first_value(int chunk) {
+    return (chunk / kChunksPerRow * kOutN + chunk % kChunksPerRow * kSwizzledWidth) / 2;
+  }
+
+  template <int kNumber>
+  static __device__ float& value(Accumulators& accumulators) {
+    return accumulators[kNumber / (kOutN / 2)][kNumber % (kOutN / 2)];
+  }
+
+  // As many chunks as there are slots go through each step together. A lone warp cannot hide the latency of
+  // a branch or a fence, so they should be few.
+  template <int kFirst, int kEnd>
+  __device__ __forceinline__ void run_chunks(Accumulators& accumulators, Corner corner, bool borrows) const {
+    const auto for_chunks = [&](auto&& step) {
+      static_for<kEnd, kFirst>([&](auto index) {
+        constexpr int kCol = index % kChunksPerRow * kSwizzledWidth;
+        step(accumulators[index / kChunksPerRow] + kCol / 2, chunk_at(corner, index, borrows),
+             std::integral_constant<int, std::min(kSwizzledWidth, kOutN - kCol)>{});
+      });
+    };
+    constexpr int kCount = first_value(kEnd) - first_value(kFirst);
+    float gathered[kCount];
+    static_for<kCount>([&](auto i) { gathered[i] = value<first_value(kFirst) + i>(accumulators); });
+    activate_all<kCount>(args_.params.activation, gathered);
+    static_for<kCount>([&](auto i) { value<first_value(kFirst) + i>(accumulators) = gathered[i]; });
     if constexpr (kGated) {
+      for_chunks([&](float* values, const Chunk&, auto width) {
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) values[i] *= values[i + kOutN / 2];
+        for (int i = 0; i < width / 2; ++i) values[i] *= values[i + kOutN / 2];
+      });
     } else if (args_.pointers.scale != nullptr) {
-      apply_scale(values, chunk);
+      for_chunks([&](float* values, const Chunk& chunk, auto width) { apply_scale<width>(values, chunk); });
     }
 
-    CSTAMP(0);
+    const bool reuses_slots = kFirst == 0 || !borrows;
     if (has_residual()) {
-      // The previous chunk has left by now, so its slot can take a later residual.
-      const int later = index - 1 + kSlots;
-      if (!borrows && index > 0 && later < kChunks && elect_one()) {
-        wait_for_store_reads<0>();
-        load_residuals(corner, later, later + 1, false);
-      }
-      loaded(index).wait(parity_);
-      add_residual(values, chunk);
-    } else if (index == 0) {
-      if (elect_one()) wait_for_store_reads<0>();
-    } else if (!borrows && elect_one()) {
-      wait_for_store_reads<kSlots - 1>();
+#pragma unroll
+      for (int index = kFirst; index < kEnd; ++index) loaded(index).wait(parity_);
+      for_chunks([&](float* values, const Chunk& chunk, auto width) { add_residual<width>(values, chunk); });
+    } else if (reuses_slots && elect_one()) {
+      wait_for_store_reads();
     }
     __syncwarp();
-    CSTAMP(1);
-    store(values, chunk, index);
-    CSTAMP(4);
+    for_chunks([&](float* values, const Chunk& chunk, auto width) { write_to_slot<width>(values, chunk); });
+    publish_to_tma();
+    __syncwarp();
+    if (!elect_one()) return;
+    for_chunks([&](float*, const Chunk& chunk, auto) {
+      tma_store(chunk.map(args_.out_maps), chunk.row, chunk.col, chunk.slot, args_.out_eviction);
+    });
+    commit_stores();
+    if (kEnd < kChunks && has_residual() && !borrows) {
+      constexpr int kNextEnd = std::min(kEnd + kSlots, kChunks);
+      wait_for_store_reads();
+      load_residuals(corner, kEnd, kNextEnd, false);
+    }
   }
 
   const Arguments& args_;

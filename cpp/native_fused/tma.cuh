@@ -11,10 +11,10 @@ namespace fv {
 
 constexpr int kSwizzledWidth = 64;  // elements in the 128-byte span of the swizzle
 
-static int g_promotion = 3;
 // Boxes of the swizzled width are swizzled in shared memory; narrower ones are dense.
+// With `fetch_ahead`, L2 fetches 256 bytes on a miss, which hides latency and costs traffic.
 inline CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_t row_stride,
-                                   int box_rows, int box_cols) {
+                                   int box_rows, int box_cols, bool fetch_ahead = false) {
   // Looked up at run time, so that the library loads where there is no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -27,10 +27,11 @@ inline CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols,
   const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   const auto swizzle = box_cols == kSwizzledWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const auto promotion = fetch_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), shape,
-                                 stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                 CUtensorMapL2promotion(g_promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), shape, stride_bytes, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }
@@ -38,7 +39,7 @@ inline CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols,
 }
 
 // How soon L2 may drop the lines of a transfer.
-enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000, kLast = 0x14F0000000000000 };
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
@@ -60,9 +61,11 @@ __device__ __forceinline__ void tma_load(uint32_t destination, const CUtensorMap
 
 // Delivers the box, and signals `done`, at the same offsets in each block of the mask.
 __device__ __forceinline__ void tma_multicast(uint32_t destination, const CUtensorMap& map, int row, int col,
-                                              Mbarrier done, uint16_t blocks, Eviction eviction) {
+                                              Mbarrier done, uint16_t blocks,
+                                              Eviction eviction = Eviction::kNormal) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
+      "cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(destination),
       "l"(&map), "r"(col), "r"(row), "r"(done.address), "h"(blocks), "l"(static_cast<uint64_t>(eviction))
       : "memory");
@@ -73,17 +76,20 @@ __device__ __forceinline__ void publish_to_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, int row, int col, uint32_t source, Eviction eviction) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(&map),
-               "r"(col), "r"(row), "r"(source), "l"(static_cast<uint64_t>(eviction))
-               : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, int row, int col, uint32_t source,
+                                          Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(
+          &map),
+      "r"(col), "r"(row), "r"(source), "l"(static_cast<uint64_t>(eviction))
+      : "memory");
 }
 
-// Waits until all but the last kPending stores of this thread have read their source.
-template <int kPending>
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed stores have read their source.
 __device__ __forceinline__ void wait_for_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace fv

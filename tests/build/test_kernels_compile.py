@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from fused_vendor import build
+from fused_vendor.backends.abi import GemmParams
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.gemm import CutlassParams
-from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams, TiledParams
+from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.registry import OPS
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.compile
 TRIVIAL_SPILL_BYTES = 64
 FULL = GemmWorkload(4096, 4096, 4096, "gelu", residual=True, output_scale=True)
 PARAMS = {
-    "gemm_tiled.cu": TiledParams,
+    "gemm_tiled.cu": GemmParams,
     "gemm_streaming.cu": StreamingParams,
     "gemm_sm90.cu": CutlassParams,
     "gemm_sm80.cu": CutlassParams,
@@ -85,4 +86,4 @@ def test_native_rows(name):
     op = OPS[name]
     samples = {sample.name: sample for sample in op.samples(tensor_maker(torch.bfloat16, "meta"))}
     problems = [problem_of(op, samples[each], H100) for each in ("plain", "wide")]
-    assert_clean([op.implementation("native").builds(problem, "")[0] for problem in problems])
+    assert_clean([op.implementation("native").builds(problem, "cluster4_t256")[0] for problem in problems])

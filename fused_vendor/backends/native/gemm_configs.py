@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from dataclasses import dataclass
 
 from fused_vendor.backends.abi import GemmParams, defines, fields
@@ -12,22 +13,15 @@ from fused_vendor.checks import dtype_name
 from fused_vendor.problems.gemm import GemmProblem
 
 BLOCK_K = 64
-
-
-class TiledParams(ctypes.Structure):
-    _fields_ = (
-        ("gemm", GemmParams),
-        *fields(ctypes.c_int32, "band_rows", "p", "l", "h", "pr", "mb"),
-        ("trace", ctypes.c_uint64),
-    )
+ROW_BYTES = 2 * BLOCK_K
+# About what DRAM delivers between two launches. More would evict weights before they are used.
+STREAMING_PREFETCH_BYTES = 6 * 2**20
 
 
 class StreamingParams(ctypes.Structure):
     _fields_ = (
         ("gemm", GemmParams),
-        *fields(
-            ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead", "evict_first", "lookahead"
-        ),
+        *fields(ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead"),
     )
 
 
@@ -56,12 +50,6 @@ class Tiled:
     tile_n: int
     cluster_m: int = 1
     cluster_n: int = 1
-    band_rows: int = 2048
-    prefetch_steps: int = 4
-    serpentine: int = 0
-    hints: int = 0
-    promotion: int = 0
-    max_blocks: int = 0
 
     kernel = "tiled_gemm"
 
@@ -97,15 +85,13 @@ class Tiled:
         )
 
     def params(self, problem: GemmProblem) -> ctypes.Structure:
-        return TiledParams(
-            GemmParams.of(problem),
-            self.band_rows,
-            self.prefetch_steps,
-            self.serpentine,
-            self.hints,
-            self.promotion,
-            self.max_blocks,
-        )
+        return GemmParams.of(problem)
+
+    def blocks(self, problem: GemmProblem) -> int:
+        """One for each tile, though a block takes several in turn."""
+        rows = math.ceil(problem.m / (self.tile_m * self.cluster_m))
+        cols = math.ceil(problem.n / (self.out_width(problem) * self.cluster_n))
+        return rows * cols * self.cluster_m * self.cluster_n
 
 
 @dataclass(frozen=True)
@@ -115,11 +101,6 @@ class Streaming:
     tokens: int
     weight_rows: int
     splits: int
-    shared_kib: int = 112
-    prefetch_steps: int = 4
-    trigger_lead: int = 4
-    evict_first: bool = True
-    promotion: int = 3
 
     kernel = "streaming_gemm"
 
@@ -142,54 +123,58 @@ class Streaming:
         return _spec(problem, name, "gemm_streaming.cu", mma_n=self.tokens, weight_rows=self.weight_rows)
 
     def params(self, problem: GemmProblem) -> ctypes.Structure:
-        stage_bytes = (self.tokens + self.weight_rows) * BLOCK_K * 2
-        steps = -(-problem.k // (BLOCK_K * self.splits))
-        stages = min(steps, self.shared_kib * 1024 // stage_bytes)
-        tuning = (
-            self.splits,
-            stages,
-            self.prefetch_steps,
-            self.trigger_lead,
-            self.evict_first,
-            self.promotion,
+        steps = math.ceil(problem.k / (BLOCK_K * self.splits))
+        shared_bytes = 160 * 1024 if self.blocks_per_sm(problem) == 1 else 112 * 1024
+        stages = min(steps, shared_bytes // ((self.tokens + self.weight_rows) * ROW_BYTES))
+        resident = min(self.blocks(problem), problem.device.sm_count * self.blocks_per_sm(problem))
+        prefetch_steps = min(
+            16, max(2, STREAMING_PREFETCH_BYTES // (resident * self.weight_rows * ROW_BYTES))
         )
-        return StreamingParams(GemmParams.of(problem), *tuning)
+        trigger_lead = 12 if self.splits == 1 else 4
+        return StreamingParams(GemmParams.of(problem), self.splits, stages, prefetch_steps, trigger_lead)
+
+    def blocks_per_sm(self, problem: GemmProblem) -> int:
+        """A block that takes all of K does best with a whole SM's memory for loads in flight, unless that
+        would leave room for only some blocks of the next launch.
+        """
+        crowds_next = 0.5 < self.blocks(problem) / problem.device.sm_count <= 1
+        return 1 if self.splits == 1 and not crowds_next else 2
+
+    def blocks(self, problem: GemmProblem) -> int:
+        return (
+            math.ceil(problem.m / self.tokens) * math.ceil(problem.n / self.out_width(problem)) * self.splits
+        )
 
 
 Config = Tiled | Streaming
 
 TILED = (
-    Tiled("pingpong", 128, 192, 2, 1),
     Tiled("pingpong", 128, 208, 2, 1),
+    Tiled("pingpong", 128, 192, 2, 1),
+    Tiled("pingpong", 128, 192, 1, 2),
+    Tiled("pingpong", 192, 128, 1, 2),
     Tiled("pingpong", 128, 176, 2, 1),
     Tiled("pingpong", 128, 160, 2, 1),
     Tiled("pingpong", 128, 128, 2, 1),
-    Tiled("pingpong", 192, 128, 1, 2),
-    Tiled("pingpong", 128, 192, 1, 2),
-    Tiled("pingpong", 128, 208, 1, 2),
-    Tiled("pingpong", 128, 96, 2, 1),
-    Tiled("cooperative", 128, 128, 1, 2),
-    Tiled("cooperative", 128, 128, 1, 1),
-    Tiled("pingpong", 64, 64, 2, 1),
-    Tiled("pingpong", 64, 96, 2, 1),
-    Tiled("cooperative", 128, 256, 1, 2),
-    Tiled("cooperative", 256, 128, 2, 1),
-    Tiled("pingpong", 64, 256, 2, 1),
+    Tiled("pingpong", 64, 192, 2, 1),
     Tiled("pingpong", 64, 128, 2, 1),
+    Tiled("pingpong", 64, 128, 1, 1),
+    Tiled("pingpong", 64, 96, 2, 1),
+    Tiled("pingpong", 64, 64, 2, 1),
     Tiled("pingpong", 64, 64, 1, 1),
     Tiled("cooperative", 128, 256, 2, 1),
     Tiled("cooperative", 256, 128, 1, 2),
-    Tiled("cooperative", 256, 192, 1, 2),
     Tiled("cooperative", 256, 160, 1, 2),
-    Tiled("cooperative", 128, 192, 2, 1),
+    Tiled("cooperative", 128, 192, 1, 1),
+    Tiled("cooperative", 128, 160, 2, 1),
     Tiled("cooperative", 128, 128, 2, 1),
-    Tiled("cooperative", 128, 96, 1, 2),
+    Tiled("cooperative", 128, 128, 1, 1),
+    Tiled("cooperative", 128, 96, 1, 1),
     Tiled("cooperative", 128, 64, 1, 2),
-    Tiled("cooperative", 128, 32, 1, 2),
 )
 STREAMING = tuple(
     Streaming(tokens, weight_rows, splits)
-    for tokens in (16, 32, 64, 128)
+    for tokens in (16, 32, 64)
     for weight_rows in (64, 128)
     for splits in (1, 2, 3, 4, 6, 8)
 )

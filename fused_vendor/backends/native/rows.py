@@ -44,7 +44,6 @@ class RowParams(ctypes.Structure):
             "rows",
             "width",
             "cluster",
-            "threads",
             "pieces_per_block",
             "levels",
             "prefetching_blocks",
@@ -112,12 +111,11 @@ class NativeRows(Implementation[RowProblem]):
         return f"cluster{size}_t{min(threads, self.threads_in_cluster) if size > 1 else threads}"
 
     def prepare(self, problem: RowProblem, config: str) -> Launch:
-        cluster, threads = CONFIGS[config]
+        cluster, _ = CONFIGS[config]
         params = RowParams(
             problem.rows,
             problem.width,
             cluster,
-            threads,
             _pieces_per_block(problem, cluster),
             len(problem.row_sizes),
             PREFETCHED_BYTES // (16 * _pieces_per_block(problem, cluster)),
@@ -166,6 +164,7 @@ class NativeNorm(NativeRows):
     def builds(self, problem: RowProblem, config: str) -> Sequence[build.BuildSpec]:
         spec = _spec(
             "norm",
+            threads=CONFIGS[config][1],
             aligned=_is_aligned(problem),
             centred=self.centred,
             has_residual=self.adds,
@@ -197,6 +196,7 @@ class NativeSoftmax(NativeRows):
         mask = problem.other
         spec = _spec(
             "softmax",
+            threads=CONFIGS[config][1],
             aligned=_is_aligned(problem),
             log=self.log,
             dtype=problem.dtype,

@@ -35,14 +35,10 @@ class Config:
     block_k: int
     warps: int
     stages: int
-    flatten: bool = False
-    halves: bool = False
-    tma_out: bool = False
 
     @property
     def name(self) -> str:
-        extra = "_flat" * self.flatten + "_halves" * self.halves + "_out" * self.tma_out
-        return f"{self.loads}_{self.block_m}x{self.block_n}x{self.block_k}_s{self.stages}{extra}"
+        return f"{self.loads}_{self.block_m}x{self.block_n}x{self.block_k}_s{self.stages}"
 
     def suits(self, problem: GemmProblem) -> bool:
         if self.loads == "tma":
@@ -56,10 +52,7 @@ class Config:
 CONFIGS = {
     config.name: config
     for config in (
-        Config("tma", 128, 256, 64, 8, 3, False, False, True),
-        Config("tma", 128, 256, 64, 8, 3, False, True, True),
-        Config("tma", 128, 256, 64, 8, 3, True, True, True),
-        Config("tma", 128, 256, 64, 8, 4, False, True, True),
+        Config("tma", 128, 256, 64, 8, 3),
         Config("pointer", 128, 128, 64, 8, 3),
         Config("pointer", 128, 128, 32, 8, 3),
         Config("pointer", 64, 64, 64, 4, 3),
@@ -104,10 +97,9 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
         block_k = chosen.block_k * 2 // problem.dtype.itemsize
         tma = chosen.loads == "tma"
+        halves = block_n > 128  # a whole tile of residual and result would crowd out a stage
 
-        def matrix(
-            layout: Layout | None, shape: tuple[int, int], block: tuple[int, int], tma: bool = tma
-        ) -> Any:
+        def matrix(layout: Layout | None, shape: tuple[int, int], block: tuple[int, int]) -> Any:
             if layout is None or not tma:
                 return Pointer.to(layout)
             return Descriptor(layout.dtype, shape, layout.row_stride, block)
@@ -118,9 +110,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             return matrix(layout, (problem.n, problem.k), (block_n, block_k))
 
         def result(layout: Layout | None) -> Any:
-            return matrix(
-                layout, (problem.m, problem.n), (block_m, block_n // (1 + chosen.halves)), chosen.tma_out
-            )
+            return matrix(layout, (problem.m, problem.n), (block_m, block_n // (1 + halves)))
 
         tensors = {
             "x": matrix(problem.x, (problem.m, problem.k), (block_m, block_k)),
@@ -148,8 +138,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             "BLOCK_N": block_n,
             "BLOCK_K": block_k,
             "BAND": BAND_ROWS // block_m,
-            "FLATTEN": chosen.flatten,
-            "HALVES": chosen.halves,
+            "HALVES": halves,
         }
         tiles = _tiles(problem, chosen)
         return KernelCall(

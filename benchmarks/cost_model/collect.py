@@ -1,0 +1,48 @@
+"""Times the native GEMM's contending configurations on random shapes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from benchmarks.cost_model.shapes import training_workloads
+from fused_vendor.backends.native.gemm_cost import contenders
+from fused_vendor.cli.arguments import parse_device
+from fused_vendor.timing import Schedule
+from fused_vendor.tuning import tuner
+
+DTYPE = torch.bfloat16
+# Short rounds, so that all configurations meet the same clock.
+SCHEDULE = Schedule(rounds=4, round_ms=1, warmup=1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path, help="a new file, with one line of JSON for each shape")
+    parser.add_argument("--count", type=int, default=300)
+    arguments = parser.parse_args()
+    device = parse_device("cuda")
+    fields = {}
+    for workload in training_workloads(arguments.count):
+        native = workload.op.implementation("native")
+        assert native is not None
+        fields[workload] = [(native, config.name) for config in contenders(workload.problem(DTYPE, device))]
+    tuner.build_all([(job.problem(DTYPE, device), each) for job, field in fields.items() for each in field])
+    with arguments.output.open("x") as stream:
+        for workload, field in tqdm(fields.items()):
+            times = tuner.measure(workload, DTYPE, device, field, SCHEDULE)
+            microseconds = {config: round(time, 2) for (_, config), time in times.items()}
+            print(
+                json.dumps({"workload": dataclasses.asdict(workload), "us": microseconds}),
+                file=stream,
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Fits the native GEMM's cost model to collected timings, and writes its coefficients. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import numpy as np
+from scipy import optimize, sparse
+
+from benchmarks.cost_model.collect import DTYPE
+from fused_vendor.backends.native import gemm_cost
+from fused_vendor.backends.native.gemm_configs import CONFIGS
+from fused_vendor.device import KNOWN_GPUS
+from fused_vendor.files import write_atomically
+from fused_vendor.workloads import GemmWorkload
+
+TIMINGS_FILE = Path(__file__).with_name("timings.jsonl")
+FOLDS = 5
+# How much of a shape's mean error is forgiven. The clock differs from shape to shape, and only order matters.
+FORGIVEN = 0.8
+FOCUS = 2
+PULL_TOWARDS_ONE = 1e-3
+
+# The terms and the measured time of each contender on one shape.
+Race = list[tuple[gemm_cost.Terms, float]]
+
+
+def read_races(path: Path) -> list[Race]:
+    races = []
+    for line in map(json.loads, path.read_text().splitlines()):
+        problem = GemmWorkload(**line["workload"]).problem(DTYPE, KNOWN_GPUS["sm_90"])
+        times = {CONFIGS[name]: time for name, time in line["us"].items() if name in CONFIGS}
+        races.append([(gemm_cost.terms(config, problem), time) for config, time in times.items()])
+    return races
+
+
+def coefficient_names() -> list[str]:
+    problem = GemmWorkload(512, 512, 512).problem(DTYPE, KNOWN_GPUS["sm_90"])
+    every = [gemm_cost.terms(config, problem) for config in CONFIGS.values()]
+    return sorted({name for terms in every for part in (terms.serial, *terms.overlapping) for name in part})
+
+
+def fit(races: list[Race]) -> dict[str, float]:
+    names = coefficient_names()
+    rows = [(terms.serial, *terms.overlapping) for race in races for terms, _ in race]
+    serial, *overlapping = (
+        sparse.csr_array([[amounts.get(name, 0.0) for name in names] for amounts in part])
+        for part in zip(*rows, strict=True)
+    )
+    measured = np.array([time for race in races for _, time in race])
+    shape_of = np.repeat(np.arange(len(races)), [len(race) for race in races])
+    # A configuration that is far behind need only be predicted to lose.
+    weight = (np.array([min(time for _, time in race) for race in races])[shape_of] / measured) ** FOCUS
+    order = gemm_cost.OVERLAP
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        means = np.bincount(shape_of, weight * values) / np.bincount(shape_of, weight)
+        return values - FORGIVEN * means[shape_of]
+
+    def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
+        times = [part @ x for part in overlapping]
+        overlapped = sum(time**order for time in times) ** (1 / order)
+        predicted = overlapped + serial @ x
+        errors = centred(np.log(predicted / measured))
+        slope = 2 * weight * centred(errors) / predicted
+        gradient = serial.T @ slope + sum(
+            part.T @ (slope * (time / overlapped) ** (order - 1))
+            for part, time in zip(overlapping, times, strict=True)
+        )
+        pull = PULL_TOWARDS_ONE * (x - 1)
+        return weight @ errors**2 + pull @ (x - 1), gradient + 2 * pull
+
+    bounds = [(0.001, None)] * len(names)
+    found = optimize.minimize(loss_and_gradient, np.ones(len(names)), jac=True, bounds=bounds)
+    return {name: round(float(value), 3) for name, value in zip(names, found.x, strict=True)}
+
+
+def regrets(races: list[Race], coefficients: dict[str, float]) -> list[float]:
+    """The time of the predicted winner over that of the real one."""
+    return [
+        min(race, key=lambda entry: entry[0].microseconds(coefficients))[1] / min(time for _, time in race)
+        for race in races
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("timings", type=Path, nargs="?", default=TIMINGS_FILE)
+    races = read_races(parser.parse_args().timings)
+    unseen = []
+    for fold in range(FOLDS):
+        others = [race for i, race in enumerate(races) if i % FOLDS != fold]
+        unseen += regrets(races[fold::FOLDS], fit(others))
+    print(
+        f"Cross-validated time over the best: {statistics.geometric_mean(unseen):.4f}, at worst {max(unseen):.2f}"
+    )
+    write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(fit(races), indent=0) + "\n")
+
+
+if __name__ == "__main__":
+    main()

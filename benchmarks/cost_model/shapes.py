@@ -1,0 +1,92 @@
+"""Random shapes to fit on, and shapes from real models to validate on."""
+
+from __future__ import annotations
+
+import math
+import random
+
+from fused_vendor.workloads import GemmWorkload
+
+MAX_FLOPS = 3e11
+MAX_WEIGHTS = 1.5e8
+
+
+def _projection(m: int, n: int, k: int) -> GemmWorkload:
+    return GemmWorkload(m, n, k)
+
+
+def _up(m: int, n: int, k: int) -> GemmWorkload:
+    return GemmWorkload(m, n, k, "gelu")
+
+
+def _down(m: int, n: int, k: int) -> GemmWorkload:
+    return GemmWorkload(m, n, k, residual=True)
+
+
+def _gated(m: int, n: int, k: int) -> GemmWorkload:
+    return GemmWorkload(m, n, k, "silu", bias=False, gated=True)
+
+
+HELD_OUT = {
+    "MiniLM up": _up(4096, 1536, 384),
+    "MiniLM down": _down(4096, 384, 1536),
+    "BERT-base out, one text": _down(128, 768, 768),
+    "BERT-base down, 4 texts": _down(512, 768, 3072),
+    "BERT-large qkv": _projection(3072, 3072, 1024),
+    "BERT-large down": _down(6144, 1024, 4096),
+    "ViT-B up, one image": _up(197, 3072, 768),
+    "ViT-B qkv": _projection(6304, 2304, 768),
+    "ViT-H up": _up(4112, 5120, 1280),
+    "SigLIP-so400m up": _up(2916, 4304, 1152),
+    "SigLIP-so400m down": _down(729, 1152, 4304),
+    "Whisper-large encoder down": _down(1500, 1280, 5120),
+    "Whisper-large decoder up": _up(5, 5120, 1280),
+    "GPT-2 XL up": _up(1024, 6400, 1600),
+    "GPT-2 XL down, decode": _down(8, 1600, 6400),
+    "Llama-3-8B qkv, decode": _projection(32, 6144, 4096),
+    "Llama-3-8B down, decode": _down(64, 4096, 14336),
+    "Llama-3-8B down, prefill": _down(2048, 4096, 14336),
+    "Llama-2-7B gated, decode": _gated(1, 11008, 4096),
+    "Llama-2-13B gated": _gated(256, 13824, 5120),
+    "Llama-3-70B out, 8-way shard": _down(96, 8192, 1024),
+    "Llama-3.2-1B gated, prefill": _gated(1000, 8192, 2048),
+    "Qwen2-0.5B gated, decode": _gated(4, 4864, 896),
+    "Qwen2-0.5B vocabulary": _projection(2, 151936, 896),
+    "Qwen2-7B kv, decode": _projection(24, 1024, 3584),
+    "Qwen2-7B out": _down(384, 3584, 3584),
+    "Gemma-2-2B gated, decode": _gated(48, 9216, 2304),
+    "Phi-3-mini qkv, prefill": _projection(777, 9216, 3072),
+    "SDXL attention out": _down(8192, 640, 640),
+    "Flux attention out": _down(4608, 3072, 3072),
+}
+
+
+def training_workloads(count: int, seed: int = 0) -> list[GemmWorkload]:
+    generator = random.Random(seed)
+    unseen = {(each.n, each.k) for each in HELD_OUT.values()}
+
+    def size(low: int, high: int, *steps: int) -> int:
+        step = generator.choice(steps)
+        return step * max(1, round(math.exp(generator.uniform(math.log(low), math.log(high))) / step))
+
+    workloads: list[GemmWorkload] = []
+    while len(workloads) < count:
+        m = size(
+            *generator.choice([(2, 64, 1), (24, 256, 1, 32), (128, 2048, 1, 128), (1024, 20000, 1, 512)])
+        )
+        n, k = size(320, 24000, 64, 256, 512), size(256, 14000, 64, 256)
+        gated = generator.random() < 0.18
+        workload = GemmWorkload(
+            m,
+            n,
+            k,
+            activation="silu" if gated else generator.choice([None, None, "gelu", "gelu_tanh"]),
+            residual=not gated and generator.random() < 0.4,
+            transposed_weight=generator.random() < 0.1,
+            gated=gated,
+            fp32_residual=not gated and generator.random() < 0.08,
+        )
+        weights = n * k * (1 + gated)
+        if 2 * m * weights <= MAX_FLOPS and weights <= MAX_WEIGHTS and m * n <= 1e8 and (n, k) not in unseen:
+            workloads.append(workload)
+    return workloads

@@ -1,0 +1,82 @@
+"""Compares `auto`'s choice with the best of every configuration of every back end, on shapes from real models."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import report
+from benchmarks.cost_model.shapes import HELD_OUT
+from fused_vendor.backends import BACKENDS
+from fused_vendor.checks import dtype_name
+from fused_vendor.cli.arguments import parse_device
+from fused_vendor.device import DeviceFacts
+from fused_vendor.selection import Choice, choose_auto
+from fused_vendor.timing import Schedule
+from fused_vendor.tuning import tuner
+from fused_vendor.workloads import GemmWorkload
+
+DTYPES = (torch.bfloat16, torch.float16)
+# The least of many rough timings is too low, so the leaders are timed again.
+HEAT = Schedule(rounds=1, round_ms=0.5, warmup=0)
+FINAL = Schedule(rounds=15, round_ms=1.5, warmup=1)
+FINALISTS = 6
+
+
+def compare(
+    workload: GemmWorkload, dtype: torch.dtype, device: DeviceFacts, field: list[tuple[Any, str]]
+) -> dict[str, Any]:
+    outcomes = choose_auto(workload.op, workload.problem(dtype, device))
+    chosen = next((backend, each.config) for backend, each in outcomes if isinstance(each, Choice))
+    heat = tuner.measure(workload, dtype, device, field, HEAT)
+    leaders = {chosen, *list(heat)[:FINALISTS]}
+    finalists = [(each, config) for each, config in field if (each.backend, config) in leaders]
+    final = tuner.measure(workload, dtype, device, finalists, FINAL)
+    best = next(iter(final))
+    return {
+        "shape": workload.shape,
+        "dtype": dtype_name(dtype),
+        "configs": len(heat),
+        "chosen": " ".join(chosen),
+        "best": " ".join(best),
+        "best_us": round(final[best], 2),
+        "over_best": round(final[chosen] / final[best], 4),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path, help="a new file, with one line of JSON for each shape")
+    arguments = parser.parse_args()
+    device = parse_device("cuda")
+    fields = {
+        (name, dtype): tuner.candidates(workload, dtype, device, BACKENDS, exhaustive=True)
+        for dtype in DTYPES
+        for name, workload in HELD_OUT.items()
+    }
+    tuner.build_all(
+        [
+            (HELD_OUT[name].problem(dtype, device), each)
+            for (name, dtype), field in fields.items()
+            for each in field
+        ]
+    )
+    rows = []
+    with arguments.output.open("x") as stream:
+        for (name, dtype), field in fields.items():
+            rows.append({"name": name, **compare(HELD_OUT[name], dtype, device, field)})
+            print(json.dumps(rows[-1], ensure_ascii=False), file=stream, flush=True)
+    print(report.table(rows))
+    for name in map(dtype_name, DTYPES):
+        print(
+            name, f"{statistics.geometric_mean(row['over_best'] for row in rows if row['dtype'] == name):.4f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
