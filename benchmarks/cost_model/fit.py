@@ -94,9 +94,8 @@ def main() -> None:
     for fold in range(FOLDS):
         others = [race for i, race in enumerate(races) if i % FOLDS != fold]
         unseen += regrets(races[fold::FOLDS], fit(others))
-    print(
-        f"Cross-validated time over the best: {statistics.geometric_mean(unseen):.4f}, at worst {max(unseen):.2f}"
-    )
+    mean = statistics.geometric_mean(unseen)
+    print(f"Cross-validated time over the best: {mean:.4f}, at worst {max(unseen):.2f}")
     write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(fit(races), indent=0) + "\n")
 
 

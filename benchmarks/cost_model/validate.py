@@ -1,4 +1,4 @@
-"""Compares `auto`'s choice with the best of every configuration of every back end, on shapes from real models."""
+"""Compares `auto`'s choice with the best configuration of any back end, on shapes from real models."""
 
 from __future__ import annotations
 

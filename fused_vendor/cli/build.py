@@ -20,7 +20,7 @@ from fused_vendor.cli.arguments import (
 )
 from fused_vendor.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.registry import OPS, Implementation, Sample
+from fused_vendor.registry import OPS, Implementation, Op, Sample
 from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
@@ -28,7 +28,7 @@ HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "With no --shape, it builds every native and cuBLASLt kernel, and CUTLASS's for bias, "
+        "With no --shape, it builds the native and cuBLASLt kernels, and CUTLASS's for bias, "
         "gelu_tanh and a residual. With --shape, it builds only what those calls need."
     )
     parser.add_argument("--arch", choices=KNOWN_GPUS, help="default: this machine's GPU, or else sm_90")
@@ -56,6 +56,15 @@ def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[buil
             yield from (spec for config in native.configs(problem) for spec in native.builds(problem, config))
 
 
+def _wide_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
+    """The calls for which `auto` takes the native row kernels, with operands of x's dtype or a boolean mask."""
+    for width in (16384, 32768, 50257, 131072):
+        x = torch.empty(2, width, dtype=dtype, device="meta")
+        operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": x > 0}
+        if op.implementation("native"):
+            yield Sample("", tuple(operands[name] for name in op.tensor_names))
+
+
 def specs_for(
     backend: str, dtype: torch.dtype, device: DeviceFacts, workloads: Sequence[GemmWorkload]
 ) -> Iterator[build.BuildSpec]:
@@ -63,10 +72,9 @@ def specs_for(
     problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
     if not workloads and backend == "native" and device.is_hopper:
         yield from _every_native_gemm(dtype, device)
-        for op in (op for op in OPS.values() if isinstance(op, RowOp)):
-            problems += [
-                (op, problem_of(op, each, device)) for each in op.samples(tensor_maker(dtype, "meta"))
-            ]
+        row_ops: list[Op[Any]] = [op for op in OPS.values() if isinstance(op, RowOp)]
+        for op in row_ops:
+            problems += [(op, problem_of(op, sample, device)) for sample in _wide_samples(op, dtype)]
     for op, problem in problems:
         if implementation := op.implementation(backend):
             yield from _default_builds(implementation, problem)

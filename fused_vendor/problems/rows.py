@@ -53,7 +53,7 @@ class RowProblem:
         return self.other.dtype if self.other else self.dtype
 
     def bucket(self) -> str:
-        other = self.other and f"with-{dtype_name(self.other.dtype)}"
+        other = f"with-{dtype_name(self.other.dtype)}" if self.other else None
         shape = f"{power_of_two_at_least(self.rows)}x{self.width}"
         return ",".join(filter(None, [shape, self.activation, other]))
 

@@ -134,9 +134,12 @@ class CutlassGemm(Implementation[GemmProblem]):
         return [BuildSpec(name, f"cutlass_fused/{source}", arch, macros, needs=("cutlass",))]
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
-        layouts = {name: getattr(problem, name) for name in ("x", "out", "scale", "residual")}
         batched = replace(
-            problem, **{name: each and _in_batches(each, problem) for name, each in layouts.items()}
+            problem,
+            x=_in_batches(problem.x, problem),
+            out=_in_batches(problem.out, problem),
+            scale=problem.scale and _in_batches(problem.scale, problem),
+            residual=problem.residual and _in_batches(problem.residual, problem),
         )
         params = CutlassParams(GemmParams.of(batched), problem.m // _batch_rows(problem))
         kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"

@@ -178,4 +178,5 @@ STREAMING = tuple(
     for weight_rows in (64, 128)
     for splits in (1, 2, 3, 4, 6, 8)
 )
-CONFIGS: dict[str, Config] = {config.name: config for config in (*TILED, *STREAMING)}
+_ALL: tuple[Config, ...] = (*TILED, *STREAMING)
+CONFIGS = {config.name: config for config in _ALL}

@@ -1,0 +1,142 @@
+"""Rewrites the tables and charts in the README and docs/ from benchmarks/results/.
+
+A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import plot, report, result_file
+from benchmarks.result_file import fastest, over_yardstick, path_named
+from fused_vendor.backends import BACKENDS
+
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+CHARTS = {"gemm-bfloat16": "gemm.svg", "rows": "rows.svg"}
+CHARTED_PATHS = ("auto", "eager", "torch.compile", "torch._addmm_activation", "Liger")
+HEADLINE_CASES = ("headline", "bert-up", "decode-16", "llama-prefill")
+
+Case = dict[str, Any]
+
+
+def _results(name: str) -> result_file.Results:
+    return result_file.load(RESULTS / f"{name}.json")
+
+
+def _row(case: Case, name: str) -> dict[str, Any]:
+    row = path_named(case, name)
+    assert row is not None, f"{case['name']} has no path {name}"
+    return row
+
+
+def _ratio(case: Case, name: str) -> str | None:
+    row = path_named(case, name)
+    return f"{over_yardstick(case, row):.2f}" if row else None
+
+
+def _against_peers(name: str, only: tuple[str, ...] = ()) -> str:
+    cases = [case for case in _results(name)["cases"] if not only or case["name"] in only]
+    rows = []
+    for case in cases:
+        yardstick, peer = fastest(case, "yardstick"), fastest(case, "peer")
+        rows.append(
+            {
+                "case": case["name"] if case["flops"] else case["op"],
+                "shape": case["shape"],
+                "with": case["detail"] or None,
+                f"{yardstick['path']} µs": f"{yardstick['p50_us']:.1f}",
+                "auto": f"**{over_yardstick(case, _row(case, 'auto')):.3f}**",
+                "eager": _ratio(case, "eager"),
+                "best peer": f"{over_yardstick(case, peer):.2f} {peer['path']}",
+            }
+        )
+    if only:
+        return report.table(rows)
+    gain = statistics.geometric_mean(
+        fastest(case, "peer")["p50_us"] / _row(case, "auto")["p50_us"] for case in cases
+    )
+    return f"{report.table(rows)}\n\nIn geometric mean, `auto` is {gain:.2f}× as fast as the best peer."
+
+
+def _back_ends() -> str:
+    rows = [
+        {
+            "case": case["name"],
+            **{backend: _ratio(case, backend) for backend in BACKENDS[:-1]},
+            "auto's configuration": _row(case, "auto")["config"],
+            "host µs, auto": f"{_row(case, 'auto')['host_us']:.1f}",
+            "host µs, bare": f"{fastest(case, 'yardstick')['host_us']:.1f}",
+        }
+        for case in _results("gemm-bfloat16")["cases"]
+    ]
+    return report.table(rows)
+
+
+def _mlp() -> str:
+    def cell(case: Case, name: str) -> str | None:
+        row = path_named(case, name)
+        return f"{row['p50_us']:.0f} / {row['p99_us']:.0f}" if row else None
+
+    names = ("bare matmul", "eager", "torch.compile", *BACKENDS[:-1])
+    cases = _results("mlp")["cases"]
+    return report.table(
+        [{"path": name, **{case["dtype"]: cell(case, name) for case in cases}} for name in names]
+    )
+
+
+def _cost_model() -> str:
+    lines = [json.loads(line) for line in (RESULTS / "cost-model.jsonl").read_text().splitlines()]
+    rows = []
+    for dtype in dict.fromkeys(line["dtype"] for line in lines):
+        ours = [line for line in lines if line["dtype"] == dtype]
+        worst = max(ours, key=lambda line: line["over_best"])
+        rows.append(
+            {
+                "dtype": dtype,
+                "shapes": len(ours),
+                "geometric mean": f"{statistics.geometric_mean(line['over_best'] for line in ours):.3f}",
+                "worst": f"{worst['over_best']:.2f} ({worst['name']}, {worst['shape']})",
+            }
+        )
+    return report.table(rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "setting": lambda: f"Measured on {report.setting(_results('gemm-bfloat16'))}.",
+    "headline": functools.partial(_against_peers, "gemm-bfloat16", HEADLINE_CASES),
+    **{
+        name: functools.partial(_against_peers, name)
+        for name in ("gemm-bfloat16", "gemm-float16", "rows", "awkward")
+    },
+    "back-ends": _back_ends,
+    "mlp": _mlp,
+    "cost-model": _cost_model,
+}
+
+
+def with_current_tables(text: str) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        return f"<!-- table: {match[1]} -->\n{TABLES[match[1]]()}\n<!-- end -->"
+
+    return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", replacement, text, flags=re.DOTALL)
+
+
+def main() -> None:
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text()))
+    for name, file_name in CHARTS.items():
+        results = _results(name)
+        title = f"{results['device']}, {results['cases'][0]['dtype']}"
+        plot.save_chart(ROOT / "docs" / file_name, results["cases"], title, CHARTED_PATHS)
+
+
+if __name__ == "__main__":
+    main()
