@@ -185,6 +185,8 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
     for (auto& values : accumulators) pin_accumulators(values);
     if (kPingPong && tile != block.first_tile) sync_threads(kFirstTurnBarrier + group, 256);
 
+    // On a path that skips the loop, ptxas would copy accumulators, and so serialise every wgmma.
+    __builtin_assume(block.k_steps > 0);
     int previous_stage = 0;
 #pragma unroll 1
     for (int step = 0; step < block.k_steps; ++step, ring.advance(kStages)) {

@@ -125,6 +125,8 @@ class TmaEpilogue {
   template <int kWidth>
   __device__ void apply_scale(float* values, const Chunk& chunk) const {
     const GemmParams& params = args_.params;
+    // The branch also keeps the loads of several chunks from being hoisted together, which would spill.
+    if (chunk.col >= params.n || chunk.row >= params.m) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(chunk.row + lane_index() / 4 + 8 * half, params.m - 1);

@@ -57,7 +57,7 @@ def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[buil
 
 
 def _wide_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
-    """The calls for which `auto` takes the native row kernels, with operands of x's dtype or a boolean mask."""
+    """Calls for which `auto` takes the native row kernels."""
     for width in (16384, 32768, 50257, 131072):
         x = torch.empty(2, width, dtype=dtype, device="meta")
         operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": x > 0}

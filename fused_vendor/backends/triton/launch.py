@@ -6,6 +6,7 @@ multiple of 16. Here each argument states what the compiler may assume about it.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import operator
@@ -129,6 +130,21 @@ def _value_of(value: Any) -> Any:
     return value.value if isinstance(value, Integer) else value
 
 
+def _launcher(kernel: Any, programs: int, device_index: int) -> Callable[..., Any]:
+    """As `kernel[grid]`, without the launch hooks, which cost the host more than the launch does."""
+    run = kernel.run  # this loads the kernel
+    function, metadata, current_stream = (
+        kernel.function,
+        kernel.packed_metadata,
+        torch._C._cuda_getCurrentRawStream,
+    )
+
+    def launch(*arguments: Any) -> None:
+        run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
+
+    return launch
+
+
 def _compile(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
     import triton
 
@@ -138,7 +154,7 @@ def _compile(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
             key = (f"{source.hash()}{source.constants}{call.options}", device.index)
             if key not in _compiled:
                 _compiled[key] = triton.compile(source, options=call.options)
-            return _compiled[key][(call.programs, 1, 1)]
+            return _launcher(_compiled[key], call.programs, device.index)
         except (triton.TritonError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
             raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
 
@@ -170,13 +186,15 @@ def bind(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
     arrange = operator.itemgetter(
         *[positions.index(i) if i in positions else count + i for i in range(len(scalars))]
     )
-    outputs, torch_device, index = call.outputs, device.torch_device, device.index
+    allocators = [
+        functools.partial(torch.empty, tuple(shape), dtype=dtype, device=device.torch_device)
+        for shape, dtype in call.outputs
+    ]
+    index = device.index
 
     def run(*tensors: Any) -> Any:
         if len(tensors) < count:
-            tensors += tuple(
-                [torch.empty(shape, dtype=dtype, device=torch_device) for shape, dtype in outputs]
-            )
+            tensors += tuple([allocate() for allocate in allocators])
         if interpreted or torch._C._cuda_getDevice() == index:
             launch(*arrange(tensors + scalars))
         else:
