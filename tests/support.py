@@ -58,7 +58,7 @@ class Target:
         before = [t.clone() for t in inputs]
         output = self.run(function, *args, **kwargs)
         for yardstick, result in zip(yardsticks, accuracy.as_tuple(output), strict=True):
-            assert yardstick.violation(result) is None
+            assert (violation := yardstick.violation(result)) is None, violation
             assert result.is_contiguous() or "out" in kwargs
         torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
         return output

@@ -15,6 +15,7 @@ from fused_vendor.backends.native.gemm_cost import contenders
 from fused_vendor.cli.arguments import parse_device
 from fused_vendor.timing import Schedule
 from fused_vendor.tuning import tuner
+from fused_vendor.workloads import GemmWorkload
 
 DTYPE = torch.bfloat16
 # Short rounds, so that all configurations meet the same clock.
@@ -23,17 +24,18 @@ SCHEDULE = Schedule(rounds=4, round_ms=1, warmup=1)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="a new file, with one line of JSON for each shape")
-    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("output", type=Path, help="gets a line of JSON for each shape that it lacks")
     arguments = parser.parse_args()
     device = parse_device("cuda")
     fields = {}
-    for workload in training_workloads(arguments.count):
+    lines = arguments.output.read_text().splitlines() if arguments.output.exists() else []
+    done = {GemmWorkload(**json.loads(line)["workload"]) for line in lines}
+    for workload in (each for each in training_workloads() if each not in done):
         native = workload.op.implementation("native")
         assert native is not None
         fields[workload] = [(native, config.name) for config in contenders(workload.problem(DTYPE, device))]
     tuner.build_all([(job.problem(DTYPE, device), each) for job, field in fields.items() for each in field])
-    with arguments.output.open("x") as stream:
+    with arguments.output.open("a") as stream:
         for workload, field in tqdm(fields.items()):
             times = tuner.measure(workload, DTYPE, device, field, SCHEDULE)
             microseconds = {config: round(time, 2) for (_, config), time in times.items()}

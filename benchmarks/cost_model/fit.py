@@ -21,7 +21,6 @@ TIMINGS_FILE = Path(__file__).with_name("timings.jsonl")
 FOLDS = 5
 # How much of a shape's mean error is forgiven. The clock differs from shape to shape, and only order matters.
 FORGIVEN = 0.8
-FOCUS = 2
 PULL_TOWARDS_ONE = 1e-3
 
 # The terms and the measured time of each contender on one shape.
@@ -53,7 +52,7 @@ def fit(races: list[Race]) -> dict[str, float]:
     measured = np.array([time for race in races for _, time in race])
     shape_of = np.repeat(np.arange(len(races)), [len(race) for race in races])
     # A configuration that is far behind need only be predicted to lose.
-    weight = (np.array([min(time for _, time in race) for race in races])[shape_of] / measured) ** FOCUS
+    weight = (np.array([min(time for _, time in race) for race in races])[shape_of] / measured) ** 2
     order = gemm_cost.OVERLAP
 
     def centred(values: np.ndarray) -> np.ndarray:

@@ -59,11 +59,37 @@ HELD_OUT = {
     "SDXL attention out": _down(8192, 640, 640),
     "Flux attention out": _down(4608, 3072, 3072),
 }
+_HELD_OUT_WEIGHTS = {(each.n, each.k) for each in HELD_OUT.values()}
 
 
-def training_workloads(count: int, seed: int = 0) -> list[GemmWorkload]:
-    generator = random.Random(seed)
-    unseen = {(each.n, each.k) for each in HELD_OUT.values()}
+def training_workloads() -> list[GemmWorkload]:
+    """Decoders have few rows and round widths, which fall on DRAM's channels in their own way."""
+    return [*_of_any_size(300), *_of_decoders(130)]
+
+
+def _of_decoders(count: int) -> list[GemmWorkload]:
+    generator = random.Random(1)
+    hidden_sizes = (768, 1024, 1536, 2048, 3072, 4096, 4096, 5120, 8192)
+    workloads: dict[GemmWorkload, None] = {}
+    while len(workloads) < count:
+        m, hidden = generator.choice((1, 8, 16, 32, 64, 128, 128, 256)), generator.choice(hidden_sizes)
+        wide = int(hidden * generator.choice((3, 3.5, 4)))
+        workload = generator.choice(
+            [
+                _down(m, hidden, hidden),
+                _down(m, hidden, hidden),
+                _up(m, wide, hidden),
+                _gated(m, wide, hidden),
+                _down(m, hidden, wide),
+            ]
+        )
+        if (workload.n, workload.k) not in _HELD_OUT_WEIGHTS and workload.n * workload.k <= MAX_WEIGHTS:
+            workloads[workload] = None
+    return list(workloads)
+
+
+def _of_any_size(count: int) -> list[GemmWorkload]:
+    generator = random.Random(0)
 
     def size(low: int, high: int, *steps: int) -> int:
         step = generator.choice(steps)
@@ -87,6 +113,11 @@ def training_workloads(count: int, seed: int = 0) -> list[GemmWorkload]:
             fp32_residual=not gated and generator.random() < 0.08,
         )
         weights = n * k * (1 + gated)
-        if 2 * m * weights <= MAX_FLOPS and weights <= MAX_WEIGHTS and m * n <= 1e8 and (n, k) not in unseen:
+        if (
+            2 * m * weights <= MAX_FLOPS
+            and weights <= MAX_WEIGHTS
+            and m * n <= 1e8
+            and (n, k) not in _HELD_OUT_WEIGHTS
+        ):
             workloads.append(workload)
     return workloads

@@ -9,9 +9,16 @@ using Weight = FV_WEIGHT_DTYPE;
 using Bias = FV_BIAS_DTYPE;
 constexpr bool kCentred = FV_CENTRED;  // LayerNorm, as against RMSNorm
 constexpr bool kHasResidual = FV_HAS_RESIDUAL;
+// An fp32 row can vary by only a few ulps of its mean, so that the mean's own rounding would show.
+constexpr bool kCompensated = std::is_same_v<Sum, float>;
 
 struct alignas(16) Moments {
-  float count = 0, mean = 0, squares = 0, unused = 0;  // squares are taken about the mean
+  float count = 0, mean = 0, squares = 0;  // squares are taken about the mean
+  float mean_remainder = 0;                // what rounding has dropped from the mean, if kCompensated
+
+  __device__ float deviation_of(float value) const {
+    return kCompensated ? value - mean - mean_remainder : value - mean;
+  }
 
   template <class Holds>
   static __device__ Moments of(const float (&values)[kPiece], Holds&& holds) {
@@ -34,11 +41,14 @@ struct alignas(16) Moments {
 
   __device__ Moments merged(const Moments& other) const {
     if constexpr (!kCentred) return {0, 0, squares + other.squares};
+    if (kCompensated && count == 0) return other;
     const float total = count + other.count;
-    const float gap = other.mean - mean;
+    const float gap = kCompensated ? deviation_of(other.mean) + other.mean_remainder : other.mean - mean;
     // Exact when this side is empty, or the first mean would be off by its own size times the error.
     const float shift = count == 0 ? gap : gap * __fdividef(other.count, total);
-    return {total, mean + shift, squares + other.squares + count * shift * gap};
+    const float moved = mean + shift;
+    return {total, moved, squares + other.squares + count * shift * gap,
+            kCompensated ? mean - moved + shift + mean_remainder : 0};
   }
 };
 
@@ -109,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         const Piece<Sum> kept = held[piece];
         kept.unpack(values);
 #pragma unroll
-        for (int i = 0; i < kPiece; ++i) values[i] = (values[i] - moments.mean) * inverse_deviation;
+        for (int i = 0; i < kPiece; ++i) values[i] = moments.deviation_of(values[i]) * inverse_deviation;
         affine.weight.unpack(factors);
         affine.bias.unpack(addends);
 #pragma unroll

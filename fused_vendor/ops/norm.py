@@ -59,7 +59,8 @@ class Norm(RowOp):
         if self.centred:
             normed = F.layer_norm(operands[0], x.shape[-1:], operands[1], operands[2], eps)
         else:
-            normed = F.rms_norm(operands[0], x.shape[-1:], operands[1], eps)
+            # torch's CUDA rms_norm misreads a symbolic width.
+            normed = F.rms_norm(operands[0], [int(x.shape[-1])], operands[1], eps)
         normed = activate(normed, activation).to(x.dtype)
         return (normed, total) if self.adds else normed
 

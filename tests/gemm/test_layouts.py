@@ -44,6 +44,8 @@ def check_with_guards(target, m, n, k):
     guarded = target.full((m + 2, n + 16), 7)
     out = guarded[1:-1, 8:-8]
     reasons = UNALIGNED if k % 8 and (m, n) != (1, 1) else CUTLASS_UNALIGNED if n % 8 else {}
+    if 1 in (n, k):
+        reasons = reasons | {"cublaslt": "unsupported_shape"}
     target.check_or_decline(reasons, fv.linear, **operands(target, m, n, k), activation="gelu", out=out)
     out.fill_(7)
     assert (guarded == 7).all()
@@ -185,5 +187,10 @@ def test_random_shapes_and_strides(target, data):
         target.check(fv.linear, **tensors, activation=activation)
     except fv.BackendError as error:
         assert target.backend != "triton"
-        assert error.reason in ("unaligned", "unsupported_strides", "unsupported_broadcast")
+        assert error.reason in (
+            "unaligned",
+            "unsupported_strides",
+            "unsupported_broadcast",
+            "unsupported_shape",
+        )
         assert n % 8 or k % 8 or restride not in ("dense", "sliced")

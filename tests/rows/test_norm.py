@@ -18,6 +18,13 @@ def test_a_large_mean_costs_no_accuracy(target, width):
     assert result.std().item() == pytest.approx(0.953, abs=0.01)
 
 
+@on_row_targets((torch.float32,))
+def test_a_leading_outlier_costs_no_accuracy(target):
+    x = target.make(4, 32768)
+    x[:, 0] = 1e4
+    target.check(fv.layer_norm, x)
+
+
 @on_row_targets((torch.float16,))
 @pytest.mark.parametrize("width", [768, 40000])
 def test_statistics_neither_overflow_nor_underflow_in_fp16(target, width):

@@ -106,6 +106,8 @@ class CublasLtGemm(Implementation[GemmProblem]):
     def decline(self, problem: GemmProblem) -> Decline | None:
         if problem.k == 0:
             return Decline("empty_reduction", "K must be at least 1")
+        if 1 in (problem.n, problem.k):
+            return Decline("unsupported_shape", "with an N or K of 1, cuBLASLt is less accurate than torch")
         for layout, rows in ((problem.x, problem.m), (problem.weight, problem.n)):
             if not (layout.is_row_major(problem.k) or layout.transposed().is_row_major(rows)):
                 return Decline("unsupported_strides", "x and the weight must be row-major or column-major")

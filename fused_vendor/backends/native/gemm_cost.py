@@ -26,7 +26,7 @@ from fused_vendor.problems.gemm import GemmProblem
 
 COEFFICIENTS_FILE = Path(__file__).with_suffix(".json")
 # The order of the norm that stands for "the longest of": they overlap, though not perfectly.
-OVERLAP = 4
+OVERLAP = 3
 DRAM_BYTES_PER_MICROSECOND = 3e6
 L2_BYTES_PER_MICROSECOND = 7e6
 SM_FLOPS_PER_MICROSECOND = 6e6

@@ -20,8 +20,10 @@ from fused_vendor.registry import Decline, Implementation, Launch
 LEVELS = 4
 STATISTICS_BYTES = 256
 # A block of this size leaves room for others on its SM, whose loads fill the pause between its two passes.
-PREFERRED_BLOCK_BYTES = 65 * 1024
-PREFETCHED_BYTES = 16 * 2**20
+PREFERRED_BLOCK_BYTES = 33 * 1024
+# A row up to this size is better off whole in one block than waiting for a cluster.
+LONE_BLOCK_BYTES = 65 * 1024
+PREFETCHED_BYTES = 16 * 2**20  # more would leave L2 again before it is used
 CONFIGS = {
     f"cluster{size}_t{threads}": (size, threads) for size in (1, 2, 4, 8) for threads in (128, 256, 512)
 }
@@ -79,7 +81,6 @@ class NativeRows(Implementation[RowProblem]):
     backend = "native"
     kernel: str
     inputs: int
-    threads_in_cluster: int  # the most that pay off in a block that shares its row
 
     @abstractmethod
     def held_dtype(self, problem: RowProblem) -> torch.dtype:
@@ -104,11 +105,10 @@ class NativeRows(Implementation[RowProblem]):
         return [name for name, (size, _) in CONFIGS.items() if self.block_bytes(problem, size) <= room]
 
     def default_config(self, problem: RowProblem) -> str:
-        fitting = (size for size in (1, 2, 4) if self.block_bytes(problem, size) <= PREFERRED_BLOCK_BYTES)
-        size = next(fitting, 8)
+        limits = {1: LONE_BLOCK_BYTES, 4: PREFERRED_BLOCK_BYTES}
+        size = next((size for size, limit in limits.items() if self.block_bytes(problem, size) <= limit), 8)
         pieces = _pieces_per_block(problem, size)
-        threads = 128 if pieces <= 1024 else 256 if pieces <= 3072 else 512
-        return f"cluster{size}_t{min(threads, self.threads_in_cluster) if size > 1 else threads}"
+        return f"cluster{size}_t{128 if pieces <= 1024 else 256 if pieces <= 3072 else 512}"
 
     def prepare(self, problem: RowProblem, config: str) -> Launch:
         cluster, _ = CONFIGS[config]
@@ -148,7 +148,6 @@ def _spec(source: str, **values: object) -> build.BuildSpec:
 class NativeNorm(NativeRows):
     sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/norm.cu")
     kernel = "cluster_norm"
-    threads_in_cluster = 256
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
@@ -179,7 +178,6 @@ class NativeNorm(NativeRows):
 class NativeSoftmax(NativeRows):
     sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/softmax.cu")
     kernel = "cluster_softmax"
-    threads_in_cluster = 512
 
     def __init__(self, *, log: bool) -> None:
         self.log = log
