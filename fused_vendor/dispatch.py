@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fused_vendor import aliasing, torch_ops
-from fused_vendor.planning import Plan, make_plan
+from fused_vendor.planning import Plan, check_out_alone, make_plan
 from fused_vendor.registry import OPS, Op, Options, Tensors
 from fused_vendor.tuning import usage
 
@@ -60,22 +60,27 @@ def call(
     out: torch.Tensor | None = None,
 ) -> Any:
     """Runs an op. It goes through torch's dispatcher, which is slower, only if that has work to do."""
-    if (
-        _is_compiling()
-        or _is_autocasting()
-        or _dispatch_modes()
-        or _is_transforming()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    ):
+    if _is_compiling() or _dispatch_modes() or _is_transforming():
         return torch_ops.call(op, tensors, options, backend, config, out)
+    is_observed = _is_tracing() or forward_ad._current_level >= 0
     grad = _is_grad_enabled()
     for t in tensors if out is None else (*tensors, out):
-        if t is not None and (
-            (type(t) is not _Tensor and type(t) is not _Parameter) or (grad and t.requires_grad)
-        ):
-            return torch_ops.call(op, tensors, options, backend, config, out)
-    return _run_unobserved(op, tensors, options, backend, config, out)
+        if t is not None:
+            if type(t) is not _Tensor and type(t) is not _Parameter:
+                return torch_ops.call(op, tensors, options, backend, config, out)
+            if grad and t.requires_grad:
+                is_observed = True
+    if not (is_observed or _is_autocasting()):
+        return _run_unobserved(op, tensors, options, backend, config, out)
+
+    if out is not None:  # what follows may work on copies, which would hide an overlap
+        check_out_alone(out)
+        _writes_in_place(op, tensors, out)
+    if is_observed:
+        return torch_ops.call(op, tensors, options, backend, config, out)
+    tensors = torch_ops.autocast(op, tensors)
+    with torch._C._DisableAutocast():
+        return _run_unobserved(op, tensors, options, backend, config, out)
 
 
 def _run_unobserved(

@@ -15,7 +15,7 @@ from fused_vendor.build import BuildError
 from fused_vendor.device import facts_of
 from fused_vendor.layouts import row_levels
 from fused_vendor.registry import BackendError, Decline, Launch, Op, Options, Rewrite, Tensors
-from fused_vendor.selection import Choice, choose_auto, choose_named
+from fused_vendor.selection import Choice, choose_auto, choose_named, require_usable
 
 # These mean that the user has lost a back end that the GPU could run, which is worth one warning.
 _MISSING_TOOLS = ("_not_found", "_not_installed", "_too_old", "_mismatch")
@@ -50,6 +50,12 @@ def check_out(op: Op[Any], tensors: Tensors, out: Any) -> None:
     checks.check_shape("out", out, op.result_shape(tensors))
 
 
+def check_out_alone(out: torch.Tensor) -> None:
+    checks.check_tensor("out", out, checks.DTYPES)
+    if aliasing.may_overlap_itself(out):
+        raise ValueError(f"out must not overlap itself, got shape {list(out.shape)}, strides {out.stride()}")
+
+
 def make_plan(
     op: Op[Any],
     tensors: Tensors,
@@ -62,10 +68,7 @@ def make_plan(
     op.check(*tensors, *options)
     if out is not None:
         check_out(op, tensors, out)
-        if aliasing.may_overlap_itself(out):
-            raise ValueError(
-                f"out must not overlap itself, got shape {list(out.shape)}, strides {out.stride()}"
-            )
+        check_out_alone(out)
 
     rewrites = _rewrites(op, tensors)
     copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
@@ -74,6 +77,8 @@ def make_plan(
     if backend == "torch":
         return Plan(_reference_launch(op, options), "torch", problem.bucket())
     if 0 in op.result_shape(tensors):
+        if backend != "auto":
+            require_usable(op, problem, backend)
         launch = replace(
             _reference_launch(op, options), kernel="none", launches=0, note="the result is empty"
         )
@@ -89,7 +94,14 @@ def make_plan(
 
 def _plan_problem(op: Op[Any], problem: Any, options: Options, backend: str, config: str | None) -> Plan:
     def prepared(choice: Choice, passed_over: dict[str, Decline]) -> Plan:
-        launch = choice.implementation.prepare(problem, choice.config)
+        try:
+            launch = choice.implementation.prepare(problem, choice.config)
+        except BackendError:
+            if choice.source != "tuned":
+                raise
+            # What won on one problem may not fit another in its bucket.
+            default = choice.implementation.default_config(problem)
+            return prepared(Choice(choice.implementation, default, "heuristic"), passed_over)
         name = choice.implementation.backend
         return Plan(launch, name, problem.bucket(), choice.config, choice.source, passed_over)
 
@@ -124,7 +136,14 @@ def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) ->
     configs: list[str | None] = [*config.split("+")] if config and "+" in config else [config] * len(stages)
     if len(configs) != len(stages):
         raise ValueError(f"config must be one name, or {len(stages)} joined by '+', got {config!r}")
-    plans = [_plan_problem(*stage, (), backend, each) for stage, each in zip(stages, configs, strict=True)]
+    runs: list[Callable[..., Any]] = []
+    plans = []
+    for (stage_op, stage), each in zip(stages, configs, strict=True):
+        if 0 in stage.out_shape:
+            runs.append(lambda x, *_, shape=stage.out_shape: x.new_empty(shape))
+        else:
+            plans.append(_plan_problem(stage_op, stage, (), backend, each))
+            runs.append(plans[-1].launch.run)
     passed_over = {name: decline for plan in plans for name, decline in plan.passed_over.items()}
     if fallback := next((plan for plan in plans if plan.backend == "torch"), None):
         return replace(fallback, bucket=problem.bucket())
@@ -133,7 +152,7 @@ def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) ->
         return values[0] if len(set(values)) == 1 else "+".join(values)
 
     launch = Launch(
-        op.chain([plan.launch.run for plan in plans]),
+        op.chain(runs),
         joined([plan.launch.kernel for plan in plans]),
         sum(plan.launch.launches or 0 for plan in plans),
         next((plan.launch.note for plan in plans if plan.launch.note), None),

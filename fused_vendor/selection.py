@@ -20,11 +20,29 @@ class Choice:
     source: str  # "pinned", "tuned" or "heuristic"
 
 
+def _unusable(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
+    if op.implementation(backend) is None:
+        return Decline("not_implemented", f"it has no kernel for {op.name}")
+    return obstacle(backend, problem.device, named=named)
+
+
 def _decline(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
     implementation = op.implementation(backend)
-    if implementation is None:
-        return Decline("not_implemented", f"it has no kernel for {op.name}")
-    return obstacle(backend, problem.device, named=named) or implementation.decline(problem)
+    return _unusable(op, problem, backend, named=named) or (
+        implementation and implementation.decline(problem)
+    )
+
+
+def _raise_if(decline: Decline | None, op: Op[Any], backend: str) -> None:
+    if decline:
+        raise BackendError(
+            decline.reason, f"backend {backend!r} cannot run this {op.name}: {decline.message}"
+        )
+
+
+def require_usable(op: Op[Any], problem: Any, backend: str) -> None:
+    """Raises unless the back end has this op, on this device."""
+    _raise_if(_unusable(op, problem, backend, named=True), op, backend)
 
 
 def _configured(op: Op[Any], problem: Any, backend: str) -> Choice:
@@ -37,10 +55,7 @@ def _configured(op: Op[Any], problem: Any, backend: str) -> Choice:
 
 
 def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) -> Choice:
-    if decline := _decline(op, problem, backend, named=True):
-        raise BackendError(
-            decline.reason, f"backend {backend!r} cannot run this {op.name}: {decline.message}"
-        )
+    _raise_if(_decline(op, problem, backend, named=True), op, backend)
     choice = _configured(op, problem, backend)
     if config is None:
         return choice

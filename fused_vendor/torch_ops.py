@@ -73,7 +73,7 @@ def _gradients(
     return [next(found) if need else None for need in needed]
 
 
-def _autocast(op: Op[Any], tensors: Tensors) -> Tensors:
+def autocast(op: Op[Any], tensors: Tensors) -> Tensors:
     x = tensors[0]
     if not isinstance(x, torch.Tensor) or x.device.type not in ("cuda", "cpu"):
         return tensors
@@ -103,7 +103,7 @@ def call(
     out: torch.Tensor | None,
 ) -> Any:
     check_choice(backend, config)
-    tensors = _autocast(op, tensors)
+    tensors = autocast(op, tensors)
     op.check(*tensors, *options)
     if out is not None:
         check_out(op, tensors, out)

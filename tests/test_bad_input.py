@@ -76,7 +76,8 @@ def test_a_wrong_option(op):
 
 
 @devices
-def test_a_bad_out_is_left_untouched(device):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_bad_out_is_left_untouched(device, autocast):
     buffer = torch.randn(40, 16, device=device).half()
     x, weight, residual, spare = buffer[:8], buffer[8:24], buffer[24:32], buffer[32:]
     before = buffer.clone()
@@ -90,7 +91,7 @@ def test_a_bad_out_is_left_untouched(device):
         (spare.float(), TypeError, "out must have dtype float16, got float32"),
         (3, TypeError, "out must be a tensor"),
     ]:
-        with pytest.raises(error, match=message):
+        with pytest.raises(error, match=message), torch.autocast(device, torch.float16, autocast):
             fv.linear(x, weight, residual=residual, out=out)
     assert torch.equal(buffer, before)
 
@@ -100,6 +101,11 @@ def test_out_may_be_other_columns_of_xs_buffer():
     x, out = buffer.chunk(2, -1)
     expected = x @ weight.T
     torch.testing.assert_close(fv.linear(x, weight, out=out), expected)
+
+
+def test_a_named_back_end_is_checked_for_an_empty_result_too():
+    with pytest.raises(fv.BackendError):
+        fv.linear(torch.ones(0, 8), torch.ones(8, 8), backend="cutlass")
 
 
 def test_explain_takes_ops_only():

@@ -37,6 +37,7 @@ def test_build_needs_no_gpu(capsys):
     [
         ("build --arch sm_80 --backend native", "native cannot run these calls"),
         ("build --shape 8x8x8 --op gated_linear --residual", "takes neither"),
+        ("build --activation silu", "need --shape"),
         ("tune --shape 8x8x8 --device cpu", "tuning needs a GPU"),
         ("tune --shape 8x8x8 --device cuda:99", "cannot be used" if missing_gpu() else "does not exist"),
     ],

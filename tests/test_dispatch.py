@@ -45,6 +45,7 @@ def explain_on(monkeypatch, cold_plans):
         (H100, replace(LARGE, k=0), torch.float16, "triton", "empty_reduction"),
         (A100, LARGE, torch.bfloat16, "cutlass", None),
         (A100, replace(LARGE, m=16), torch.bfloat16, "cublaslt", None),
+        (A100, replace(LARGE, m=1, k=1001, transposed_weight=True), torch.float16, "cublaslt", None),
         (A100, replace(LARGE, k=1001), torch.bfloat16, "cublaslt", "unaligned"),
         (replace(H100, capability=(10, 0)), LARGE, torch.bfloat16, "cublaslt", None),
         (replace(A100, capability=(7, 5)), LARGE, torch.float16, "torch", "unsupported_architecture"),

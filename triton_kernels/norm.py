@@ -21,21 +21,38 @@ def load_sum(x, residual, sizes, x_strides, residual_strides, rows, cols, inside
 
 
 @triton.jit
-def moments(chunks, cols, count, CENTRED: tl.constexpr):
-    """Each row's mean, and its sum of squares about that. The last chunk is zero beyond `count`."""
-    mean = tl.zeros((chunks[0].shape[0], 1), tl.float32)
-    if CENTRED:
-        total = chunks[0]
-        for i in tl.static_range(1, len(chunks)):
-            total += chunks[i]
-        mean = tl.div_rn(tl.sum(total, 1, keep_dims=True), count.to(tl.float32))
-    squares = tl.zeros_like(chunks[0])
+def sum_about(mean, chunks, cols, count, SQUARED: tl.constexpr):
+    total = tl.zeros_like(chunks[0])
     for i in tl.static_range(len(chunks)):
-        gap = chunks[i] - mean
-        if CENTRED and i == len(chunks) - 1:
-            gap = tl.where(cols + i * cols.shape[1] < count, gap, 0.0)
-        squares += gap * gap
-    return mean, tl.sum(squares, 1, keep_dims=True)
+        gap = chunks[i]
+        if mean is not None:
+            gap -= mean
+            if i == len(chunks) - 1:
+                gap = tl.where(cols + i * cols.shape[1] < count, gap, 0.0)
+        if SQUARED:
+            total += gap * gap
+        elif i == 0:
+            total = gap
+        else:
+            total += gap
+    return tl.sum(total, 1, keep_dims=True)
+
+
+@triton.jit
+def moments(chunks, cols, count, CENTRED: tl.constexpr, REFINED: tl.constexpr):
+    """Each row's mean, and its sum of squares about that. The last chunk is zero beyond `count`.
+
+    A sum of fp32 values is a few ulps off, which shows if the row hardly varies. REFINED takes that out.
+    """
+    if CENTRED:
+        mean = tl.div_rn(sum_about(None, chunks, cols, count, False), count.to(tl.float32))
+        if REFINED:
+            mean += sum_about(mean, chunks, cols, count, False) / count
+        squares = sum_about(mean, chunks, cols, count, True)
+    else:
+        squares = sum_about(None, chunks, cols, count, True)
+        mean = tl.zeros_like(squares)
+    return mean, squares
 
 
 @triton.jit
@@ -57,8 +74,9 @@ def finish(
 @triton.jit
 def norm(
     x, residual, weight, bias, out, sums, row_count, width, sizes, x_strides, other_strides, weight_stride,
-    bias_stride, eps, CENTRED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr,
-    PTX: tl.constexpr, DEPENDENT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, CHUNKS: tl.constexpr,
+    bias_stride, eps, CENTRED: tl.constexpr, REFINED: tl.constexpr, ACTIVATION: tl.constexpr,
+    PRECISE: tl.constexpr, PTX: tl.constexpr, DEPENDENT: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     block = tl.arange(0, COLS)[None, :]
@@ -70,7 +88,7 @@ def norm(
             chunks += (
                 load_sum(x, residual, sizes, x_strides, other_strides, rows, i * COLS + block, inside),
             )
-        mean, squares = moments(chunks, block, width, CENTRED)
+        mean, squares = moments(chunks, block, width, CENTRED, REFINED)
         inverse_deviation = tl.rsqrt(squares / width + eps)
         for i in tl.static_range(CHUNKS):
             finish(
@@ -84,7 +102,7 @@ def norm(
             inside = (rows < row_count) & (seen + block < width)
             values = load_sum(x, residual, sizes, x_strides, other_strides, rows, seen + block, inside)
             count = tl.minimum(width - seen, COLS)
-            block_mean, block_squares = moments((values,), block, count, CENTRED)
+            block_mean, block_squares = moments((values,), block, count, CENTRED, REFINED)
             gap = block_mean - mean
             shift = gap * tl.div_rn(count.to(tl.float32), (seen + count).to(tl.float32))
             squares += block_squares + seen * shift * gap

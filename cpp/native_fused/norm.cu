@@ -30,6 +30,12 @@ struct alignas(16) Moments {
         result.mean += values[i];
       }
       result.mean /= result.count;
+      if constexpr (kCompensated) {
+        float excess = 0;
+#pragma unroll
+        for (int i = 0; i < kPiece; ++i) excess += holds(i) ? values[i] - result.mean : 0.0f;
+        result.mean += excess / result.count;
+      }
     }
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {

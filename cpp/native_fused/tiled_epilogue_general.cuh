@@ -154,7 +154,8 @@ class GeneralEpilogue {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           if (!kVectors) values[i] = slot_[position(within_chunk<false>(quad, i))];
-          values[i] = fmaf(values[i], has_scale ? factors[i] : 1.0f, addends[i]);
+          // Rounded as in the TMA epilogue, since the number of rows can decide between the two.
+          values[i] = __fmul_rn(values[i], has_scale ? factors[i] : 1.0f) + addends[i];
         }
         results[quad] = Quad<Out>::pack(values);
       }

@@ -51,6 +51,14 @@ def add_workload_arguments(parser: argparse.ArgumentParser, *, required: bool) -
 
 
 def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
+    described = (
+        arguments.activation,
+        arguments.residual,
+        arguments.output_scale,
+        arguments.transposed_weight,
+    )
+    if not arguments.shape and (any(described) or arguments.op != "linear"):
+        raise CommandError("flags that describe the calls need --shape")
     gated = arguments.op == "gated_linear"
     if gated and (arguments.residual or arguments.output_scale):
         raise CommandError("gated_linear takes neither --residual nor --output-scale")

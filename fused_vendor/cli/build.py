@@ -58,10 +58,10 @@ def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[buil
 
 def _wide_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
     """Calls for which `auto` takes the native row kernels."""
-    for width in (16384, 32768, 50257, 131072):
+    for width in (16384, 32768, 50257, 131072, 256001, 262144):
         x = torch.empty(2, width, dtype=dtype, device="meta")
-        operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": x > 0}
-        if op.implementation("native"):
+        for mask in (None, x > 0, x):
+            operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": mask}
             yield Sample("", tuple(operands[name] for name in op.tensor_names))
 
 
@@ -72,7 +72,9 @@ def specs_for(
     problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
     if not workloads and backend == "native" and device.is_hopper:
         yield from _every_native_gemm(dtype, device)
-        row_ops: list[Op[Any]] = [op for op in OPS.values() if isinstance(op, RowOp)]
+        row_ops: list[Op[Any]] = [
+            op for op in OPS.values() if isinstance(op, RowOp) and op.implementation(backend)
+        ]
         for op in row_ops:
             problems += [(op, problem_of(op, sample, device)) for sample in _wide_samples(op, dtype)]
     for op, problem in problems:

@@ -95,7 +95,8 @@ class Linear(Op[GemmProblem]):
             return ("cublaslt", "triton")  # only cuBLASLt uses these GPUs' newer tensor cores
         if problem.device.kind == "cuda" and not problem.device.is_hopper:
             # The SM80 kernel has no split-K, so with few rows it would leave most SMs idle.
-            return ("cutlass", "cublaslt", "triton") if problem.m > 256 else ("cublaslt", "cutlass", "triton")
+            is_tall = problem.batch_rows > 256
+            return ("cutlass", "cublaslt", "triton") if is_tall else ("cublaslt", "cutlass", "triton")
         return super().rank(problem)
 
     def flops(self, tensors: Tensors) -> int:

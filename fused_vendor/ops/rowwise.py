@@ -17,7 +17,7 @@ class RowOp(Op[RowProblem]):
         return tuple(tensors[0].shape)
 
     def rank(self, problem: RowProblem) -> Sequence[str]:
-        is_wide = problem.width > self.widest_for_triton(problem)
-        if is_wide and problem.device.is_hopper and self.implementation("native"):
-            return ("native", "triton")
+        if problem.device.is_hopper and self.implementation("native"):
+            is_wide = problem.width > self.widest_for_triton(problem)
+            return ("native", "triton") if is_wide else ("triton", "native")
         return ("triton",)

@@ -71,6 +71,14 @@ class GemmProblem:
     def has_aligned_output(self) -> bool:
         return self.out.is_aligned_row_major(self.n) and self.n * self.out.dtype.itemsize % 16 == 0
 
+    @property
+    def batch_rows(self) -> int:
+        """The rows in each batch of a batched GEMM: all, unless the scale or residual is in batches."""
+        sizes = [layout.batch_rows for layout in (self.scale, self.residual) if layout and layout.batch_rows]
+        if self.scale and not self.scale.batch_rows and self.scale.row_stride and self.m > 1:
+            sizes.append(1)
+        return min(sizes, default=self.m)
+
     def bucket(self) -> str:
         features = {
             "kn": self.transposed_weight,

@@ -95,6 +95,16 @@ def test_chained_launches_see_each_others_results(target, config):
     assert torch.equal(chain(lambda: None), expected)
 
 
+@pytest.mark.parametrize("config", ["pingpong_64x64_c1x1", "cooperative_128x128_c2x1"])
+def test_both_native_epilogues_round_alike(config):
+    """A residual that all rows share needs the general epilogue, unless there is only one row."""
+    target = Target("native", GPU, torch.bfloat16)
+    x, weight = target.make(2, 64), target.make(2**18, 64, scale=0.1)
+    options = {"output_scale": target.make(2**18), "residual": target.make(2**18), "activation": "gelu"}
+    one, two = (target.run(fv.linear, x[:m], weight, **options, config=config) for m in (1, 2))
+    assert torch.equal(one, two[:1])
+
+
 @on_configs()
 def test_a_pinned_config_gives_a_row_the_same_bits_at_any_m(target, config):
     x, weight = target.make(1500, 2048), target.make(1024, 2048, scale=0.03)

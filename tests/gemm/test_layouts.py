@@ -126,6 +126,22 @@ def test_a_gate_per_batch_with_tiles_across_batches(target, rows, residual_dtype
 
 
 @on_gemm_targets()
+@both_kernels
+@pytest.mark.parametrize("k", [3, 1001])
+def test_an_odd_k_in_aligned_rows(target, m, k):
+    x, weights = target.make(m, 1008)[:, :k], target.make(1008, 1008, scale=k**-0.5)
+    for weight in (weights[:72, :k], weights[:k, :72].T):
+        target.check_or_decline(CUTLASS_UNALIGNED, fv.linear, x, weight)
+
+
+@on_gemm_targets(backends=["triton"])
+def test_an_mlp_with_no_hidden_features_gives_its_bias(target):
+    bias = target.make(32)
+    result = target.run(fv.mlp, target.make(4, 64), target.make(0, 64), target.make(32, 0), None, bias)
+    assert torch.equal(result, bias.expand(4, 32))
+
+
+@on_gemm_targets()
 def test_leading_dimensions_that_do_not_merge(target):
     x, weight = target.make(6, 5, 64).transpose(0, 1), target.make(72, 64, scale=0.1)
     out = target.full((6, 5, 72), torch.nan).transpose(0, 1)
@@ -147,9 +163,9 @@ def test_empty_dimensions(target):
 def test_out_may_be_the_residual_on_a_first_call(target, m, activation, cold_plans):
     tensors = operands(target, m, 136, 64)
     expected = target.check(fv.linear, **tensors, activation=activation)
-    result = target.run(fv.linear, **tensors, activation=activation, out=tensors["residual"])
+    result = target.check(fv.linear, **tensors, activation=activation, out=tensors["residual"])
     assert result is tensors["residual"]
-    assert torch.equal(result, expected)
+    assert torch.equal(result, expected), (result.float() - expected).abs().max()
 
 
 @on_gemm_targets(interpreted=False)

@@ -18,6 +18,14 @@ def test_a_large_mean_costs_no_accuracy(target, width):
     assert result.std().item() == pytest.approx(0.953, abs=0.01)
 
 
+@on_row_targets()
+@pytest.mark.parametrize("width", [777, 5120, 40001])
+def test_a_constant_row_normalises_to_zero(target, width):
+    x = target.tensor([1000.1, 0.3, -77.7, 12345.6])[:, None].repeat(1, width)
+    assert not target.run(fv.layer_norm, x).any()
+    assert not target.run(fv.add_layer_norm, x, x.float() / 3)[0].any()
+
+
 @on_row_targets((torch.float32,))
 def test_a_leading_outlier_costs_no_accuracy(target):
     x = target.make(4, 32768)

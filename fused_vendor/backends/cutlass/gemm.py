@@ -49,17 +49,8 @@ CONFIGS = {
 }
 
 
-def _batch_rows(problem: GemmProblem) -> int:
-    """The rows in each batch of the kernel: all of them, unless the scale or residual is in batches."""
-    scale, residual = problem.scale, problem.residual
-    sizes = [layout.batch_rows for layout in (scale, residual) if layout and layout.batch_rows]
-    if scale and not scale.batch_rows and scale.row_stride and problem.m > 1:
-        sizes.append(1)
-    return min(sizes, default=problem.m)
-
-
 def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
-    rows = _batch_rows(problem)
+    rows = problem.batch_rows
     stride = (
         0 if rows == problem.m else layout.batch_stride if layout.batch_rows else rows * layout.row_stride
     )
@@ -73,11 +64,13 @@ class CutlassGemm(Implementation[GemmProblem]):
     def decline(self, problem: GemmProblem) -> Decline | None:
         if decline := decline_for_tensor_cores(problem):
             return decline
+        if problem.k % 8:
+            return Decline("unaligned", "K must be a multiple of 8")
         scale, residual = problem.scale, problem.residual
         extras = [layout for layout in (problem.bias, scale, residual) if layout]
         if not (problem.has_aligned_output and all(layout.has_aligned_rows() for layout in extras)):
             return Decline("unaligned", "the rows of every operand must be contiguous and 16-byte aligned")
-        rows = _batch_rows(problem)
+        rows = problem.batch_rows
         if (
             any(layout.batch_rows not in (0, rows) for layout in extras)
             or (scale and scale.row_stride and 1 not in (rows, problem.m))
@@ -90,7 +83,7 @@ class CutlassGemm(Implementation[GemmProblem]):
         def suits(config: Config) -> bool:
             if config.schedule != "sm80":
                 return problem.device.is_hopper
-            return max(problem.m // _batch_rows(problem), math.ceil(problem.n / config.tile_n)) <= MAX_GRID_YZ
+            return max(problem.m // problem.batch_rows, math.ceil(problem.n / config.tile_n)) <= MAX_GRID_YZ
 
         return [name for name, config in CONFIGS.items() if suits(config)]
 
@@ -141,6 +134,6 @@ class CutlassGemm(Implementation[GemmProblem]):
             scale=problem.scale and _in_batches(problem.scale, problem),
             residual=problem.residual and _in_batches(problem.residual, problem),
         )
-        params = CutlassParams(GemmParams.of(batched), problem.m // _batch_rows(problem))
+        params = CutlassParams(GemmParams.of(batched), problem.m // problem.batch_rows)
         kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"
         return Launch(gemm_launcher(self.builds(problem, config)[0], params, problem), kernel)

@@ -18,8 +18,8 @@ class NativeGemm(Implementation[GemmProblem]):
     backend = "native"
     sources = (
         "cpp/native_fused/gemm_*.cu",
-        "cpp/native_fused/tiled_*.cuh",
-        "cpp/native_fused/streaming_*.cuh",
+        "cpp/native_fused/*.cuh",
+        "backends/native/gemm_configs.py",
         "cpp/common/activations.cuh",
     )
 

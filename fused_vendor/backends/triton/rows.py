@@ -161,9 +161,8 @@ class TritonNorm(TritonRows):
         inputs = [problem.x, *[problem.other] * self.adds, problem.weight, *[problem.bias] * self.centred]
         outputs = [problem.dtype, problem.sum_dtype][: 1 + self.adds]
         absent = ["residual", "sums"] * (not self.adds) + ["bias"] * (not self.centred)
-        return self.call(
-            "norm", problem, config, inputs, outputs, CENTRED=self.centred, **dict.fromkeys(absent)
-        )
+        flags = {"CENTRED": self.centred, "REFINED": problem.sum_dtype == torch.float32}
+        return self.call("norm", problem, config, inputs, outputs, **flags, **dict.fromkeys(absent))
 
 
 class TritonSoftmax(TritonRows):
