@@ -2,6 +2,7 @@
 
 from fused_vendor.backends import availability
 from fused_vendor.dispatch import KernelRunResult, explain
+from fused_vendor.models import optimize, restore
 from fused_vendor.ops.bias_act import bias_act
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
@@ -26,5 +27,7 @@ __all__ = [
     "log_softmax",
     "masked_softmax",
     "mlp",
+    "optimize",
+    "restore",
     "rms_norm",
 ]

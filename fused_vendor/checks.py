@@ -68,7 +68,7 @@ def check_broadcast(
         return
     check_operand(name, tensor, x, *other_dtypes)
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or not all([size == full or size == 1 for size, full in pairs]):  # noqa: C419
+    if tensor.dim() > len(shape) or not all([size == full or size == 1 for size, full in pairs]):
         raise ValueError(f"{name} must broadcast to shape {list(shape)}, got {list(tensor.shape)}")
 
 

@@ -1,0 +1,48 @@
+"""Checks that a fused module makes on every call, since a model can be changed after `optimize`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as torch_module
+
+from fused_vendor.checks import DTYPES
+
+# Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
+_PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def can_multiply(x: Any, weight: Any) -> bool:
+    if not (is_plain(x) and is_plain(weight) and x.dtype in DTYPES and weight.dtype in DTYPES):
+        return False
+    return x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)
+
+
+def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
+    """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
+    cls = type(module)
+    return (cls is expected or cls.__dict__.get("_unfused_class") is expected) and not (
+        module.training
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

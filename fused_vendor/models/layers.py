@@ -1,0 +1,65 @@
+"""Fusions of a single layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_vendor.checks import DTYPES
+from fused_vendor.models.guards import can_multiply, is_plain
+from fused_vendor.models.patching import Forward
+from fused_vendor.ops.linear import linear
+from fused_vendor.ops.norm import layer_norm, rms_norm
+
+
+@dataclass(frozen=True)
+class LinearFusion:
+    transposed: bool
+
+    description = "linear"
+
+    def replacement(self, original: Forward) -> Forward:
+        transposed = self.transposed
+
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            weight = module.weight
+            if module.training or kwargs or len(args) != 1 or not can_multiply(args[0], weight):
+                return original(module, *args, **kwargs)
+            return linear(args[0], weight.t() if transposed else weight, module.bias)
+
+        return forward
+
+
+def can_normalise(x: Any, weight: Any) -> bool:
+    """Mixed dtypes promote differently from one library to the next, and so does autocast."""
+    if not (is_plain(x) and x.dtype in DTYPES):
+        return False
+    if weight is not None and not (is_plain(weight) and weight.dtype == x.dtype):
+        return False
+    return x.dtype == torch.float32 or not torch._C._is_any_autocast_enabled()
+
+
+@dataclass(frozen=True)
+class NormFusion:
+    centred: bool
+    eps_name: str
+
+    @property
+    def description(self) -> str:
+        return "layer_norm" if self.centred else "rms_norm"
+
+    def replacement(self, original: Forward) -> Forward:
+        centred, eps_name = self.centred, self.eps_name
+
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            weight, eps = getattr(module, "weight", None), getattr(module, eps_name)
+            if module.training or kwargs or len(args) != 1 or not can_normalise(args[0], weight):
+                return original(module, *args, **kwargs)
+            if centred:
+                return layer_norm(args[0], weight, getattr(module, "bias", None), eps)
+            # With no epsilon, torch takes that of the dtype in which it computes.
+            return rms_norm(args[0], weight, torch.finfo(torch.float32).eps if eps is None else eps)
+
+        return forward

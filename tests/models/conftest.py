@@ -1,0 +1,17 @@
+import pytest
+
+from fused_vendor import dispatch
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each op that runs: its name, its activation and the names of the tensors that it was given."""
+    seen, real = [], dispatch.call
+
+    def spy(op, tensors, options, *rest):
+        given = {name for name, tensor in zip(op.tensor_names, tensors, strict=True) if tensor is not None}
+        seen.append((op.name, next((each for each in options if isinstance(each, str)), None), given))
+        return real(op, tensors, options, *rest)
+
+    monkeypatch.setattr(dispatch, "call", spy)
+    return seen

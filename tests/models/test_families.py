@@ -1,0 +1,116 @@
+"""Each family gives the same answers, and really takes the fused calls."""
+
+import copy
+
+import pytest
+import torch
+
+import fused_vendor as fv
+from tests.models import zoo
+from tests.support import GPU, HALF_DTYPES
+
+every_family = pytest.mark.parametrize("name", zoo.ZOO)
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+
+
+@every_family
+@torch.no_grad()
+def test_the_answers_stay_and_every_epilogue_is_fused(name, calls):
+    model, inputs = zoo.build(name)
+    entry, expected = zoo.ZOO[name], zoo.run(model, inputs)
+    report = fv.optimize(model)
+    assert not report.skipped
+    torch.testing.assert_close(zoo.run(model, inputs), expected, **CLOSE)
+
+    assert [(op == "gated_linear", activation) for op, activation, _ in calls if activation] == [
+        (entry.gated, entry.activation)
+    ] * 2
+    assert sum("residual" in given for _, _, given in calls) == entry.residuals
+    assert sum("output_scale" in given for _, _, given in calls) == entry.residuals * entry.scaled
+    assert sum(op.endswith("_norm") for op, _, _ in calls) >= 4
+    assert entry.activation in str(report)
+
+    fv.restore(model)
+    calls.clear()
+    assert torch.equal(zoo.run(model, inputs), expected)
+    assert not calls
+
+
+@every_family
+@torch.no_grad()
+def test_it_compiles_whole_with_the_fused_ops_inside(name):
+    model, inputs = zoo.build(name)
+    expected = zoo.run(model, inputs)
+    fv.optimize(model)
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(node for node in graph.graph.nodes if "fused_vendor" in str(node.target))
+        return graph
+
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        zoo.run(torch.compile(model, fullgraph=True, backend=backend), inputs), expected, **CLOSE
+    )
+    residual_at = {"fused_vendor.linear": 4, "fused_vendor.mlp": 5}
+    with_residual = [node for node in targets if node.args[residual_at.get(str(node.target), -1)] is not None]
+    assert len(with_residual) == zoo.ZOO[name].residuals
+
+
+@every_family
+def test_gradients_in_eval_mode(name):
+    model, inputs = zoo.build(name)
+    optimized = copy.deepcopy(model)
+    fv.optimize(optimized)
+    seed = torch.randn_like(zoo.run(model, inputs))
+    for each in (model, optimized):
+        zoo.run(each, inputs).backward(seed)
+    torch.testing.assert_close(
+        *[{key: p.grad for key, p in each.named_parameters()} for each in (optimized, model)],
+        rtol=1e-3,
+        atol=1e-3,
+    )
+
+
+def error(result, exact):
+    return float((result.float() - exact).norm() / exact.norm())
+
+
+@every_family
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_autocast(name, device):
+    model, inputs = zoo.build(name)
+    model, inputs = model.to(device), zoo.moved(inputs, device)
+    exact = zoo.run(model, inputs)
+    with torch.autocast(device, torch.bfloat16):
+        eager = zoo.run(model, inputs)
+        fv.optimize(model)
+        fused = zoo.run(model, inputs)
+    assert fused.dtype == eager.dtype
+    assert error(fused, exact) <= 1.2 * error(eager, exact)
+
+
+@every_family
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@torch.no_grad()
+def test_our_kernels_run_and_are_as_accurate_as_eager(name, dtype):
+    model, inputs = zoo.build(name)
+    model, inputs = model.to(GPU), zoo.moved(inputs, GPU)
+    exact = zoo.run(model, inputs)
+    model.to(dtype)
+    inputs = zoo.moved(inputs, GPU, dtype)
+    eager = zoo.run(model, inputs)
+    fv.optimize(model)
+    zoo.run(model, inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        fused = zoo.run(model, inputs)
+        torch.cuda.synchronize()
+    assert error(fused, exact) <= 1.2 * error(eager, exact)
+    kernels = [
+        event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    assert sum("tiled_gemm" in each or "streaming_gemm" in each for each in kernels) >= 8, kernels
+    assert kernels.count("norm") >= 4, kernels
+    assert not [each for each in kernels if "nvjet" in each or "layer_norm_kernel" in each]

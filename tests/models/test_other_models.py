@@ -1,0 +1,125 @@
+"""Models of no known family."""
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fused_vendor as fv
+
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(16, 16) for _ in range(3))
+        self.gamma, self.wide = nn.Parameter(torch.randn(16)), nn.Parameter(torch.randn(2, 5, 16))
+        self.relu, self.history, self.flag = nn.ReLU(inplace=True), [], True
+
+
+def tanh_gelu(self, x):
+    return self.b(F.gelu(self.a(x), approximate="tanh"))
+
+
+def scaled_residual(self, x):
+    return x + self.gamma * F.dropout(self.b(self.relu(self.a(x))), 0.5, self.training)
+
+
+def gated(self, x):
+    return self.c(self.b(x) * F.silu(self.a(x)))
+
+
+def used_twice(self, x):
+    hidden = self.a(x)
+    return torch.relu(hidden) * hidden
+
+
+def wider_addend(self, x):
+    return self.a(x) + self.wide
+
+
+def input_changed_meanwhile(self, x):
+    hidden = self.a(x)
+    x.mul_(2)
+    return F.gelu(hidden)
+
+
+def added_in_place(self, x):
+    alias = x
+    x += self.a(x)
+    return alias
+
+
+def keeps_state(self, x):
+    self.last = F.gelu(self.a(x))
+    return self.last
+
+
+def keeps_history(self, x):
+    self.history.append(x)
+    return F.gelu(self.a(x))
+
+
+def branches(self, x):
+    return F.gelu(self.a(x)) if self.flag else self.a(x).tanh()
+
+
+@pytest.mark.parametrize(
+    ("forward", "fused"),
+    [
+        (tanh_gelu, ["gelu_tanh"]),
+        (scaled_residual, ["relu", "output_scale", "residual"]),
+        (gated, ["silu", "up_weight"]),
+        *[
+            (each, [])
+            for each in (
+                used_twice,
+                wider_addend,
+                input_changed_meanwhile,
+                added_in_place,
+                keeps_state,
+                keeps_history,
+                branches,
+            )
+        ],
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+@torch.no_grad()
+def test_only_what_is_safe_is_fused(forward, fused, calls):
+    model, x = type("Model", (Base,), {"forward": forward})().eval(), torch.randn(5, 16)
+    attributes = set(vars(model))
+    fv.optimize(model)
+    assert (set(vars(model)), model.history) == (attributes, [])
+    result = model(x.clone())
+    extras = [
+        [activation, *sorted(given & {"output_scale", "residual", "up_weight"})]
+        for _, activation, given in calls
+    ]
+    assert [each for parts in extras for each in parts if each] == fused
+    assert type(result) is torch.Tensor
+    fv.restore(model)
+    torch.testing.assert_close(result, model(x.clone()))
+
+
+@torch.no_grad()
+def test_a_sequential_may_be_sliced_and_extended(calls):
+    layers = [nn.Linear(16, 16), nn.GELU(), nn.Dropout(), nn.RMSNorm(16), nn.Linear(16, 16), nn.SiLU()]
+    model, x = nn.Sequential(*layers).eval(), torch.randn(5, 16)
+    expected = [model(x), model[:1](x), model[1:](x), model(x).tanh()]
+    assert fv.optimize(model).fused[""] == "0 with gelu; 4 with silu"
+    results = [model(x)]
+    assert [call[:2] for call in calls] == [("linear", "gelu"), ("rms_norm", None), ("linear", "silu")]
+    results += [model[:1](x), model[1:](x), model.append(nn.Tanh())(x)]
+    torch.testing.assert_close(results, expected)
+
+
+@torch.no_grad()
+def test_norms_over_other_dimensions_are_reported():
+    model = nn.ModuleList(
+        [nn.LayerNorm((4, 8)), timm.layers.LayerNorm2d(8), nn.LayerNorm(8, bias=False)]
+    ).eval()
+    report = fv.optimize(model)
+    assert (list(report.skipped), report.fused) == (["0", "1"], {"2": "layer_norm"})
+    with pytest.raises((RuntimeError, ValueError)):
+        model[2](torch.ones(3, 7))
