@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 
+from benchmarks.suites import GEMM_WORKLOADS
 from fused_vendor.workloads import GemmWorkload
 
 MAX_FLOPS = 3e11
@@ -65,6 +66,14 @@ _HELD_OUT_WEIGHTS = {(each.n, each.k) for each in HELD_OUT.values()}
 def training_workloads() -> list[GemmWorkload]:
     """Decoders have few rows and round widths, which fall on DRAM's channels in their own way."""
     return [*_of_any_size(300), *_of_decoders(130)]
+
+
+def sustained_workloads() -> list[GemmWorkload]:
+    """Those that are large enough to reach the power limit, the benchmark's among them."""
+    every = [*GEMM_WORKLOADS.values(), GemmWorkload(4096, 4096, 4096, bias=False), *_of_any_size(300)]
+    return [
+        each for each in every if each.m >= 512 and each.m * each.n * each.k >= 4e9 and not each.fp32_residual
+    ][:36]
 
 
 def _of_decoders(count: int) -> list[GemmWorkload]:

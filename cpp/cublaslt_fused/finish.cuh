@@ -16,9 +16,9 @@ struct alignas(kWidth * sizeof(Element) < 16 ? kWidth * sizeof(Element) : 16) Pi
 
 // out = residual + scale * activation(product + bias), where `product` is laid out as params.x says.
 // A kWidth above 1 needs contiguous, aligned rows.
-template <class T, class Out, int kWidth>
+template <class T, class Product, class Out, int kWidth>
 __global__ void __launch_bounds__(kFinishThreads)
-    finish_epilogue(const GemmParams params, const GemmPointers<T> pointers, const Out* product) {
+    finish_epilogue(const GemmParams params, const GemmPointers<T> pointers, const Product* product) {
   const uint32_t pieces_per_row = params.n / kWidth;
   const uint64_t piece = uint64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
   const uint64_t row = piece >> 32 ? piece / pieces_per_row : static_cast<uint32_t>(piece) / pieces_per_row;
@@ -48,14 +48,15 @@ __global__ void __launch_bounds__(kFinishThreads)
   *reinterpret_cast<Piece<Out, kWidth>*>(static_cast<Out*>(pointers.out) + offset(params.out)) = results;
 }
 
-template <class T, class Out>
+template <class T, class Product, class Out>
 void finish(const GemmParams& params, const GemmPointers<T>& pointers, const void* product, bool aligned,
             cudaStream_t stream) {
   constexpr int kWidth = 16 / sizeof(T);
-  const auto kernel = aligned ? finish_epilogue<T, Out, kWidth> : finish_epilogue<T, Out, 1>;
+  const auto kernel =
+      aligned ? finish_epilogue<T, Product, Out, kWidth> : finish_epilogue<T, Product, Out, 1>;
   const int64_t pieces = int64_t{params.m} * (aligned ? params.n / kWidth : params.n);
   const cudaLaunchConfig_t config = {dim3(ceil_div(pieces, kFinishThreads)), dim3(kFinishThreads), 0, stream};
-  check(cudaLaunchKernelEx(&config, kernel, params, pointers, static_cast<const Out*>(product)));
+  check(cudaLaunchKernelEx(&config, kernel, params, pointers, static_cast<const Product*>(product)));
 }
 
 }  // namespace fv::lt

@@ -22,7 +22,7 @@ struct Params {
   Dtype dtype;
   int32_t tf32;
   int32_t fuse_bias, fuse_gelu, fuse_residual;
-  int32_t finish, finish_aligned, product_in_workspace;
+  int32_t finish, finish_aligned, product_in_workspace, fp32_product;
   int32_t alignments[4];  // of the weight, x, the residual and the product, in bytes
   int64_t algorithm_bytes;
   cublasLtMatmulAlgo_t algorithm;
@@ -64,7 +64,7 @@ struct Descriptors {
     const GemmParams& params = all.gemm;
     const cudaDataType_t types[] = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F};
     const cudaDataType_t type = types[static_cast<int>(all.dtype)];
-    const cudaDataType_t out_type = params.fp32_out ? CUDA_R_32F : type;
+    const cudaDataType_t out_type = all.fp32_product ? CUDA_R_32F : type;
     check(cublasLtMatmulDescInit(&operation, all.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                                  CUDA_R_32F));
 
@@ -154,7 +154,10 @@ void run(const Params& all, void* const* raw_pointers, void* workspace, cudaStre
   rest.x = all.product;
   if (all.fuse_bias) pointers.bias = nullptr;
   if (all.fuse_gelu) rest.activation = Activation::kNone;
-  (rest.fp32_out ? finish<T, float> : finish<T, T>)(rest, pointers, product, all.finish_aligned, stream);
+  const auto second = rest.fp32_out      ? finish<T, float, float>
+                      : all.fp32_product ? finish<T, float, T>
+                                         : finish<T, T, T>;
+  second(rest, pointers, product, all.finish_aligned, stream);
 }
 
 void launch(const Params& all, void* const* pointers, void* workspace, cudaStream_t stream) {

@@ -91,7 +91,9 @@ def _changes_no_input(node: fx.Node, steps: dict[fx.Node, str | None]) -> bool:
     if node.op == "get_attr" or steps[node] == "linear":
         return True
     # An activation may work in place, which is harmless on a value that only it uses.
-    return steps[node] in ACTIVATIONS[1:] and all(steps[each] == "linear" and len(each.users) == 1 for each in node.all_input_nodes)
+    return steps[node] in ACTIVATIONS[1:] and all(
+        steps[each] == "linear" and len(each.users) == 1 for each in node.all_input_nodes
+    )
 
 
 def _epilogue(linear: fx.Node, steps: dict[fx.Node, str | None]) -> list[fx.Node]:

@@ -69,4 +69,8 @@ def family_of(module: nn.Module) -> Family | None:
 
 def entry_of(module: nn.Module) -> str:
     """The method that calls the module's projections. DistilBERT's forward only cuts the input into chunks."""
-    return "ff_chunk" if _transformers_name(type(module)) == "distilbert.FFN" and hasattr(module, "ff_chunk") else "forward"
+    return (
+        "ff_chunk"
+        if _transformers_name(type(module)) == "distilbert.FFN" and hasattr(module, "ff_chunk")
+        else "forward"
+    )

@@ -9,7 +9,7 @@ import ctypes
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,6 +23,7 @@ from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import BackendError, Decline, Implementation, Launch
 
 HEURISTICS = 8
+MAX_FP32_PRODUCT_BYTES = 4 * 2**20
 # The heuristic's choice of that rank for that many rows. It names one algorithm, whatever the real M.
 _CONFIG = re.compile(r"heuristic([0-7])_m([1-9][0-9]*)")
 
@@ -32,7 +33,7 @@ class CublasLtParams(ctypes.Structure):
         ("gemm", GemmParams),
         ("product", CLayout),
         *fields(ctypes.c_int32, "dtype", "tf32", "fuse_bias", "fuse_gelu", "fuse_residual"),
-        *fields(ctypes.c_int32, "finish", "finish_aligned", "product_in_workspace"),
+        *fields(ctypes.c_int32, "finish", "finish_aligned", "product_in_workspace", "fp32_product"),
         ("alignments", ctypes.c_int32 * 4),
         ("algorithm_bytes", ctypes.c_int64),
         ("algorithm", ctypes.c_uint64 * 8),
@@ -48,6 +49,7 @@ class Split:
     residual: bool
     left: tuple[str, ...]
     product_in_workspace: bool
+    product_dtype: torch.dtype
 
     @classmethod
     def of(cls, problem: GemmProblem, *, fuse: bool = True) -> Split:
@@ -68,7 +70,17 @@ class Split:
             "the strided store": not problem.out.is_row_major(problem.n),
         }
         in_workspace = bool(left["the strided store"] or (problem.in_place and left["residual"]))
-        return cls(bias, gelu, residual, tuple(filter(left.get, left)), in_workspace)
+        return cls(bias, gelu, residual, tuple(filter(left.get, left)), in_workspace, problem.out.dtype)
+
+    @classmethod
+    def options(cls, problem: GemmProblem) -> list[Split]:
+        """The best first. For some layouts cuBLASLt has a plain product but no epilogue."""
+        fused, plain = cls.of(problem), cls.of(problem, fuse=False)
+        is_aligned = problem.has_aligned_inputs and problem.has_aligned_output
+        # On unaligned operands it can round before adding the bias, which shows in a small result.
+        keeps_fp32 = fused.left and not is_aligned and problem.m * problem.n * 4 <= MAX_FP32_PRODUCT_BYTES
+        exact = [replace(plain, product_in_workspace=True, product_dtype=torch.float32)] if keeps_fp32 else []
+        return list(dict.fromkeys([*exact, fused, plain]))
 
     @property
     def epilogue(self) -> str:
@@ -81,7 +93,7 @@ def _alignment(layout: Layout) -> int:
 
 
 def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
-    product = dense_layout(problem.out.dtype, problem.n) if split.product_in_workspace else problem.out
+    product = dense_layout(split.product_dtype, problem.n) if split.product_in_workspace else problem.out
     addend = problem.residual if split.residual and problem.residual else product
     finished = [product, problem.out, None if split.bias else problem.bias, problem.scale, problem.residual]
     aligned = problem.n * problem.dtype.itemsize % 16 == 0 and all(
@@ -95,6 +107,7 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
         DTYPES.index(problem.dtype),
         *flags,
         split.product_in_workspace,
+        split.product_dtype == torch.float32,
         alignments,
     )
 
@@ -131,14 +144,13 @@ class CublasLtGemm(Implementation[GemmProblem]):
         (spec,) = self.builds(problem, config)
         match = _CONFIG.fullmatch(config)
         assert match is not None
-        # For some layouts cuBLASLt has a plain product but no epilogue.
-        for split in dict.fromkeys([Split.of(problem), Split.of(problem, fuse=False)]):
+        for split in Split.options(problem):
             params = _params(problem, split)
             if _plan(spec, params, problem.device.index, rows=int(match[2]), rank=int(match[1])):
                 break
         else:
             raise BackendError("no_algorithm", f"cuBLASLt has no algorithm {config} for this problem")
-        product_bytes = problem.m * problem.n * problem.out.dtype.itemsize * split.product_in_workspace
+        product_bytes = problem.m * problem.n * split.product_dtype.itemsize * split.product_in_workspace
         return Launch(
             gemm_launcher(spec, params, problem, params.algorithm_bytes + product_bytes),
             f"cublasLtMatmul({split.epilogue})" + "+finish_epilogue" * bool(split.left),

@@ -141,6 +141,11 @@ def _coefficients() -> dict[str, float]:
     return json.loads(COEFFICIENTS_FILE.read_text())
 
 
+def brief_microseconds(config: Config, problem: GemmProblem) -> float:
+    """At a clock that does not depend on the configuration."""
+    return terms(config, problem).microseconds(_coefficients())
+
+
 def ranked(problem: GemmProblem) -> list[Config]:
     """The contenders, fastest first."""
     return sorted(
