@@ -1,4 +1,4 @@
-"""Fits the native GEMM's cost model to collected timings, and writes its coefficients. It needs no GPU."""
+"""Fits the native GEMM's cost model to the timings beside this file, and writes its coefficients. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from scipy import optimize, sparse
 
 from benchmarks.cost_model.collect import DTYPE
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.backends.native.gemm_configs import CONFIGS
+from fused_vendor.backends.native.gemm_configs import CONFIGS, TILED
 from fused_vendor.device import KNOWN_GPUS
 from fused_vendor.files import write_atomically
 from fused_vendor.workloads import GemmWorkload
 
 TIMINGS_FILE = Path(__file__).with_name("timings.jsonl")
+SUSTAINED_TIMINGS_FILE = Path(__file__).with_name("sustained-timings.jsonl")
 FOLDS = 5
 # How much of a shape's mean error is forgiven. The clock differs from shape to shape, and only order matters.
 FORGIVEN = 0.8
@@ -77,6 +78,23 @@ def fit(races: list[Race]) -> dict[str, float]:
     return {name: round(float(value), 3) for name, value in zip(names, found.x, strict=True)}
 
 
+def fit_sustained(path: Path, brief: dict[str, float]) -> dict[str, float]:
+    """Least squares on the differences between the configurations of each shape."""
+    amounts, targets = [], []
+    for line in map(json.loads, path.read_text().splitlines()):
+        problem = GemmWorkload(**line["workload"]).problem(DTYPE, KNOWN_GPUS["sm_90"])
+        times = {config: line["us"][config.name] for config in TILED if config.name in line["us"]}
+        rows = [
+            gemm_cost.sustained_terms(config, problem, gemm_cost.terms(config, problem).microseconds(brief))
+            for config in times
+        ]
+        table, logarithms = np.array([[*row.values()] for row in rows]), np.log([*times.values()])
+        amounts.append(table - table.mean(0))
+        targets.append(logarithms - logarithms.mean())
+    weights, _ = optimize.nnls(np.vstack(amounts), np.concatenate(targets))
+    return {name: round(float(weight), 3) for name, weight in zip(rows[0], weights, strict=True)}
+
+
 def regrets(races: list[Race], coefficients: dict[str, float]) -> list[float]:
     """The time of the predicted winner over that of the real one."""
     return [
@@ -86,16 +104,17 @@ def regrets(races: list[Race], coefficients: dict[str, float]) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timings", type=Path, nargs="?", default=TIMINGS_FILE)
-    races = read_races(parser.parse_args().timings)
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    races = read_races(TIMINGS_FILE)
     unseen = []
     for fold in range(FOLDS):
         others = [race for i, race in enumerate(races) if i % FOLDS != fold]
         unseen += regrets(races[fold::FOLDS], fit(others))
     mean = statistics.geometric_mean(unseen)
     print(f"Cross-validated time over the best: {mean:.4f}, at worst {max(unseen):.2f}")
-    write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(fit(races), indent=0) + "\n")
+    coefficients = fit(races)
+    coefficients |= fit_sustained(SUSTAINED_TIMINGS_FILE, coefficients)
+    write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(coefficients, indent=0) + "\n")
 
 
 if __name__ == "__main__":

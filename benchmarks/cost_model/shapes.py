@@ -73,7 +73,7 @@ def sustained_workloads() -> list[GemmWorkload]:
     every = [*GEMM_WORKLOADS.values(), GemmWorkload(4096, 4096, 4096, bias=False), *_of_any_size(300)]
     return [
         each for each in every if each.m >= 512 and each.m * each.n * each.k >= 4e9 and not each.fp32_residual
-    ][:36]
+    ][:32]
 
 
 def _of_decoders(count: int) -> list[GemmWorkload]:

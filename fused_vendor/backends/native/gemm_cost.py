@@ -146,8 +146,35 @@ def brief_microseconds(config: Config, problem: GemmProblem) -> float:
     return terms(config, problem).microseconds(_coefficients())
 
 
+def is_power_limited(problem: GemmProblem) -> bool:
+    return problem.m >= 512 and problem.m * problem.n * problem.k >= 4e9
+
+
+def sustained_terms(config: Tiled, problem: GemmProblem, brief: float) -> dict[str, float]:
+    """Their weighted sum is the logarithm of the time at the power limit, up to a constant.
+
+    There a stall is partly repaid as a higher clock, while every byte that enters an SM costs time.
+    """
+    width = config.out_width(problem)
+    covered = math.ceil(problem.m / config.tile_m) * config.tile_m * math.ceil(problem.n / width) * width
+    return {
+        "sustained brief": math.log(brief),
+        "sustained loads": 30 * (1 / config.tile_m + 1 / config.tile_n),
+        "sustained padding": 1 - problem.m * problem.n / covered,
+    }
+
+
 def ranked(problem: GemmProblem) -> list[Config]:
     """The contenders, fastest first."""
-    return sorted(
-        contenders(problem), key=lambda config: terms(config, problem).microseconds(_coefficients())
-    )
+    configs = contenders(problem)
+    is_sustained = is_power_limited(problem) and all(isinstance(config, Tiled) for config in configs)
+
+    def cost(config: Config) -> float:
+        brief = brief_microseconds(config, problem)
+        if not (is_sustained and isinstance(config, Tiled)):
+            return brief
+        return sum(
+            _coefficients()[name] * amount for name, amount in sustained_terms(config, problem, brief).items()
+        )
+
+    return sorted(configs, key=cost)
