@@ -27,10 +27,11 @@ def _unusable(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Declin
 
 
 def _decline(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
+    if unusable := _unusable(op, problem, backend, named=named):
+        return unusable
     implementation = op.implementation(backend)
-    return _unusable(op, problem, backend, named=named) or (
-        implementation and implementation.decline(problem)
-    )
+    assert implementation is not None
+    return implementation.decline(problem)
 
 
 def _raise_if(decline: Decline | None, op: Op[Any], backend: str) -> None:

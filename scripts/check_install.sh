@@ -33,4 +33,4 @@ fi
 "$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 16x4096x4096 --backend native cublaslt
 "$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 --backend cutlass
 "$python" -m pytest -q -m "not gpu" --numprocesses 2 tests/test_parity.py tests/test_torch.py \
-  tests/build/test_triton_compiles.py
+  tests/build/test_triton_compiles.py tests/models/test_families.py

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from benchmarks.cost_model.shapes import sustained_workloads, training_workloads
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.device import DeviceFacts
 from fused_vendor.cli.arguments import parse_device
+from fused_vendor.device import DeviceFacts
 from fused_vendor.timing import Schedule
 from fused_vendor.tuning import tuner
 from fused_vendor.workloads import GemmWorkload

@@ -1,4 +1,4 @@
-"""Fits the native GEMM's cost model to the timings beside this file, and writes its coefficients. It needs no GPU."""
+"""Fits the native GEMM's cost model to the timings beside this file, and writes its coefficients."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ def family_of(module: nn.Module) -> Family | None:
 
 
 def entry_of(module: nn.Module) -> str:
-    """The method that calls the module's projections. DistilBERT's forward only cuts the input into chunks."""
+    """The method that calls the module's projections. DistilBERT's forward only cuts up the input."""
     return (
         "ff_chunk"
         if _transformers_name(type(module)) == "distilbert.FFN" and hasattr(module, "ff_chunk")

@@ -23,9 +23,11 @@ class Fusion(Protocol):
 
     def replacement(self, original: Forward) -> Forward: ...
 
+    def __hash__(self) -> int: ...
+
 
 @functools.cache
-def _subclass(cls: type[nn.Module], fusion: Fusion) -> type[nn.Module]:
+def _subclass(cls: Any, fusion: Fusion) -> type[nn.Module]:
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         return new_instance, (cls, fusion), *object.__reduce_ex__(module, 2)[2:]
 
@@ -38,12 +40,13 @@ def _subclass(cls: type[nn.Module], fusion: Fusion) -> type[nn.Module]:
     return type(cls.__name__, (cls,), namespace)
 
 
-def new_instance(cls: type[nn.Module], fusion: Fusion) -> nn.Module:
+def new_instance(cls: Any, fusion: Fusion) -> nn.Module:
     return object.__new__(_subclass(cls, fusion))
 
 
 def patch(module: nn.Module, fusion: Fusion) -> None:
-    module.__class__ = _subclass(type(module), fusion)
+    cls: Any = type(module)
+    module.__class__ = _subclass(cls, fusion)
 
 
 def unpatch(module: nn.Module) -> None:

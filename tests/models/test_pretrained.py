@@ -1,5 +1,7 @@
 """Real weights from Hugging Face, before and after, on padded batches."""
 
+import os
+
 import pytest
 import torch
 import transformers as hf
@@ -7,6 +9,19 @@ import transformers as hf
 import fused_vendor as fv
 
 pytestmark = pytest.mark.download
+
+
+@pytest.fixture(autouse=True)
+def _skip_when_offline():
+    """CI sets the variable, so that there a failed download fails the test."""
+    try:
+        hf.AutoConfig.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        if os.environ.get("REQUIRE_DOWNLOADS"):
+            raise
+        pytest.skip("Hugging Face cannot be reached")
+
+
 TEXTS = ["The fastest way to multiply two matrices is", "Hello", "A kernel that reads its input once will"]
 
 
