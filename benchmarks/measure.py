@@ -144,6 +144,14 @@ def _count_launches(run: timing.Path) -> int | None:
     return int(driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))[2])
 
 
+def timing_fields(measured: timing.Timing) -> dict[str, float]:
+    return {
+        "p50_us": round(measured.p50, 3),
+        "p99_us": round(measured.p99, 3),
+        "samples": len(measured.samples),
+    }
+
+
 def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any]:
     """One entry of a result file's `cases`. Wrong paths are not timed."""
     op, device = case.op, settings.device
@@ -184,9 +192,7 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
             {
                 "path": path.name,
                 "kind": path.kind,
-                "p50_us": round(timings[path.name].p50, 3),
-                "p99_us": round(timings[path.name].p99, 3),
-                "samples": len(timings[path.name].samples),
+                **timing_fields(timings[path.name]),
                 "host_us": round(host[path.name], 2) if host else None,
                 "launches": _count_launches(path.run) if device.kind == "cuda" else None,
                 **path.facts,

@@ -11,6 +11,8 @@ from benchmarks.result_file import fastest, over_yardstick
 FORMATS = (".png", ".svg", ".pdf")
 COLOURS = {
     "auto": "#0072b2",
+    "optimize": "#0072b2",
+    "optimize + compile": "#56b4e9",
     "native": "#56b4e9",
     "cutlass": "#009e73",
     "cublaslt": "#8fd3bd",

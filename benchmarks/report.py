@@ -33,22 +33,25 @@ def heading(results: Results) -> str:
     return "\n\n".join(["# Benchmark", setting(results), *[NO_GPU] * (not results["gpu"])])
 
 
+def _rate(case: dict[str, Any], row: dict[str, Any]) -> dict[str, str | None]:
+    if case["flops"]:
+        return {"TFLOP/s": f"{case['flops'] / 1e6 / row['p50_us']:.1f}"}
+    if case["bytes"]:  # a copy may move fewer bytes than the op does
+        return {"GB/s": None if row["kind"] == "yardstick" else f"{case['bytes'] / 1e3 / row['p50_us']:.1f}"}
+    return {"peak MiB": formatted(row["peak_mib"], ".0f")}
+
+
 def case_section(case: dict[str, Any]) -> str:
     eager, yardstick = path_named(case, "eager"), fastest(case, "yardstick")
     ranked = [row for row in case["paths"] if row is not yardstick]
 
     def cells(row: dict[str, Any]) -> dict[str, Any]:
-        measures_bytes = not case["flops"]
-        rate = case["bytes"] / 1e3 if measures_bytes else case["flops"] / 1e6
         return {
             "rank": None if row is yardstick else ranked.index(row) + 1,
             "path": f"*{row['path']}*" if row is yardstick else label(row),
             "P50 µs": f"{row['p50_us']:.1f}",
             "P99 µs": f"{row['p99_us']:.1f}",
-            # A copy may move fewer bytes than the op does.
-            "GB/s" if measures_bytes else "TFLOP/s": (
-                None if measures_bytes and row is yardstick else f"{rate / row['p50_us']:.1f}"
-            ),
+            **_rate(case, row),
             "speed-up over eager": formatted((eager and eager["p50_us"] / row["p50_us"]) or None, ".2f", "×"),
             f"time over {yardstick['path']}": f"{over_yardstick(case, row):.3f}",
             "launches": row["launches"],

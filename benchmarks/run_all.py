@@ -14,9 +14,13 @@ import torch
 from benchmarks import plot, report, result_file, suites
 from benchmarks.cases import Case, gemm_case
 from benchmarks.measure import Settings, build_ahead, measure
+from benchmarks.measure_models import measure_model
+from benchmarks.models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
 from fused_vendor.backends import BUILD_NEEDS
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, CommandError, parse_device, parse_shape
 from fused_vendor.device import missing_gpu
+
+END_TO_END = "end-to-end"
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -33,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--dtype", choices=DTYPES_BY_NAME, nargs="+", help="default: float16, or all three for suite mlp")
-    add("--suite", choices=suites.SUITES, nargs="+", action="extend")
+    add("--suite", choices=[*suites.SUITES, END_TO_END], nargs="+", action="extend")
     add("--shape", type=parse_shape, nargs="+", action="extend", metavar="MxNxK", help="as the headline case")
     add("--sizes", type=_at_least(1), nargs="+", action="extend", metavar="N", help="square shapes")
     add("--warmup", type=_at_least(0), help="replays before each round (default: half a round)")
@@ -62,9 +66,21 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
         raise CommandError("--plot needs matplotlib. Run: pip install matplotlib")
 
 
-def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[tuple[Case, torch.dtype]]:
+def _check_end_to_end(arguments: argparse.Namespace) -> None:
+    if not importlib.util.find_spec("transformers"):
+        raise CommandError(f"suite {END_TO_END} needs transformers. Run: pip install transformers")
+    if any(getattr(arguments, f"skip_{backend}") for backend in BUILD_NEEDS):
+        raise CommandError(f"suite {END_TO_END} always takes `auto`, so it cannot skip a back end")
+
+
+def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[tuple[Case | ModelCase, torch.dtype]]:
     shapes = [*(arguments.shape or ()), *[(size,) * 3 for size in arguments.sizes or ()]]
-    cases = suites.cases_of(arguments.suite or ([] if shapes else ["default"]), small=small)
+    names = arguments.suite or ([] if shapes else ["default"])
+    cases: list[Case | ModelCase] = [
+        *suites.cases_of([each for each in names if each != END_TO_END], small=small)
+    ]
+    if END_TO_END in names:
+        cases += SMALL_MODEL_CASES if small else MODEL_CASES
     cases += [
         gemm_case("x".join(map(str, each)), suites.headline_form(*each)) for each in dict.fromkeys(shapes)
     ]
@@ -78,6 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         device = parse_device(arguments.device or ("cpu" if missing_gpu() else "cuda"))
         _check_outputs(arguments.json, arguments.plot)
+        if END_TO_END in (arguments.suite or ()):
+            _check_end_to_end(arguments)
     except CommandError as error:
         parser.error(str(error))
     if device.kind != "cpu":
@@ -85,13 +103,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     skipped = [backend for backend in BUILD_NEEDS if getattr(arguments, f"skip_{backend}")]
     settings = Settings(device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup)
     jobs = _jobs(arguments, small=device.kind == "cpu")
-    build_ahead(jobs, settings)
+    build_ahead([(case, dtype) for case, dtype in jobs if isinstance(case, Case)], settings)
 
     print(report.heading(result_file.assemble(device, [])), end="\n\n", flush=True)
     cases = []
     for number, (case, dtype) in enumerate(jobs, 1):
         print(f"[{number}/{len(jobs)}] {case.name}", file=sys.stderr, flush=True)
-        cases.append(measure(case, dtype, settings))
+        cases.append(
+            measure(case, dtype, settings) if isinstance(case, Case) else measure_model(case, dtype, settings)
+        )
         print(report.case_section(cases[-1]), end="\n\n", flush=True)
     results = result_file.assemble(device, cases)
     print(report.registry_section(results))

@@ -103,20 +103,20 @@ class _GraphReplayer:
 class _HostReplayer:
     calls = 1
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, device: DeviceFacts) -> None:
         self.path = path
+        self.finish = torch.cpu.synchronize if device.kind == "cpu" else torch.cuda.synchronize
 
     def sample(self, warmup: int, count: int) -> list[float]:
         marks = [time.perf_counter()]
         for _ in range(warmup + count):
             self.path(0)
+            self.finish()
             marks.append(time.perf_counter())
         return [1e6 * (end - start) for start, end in itertools.pairwise(marks[warmup:])]
 
 
-def _replayers(paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceFacts) -> dict[Key, Any]:
-    if device.kind == "cpu":
-        return {key: _HostReplayer(path) for key, path in paths.items()}
+def _graph_replayers(paths: Mapping[Key, Path], sets: int, work: Work) -> dict[Key, Any]:
     wanted = min(MAX_CALLS_PER_GRAPH, GRAPH_MICROSECONDS / rough_microseconds(work))
     calls = sets * math.ceil(wanted / sets)
     torch.cuda.empty_cache()  # frees the graphs of earlier races
@@ -125,13 +125,22 @@ def _replayers(paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceF
 
 
 def race(
-    paths: Mapping[Key, Path], sets: int, work: Work, device: DeviceFacts, schedule: Schedule
+    paths: Mapping[Key, Path],
+    sets: int,
+    work: Work,
+    device: DeviceFacts,
+    schedule: Schedule,
+    *,
+    graphed: bool = True,
 ) -> dict[Key, Timing]:
     """Runs the paths in shuffled order, round after round, so that all meet the same clock drift.
 
     A GPU must be the current device.
     """
-    replayers = _replayers(paths, sets, work, device)
+    if graphed and device.kind != "cpu":
+        replayers = _graph_replayers(paths, sets, work)
+    else:
+        replayers = {key: _HostReplayer(path, device) for key, path in paths.items()}
     per_round = {
         key: math.ceil(1000 * schedule.round_ms / (replayer.sample(1, 1)[0] * replayer.calls))
         for key, replayer in replayers.items()

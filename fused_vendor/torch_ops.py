@@ -109,7 +109,11 @@ def call(
         check_out(op, tensors, out)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
             raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
-    if not _needs_plain_torch():
+    if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
+        from fused_vendor import sharding
+
+        result = sharding.call(op, tensors, options, backend, config)
+    elif not _needs_plain_torch():
         result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
     elif backend in ("auto", "torch"):
         result = op.reference(*tensors, *options)

@@ -34,3 +34,9 @@ fi
 "$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 --backend cutlass
 "$python" -m pytest -q -m "not gpu" --numprocesses 2 tests/test_parity.py tests/test_torch.py \
   tests/build/test_triton_compiles.py tests/models/test_families.py
+
+# A wheel with kernels inside must load them with no compiler and an empty cache.
+call=(--dtype bfloat16 --shape 16x4096x4096 --backend native)
+PYTHON=$python VENV="$work/base" bash "$root/scripts/build_wheel.sh" prebuilt "${call[@]}"
+"$python" -m pip install --quiet --no-deps --force-reinstall prebuilt/*.whl
+CXX=absent FUSED_VENDOR_CACHE_DIR="$work/empty" "$python" -m fused_vendor build "${call[@]}" | grep /prebuilt/

@@ -2,7 +2,7 @@
 # Runs the GPU tests, compute-sanitizer and the benchmarks. It fails if a GPU test is skipped.
 #   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
 set -euo pipefail
-stages=(tests sanitizer gemm-bfloat16 gemm-float16 mlp rows awkward)
+stages=(tests sanitizer gemm-bfloat16 gemm-float16 mlp rows awkward end-to-end)
 if [[ $# == 0 ]]; then
   echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2
   exit 2

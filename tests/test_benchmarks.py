@@ -46,6 +46,12 @@ def test_the_mlp_suite_runs_in_every_dtype(tmp_path):
     assert len({case["dtype"] for case in result_file.load(tmp_path / "a.json")["cases"]}) == 3
 
 
+def test_the_end_to_end_suite_checks_and_ranks_whole_models(tmp_path):
+    assert run_all.main([*QUICK, "--suite", "end-to-end", "--json", str(tmp_path / "a.json")]) == 0
+    cases = result_file.load(tmp_path / "a.json")["cases"]
+    assert [{row["path"] for row in case["paths"]} for case in cases] == [{"eager", "optimize"}] * 4
+
+
 def test_a_wrong_path_fails_the_run_and_is_not_ranked(monkeypatch, capsys):
     monkeypatch.setattr(
         peers, "eager", lambda op, *_: lambda *arguments: op.reference(*arguments[:-1], "relu")

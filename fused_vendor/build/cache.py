@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from fused_vendor.build.recipe import Recipe
-from fused_vendor.build.spec import BINDING, BuildError
+from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
 
 FORMAT = "v1"
 PREBUILT_DIR = Path(__file__).resolve().parents[1] / "prebuilt" / FORMAT
@@ -35,3 +37,10 @@ def has_prebuilt() -> bool:
         return PREBUILT_DIR.is_dir() and library_path(Recipe.of(BINDING)).parent == PREBUILT_DIR
     except BuildError:
         return False
+
+
+def export(specs: Iterable[BuildSpec], folder: Path) -> None:
+    """Copies built libraries to `folder`, laid out as the package's `prebuilt`."""
+    (folder / FORMAT).mkdir(parents=True, exist_ok=True)
+    for recipe in map(Recipe.of, specs):
+        shutil.copyfile(library_path(recipe), folder / FORMAT / f"{recipe.portable_name}.so")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fused_vendor import build
 from fused_vendor.backends import BUILD_NEEDS, unsupported_device
+from fused_vendor.build import cache
 from fused_vendor.cli.arguments import (
     DTYPES_BY_NAME,
     CommandError,
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", choices=KNOWN_GPUS, help="default: this machine's GPU, or else sm_90")
     parser.add_argument("--dtype", choices=DTYPES_BY_NAME, nargs="+", default=["bfloat16", "float16"])
     parser.add_argument("--backend", choices=BUILD_NEEDS, nargs="+", help="default: all")
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="also copy them here, for a wheel")
     add_workload_arguments(parser, required=False)
 
 
@@ -57,8 +60,8 @@ def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[buil
 
 
 def _wide_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
-    """Calls for which `auto` takes the native row kernels."""
-    for width in (16384, 32768, 50257, 131072, 256001, 262144):
+    """Calls for which `auto` takes the native row kernels: wide ones, or any where Triton cannot build."""
+    for width in (4096, 16384, 32768, 50257, 131072, 256001, 262144):
         x = torch.empty(2, width, dtype=dtype, device="meta")
         for mask in (None, x > 0, x):
             operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": mask}
@@ -98,4 +101,6 @@ def run(arguments: argparse.Namespace) -> None:
     if not specs:
         raise CommandError(f"{' and '.join(backends)} cannot run these calls on {device.name}")
     libraries = build.ensure([build.BINDING, *specs])
+    if arguments.export:
+        cache.export([build.BINDING, *specs], arguments.export)
     print(f"{len(libraries)} libraries for {device.name} are ready in {libraries[-1].parent}")

@@ -6,6 +6,7 @@ arguments, which changes from one release of a model library to the next.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -120,8 +121,8 @@ class Deferred:
         return function(*settle(args), **settle(kwargs))
 
 
-ADDS = (Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add)
-PRODUCTS = (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
+ADDS = (operator.add, Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add)
+PRODUCTS = (operator.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
 
 
 def _on_the_tensor(name: str) -> Callable[..., Any]:
