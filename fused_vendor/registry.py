@@ -122,6 +122,7 @@ class Op(ABC, Generic[P]):
     tensor_names: tuple[str, ...]
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
     outputs: int = 1
+    kept_output: int | None = None  # the one that `gradients` needs
     # Under autocast, these tensors are cast to its dtype.
     autocast_names: tuple[str, ...] = ()
     implementations: Sequence[Implementation[P]]
@@ -155,6 +156,21 @@ class Op(ABC, Generic[P]):
     def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         """Joins what runs each of the `stages`."""
         raise NotImplementedError(f"{self.name} has no stages")
+
+    def gradients(
+        self,
+        tensors: Tensors,
+        options: Options,
+        backend: str,
+        kept: torch.Tensor | None,
+        grads: Tensors,
+        needed: Sequence[bool],
+    ) -> Sequence[torch.Tensor | None] | None:
+        """From a backward kernel, one for each tensor, or None to have the reference differentiated.
+
+        `kept` is output number `kept_output`. Autograd sums and casts each gradient to fit its tensor.
+        """
+        return None
 
     @abstractmethod
     def samples(self, make: MakeTensor) -> Iterator[Sample]:

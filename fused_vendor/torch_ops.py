@@ -34,11 +34,22 @@ def define(op: Op[Any], run: Callable[..., Any]) -> None:
         return tuple(result.new_empty(result.shape) for result in results)
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:count])
-        ctx.options = inputs[count:-2]
+        outputs = (output,) if op.outputs == 1 else output
+        ctx.save_for_backward(*inputs[:count], None if op.kept_output is None else outputs[op.kept_output])
+        ctx.options, ctx.backend = inputs[count:-2], inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        found = _gradients(op, ctx.saved_tensors, ctx.options, ctx.needs_input_grad[:count], grads)
+        *tensors, kept = ctx.saved_tensors
+        needed = ctx.needs_input_grad[:count]
+        # The kernels cannot be differentiated in their turn.
+        found = (
+            None
+            if torch.is_grad_enabled()
+            else op.gradients(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed)
+        )
+        if found is None:
+            found = _gradients(op, tuple(tensors), ctx.options, needed, grads)
+        found = [each if need else None for each, need in zip(found, needed, strict=True)]
         return (*found, *[None] * (len(parameters) - count))
 
     torch.library.define(name, f"({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.activations import ACTIVATIONS, activate
+from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonBiasAct
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import vector_layout
@@ -45,6 +47,20 @@ class BiasAct(RowOp):
         x, bias, residual = tensors
         rows = describe_rows(x, residual)
         return RowProblem(device, tuple(x.shape), *rows, bias=vector_layout(bias), activation=options[0])
+
+    def gradients(
+        self,
+        tensors: Tensors,
+        options: Options,
+        backend: str,
+        kept: Any,
+        grads: Tensors,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None] | None:
+        x, bias, _ = tensors
+        if not gradients.can_run(x, backend, options[0]):
+            return None
+        return *gradients.bias_act(grads[0], x, bias, options[0]), grads[0]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         for activation in ACTIVATIONS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.activations import ACTIVATIONS, activate
 from fused_vendor.backends.native.rows import NativeNorm
+from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonNorm
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import vector_layout
@@ -29,6 +30,7 @@ class Norm(RowOp):
         self.tensor_names = ("x", *["residual"] * adds, "weight", *["bias"] * centred)
         self.option_schema = ("float eps", *["str? activation"] * centred)
         self.outputs = 1 + adds
+        self.kept_output = 1 if adds else None
         self.implementations = (
             TritonNorm(centred=centred, adds=adds),
             NativeNorm(centred=centred, adds=adds),
@@ -75,6 +77,24 @@ class Norm(RowOp):
         return RowProblem(
             device, tuple(x.shape), *describe_rows(x, residual), *vectors, activation, float(eps)
         )
+
+    def gradients(
+        self,
+        tensors: Tensors,
+        options: Options,
+        backend: str,
+        kept: Any,
+        grads: Tensors,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None] | None:
+        x, _, weight, bias, eps, activation = self._in_full((*tensors, *options))
+        if not gradients.can_run(x, backend, activation):
+            return None
+        sum_grad, total = (grads[1], kept) if self.adds else (None, x)
+        of_total, *of_parameters = gradients.norm(
+            grads[0], sum_grad, total, weight, bias, eps, activation, self.centred
+        )
+        return [of_total] * (1 + self.adds) + of_parameters[: 1 + self.centred]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*shape: int, parameters: bool = True) -> list[Tensor]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.backends.native.rows import NativeSoftmax
+from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonSoftmax
 from fused_vendor.device import DeviceFacts
 from fused_vendor.ops.common import widened
@@ -22,6 +24,7 @@ class MaskedSoftmax(RowOp):
     name = "masked_softmax"
     tensor_names = ("x", "mask")
     option_schema = ("float scale",)
+    kept_output = 0
     implementations = (TritonSoftmax(log=False), NativeSoftmax(log=False))
 
     def check(self, x: Tensor, mask: Tensor | None, scale: float) -> None:
@@ -43,6 +46,22 @@ class MaskedSoftmax(RowOp):
     ) -> RowProblem:
         return RowProblem(device, tuple(tensors[0].shape), *describe_rows(*tensors), scale=float(options[0]))
 
+    def gradients(
+        self,
+        tensors: Tensors,
+        options: Options,
+        backend: str,
+        kept: Any,
+        grads: Tensors,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None] | None:
+        if not gradients.can_run(kept, backend):
+            return None
+        if not needed[1]:
+            return gradients.softmax(grads[0], kept, options[0], False), None
+        of_logits = gradients.softmax(grads[0], kept, 1.0, False)
+        return of_logits * options[0], of_logits
+
     def widest_for_triton(self, problem: RowProblem) -> int:
         return 8192 if problem.other else super().widest_for_triton(problem)
 
@@ -60,6 +79,7 @@ class MaskedSoftmax(RowOp):
 class LogSoftmax(RowOp):
     name = "log_softmax"
     tensor_names = ("x",)
+    kept_output = 0
     implementations = (TritonSoftmax(log=True), NativeSoftmax(log=True))
 
     def check(self, x: Tensor) -> None:
@@ -72,6 +92,17 @@ class LogSoftmax(RowOp):
         self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
     ) -> RowProblem:
         return RowProblem(device, tuple(tensors[0].shape), *describe_rows(tensors[0], None))
+
+    def gradients(
+        self,
+        tensors: Tensors,
+        options: Options,
+        backend: str,
+        kept: Any,
+        grads: Tensors,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None] | None:
+        return [gradients.softmax(grads[0], kept, 1.0, True)] if gradients.can_run(kept, backend) else None
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(3, 13, 200, scale=3),))

@@ -30,7 +30,30 @@ def compile_all():
     for call in calls:
         kernel = triton.compile(call.source(), target=GPUTarget("cuda", 90, 32), options=call.options)
         assert kernel.metadata.shared <= H100.shared_bytes, call
+    compile_backward_kernels()
     print(len(calls))
+
+
+def compile_backward_kernels():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from fused_vendor.triton_kernels import gradients
+
+    constants = {"ACTIVATION": "gelu_tanh", "CENTRED": True, "LOG": False, "COLS": 1024}
+    types = {
+        "rows": "i32",
+        "width": "i32",
+        "eps": "fp32",
+        "scale": "fp32",
+        **dict.fromkeys(constants, "constexpr"),
+    }
+    for kernel in (gradients.bias_act_backward, gradients.norm_backward, gradients.softmax_backward):
+        signature = {
+            name: types.get(name, "*fp32" if "parts" in name else "*bf16") for name in kernel.arg_names
+        }
+        given = {name: value for name, value in constants.items() if name in signature}
+        triton.compile(triton.compiler.ASTSource(kernel, signature, given), target=GPUTarget("cuda", 90, 32))
 
 
 def count_kernels_over_row_counts():

@@ -1,0 +1,128 @@
+"""The backward kernels, as torch operators so that a compiled backward pass can hold them."""
+
+import contextlib
+import importlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor.backends import obstacle
+from fused_vendor.backends.triton.launch import decline_erf
+from fused_vendor.device import facts_of
+from fused_vendor.problems import MAX_EXTENT, power_of_two_at_least
+
+# The norm's kernel holds five such rows in registers.
+MAX_WIDTH = 8192
+PROGRAMS_PER_SM = 4
+
+
+def can_run(x: Tensor, backend: str, activation: str | None = None) -> bool:
+    """Otherwise the op's reference is differentiated."""
+    if (
+        backend == "torch"
+        or x.numel() == 0
+        or x.shape[-1] > MAX_WIDTH
+        or x.numel() // x.shape[-1] > MAX_EXTENT
+    ):
+        return False
+    return not (
+        obstacle("triton", facts_of(x.device), named=backend == "triton")
+        or decline_erf(activation, torch.float32)
+    )
+
+
+def _launch(name: str, grid: tuple[int, ...], cols: int, *arguments: Any, **constants: Any) -> None:
+    kernel = getattr(importlib.import_module("fused_vendor.triton_kernels.gradients"), name)
+    device = arguments[0].device
+    dense = [each.resolve_neg().contiguous() if isinstance(each, Tensor) else each for each in arguments]
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        kernel[grid](*dense, **constants, COLS=cols, num_warps=min(16, max(1, cols // 256)))
+
+
+def _parts(x: Tensor) -> Tensor:
+    """A row of sums for each program. Adding those up afterwards keeps the order fixed."""
+    programs = min(x.numel() // x.shape[-1], PROGRAMS_PER_SM * max(1, facts_of(x.device).sm_count))
+    return x.new_empty((programs, x.shape[-1]), dtype=torch.float32)
+
+
+def _like(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _vector(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[-1:], dtype=torch.float32)
+
+
+@torch.library.custom_op("fused_vendor::bias_act_backward", mutates_args=())
+def bias_act(grad: Tensor, x: Tensor, bias: Tensor | None, activation: str | None) -> tuple[Tensor, Tensor]:
+    """The gradients of x and of the bias."""
+    width, x_grad, parts = x.shape[-1], _like(x), _parts(x)
+    cols = min(1024, power_of_two_at_least(width))
+    grid = (math.ceil(width / cols), len(parts))
+    _launch(
+        "bias_act_backward",
+        grid,
+        cols,
+        grad,
+        x,
+        bias,
+        x_grad,
+        parts,
+        x.numel() // width,
+        width,
+        ACTIVATION=activation,
+    )
+    return x_grad, parts.sum(0)
+
+
+@torch.library.custom_op("fused_vendor::norm_backward", mutates_args=())
+def norm(
+    grad: Tensor,
+    sum_grad: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None,
+    centred: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of what was normalised, of the weight and of the bias."""
+    width, x_grad, parts = x.shape[-1], _like(x), (_parts(x), _parts(x))
+    tensors = (grad, sum_grad, x, weight, bias, x_grad, *parts)
+    cols = power_of_two_at_least(width)
+    _launch(
+        "norm_backward",
+        (len(parts[0]),),
+        cols,
+        *tensors,
+        x.numel() // width,
+        width,
+        eps,
+        CENTRED=centred,
+        ACTIVATION=activation,
+    )
+    return x_grad, parts[0].sum(0), parts[1].sum(0)
+
+
+@torch.library.custom_op("fused_vendor::softmax_backward", mutates_args=())
+def softmax(grad: Tensor, result: Tensor, scale: float, log: bool) -> Tensor:
+    width, x_grad = result.shape[-1], _like(result)
+    _launch(
+        "softmax_backward",
+        (result.numel() // width,),
+        power_of_two_at_least(width),
+        grad,
+        result,
+        x_grad,
+        width,
+        scale,
+        LOG=log,
+    )
+    return x_grad
+
+
+bias_act.register_fake(lambda grad, x, *_: (_like(x), _vector(x)))
+norm.register_fake(lambda grad, sum_grad, x, *_: (_like(x), _vector(x), _vector(x)))
+softmax.register_fake(lambda grad, result, *_: _like(result))
