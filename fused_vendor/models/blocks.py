@@ -83,6 +83,10 @@ class View:
             return _view(child, script, name)
         return getattr(module, name)
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' decorators look this up on the class."""
+        return self._viewed.forward(*settle(args), **settle(kwargs))
+
     def __iter__(self) -> Any:
         """For nn.Sequential."""
         return iter([_view(child, self._script, name) for name, child in self._viewed._modules.items()])

@@ -28,8 +28,9 @@ def can_multiply(x: Any, weight: Any) -> bool:
 
 def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
     """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
-    cls = type(module)
-    return (cls is expected or cls.__dict__.get("_unfused_class") is expected) and not (
+    cls: Any = type(module)
+    is_fused = getattr(cls, "_fused_class", None) is cls  # and no subclass of that
+    return (cls._unfused_class if is_fused else cls) is expected and not (
         module.training
         or module._forward_hooks
         or module._forward_pre_hooks

@@ -37,7 +37,9 @@ def _subclass(cls: Any, fusion: Fusion) -> type[nn.Module]:
         "__reduce_ex__": reduce,
         **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
-    return type(cls.__name__, (cls,), namespace)
+    fused: Any = type(cls.__name__, (cls,), namespace)
+    fused._fused_class = fused
+    return fused
 
 
 def new_instance(cls: Any, fusion: Fusion) -> nn.Module:
