@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from benchmarks import report
+from benchmarks.cost_model.collect import SUSTAINED
 from benchmarks.cost_model.shapes import HELD_OUT
 from fused_vendor.backends import BACKENDS
+from fused_vendor.backends.native.gemm_cost import is_power_limited
 from fused_vendor.checks import dtype_name
 from fused_vendor.cli.arguments import parse_device
 from fused_vendor.device import DeviceFacts
@@ -36,7 +38,8 @@ def compare(
     heat = tuner.measure(workload, dtype, device, field, HEAT)
     leaders = {chosen, *list(heat)[:FINALISTS]}
     finalists = [(each, config) for each, config in field if (each.backend, config) in leaders]
-    final = tuner.measure(workload, dtype, device, finalists, FINAL)
+    schedule = SUSTAINED if is_power_limited(workload.problem(dtype, device)) else FINAL
+    final = tuner.measure(workload, dtype, device, finalists, schedule)
     best = next(iter(final))
     return {
         "shape": workload.shape,
