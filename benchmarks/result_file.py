@@ -14,7 +14,7 @@ import torch
 import fused_vendor
 from fused_vendor.build import BuildError, toolchain
 from fused_vendor.device import DeviceFacts
-from fused_vendor.files import write_atomically
+from fused_vendor.files import read_versioned, write_atomically
 from fused_vendor.tuning import usage
 
 FORMAT = "fused-vendor-benchmark"
@@ -64,17 +64,7 @@ def save(path: Path, results: Results) -> None:
 
 
 def load(path: Path) -> Results:
-    try:
-        results = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ResultFileError(f"{path} cannot be read as JSON ({error})") from error
-    if not isinstance(results, dict) or results.get("format") != FORMAT:
-        raise ResultFileError(f"{path} is not a benchmark result")
-    if results.get("version") != VERSION:
-        raise ResultFileError(
-            f"{path} has format version {results.get('version')}, and {VERSION} is supported"
-        )
-    return results
+    return read_versioned(path, FORMAT, VERSION, "a benchmark result", ResultFileError)
 
 
 def path_named(case: dict[str, Any], name: str) -> dict[str, Any] | None:

@@ -57,16 +57,17 @@ def _configured(op: Op[Any], problem: Any, backend: str) -> Choice:
 
 def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) -> Choice:
     _raise_if(_decline(op, problem, backend, named=True), op, backend)
-    choice = _configured(op, problem, backend)
     if config is None:
-        return choice
-    if not choice.implementation.accepts(problem, config):
-        valid = list(choice.implementation.configs(problem))
+        return _configured(op, problem, backend)
+    implementation = op.implementation(backend)
+    assert implementation is not None
+    if not implementation.accepts(problem, config):
+        valid = list(implementation.configs(problem))
         shown = ", ".join(valid[:CONFIGS_SHOWN]) + (", ..." if len(valid) > CONFIGS_SHOWN else "")
         raise ValueError(
             f"config must be one that {backend} has for this {op.name} ({shown}), got {config!r}"
         )
-    return Choice(choice.implementation, config, "pinned")
+    return Choice(implementation, config, "pinned")
 
 
 def choose_auto(op: Op[Any], problem: Any) -> Iterator[tuple[str, Choice | Decline]]:

@@ -5,7 +5,11 @@ from __future__ import annotations
 import math
 import random
 
+import torch
+
 from benchmarks.suites import GEMM_WORKLOADS
+from fused_vendor.backends.native.gemm_cost import is_power_limited
+from fused_vendor.device import KNOWN_GPUS
 from fused_vendor.workloads import GemmWorkload
 
 MAX_FLOPS = 3e11
@@ -71,9 +75,8 @@ def training_workloads() -> list[GemmWorkload]:
 def sustained_workloads() -> list[GemmWorkload]:
     """Those that are large enough to reach the power limit, the benchmark's among them."""
     every = [*GEMM_WORKLOADS.values(), GemmWorkload(4096, 4096, 4096, bias=False), *_of_any_size(300)]
-    return [
-        each for each in every if each.m >= 512 and each.m * each.n * each.k >= 4e9 and not each.fp32_residual
-    ][:32]
+    limited = [each for each in every if is_power_limited(each.problem(torch.bfloat16, KNOWN_GPUS["sm_90"]))]
+    return [each for each in limited if not each.fp32_residual][:32]
 
 
 def _of_decoders(count: int) -> list[GemmWorkload]:

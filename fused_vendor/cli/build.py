@@ -59,7 +59,7 @@ def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[buil
             yield from (spec for config in native.configs(problem) for spec in native.builds(problem, config))
 
 
-def _wide_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
+def _row_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
     """Calls for which `auto` takes the native row kernels: wide ones, or any where Triton cannot build."""
     for width in (4096, 16384, 32768, 50257, 131072, 256001, 262144):
         x = torch.empty(2, width, dtype=dtype, device="meta")
@@ -79,7 +79,7 @@ def specs_for(
             op for op in OPS.values() if isinstance(op, RowOp) and op.implementation(backend)
         ]
         for op in row_ops:
-            problems += [(op, problem_of(op, sample, device)) for sample in _wide_samples(op, dtype)]
+            problems += [(op, problem_of(op, sample, device)) for sample in _row_samples(op, dtype)]
     for op, problem in problems:
         if implementation := op.implementation(backend):
             yield from _default_builds(implementation, problem)

@@ -14,7 +14,7 @@ from typing import Any
 from fused_vendor.build import cache_dir
 from fused_vendor.checks import dtype_name
 from fused_vendor.device import DeviceFacts
-from fused_vendor.files import write_atomically
+from fused_vendor.files import read_versioned, write_atomically
 from fused_vendor.registry import Op
 
 FORMAT = "fused-vendor-tuning"
@@ -66,17 +66,11 @@ def _is_entry(entry: Any) -> bool:
 def read(path: Path, device: DeviceFacts) -> dict[tuple[str, ...], Entry]:
     """The entries by key; none if there is no file."""
     try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (OSError, ValueError) as error:
-        raise TuningFileError(f"{path} cannot be read ({error})") from error
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise TuningFileError(f"{path} is not a tuning file")
-    if content.get("version") != VERSION:
-        raise TuningFileError(
-            f"{path} has format version {content.get('version')}, and {VERSION} is supported"
-        )
+        content = read_versioned(path, FORMAT, VERSION, "a tuning file", TuningFileError)
+    except TuningFileError as error:
+        if isinstance(error.__cause__, (FileNotFoundError, NotADirectoryError)):
+            return {}
+        raise
     if content.get("gpu") != gpu_name(device):
         raise TuningFileError(f"{path} was tuned on {content.get('gpu')}, not on {gpu_name(device)}")
     entries = content.get("entries")
