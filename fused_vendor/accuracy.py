@@ -10,6 +10,7 @@ import torch
 
 NORM_FACTOR_16_BIT = 1.05
 FACTOR_FP32 = 4.0
+FP32_EPS = 2**-23
 ABSOLUTE_SLACK = 5e-5
 # With fewer elements than this, one unlucky rounding can decide the norm.
 NORM_NEEDS_ELEMENTS = 256
@@ -67,13 +68,16 @@ class Yardstick:
         if result.numel() == 0:
             return None
         errors = self.errors(result)
+        if not result.is_floating_point():
+            return f"an integer is off by {errors.worst:.0f}" if errors.worst else None
         largest = self.exact.nan_to_num(0, 0, 0).abs().max()
         one_ulp = float(ulp(largest, self.dtype))
         if self.dtype == torch.float32:
-            norm_limit = FACTOR_FP32 * max(self.eager.norm, torch.finfo(self.dtype).eps)
+            norm_limit = FACTOR_FP32 * max(self.eager.norm, FP32_EPS)
             worst_limit = FACTOR_FP32 * (self.eager.worst + one_ulp)
         else:
-            norm_limit = NORM_FACTOR_16_BIT * self.eager.norm
+            # Statistics of 16-bit operands are fp32 results, where the order of a sum shows.
+            norm_limit = max(NORM_FACTOR_16_BIT * self.eager.norm, FACTOR_FP32 * FP32_EPS)
             worst_limit = self.eager.worst + max(one_ulp, ABSOLUTE_SLACK)
         norm_limit, worst_limit = slack * norm_limit, slack * worst_limit
         if errors.worst > worst_limit or errors.worst == torch.inf:

@@ -37,8 +37,19 @@ def check_input(x: Any) -> None:
 def check_operand(name: str, tensor: Any, x: torch.Tensor, *other_dtypes: torch.dtype) -> None:
     """`tensor` must be on x's device, and have x's dtype or one of the others."""
     check_tensor(name, tensor, (x.dtype, *other_dtypes))
+    check_device(name, tensor, x)
+
+
+def check_device(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
     if tensor.device != x.device:
-        raise ValueError(f"{name} must be on {x.device}, as x is, got {tensor.device}")
+        raise ValueError(f"{name} must be on {x.device}, as the first tensor is, got {tensor.device}")
+
+
+def check_dims(name: str, tensor: torch.Tensor, *forms: str) -> None:
+    """Each form names the dimensions, as "B, K" does."""
+    if tensor.dim() not in [form.count(",") + 1 for form in forms]:
+        needed = " or ".join([f"[{form}]" for form in forms])
+        raise ValueError(f"{name} must have shape {needed}, got {list(tensor.shape)}")
 
 
 def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
@@ -73,8 +84,7 @@ def check_broadcast(
 
 
 def check_activation(activation: Any) -> None:
-    if not (activation is None or isinstance(activation, str)) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    check_choice("activation", activation, ACTIVATIONS)
 
 
 def check_number(name: str, value: Any, least: float = -math.inf) -> None:
@@ -84,6 +94,16 @@ def check_number(name: str, value: Any, least: float = -math.inf) -> None:
         raise ValueError(f"{name} must be finite, got {value}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 
 
 def result_dtype(x: torch.Tensor, residual: torch.Tensor | None) -> torch.dtype:

@@ -1,10 +1,10 @@
-"""Describes tensors as matrices, which is how kernels see them."""
+"""Describes tensors as kernels see them: mostly as matrices."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -85,3 +85,48 @@ def vector_layout(tensor: torch.Tensor | None) -> Layout | None:
 def dense_layout(dtype: torch.dtype, cols: int) -> Layout:
     """A freshly allocated matrix."""
     return Layout(dtype, VECTOR_BYTES, cols, 1)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """`order` lists the dimensions as they lie in memory, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * max(1, shape[dim])
+    return tuple(strides)
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Dense in that order of dimensions, with no copy if it is so already."""
+    return tensor.permute(*order).contiguous().permute(*[order.index(dim) for dim in range(len(order))])
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor of any rank without its data."""
+
+    dtype: torch.dtype
+    alignment: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Strided:
+        return cls(tensor.dtype, alignment_of(tensor), tuple(tensor.shape), tensor.stride())
+
+    def meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Strided:
+        """`view` must keep the first element."""
+        return replace(Strided.of(view(self.meta())), alignment=self.alignment)
+
+    def broadcast(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The strides, with 0 wherever it has one element."""
+        return tuple(broadcast_strides(self.meta(), shape))
+
+    def matrix(self) -> Layout:
+        return replace(layout_of(self.meta()), alignment=self.alignment)
+
+    def has_aligned_rows(self) -> bool:
+        starts = [self.alignment, *[each * self.dtype.itemsize for each in self.broadcast(self.shape)[:-1]]]
+        return self.strides[-1] == 1 and all(start % VECTOR_BYTES == 0 for start in starts)

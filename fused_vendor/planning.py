@@ -69,7 +69,25 @@ def make_plan(
     if out is not None:
         check_out(op, tensors, out)
         check_out_alone(out)
+    plan = _plan_call(op, tensors, options, backend, config, out)
+    if (check_values := op.value_check(options)) is None:
+        return plan
 
+    def run(*tensors: Any) -> Any:
+        check_values(*tensors)
+        return plan.launch.run(*tensors)
+
+    return replace(plan, launch=replace(plan.launch, run=run))
+
+
+def _plan_call(
+    op: Op[Any],
+    tensors: Tensors,
+    options: Options,
+    backend: str,
+    config: str | None,
+    out: torch.Tensor | None,
+) -> Plan:
     rewrites = _rewrites(op, tensors)
     copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
     device = facts_of(tensors[0].device)
@@ -128,14 +146,19 @@ def _plan_problem(op: Op[Any], problem: Any, options: Options, backend: str, con
     return Plan(_reference_launch(op, options), "torch", problem.bucket(), passed_over=passed_over)
 
 
+def stage_configs(config: str | None, stages: int) -> list[str | None]:
+    configs: list[str | None] = [*config.split("+")] if config and "+" in config else [config] * stages
+    if len(configs) != stages:
+        raise ValueError(f"config must be one name, or {stages} joined by '+', got {config!r}")
+    return configs
+
+
 def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) -> Plan | None:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
     if not stages:
         return None
-    configs: list[str | None] = [*config.split("+")] if config and "+" in config else [config] * len(stages)
-    if len(configs) != len(stages):
-        raise ValueError(f"config must be one name, or {len(stages)} joined by '+', got {config!r}")
+    configs = stage_configs(config, len(stages))
     runs: list[Callable[..., Any]] = []
     plans = []
     for (stage_op, stage), each in zip(stages, configs, strict=True):
@@ -174,7 +197,7 @@ def _reference_launch(op: Op[Any], options: Options) -> Launch:
     count = len(op.tensor_names)
 
     def run(*tensors: Any) -> Any:
-        result = op.reference(*tensors[:count], *options)
+        result = op.in_torch(*tensors[:count], *options)
         return tensors[count].copy_(result) if len(tensors) > count else result
 
     return Launch(run, "torch", None)

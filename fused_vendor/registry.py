@@ -68,7 +68,9 @@ class Implementation(ABC, Generic[P]):
     """One back end's way to run an op. Only `prepare` compiles or touches the device."""
 
     backend: ClassVar[str]
-    sources: ClassVar[tuple[str, ...]]  # relative to the package; they also version tuning results
+    # Paths are relative to the package.
+    entries: tuple[tuple[str, str], ...]  # the file and the name of each kernel that it may launch
+    sources: tuple[str, ...] = ()  # patterns for the files that version its tuning results
 
     @abstractmethod
     def decline(self, problem: P) -> Decline | None: ...
@@ -132,6 +134,14 @@ class Op(ABC, Generic[P]):
     check: Callable[..., None]
     reference: Callable[..., Any]
 
+    def in_torch(self, *arguments: Any) -> Any:
+        """The torch back end, which may use a fused operator of torch's where the reference spells it out."""
+        return self.reference(*arguments)
+
+    def value_check(self, options: Options) -> Callable[..., None] | None:
+        """A function of the tensors, to run before every launch. It may synchronise."""
+        return None
+
     @abstractmethod
     def describe(
         self, device: DeviceFacts, tensors: Tensors, options: Options, out: torch.Tensor | None
@@ -146,7 +156,7 @@ class Op(ABC, Generic[P]):
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]: ...
 
     def rank(self, problem: P) -> Sequence[str]:
-        """Back ends, fastest first. torch always comes after them."""
+        """The back ends that are faster than torch, fastest first."""
         return [implementation.backend for implementation in self.implementations]
 
     def stages(self, problem: P) -> Sequence[tuple[Op[Any], Any]]:

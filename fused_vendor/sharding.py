@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fused_vendor.activations import activate
+from fused_vendor.planning import stage_configs
 from fused_vendor.registry import OPS, Op, Options, Tensors
 
 GEMM_OPS = ("linear", "gated_linear", "mlp")
@@ -131,6 +132,6 @@ def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: 
     if op.name != "mlp":
         return (_linear if op.name == "linear" else _gated_linear)(tensors, options[0], choice)
     x, w1, w2, b1, b2, residual = tensors
-    first, _, second = (config or "").partition("+")
-    hidden = _linear((x, w1, b1, None, None), options[0], choice | {"config": first or None})
-    return _linear((hidden, w2, b2, None, residual), None, choice | {"config": second or first or None})
+    first, second = stage_configs(config, 2)
+    hidden = _linear((x, w1, b1, None, None), options[0], choice | {"config": first})
+    return _linear((hidden, w2, b2, None, residual), None, choice | {"config": second})

@@ -23,20 +23,19 @@ def define(op: Op[Any], run: Callable[..., Any]) -> None:
 
     def real(*arguments: Any) -> Any:
         with _without_autocast(arguments[0]):
-            return run(op, arguments[:count], arguments[count:-2], *arguments[-2:])
+            return run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
-        op.check(*arguments[:-2])
+        arguments = (*arguments[:count], *_options(arguments[count:-2]))
+        op.check(*arguments)
         with _without_autocast(arguments[0]):
-            results = op.reference(*arguments[:-2])
-        if op.outputs == 1:
-            return results.new_empty(results.shape)
-        return tuple(result.new_empty(result.shape) for result in results)
+            results = op.reference(*arguments)
+        return torch.empty_like(results) if op.outputs == 1 else tuple(map(torch.empty_like, results))
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = (output,) if op.outputs == 1 else output
         ctx.save_for_backward(*inputs[:count], None if op.kept_output is None else outputs[op.kept_output])
-        ctx.options, ctx.backend = inputs[count:-2], inputs[-2]
+        ctx.options, ctx.backend = _options(inputs[count:-2]), inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *tensors, kept = ctx.saved_tensors
@@ -58,6 +57,11 @@ def define(op: Op[Any], run: Callable[..., Any]) -> None:
     torch.library.register_autograd(name, backward, setup_context=remember)
 
 
+def _options(values: tuple[Any, ...]) -> Options:
+    """torch hands over lists, but options must be hashable."""
+    return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+
+
 def _without_autocast(x: torch.Tensor) -> torch.autocast:
     kind = x.device.type
     return torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False)
@@ -66,7 +70,7 @@ def _without_autocast(x: torch.Tensor) -> torch.autocast:
 def _gradients(
     op: Op[Any], tensors: Tensors, options: Options, needed: tuple[bool, ...], grads: tuple[torch.Tensor, ...]
 ) -> list[torch.Tensor | None]:
-    """Differentiates the reference, recomputed from the inputs."""
+    """Differentiates the op in torch, recomputed from the inputs."""
     higher_order = torch.is_grad_enabled()
     with torch.enable_grad(), _without_autocast(tensors[0]):
         # A view each, so that a tensor that was passed twice gets each argument's gradient once.
@@ -74,7 +78,7 @@ def _gradients(
             (t.view_as(t) if t.requires_grad else t.detach().requires_grad_()) if need else t
             for t, need in zip(tensors, needed, strict=True)
         ]
-        results = op.reference(*inputs, *options)
+        results = (op.reference if higher_order else op.in_torch)(*inputs, *options)
         pairs = zip([results] if op.outputs == 1 else results, grads, strict=True)
         live, live_grads = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
         wanted = [t for t, need in zip(inputs, needed, strict=True) if need]

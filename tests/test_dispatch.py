@@ -41,6 +41,8 @@ def explain_on(monkeypatch, cold_plans):
         (H100, LARGE, torch.bfloat16, "native", None),
         (H100, replace(LARGE, m=1), torch.float16, "native", None),
         (H100, replace(LARGE, n=50257), torch.float16, "native", None),
+        (H100, replace(LARGE, k=1001), torch.float16, "native", None),
+        (H100, replace(LARGE, m=8, k=1001), torch.float16, "cublaslt", "unaligned"),
         (H100, LARGE, torch.float32, "cublaslt", None),
         (H100, replace(LARGE, k=0), torch.float16, "triton", "empty_reduction"),
         (A100, LARGE, torch.bfloat16, "cutlass", None),
@@ -126,7 +128,7 @@ def test_512_row_counts_need_few_builds(backend):
         problem = replace(LARGE, m=m).problem(torch.bfloat16, H100)
         config = implementation.default_config(problem)
         if backend == "triton":
-            call = implementation.kernel_call(problem, config)
+            (call,) = implementation.kernel_calls(problem, config)
             builds.add((config, str(call.scalars["strides"])))
         builds.update(implementation.builds(problem, config))
     assert 1 <= len(builds) <= 10

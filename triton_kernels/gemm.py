@@ -65,6 +65,19 @@ def load_weights(
 
 
 @triton.jit
+def add_product(
+    sums, x, weight, strides, row, col, m, n, k,
+    PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    for step in range(tl.cdiv(k, BLOCK_K)):
+        depth = step * BLOCK_K
+        inputs = load_block(x, strides[0], row, depth, m, k, sums.shape[0], BLOCK_K)
+        weights = load_weights(weight, strides[1], col, depth, n, k, TRANSPOSED, sums.shape[1], BLOCK_K)
+        sums = tl.dot(inputs, weights, sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
 def add_bias(sums, bias, strides, col, n):
     if bias is not None:
         sums += load_block(bias, strides, 0, col, 1, n, 1, sums.shape[1]).to(tl.float32)
@@ -97,11 +110,7 @@ def fused_gemm(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, col = tile_corner(tile, m, n, BLOCK_M, BLOCK_N, BAND)
         sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(tl.cdiv(k, BLOCK_K)):
-            depth = step * BLOCK_K
-            inputs = load_block(x, strides[0], row, depth, m, k, BLOCK_M, BLOCK_K)
-            weights = load_weights(weight, strides[1], col, depth, n, k, TRANSPOSED, BLOCK_N, BLOCK_K)
-            sums = tl.dot(inputs, weights, sums, input_precision=PRECISION)
+        sums = add_product(sums, x, weight, strides, row, col, m, n, k, PRECISION, TRANSPOSED, BLOCK_K)
         if HALVES:
             left, right = sums.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
             finish(left, bias, scale, residual, out, strides, row, col, m, n, ACTIVATION, PRECISE, PTX)

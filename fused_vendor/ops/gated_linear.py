@@ -25,7 +25,7 @@ class GatedLinear(Op[GemmProblem]):
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
     option_schema = ("str? activation",)
     autocast_names = tensor_names
-    implementations = (NativeGemm(), TritonGemm())
+    implementations = (NativeGemm(), TritonGemm("gated_gemm"))
 
     def check(
         self,

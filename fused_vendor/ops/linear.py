@@ -27,7 +27,7 @@ class Linear(Op[GemmProblem]):
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     option_schema = ("str? activation",)
     autocast_names = ("x", "weight", "bias", "output_scale")
-    implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm())
+    implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
 
     def check(
         self,

@@ -10,7 +10,7 @@ from tests.support import H100, run_python
 
 def kernel_call(op, problem):
     implementation = op.implementation("triton")
-    return implementation.kernel_call(problem, implementation.default_config(problem))
+    return implementation.kernel_calls(problem, implementation.default_config(problem))[0]
 
 
 def compile_all():

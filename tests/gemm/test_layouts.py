@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fused_vendor as fv
 from fused_vendor.activations import ACTIVATIONS
-from tests.support import RESTRIDES, on_gemm_targets, shifted
+from tests.support import GPU, RESTRIDES, Target, on_gemm_targets, shifted
 
 UNALIGNED = {"native": "unaligned", "cutlass": "unaligned"}
 CUTLASS_UNALIGNED = {"cutlass": "unaligned"}
@@ -66,6 +66,27 @@ def test_every_small_width_stays_inside_out(target, m):
     for width in range(1, 131, 13 if target.device == "cpu" else 1):
         check_with_guards(target, m, width, 64)
         check_with_guards(target, m, 16, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "k", "restrides", "copied"),
+    [
+        (2048, 1001, {}, "x, weight"),
+        (2047, 1000, {"weight": "transposed"}, "weight"),
+        (2048, 1000, {"x": "shifted", "weight": "transposed"}, "x"),
+        (2048, 1000, {"x": "expanded", "weight": "stepped"}, "x, weight"),
+    ],
+)
+def test_native_copies_large_unaligned_operands(n, k, restrides, copied):
+    target = Target("native", GPU, torch.bfloat16)
+    tensors = operands(target, 2048, n, k)
+    tensors |= {name: RESTRIDES[restride](tensors[name]) for name, restride in restrides.items()}
+    target.check(fv.linear, **tensors, activation="gelu")
+    assert fv.explain(fv.linear, **tensors).meta["note"] == f"aligned copies are made of {copied}"
+    x, weight = tensors["x"].unflatten(0, (2, -1)), tensors["weight"]
+    target.check(fv.gated_linear, x, weight, -weight)
+    target.check(fv.mlp, x, weight, target.make(1024, n, scale=n**-0.5))
 
 
 def declines_for(name, restride):

@@ -114,6 +114,10 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
 
 class CublasLtGemm(Implementation[GemmProblem]):
     backend = "cublaslt"
+    entries = (
+        ("cpp/cublaslt_fused/gemm.cu", "cublasLtMatmul"),
+        ("cpp/cublaslt_fused/finish.cuh", "finish_epilogue"),
+    )
     sources = ("cpp/cublaslt_fused/*.cu*", "cpp/common/activations.cuh")
 
     def decline(self, problem: GemmProblem) -> Decline | None:

@@ -16,6 +16,8 @@ from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline, Implementation, Launch
 
 MAX_GRID_YZ = 65535
+# An epilogue that nothing hides takes as long as this much more K.
+EPILOGUE_AS_DEPTH = 320
 
 
 class CutlassParams(ctypes.Structure):
@@ -59,6 +61,7 @@ def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
 
 class CutlassGemm(Implementation[GemmProblem]):
     backend = "cutlass"
+    entries = (("cpp/cutlass_fused/gemm_sm90.cu", "Kernel"), ("cpp/cutlass_fused/gemm_sm80.cu", "Kernel"))
     sources = ("cpp/cutlass_fused/*.cu*", "cpp/common/activations.cuh")
 
     def decline(self, problem: GemmProblem) -> Decline | None:
@@ -96,9 +99,11 @@ class CutlassGemm(Implementation[GemmProblem]):
             tiles = math.ceil(problem.m / (config.tile_m * config.cluster_m)) * config.cluster_m
             waves = math.ceil(tiles * math.ceil(problem.n / config.tile_n) / problem.device.sm_count)
             # A tile pays for its products and for the operands that it loads.
-            return waves * (config.tile_m * config.tile_n + 48 * (config.tile_m + config.tile_n))
+            tile = config.tile_m * config.tile_n + 48 * (config.tile_m + config.tile_n)
+            exposed_epilogue = EPILOGUE_AS_DEPTH * (config.schedule == "cooperative")
+            return waves * tile * (problem.k + exposed_epilogue)
 
-        return min((name for name in CONFIGS if name.startswith("pingpong")), key=cost)
+        return min((name for name in CONFIGS if not name.startswith("sm80")), key=cost)
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
         chosen = CONFIGS[config]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
 from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import CONFIGS
+from fused_vendor.backends.native.realign import realigned, with_copies
 from fused_vendor.build import BuildSpec
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline, Implementation, Launch
@@ -16,6 +17,10 @@ CANDIDATES = 10
 
 class NativeGemm(Implementation[GemmProblem]):
     backend = "native"
+    entries = (
+        ("cpp/native_fused/gemm_tiled.cu", "tiled_gemm"),
+        ("cpp/native_fused/gemm_streaming.cu", "streaming_gemm"),
+    )
     sources = (
         "cpp/native_fused/gemm_*.cu",
         "cpp/native_fused/*.cuh",
@@ -24,23 +29,25 @@ class NativeGemm(Implementation[GemmProblem]):
     )
 
     def decline(self, problem: GemmProblem) -> Decline | None:
-        return decline_for_tensor_cores(problem)
+        return decline_for_tensor_cores(realigned(problem))
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
+        problem = realigned(problem)
         return [name for name, config in CONFIGS.items() if config.suits(problem)]
 
     def accepts(self, problem: GemmProblem, config: str) -> bool:
-        return config in CONFIGS and CONFIGS[config].suits(problem)
+        return config in CONFIGS and CONFIGS[config].suits(realigned(problem))
 
     def default_config(self, problem: GemmProblem) -> str:
-        return gemm_cost.ranked(problem)[0].name
+        return self.candidates(problem)[0]
 
     def candidates(self, problem: GemmProblem) -> Sequence[str]:
-        return [config.name for config in gemm_cost.ranked(problem)[:CANDIDATES]]
+        return [config.name for config in gemm_cost.ranked(realigned(problem))[:CANDIDATES]]
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
-        return [CONFIGS[config].spec(problem)]
+        return [CONFIGS[config].spec(realigned(problem))]
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
-        chosen = CONFIGS[config]
-        return Launch(gemm_launcher(chosen.spec(problem), chosen.params(problem), problem), chosen.kernel)
+        chosen, aligned = CONFIGS[config], realigned(problem)
+        launch = Launch(gemm_launcher(chosen.spec(aligned), chosen.params(aligned), aligned), chosen.kernel)
+        return launch if aligned is problem else with_copies(launch, problem, aligned)

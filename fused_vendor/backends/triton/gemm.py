@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import decline_extents
-from fused_vendor.backends.triton.launch import (
+from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,
     KernelCall,
+    Output,
     Pointer,
-    TritonImplementation,
-    decline_erf,
+    stride_arguments,
 )
+from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
+from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import Layout
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline
@@ -61,19 +63,28 @@ CONFIGS = {
 }
 
 
-def _strides(layout: Layout | None) -> tuple[Any, ...]:
+def matrix_strides(layout: Layout | None) -> tuple[Any, ...]:
+    """As `locate` in triton_kernels/gemm.py takes them."""
     if layout is None:
         return 0, 0
-    row, col = (
-        1 if stride == 1 else Integer.aligned(stride) for stride in (layout.row_stride, layout.col_stride)
-    )
+    strides = stride_arguments(layout.row_stride, layout.col_stride)
     if not layout.batch_rows:
-        return row, col
-    return row, col, Integer(layout.batch_rows, bits=32), Integer.aligned(layout.batch_stride)
+        return strides
+    # A vector can run down a column only if no batch ends inside it.
+    rows = (Integer.aligned if layout.row_stride == 1 else Integer)(layout.batch_rows, bits=32)
+    return *strides, rows, Integer.aligned(layout.batch_stride)
+
+
+def dot_precision(tf32: bool, device: DeviceFacts) -> str:
+    return "tf32" if tf32 and device.kind == "cuda" else "ieee"
 
 
 class TritonGemm(TritonImplementation[GemmProblem]):
     sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+        self.entries = ((self.sources[0], kernel),)
 
     def decline(self, problem: GemmProblem) -> Decline | None:
         return decline_erf(problem.activation, problem.dtype) or decline_extents(
@@ -92,7 +103,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
                 return name
         return names[-1]
 
-    def kernel_call(self, problem: GemmProblem, config: str) -> KernelCall:
+    def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
         block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
         block_k = chosen.block_k * 2 // problem.dtype.itemsize
@@ -102,7 +113,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         def matrix(layout: Layout | None, shape: tuple[int, int], block: tuple[int, int]) -> Any:
             if layout is None or not tma:
                 return Pointer.to(layout)
-            return Descriptor(layout.dtype, shape, layout.row_stride, block)
+            return Descriptor(layout.dtype, shape, (layout.row_stride,), block)
 
         def weight(layout: Layout | None) -> Any:
             if layout and problem.transposed_weight:
@@ -125,14 +136,12 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         unused = ("scale", "residual") if problem.gated else ("up_weight", "up_bias")
         names = [name for name in tensors if name not in unused]
         scalars = {
-            "strides": tuple(_strides(getattr(problem, name)) for name in names),
+            "strides": tuple(matrix_strides(getattr(problem, name)) for name in names),
             "m": Integer(problem.m, bits=32),
             "n": Integer.aligned(problem.n, bits=32),
             "k": Integer.aligned(problem.k, bits=32),
-            "ACTIVATION": problem.activation,
-            "PRECISION": "tf32" if problem.tf32 and problem.device.kind == "cuda" else "ieee",
-            "PRECISE": problem.dtype == torch.float32,
-            "PTX": problem.device.kind == "cuda",
+            **activation_constants(problem.activation, problem.dtype, problem.device),
+            "PRECISION": dot_precision(problem.tf32, problem.device),
             "TRANSPOSED": problem.transposed_weight,
             "BLOCK_M": block_m,
             "BLOCK_N": block_n,
@@ -141,15 +150,16 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             "HALVES": halves,
         }
         tiles = _tiles(problem, chosen)
-        return KernelCall(
+        call = KernelCall(
             "gemm",
-            "gated_gemm" if problem.gated else "fused_gemm",
+            self.kernel,
             programs=min(tiles, problem.device.sm_count) if tma else tiles,
             tensors=[tensors[name] for name in names],
-            outputs=[(problem.out_shape, problem.out.dtype)],
+            outputs=[Output(problem.out_shape, problem.out.dtype)],
             scalars=scalars,
             options={"num_warps": chosen.warps, "num_stages": chosen.stages},
         )
+        return [call]
 
 
 def _tiles(problem: GemmProblem, config: Config) -> int:

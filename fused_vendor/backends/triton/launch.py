@@ -1,136 +1,30 @@
-"""Compiles a Triton kernel for one problem and binds its scalar arguments.
-
-Triton's JIT would inspect every argument on every call, and recompile when, say, a row count stops being a
-multiple of 16. Here each argument states what the compiler may assume about it.
-"""
+"""Compiles a Triton kernel for one problem and binds its scalar arguments."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import math
 import operator
 import subprocess
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from fused_vendor.backends.triton.calls import Descriptor, KernelCall, Output
 from fused_vendor.build import BuildError
 from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout
-from fused_vendor.problems.rows import RowOperand
 from fused_vendor.registry import Decline, Implementation, Launch, P
 
-_TYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.bool: "u1"}
+Run = Callable[..., Any]
+
 _compiling = threading.Lock()
 _compiled: dict[tuple[str, int], Any] = {}
 
 
-@dataclass(frozen=True)
-class Pointer:
-    dtype: torch.dtype
-    alignment: int = 16
-
-    @classmethod
-    def to(cls, layout: Layout | RowOperand | None) -> Pointer | None:
-        return None if layout is None else cls(layout.dtype, layout.alignment)
-
-
-@dataclass(frozen=True)
-class Descriptor:
-    """A row-major matrix that the kernel moves by TMA, in blocks of one shape."""
-
-    dtype: torch.dtype
-    shape: tuple[int, int]
-    row_stride: int
-    block: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Integer:
-    """An integer that is passed at run time. A plain int is compiled in."""
-
-    value: int
-    multiple_of: int = 1
-    bits: int = 64
-
-    @classmethod
-    def aligned(cls, value: int, bits: int = 64) -> Integer:
-        return cls(value, math.gcd(value, 16), bits)
-
-
-@dataclass(frozen=True)
-class KernelCall:
-    """`scalars` go to the kernel's parameters by name, and `tensors` to the rest, in order: the op's own,
-    then its outputs. A float is passed at run time.
-    """
-
-    module: str  # in triton_kernels/
-    kernel: str
-    programs: int
-    tensors: Sequence[Pointer | Descriptor | None]
-    outputs: Sequence[tuple[Sequence[int], torch.dtype]]
-    scalars: dict[str, Any]
-    options: dict[str, Any] = field(default_factory=dict)
-
-    def function(self) -> Any:
-        return getattr(importlib.import_module(f"fused_vendor.triton_kernels.{self.module}"), self.kernel)
-
-    def arguments(self) -> list[Any]:
-        tensors = iter(self.tensors)
-        return [
-            self.scalars[name] if name in self.scalars else next(tensors)
-            for name in self.function().arg_names
-        ]
-
-    def tensor_positions(self) -> list[int]:
-        return [i for i, name in enumerate(self.function().arg_names) if name not in self.scalars]
-
-    def source(self) -> Any:
-        from triton.compiler import ASTSource
-
-        arguments = self.arguments()
-        constants, attributes = {}, {}
-        for path, leaf in _leaves(tuple(arguments)):
-            if _type_of(leaf) == "constexpr":
-                constants[path] = leaf
-            elif (multiple := getattr(leaf, "alignment", getattr(leaf, "multiple_of", 1))) > 1:
-                attributes[path] = [["tt.divisibility", multiple]]
-        signature = dict(zip(self.function().arg_names, map(_type_of, arguments), strict=True))
-        return ASTSource(self.function(), signature, constants, attributes)
-
-
-def _leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(value, tuple):
-        for i, item in enumerate(value):
-            yield from _leaves(item, (*path, i))
-    else:
-        yield path, value
-
-
-def _type_of(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_type_of, value))
-    if isinstance(value, Pointer):
-        return f"*{_TYPE_NAMES[value.dtype]}"
-    if isinstance(value, Descriptor):
-        return f"tensordesc<{_TYPE_NAMES[value.dtype]}{list(value.block)}>"
-    if isinstance(value, Integer):
-        return f"i{value.bits}"
-    return "fp32" if isinstance(value, float) else "constexpr"
-
-
-def _value_of(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_value_of, value))
-    return value.value if isinstance(value, Integer) else value
-
-
-def _launcher(kernel: Any, programs: int, device_index: int) -> Callable[..., Any]:
+def _launcher(kernel: Any, programs: int, device_index: int) -> Run:
     """As `kernel[grid]`, without the launch hooks, which cost the host more than the launch does."""
     run = kernel.run  # this loads the kernel
     function, metadata, current_stream = (
@@ -145,7 +39,7 @@ def _launcher(kernel: Any, programs: int, device_index: int) -> Callable[..., An
     return launch
 
 
-def _compile(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
+def _compile(call: KernelCall, device: DeviceFacts) -> Run:
     import triton
 
     with _compiling, torch.cuda.device(device.index):
@@ -159,47 +53,44 @@ def _compile(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
             raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
 
 
-def _with_descriptors(launch: Callable[..., Any], call: KernelCall) -> Callable[..., Any]:
-    from triton.tools.tensor_descriptor import TensorDescriptor
+def _argument_maker(parameter: Any, *, interpreted: bool) -> Run:
+    """Turns a tensor into what Triton takes. Given the tensor, it would ask the driver about its address."""
+    if isinstance(parameter, Descriptor):
+        from triton.tools.tensor_descriptor import TensorDescriptor
 
-    descriptors = {i: each for i, each in enumerate(call.arguments()) if isinstance(each, Descriptor)}
-
-    def wrapped(*values: Any) -> None:
-        arguments = list(values)
-        for i, each in descriptors.items():
-            arguments[i] = TensorDescriptor(values[i], [*each.shape], [each.row_stride, 1], [*each.block])
-        launch(*arguments)
-
-    return wrapped
+        lists = {"shape": parameter.shape, "strides": (*parameter.strides, 1), "block_shape": parameter.block}
+        return functools.partial(TensorDescriptor, **{name: [*each] for name, each in lists.items()})
+    return (lambda tensor: tensor) if interpreted or parameter is None else torch.Tensor.data_ptr
 
 
-def bind(call: KernelCall, device: DeviceFacts) -> Callable[..., Any]:
-    """A callable that takes the op's tensors, then optionally its output."""
+def _allocator(output: Output, device: DeviceFacts) -> Callable[[], torch.Tensor]:
+    """It allocates on the current GPU, as Inductor's code does, in half the time of torch.empty."""
+    guards = torch._C._dynamo.guards
+    allocate = guards._empty_strided_cpu if device.kind == "cpu" else guards._empty_strided_cuda
+    return functools.partial(allocate, tuple(output.shape), output.strides, output.dtype)
+
+
+def bind(call: KernelCall, device: DeviceFacts) -> Run:
+    """A callable that takes the kernel's input tensors, then optionally its outputs."""
     interpreted = device.kind == "cpu"
     launch = call.function()[(call.programs,)] if interpreted else _compile(call, device)
-    if any(isinstance(each, Descriptor) for each in call.tensors):
-        launch = _with_descriptors(launch, call)
     count, inputs = len(call.tensors), len(call.tensors) - len(call.outputs)
-    scalars = _value_of(tuple(call.arguments()))
-    positions = call.tensor_positions()
+    scalars, positions = call.values(), call.tensor_positions()
     # Picks the kernel's arguments from the tensors followed by the scalars.
     arrange = operator.itemgetter(
         *[positions.index(i) if i in positions else count + i for i in range(len(scalars))]
     )
-    allocators = [
-        functools.partial(torch.empty, tuple(shape), dtype=dtype, device=device.torch_device)
-        for shape, dtype in call.outputs
-    ]
-    index = device.index
+    makers = [_argument_maker(each, interpreted=interpreted) for each in call.tensors]
+    allocators = [_allocator(output, device) for output in call.outputs]
+    index, current_device = device.index, getattr(torch._C, "_cuda_getDevice", int)
 
     def run(*tensors: Any) -> Any:
+        if not interpreted and current_device() != index:
+            with torch.cuda.device(index):
+                return run(*tensors)
         if len(tensors) < count:
             tensors += tuple([allocate() for allocate in allocators])
-        if interpreted or torch._C._cuda_getDevice() == index:
-            launch(*arrange(tensors + scalars))
-        else:
-            with torch.cuda.device(index):
-                launch(*arrange(tensors + scalars))
+        launch(*arrange([make(each) for make, each in zip(makers, tensors, strict=True)] + scalars))
         return tensors[inputs] if count - inputs == 1 else tensors[inputs:]
 
     return run
@@ -216,12 +107,24 @@ def decline_erf(activation: str | None, dtype: torch.dtype) -> Decline | None:
     return None
 
 
+def activation_constants(activation: str | None, dtype: torch.dtype, device: DeviceFacts) -> dict[str, Any]:
+    """What `activate` in triton_kernels/activations.py takes."""
+    return {"ACTIVATION": activation, "PRECISE": dtype == torch.float32, "PTX": device.kind == "cuda"}
+
+
 class TritonImplementation(Implementation[P]):
     backend = "triton"
 
     @abstractmethod
-    def kernel_call(self, problem: P, config: str) -> KernelCall: ...
+    def kernel_calls(self, problem: P, config: str) -> Sequence[KernelCall]:
+        """In the order of their launches."""
+
+    def join(self, problem: P, config: str, runs: Sequence[Run]) -> Run:
+        """Makes one function of the op's tensors from those that run each kernel."""
+        (run,) = runs
+        return run
 
     def prepare(self, problem: P, config: str) -> Launch:
-        call = self.kernel_call(problem, config)
-        return Launch(bind(call, problem.device), call.kernel)
+        calls = self.kernel_calls(problem, config)
+        run = self.join(problem, config, [bind(call, problem.device) for call in calls])
+        return Launch(run, "+".join(call.kernel for call in calls), len(calls))

@@ -11,13 +11,8 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import decline_extents
-from fused_vendor.backends.triton.launch import (
-    Integer,
-    KernelCall,
-    Pointer,
-    TritonImplementation,
-    decline_erf,
-)
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Output, Pointer
+from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
 from fused_vendor.layouts import Layout
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.rows import RowOperand, RowProblem
@@ -101,7 +96,7 @@ class TritonRows(TritonImplementation[RowProblem]):
         inputs: Sequence[RowOperand | Layout | None],
         outputs: Sequence[torch.dtype],
         **scalars: Any,
-    ) -> KernelCall:
+    ) -> Sequence[KernelCall]:
         tile = Tile.named(config)
         chunks = math.ceil(problem.width / tile.cols)
         dependent = problem.device.kind == "cuda" and problem.device.capability >= (9, 0)
@@ -115,27 +110,27 @@ class TritonRows(TritonImplementation[RowProblem]):
             "bias_stride": _vector_stride(problem.bias),
             "eps": problem.eps,
             "scale": problem.scale,
-            "ACTIVATION": problem.activation,
-            "PRECISE": problem.dtype == torch.float32,
-            "PTX": problem.device.kind == "cuda",
+            **activation_constants(problem.activation, problem.dtype, problem.device),
             "DEPENDENT": dependent,
             "ROWS": tile.rows,
             "COLS": tile.cols,
             "CHUNKS": chunks if chunks <= MAX_CHUNKS and problem.width <= MAX_ROW_IN_REGISTERS else None,
         }
         tiles_per_row = 1 if self.holds_rows else chunks
-        return KernelCall(
+        call = KernelCall(
             kernel,
             kernel,
             programs=math.ceil(problem.rows / tile.rows) * tiles_per_row,
             tensors=[*map(Pointer.to, inputs), *map(Pointer, outputs)],
-            outputs=[(problem.shape, dtype) for dtype in outputs],
+            outputs=[Output(problem.shape, dtype) for dtype in outputs],
             scalars=scalars,
             options={"num_warps": tile.warps} | ({"launch_pdl": True} if dependent else {}),
         )
+        return [call]
 
 
 class TritonBiasAct(TritonRows):
+    entries = (("triton_kernels/bias_act.py", "bias_act"),)
     sources = ("triton_kernels/bias_act.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
     holds_rows = False
 
@@ -144,20 +139,21 @@ class TritonBiasAct(TritonRows):
         # The widest tile among those that waste the fewest lanes.
         return [min((min(whole, cols) for cols in (1024, 512, 256)), key=lambda cols: -problem.width % cols)]
 
-    def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
+    def kernel_calls(self, problem: RowProblem, config: str) -> Sequence[KernelCall]:
         return self.call(
             "bias_act", problem, config, [problem.x, problem.bias, problem.other], [problem.sum_dtype]
         )
 
 
 class TritonNorm(TritonRows):
+    entries = (("triton_kernels/norm.py", "norm"),)
     sources = ("triton_kernels/norm.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
         self.adds = adds
 
-    def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
+    def kernel_calls(self, problem: RowProblem, config: str) -> Sequence[KernelCall]:
         inputs = [problem.x, *[problem.other] * self.adds, problem.weight, *[problem.bias] * self.centred]
         outputs = [problem.dtype, problem.sum_dtype][: 1 + self.adds]
         absent = ["residual", "sums"] * (not self.adds) + ["bias"] * (not self.centred)
@@ -166,12 +162,13 @@ class TritonNorm(TritonRows):
 
 
 class TritonSoftmax(TritonRows):
+    entries = (("triton_kernels/softmax.py", "softmax"),)
     sources = ("triton_kernels/softmax.py", "triton_kernels/rows.py")
 
     def __init__(self, *, log: bool) -> None:
         self.log = log
 
-    def kernel_call(self, problem: RowProblem, config: str) -> KernelCall:
+    def kernel_calls(self, problem: RowProblem, config: str) -> Sequence[KernelCall]:
         if self.log:
             return self.call("softmax", problem, config, [problem.x], [problem.dtype], LOG=True, mask=None)
         return self.call("softmax", problem, config, [problem.x, problem.other], [problem.dtype], LOG=False)

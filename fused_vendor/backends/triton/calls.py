@@ -1,0 +1,155 @@
+"""One launch of a Triton kernel, as data that compiles with no GPU.
+
+Triton's JIT would inspect every argument on every call, and recompile when, say, a row count stops being a
+multiple of 16. Here each argument states what the compiler may assume about it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fused_vendor.layouts import Layout, Strided, dense_strides
+from fused_vendor.problems.rows import RowOperand
+
+_TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.bool: "u1",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+@dataclass(frozen=True)
+class Pointer:
+    dtype: torch.dtype
+    alignment: int = 16
+
+    @classmethod
+    def to(cls, layout: Layout | RowOperand | Strided | Output | None) -> Pointer | None:
+        return None if layout is None else cls(layout.dtype, layout.alignment)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor that the kernel moves by TMA, in blocks of one shape."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # all but the last, which is 1
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A dense tensor that a launch allocates."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    order: Sequence[int] | None = None  # its dimensions in memory, outermost first
+
+    alignment = 16
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return dense_strides(self.shape, self.order)
+
+    @property
+    def strided(self) -> Strided:
+        return Strided(self.dtype, self.alignment, tuple(self.shape), self.strides)
+
+
+@dataclass(frozen=True)
+class Integer:
+    """An integer that is passed at run time. A plain int is compiled in."""
+
+    value: int
+    multiple_of: int = 1
+    bits: int = 64
+
+    @classmethod
+    def aligned(cls, value: int, bits: int = 64) -> Integer:
+        return cls(value, math.gcd(value, 16), bits)
+
+
+def stride_arguments(*strides: int) -> tuple[Any, ...]:
+    """A unit stride is compiled in, which allows vector loads."""
+    return tuple(1 if stride == 1 else Integer.aligned(stride) for stride in strides)
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """`scalars` go to the kernel's parameters by name, and `tensors` to the rest, in order: its inputs, then
+    its outputs. A float is passed at run time.
+    """
+
+    module: str  # in triton_kernels/
+    kernel: str
+    programs: int
+    tensors: Sequence[Pointer | Descriptor | None]
+    outputs: Sequence[Output]
+    scalars: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def function(self) -> Any:
+        return getattr(importlib.import_module(f"fused_vendor.triton_kernels.{self.module}"), self.kernel)
+
+    def arguments(self) -> list[Any]:
+        tensors = iter(self.tensors)
+        return [
+            self.scalars[name] if name in self.scalars else next(tensors)
+            for name in self.function().arg_names
+        ]
+
+    def values(self) -> list[Any]:
+        """The arguments, with plain numbers."""
+        return [_value_of(each) for each in self.arguments()]
+
+    def tensor_positions(self) -> list[int]:
+        return [i for i, name in enumerate(self.function().arg_names) if name not in self.scalars]
+
+    def source(self) -> Any:
+        from triton.compiler import ASTSource
+
+        arguments = self.arguments()
+        constants, attributes = {}, {}
+        for path, leaf in _leaves(tuple(arguments)):
+            if _type_of(leaf) == "constexpr":
+                constants[path] = leaf
+            elif (multiple := getattr(leaf, "alignment", getattr(leaf, "multiple_of", 1))) > 1:
+                attributes[path] = [["tt.divisibility", multiple]]
+        signature = dict(zip(self.function().arg_names, map(_type_of, arguments), strict=True))
+        return ASTSource(self.function(), signature, constants, attributes)
+
+
+def _leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(value, tuple):
+        for i, item in enumerate(value):
+            yield from _leaves(item, (*path, i))
+    else:
+        yield path, value
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_type_of, value))
+    if isinstance(value, Pointer):
+        return f"*{_TYPE_NAMES[value.dtype]}"
+    if isinstance(value, Descriptor):
+        return f"tensordesc<{_TYPE_NAMES[value.dtype]}{list(value.block)}>"
+    if isinstance(value, Integer):
+        return f"i{value.bits}"
+    return "fp32" if isinstance(value, float) else "constexpr"
+
+
+def _value_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_value_of, value))
+    return value.value if isinstance(value, Integer) else value
