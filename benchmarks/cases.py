@@ -28,6 +28,9 @@ class Case:
     detail: str
     yardstick: str
     make_inputs: Callable[[MakeTensor], Inputs]
+    # Where the op's arguments do not tell: its arithmetic, and the elements that it moves.
+    flops: int | None = None
+    elements: int | None = None
 
 
 def gemm_case(name: str, workload: GemmWorkload) -> Case:

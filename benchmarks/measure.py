@@ -15,7 +15,7 @@ from benchmarks.cases import Case
 from fused_vendor import accuracy, timing
 from fused_vendor.checks import dtype_name
 from fused_vendor.device import DeviceFacts
-from fused_vendor.registry import Sample
+from fused_vendor.registry import Sample, Work
 from fused_vendor.selection import Choice, choose_auto, choose_named
 from fused_vendor.tuning import tuner
 from fused_vendor.workloads import problem_of, tensor_maker
@@ -73,12 +73,12 @@ def build_ahead(jobs: Sequence[tuple[Case, torch.dtype]], settings: Settings) ->
 
 
 def _our_paths(
-    case: Case, samples: list[Sample], settings: Settings, skipped: dict[str, str]
+    case: Case, samples: list[Sample], dtype: torch.dtype, settings: Settings, skipped: dict[str, str]
 ) -> Iterator[Path]:
     def call(backend: str, index: int) -> Any:
         return case.op.function(*samples[index].args, **samples[index].kwargs, backend=backend)
 
-    choices = _first_choices(case, samples[0].args[0].dtype, settings.device, "auto")
+    choices = _first_choices(case, dtype, settings.device, "auto")
     automatic = {choice.implementation.backend for _, choice in choices}
     measured = set()
     for backend in ("auto", *[each.backend for each in case.op.implementations]):
@@ -165,11 +165,15 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     samples = [sample for sample, _ in inputs]
     calls = [sum(op.bind(*sample.args, **sample.kwargs), ()) for sample in samples]
     work = op.work(tensors, accuracy.as_tuple(op.reference(*tensors, *options)))
+    work = Work(case.flops or work.flops, case.elements * dtype.itemsize if case.elements else work.bytes)
 
     skipped: dict[str, str] = {}
     wrong: dict[str, str] = {}
     yardsticks = accuracy.yardsticks(op.reference, calls[0])
-    found = [*_our_paths(case, samples, settings, skipped), *_peer_paths(case, calls, settings, skipped)]
+    found = [
+        *_our_paths(case, samples, dtype, settings, skipped),
+        *_peer_paths(case, calls, settings, skipped),
+    ]
     paths = [_checked(path, yardsticks, wrong) for path in found]
     del yardsticks
     paths = [path for path in paths if path.name not in wrong]

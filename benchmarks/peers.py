@@ -5,15 +5,25 @@ A finder gets one call's arguments. It returns such a function, or raises Unavai
 
 from __future__ import annotations
 
+import functools
 import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fused_vendor import extras
 from fused_vendor.registry import Op
 
 Function = Callable[..., Any]
+SDPA_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 class Unavailable(Exception):
@@ -26,7 +36,7 @@ def _usual_masked_softmax(x: torch.Tensor, mask: torch.Tensor, scale: float) -> 
 
 
 def eager(op: Op[Any], *arguments: Any) -> Function:
-    return _usual_masked_softmax if op.name == "masked_softmax" else op.reference
+    return _usual_masked_softmax if op.name == "masked_softmax" else op.in_torch
 
 
 def compiled(op: Op[Any], *arguments: Any) -> Function:
@@ -49,6 +59,33 @@ def addmm_activation(op: Op[Any], *arguments: Any) -> Function:
 
     def run(x: Any, weight: Any, bias: Any, scale: None, residual: Any, activation: str) -> torch.Tensor:
         return _plus(torch._addmm_activation(bias, x, weight.T, use_gelu=activation == gelu), residual)
+
+    return run
+
+
+def sdpa(backend: SDPBackend, op: Op[Any], *arguments: Any) -> Function:
+    def run(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> torch.Tensor:
+        options = {"is_causal": causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # one for each back end that was ruled out
+        try:
+            run(*arguments)
+        except RuntimeError as error:
+            raise Unavailable("it has no kernel for these arguments") from error
+    return run
+
+
+def three_steps(op: Op[Any], *arguments: Any) -> Function:
+    """Our own tile_pack and tile_unpack, around one compiled kernel."""
+    a, b, c, d = arguments[-2]
+    transform = torch.compile(lambda tiles: (a * tiles + b) * (c * tiles + d).relu(), dynamic=False)
+
+    def run(x: Any, ids: Any, *others: Any) -> torch.Tensor:
+        tiles = transform(extras.tile_pack(x, ids, others[-3], validate=False))
+        return extras.tile_unpack(x, tiles, ids, validate=False)[0]
 
     return run
 
@@ -89,11 +126,14 @@ def liger(op: Op[Any], *arguments: Any) -> Function:
 
 def finders_for(op: Op[Any], *, autotune: bool) -> dict[str, Callable[..., Function]]:
     """The peers that have something like this op, by the name that reports give them."""
+    if op.name == "attention":
+        return {f"SDPA {name}": functools.partial(sdpa, backend) for name, backend in SDPA_BACKENDS.items()}
     finders: dict[str, tuple[Callable[..., Function], bool]] = {
         "eager": (eager, True),
         "torch.compile": (compiled, True),
         "max-autotune": (max_autotune, autotune),
         "torch._addmm_activation": (addmm_activation, op.name == "linear"),
+        "three steps": (three_steps, op.name == "pack_op_unpack"),
         "QuACK": (quack, op.name in ("linear", "rms_norm")),
         "Liger": (liger, op.name in ("layer_norm", "rms_norm", "add_rms_norm")),
     }

@@ -23,6 +23,10 @@ COLOURS = {
     "torch._addmm_activation": "#555555",
     "QuACK": "#f0e442",
     "Liger": "#7b3294",
+    "SDPA flash": "#b8860b",
+    "SDPA cuDNN": "#76b900",
+    "SDPA efficient": "#8c564b",
+    "three steps": "#333399",
 }
 LONGEST_BAR = 2.5
 

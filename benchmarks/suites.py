@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from benchmarks import attention_cases, extras_cases
 from benchmarks.cases import Case, gemm_case, mlp_case, row_case
 from fused_vendor.workloads import GemmWorkload
 
@@ -56,11 +57,14 @@ SUITES: dict[str, list[Case]] = {
         *[_GEMM[name] for name in ("headline", "bert-up", "decode-16", "llama-decode")],
         _MLP,
         *[row_case(op, *shapes[0]) for op, shapes in ROW_SHAPES.items()],
+        attention_cases.CASES[0],
     ],
     "gemm": [*_GEMM.values(), _MLP],
     "mlp": [_MLP],
     "rows": [row_case(op, *shape) for op, shapes in ROW_SHAPES.items() for shape in shapes],
     "awkward": [gemm_case(name, workload) for name, workload in AWKWARD_WORKLOADS.items()],
+    "attention": attention_cases.CASES,
+    "extras": extras_cases.CASES,
 }
 
 # What stands in for any suite where there is no GPU.
@@ -69,6 +73,8 @@ SMALL_CASES = [
     gemm_case("small-gated", _swiglu(16, 256, 128)),
     mlp_case("small-mlp", 64, 128, 256),
     *[row_case(op, 64, 256) for op in ROW_SHAPES],
+    attention_cases.SMALL_CASE,
+    *extras_cases.SMALL_CASES,
 ]
 
 

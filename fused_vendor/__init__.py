@@ -1,8 +1,9 @@
-"""Fused GEMM, norm and softmax kernels for PyTorch. Importing compiles nothing and does not start CUDA."""
+"""Fused kernels for PyTorch. Importing compiles nothing and does not start CUDA."""
 
 from fused_vendor.backends import availability
 from fused_vendor.dispatch import KernelRunResult, explain
 from fused_vendor.models import optimize, restore
+from fused_vendor.ops.attention import attention
 from fused_vendor.ops.bias_act import bias_act
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
@@ -18,6 +19,7 @@ __all__ = [
     "KernelRunResult",
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "availability",
     "bias_act",
     "explain",

@@ -42,7 +42,7 @@ class Yardstick:
     """Holds one exact result and eager torch's errors against it. `dtype` is that of the operands."""
 
     def __init__(self, exact: torch.Tensor, eager: torch.Tensor, dtype: torch.dtype) -> None:
-        self.exact = exact
+        self.exact = exact.double()
         self.result_dtype = eager.dtype
         self.dtype = dtype
         self.eager = self.errors(eager)

@@ -95,6 +95,10 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def channels_last_order(dims: int) -> tuple[int, ...]:
+    return (0, *range(2, dims), 1)
+
+
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """Dense in that order of dimensions, with no copy if it is so already."""
     return tensor.permute(*order).contiguous().permute(*[order.index(dim) for dim in range(len(order))])
@@ -130,3 +134,22 @@ class Strided:
     def has_aligned_rows(self) -> bool:
         starts = [self.alignment, *[each * self.dtype.itemsize for each in self.broadcast(self.shape)[:-1]]]
         return self.strides[-1] == 1 and all(start % VECTOR_BYTES == 0 for start in starts)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A dense tensor that a launch allocates."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    order: Sequence[int] | None = None  # its dimensions in memory, outermost first
+
+    alignment = VECTOR_BYTES
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return dense_strides(self.shape, self.order)
+
+    @property
+    def strided(self) -> Strided:
+        return Strided(self.dtype, self.alignment, tuple(self.shape), self.strides)

@@ -88,13 +88,13 @@ def _plan_call(
     config: str | None,
     out: torch.Tensor | None,
 ) -> Plan:
-    rewrites = _rewrites(op, tensors)
+    rewrites = _rewrites(op, tensors, options)
     copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
     device = facts_of(tensors[0].device)
     problem = op.describe(device, _rewritten(tensors, rewrites), options, None if copy_out else out)
     if backend == "torch":
         return Plan(_reference_launch(op, options), "torch", problem.bucket())
-    if 0 in op.result_shape(tensors):
+    if op.is_empty(tensors, options):
         if backend != "auto":
             require_usable(op, problem, backend)
         launch = replace(
@@ -203,10 +203,10 @@ def _reference_launch(op: Op[Any], options: Options) -> Launch:
     return Launch(run, "torch", None)
 
 
-def _rewrites(op: Op[Any], tensors: Tensors) -> dict[int, Rewrite]:
+def _rewrites(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewrite]:
     # A lazily negated view stores the opposite of its values.
     negated = {i: torch.clone for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_neg()}
-    return {**negated, **op.rewrites(tensors)}
+    return {**negated, **op.rewrites(tensors, options)}
 
 
 def _rewritten(tensors: Tensors, rewrites: dict[int, Rewrite]) -> Tensors:

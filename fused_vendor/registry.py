@@ -134,9 +134,10 @@ class Op(ABC, Generic[P]):
     check: Callable[..., None]
     reference: Callable[..., Any]
 
-    def in_torch(self, *arguments: Any) -> Any:
+    @property
+    def in_torch(self) -> Callable[..., Any]:
         """The torch back end, which may use a fused operator of torch's where the reference spells it out."""
-        return self.reference(*arguments)
+        return getattr(self, "fused_in_torch", self.reference)
 
     def value_check(self, options: Options) -> Callable[..., None] | None:
         """A function of the tensors, to run before every launch. It may synchronise."""
@@ -148,12 +149,15 @@ class Op(ABC, Generic[P]):
     ) -> P:
         """The problem for checked arguments that have been through `rewrites`."""
 
-    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         """By position, a copy to make of each tensor whose layout no problem can describe."""
         return {}
 
-    @abstractmethod
-    def result_shape(self, tensors: Tensors) -> tuple[int, ...]: ...
+    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
+        return tuple(tensors[0].shape)
+
+    def is_empty(self, tensors: Tensors, options: Options) -> bool:
+        return 0 in self.result_shape(tensors)
 
     def rank(self, problem: P) -> Sequence[str]:
         """The back ends that are faster than torch, fastest first."""

@@ -19,6 +19,7 @@ def pytest_configure(config):
     if config.getoption("--require-gpu") and missing_gpu():
         raise pytest.UsageError(f"--require-gpu was given, but {missing_gpu()[1]}")
     torch.set_num_threads(1)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or eager's own error would excuse a large one
 
 
 @pytest.hookimpl(tryfirst=True)

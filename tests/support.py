@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import fused_vendor as fv
-from fused_vendor import accuracy
+from fused_vendor import accuracy, extras
 from fused_vendor.checks import DTYPES, dtype_name
 from fused_vendor.device import KNOWN_GPUS, facts_of, missing_gpu
+from fused_vendor.layouts import broadcast_strides
 from fused_vendor.registry import OPS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -21,6 +23,8 @@ H100 = KNOWN_GPUS["sm_90"]
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 GEMM_BACKENDS = ("native", "cutlass", "cublaslt", "triton")
 ROW_BACKENDS = ("triton", "native")
+# Their arguments are not rows of features, so they share other tests than the rest.
+SHAPED_OPS = ("attention", *extras.__all__)
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class Target:
         output = self.run(function, *args, **kwargs)
         for yardstick, result in zip(yardsticks, accuracy.as_tuple(output), strict=True):
             assert (violation := yardstick.violation(result)) is None, violation
-            assert result.is_contiguous() or "out" in kwargs
+        if "out" not in kwargs:
+            assert_same_strides(output, op.reference(*tensors, *options))
         torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
         return output
 
@@ -80,6 +85,13 @@ class Target:
 
     def with_dtype(self, dtype):
         return replace(self, dtype=dtype)
+
+
+def assert_same_strides(results, expected):
+    """torch.compile takes the strides from the reference."""
+    for result, other in zip(*map(accuracy.as_tuple, (results, expected)), strict=True):
+        strides = [broadcast_strides(each, each.shape) for each in (result, other)]
+        assert strides[0] == strides[1] or result.numel() == 0
 
 
 def targets(backends, dtypes=DTYPES, *, interpreted=True, without_fp32=()):
@@ -104,6 +116,15 @@ def on_gemm_targets(dtypes=(torch.bfloat16,), backends=GEMM_BACKENDS, **options)
 
 def on_row_targets(dtypes=DTYPES, backends=ROW_BACKENDS, **options):
     return pytest.mark.parametrize("target", targets(backends, dtypes, **options))
+
+
+def on_triton(dtypes=(torch.bfloat16,), **options):
+    return pytest.mark.parametrize("target", targets(["triton"], dtypes, **options))
+
+
+def with_tensors(sample, change):
+    """The sample's arguments and keywords, with `change` applied to each tensor."""
+    return tree_map_only(torch.Tensor, change, (sample.args, sample.kwargs))
 
 
 def sample_names(op):

@@ -5,14 +5,19 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.registry import OPS
-from tests.support import GPU
+from tests.support import GPU, SHAPED_OPS
 
+FEATURE_OPS = {name: op for name, op in OPS.items() if name not in SHAPED_OPS}
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 every_tensor = pytest.mark.parametrize(
     ("op", "name"),
-    [pytest.param(op, name, id=f"{op.name}-{name}") for op in OPS.values() for name in op.tensor_names],
+    [
+        pytest.param(op, name, id=f"{op.name}-{name}")
+        for op in FEATURE_OPS.values()
+        for name in op.tensor_names
+    ],
 )
-every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+every_op = pytest.mark.parametrize("op", FEATURE_OPS.values(), ids=FEATURE_OPS)
 
 
 def good_arguments(op, device="cpu"):

@@ -7,15 +7,25 @@ import torch
 
 from benchmarks import peers, report, result_file, run_all, suites
 from benchmarks.measure import Settings, measure
+from fused_vendor import extras
 from fused_vendor.device import facts_of
 from fused_vendor.registry import OPS
-from tests.support import ROOT
+from tests.support import ROOT, SHAPED_OPS
 
 QUICK = ["--device", "cpu", "--iters", "11", "--warmup", "0"]
 
 
-def test_the_default_suite_has_every_op():
-    assert {case.op.name for case in suites.SUITES["default"]} == set(OPS)
+CORE_OPS = set(OPS) - set(extras.__all__)
+
+
+def test_every_op_has_a_case():
+    assert {case.op.name for case in suites.SUITES["default"]} == CORE_OPS
+    assert {case.op.name for case in suites.SUITES["extras"]} == set(extras.__all__)
+
+
+def test_the_attention_and_extras_suites_run(tmp_path):
+    assert run_all.main([*QUICK, "--suite", "attention", "extras", "--json", str(tmp_path / "a.json")]) == 0
+    assert {case["op"] for case in result_file.load(tmp_path / "a.json")["cases"]} == set(SHAPED_OPS)
 
 
 def test_a_cpu_run_says_so_and_saves_its_results(tmp_path, capsys):
@@ -24,7 +34,7 @@ def test_a_cpu_run_says_so_and_saves_its_results(tmp_path, capsys):
     assert "No GPU path ran" in output
     assert "Skipped triton: it needs a GPU" in output
     results = result_file.load(tmp_path / "a.json")
-    assert {case["op"] for case in results["cases"]} == set(OPS)
+    assert {case["op"] for case in results["cases"]} == CORE_OPS
     assert {case["dtype"] for case in results["cases"]} == {"float16"}
     assert {row["samples"] for case in results["cases"] for row in case["paths"]} == {11}
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

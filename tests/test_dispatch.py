@@ -145,6 +145,14 @@ def test_wide_rows_go_to_the_cluster_kernels_on_hopper_only(name, width, backend
     assert op.rank(problem_of(op, sample, A100)) == ("triton",)
 
 
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_apples_gpu_takes_torch_with_a_reason(op, monkeypatch, cold_plans):
+    monkeypatch.setattr(planning, "facts_of", lambda _: DeviceFacts("mps"))
+    sample = next(op.samples(tensor_maker(torch.float16, "cpu")))
+    result = fv.explain(op.function, *sample.args, **sample.kwargs)
+    assert (result.backend, result.fallback_reason) == ("torch", "unsupported_device")
+
+
 def test_cpu_tensors_take_torch_with_a_reason():
     result = fv.explain(fv.linear, torch.ones(2, 8), torch.ones(4, 8))
     assert result.backend == "torch"
@@ -159,6 +167,9 @@ sys.modules["triton"] = None
 import torch, fused_vendor as fv
 assert fv.layer_norm(torch.ones(2, 4)).eq(0).all()
 assert not torch.cuda.is_initialized()
+assert "fused_vendor.extras" not in sys.modules
+import fused_vendor.extras
+assert fv.extras.max_pool2d(torch.ones(1, 2, 2), 2).eq(1).all()
 """
     run_python("-c", script, FUSED_VENDOR_CACHE_DIR=tmp_path, PATH="", CUDA_HOME=tmp_path)
     assert not list(tmp_path.iterdir())

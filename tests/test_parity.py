@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from fused_vendor.registry import OPS
-from tests.support import sample_names, sample_of, targets
+from tests.support import GPU, sample_names, sample_of, targets
 
-GEMM_OPS = ("linear", "gated_linear", "mlp")
+GEMM_OPS = ("linear", "gated_linear", "mlp", "matmul", "einsum")
+# The native GEMM takes only these, which are one matrix product.
+UNBATCHED = {"matmul": ("matrices", "dot", "vector_last"), "einsum": ("projection", "merged")}
 
 
 def cases():
@@ -16,11 +18,14 @@ def cases():
         for target in targets(backends, without_fp32=declines_fp32):
             small = target.values[0].dtype == torch.bfloat16
             marks = [*target.marks, *[pytest.mark.sanitize] * small]
-            for name in sample_names(op):
+            names = UNBATCHED.get(op.name) if target.values[0].backend == "native" else None
+            for name in names or sample_names(op):
                 yield pytest.param(op, name, *target.values, id=f"{op.name}-{name}-{target.id}", marks=marks)
 
 
 @pytest.mark.parametrize(("op", "name", "target"), list(cases()))
-def test_sample(op, name, target):
+def test_sample(op, name, target, record_property):
+    if target.device == GPU:
+        record_property("runs", (op.name, target.backend, torch.cuda.get_device_name()))
     sample = sample_of(op, name, target.make)
     target.check(op.function, *sample.args, **sample.kwargs)

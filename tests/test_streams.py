@@ -21,6 +21,10 @@ every_implementation = pytest.mark.parametrize(
 )
 
 
+def first_tensor(op, sample):
+    return op.bind(*sample.args, **sample.kwargs)[0][0]
+
+
 @every_implementation
 def test_a_first_call_can_be_captured_and_replayed_on_new_data(op, target, cold_plans):
     sample = next(op.samples(target.make))
@@ -28,7 +32,7 @@ def test_a_first_call_can_be_captured_and_replayed_on_new_data(op, target, cold_
     with torch.cuda.graph(graph):
         captured = fv.explain(op.function, *sample.args, **sample.kwargs, backend=target.backend)
     assert captured.meta["config_source"] == "heuristic"
-    sample.args[0].normal_()
+    first_tensor(op, sample).normal_()
     graph.replay()
     expected = target.check(op.function, *sample.args, **sample.kwargs)
     torch.testing.assert_close(captured.output, expected, rtol=0, atol=0)
@@ -38,14 +42,16 @@ def test_a_first_call_can_be_captured_and_replayed_on_new_data(op, target, cold_
 def test_a_call_runs_on_the_current_stream_and_does_not_synchronise(op, target):
     sample = next(op.samples(target.make))
     expected = target.run(op.function, *sample.args, **sample.kwargs)
-    x = torch.zeros_like(sample.args[0])
+    x = first_tensor(op, sample)
+    values = x.clone()
+    x.zero_()
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        target.run(op.function, x, *sample.args[1:], **sample.kwargs)  # fills this stream's memory pool
+        target.run(op.function, *sample.args, **sample.kwargs)  # fills this stream's memory pool
         torch.cuda._sleep(200_000_000)
-        x.copy_(sample.args[0])
-        result = target.run(op.function, x, *sample.args[1:], **sample.kwargs)
+        x.copy_(values)
+        result = target.run(op.function, *sample.args, **sample.kwargs)
     assert not stream.query()
     stream.synchronize()
     torch.testing.assert_close(result, expected, rtol=0, atol=0)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fused_vendor as fv
+from fused_vendor import dispatch
 from fused_vendor.accuracy import as_tuple
 from fused_vendor.registry import OPS
 from fused_vendor.workloads import tensor_maker
@@ -25,9 +26,8 @@ def leaves(tensors, dtype=torch.float32):
     ]
 
 
-def call(op, tensors, options):
-    names = [*op.tensor_names, *[entry.split()[-1] for entry in op.option_schema]]
-    return op.function(**dict(zip(names, [*tensors, *options], strict=True)))
+def differentiable(results):
+    return [each for each in as_tuple(results) if each.is_floating_point()]
 
 
 @devices
@@ -35,10 +35,12 @@ def call(op, tensors, options):
 def test_gradients_match_fp64(op, device):
     for tensors, options in bound_samples(op, device):
         ours, exact = leaves(tensors), leaves(tensors, torch.float64)
-        results = as_tuple(call(op, ours, options))
+        results = differentiable(dispatch.call(op, tuple(ours), options, "auto", None))
         seeds = [torch.randn_like(result) for result in results]
         torch.autograd.backward(results, seeds)
-        torch.autograd.backward(as_tuple(op.reference(*exact, *options)), [seed.double() for seed in seeds])
+        torch.autograd.backward(
+            differentiable(op.reference(*exact, *options)), [seed.double() for seed in seeds]
+        )
         for got, wanted in zip(ours, exact, strict=True):
             if got is not None and got.requires_grad:
                 assert (got.grad - wanted.grad).norm() <= 1e-5 * wanted.grad.norm()
@@ -93,6 +95,24 @@ for m in (8, 3, 17, 130):
     assert torch.equal(compiled(x), block(x))
 """
     run_python("-c", script)
+
+
+@devices
+@every_op
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_op_is_one_node_of_a_compiled_graph(op, device, dynamic):
+    sample = list(op.samples(tensor_maker(torch.float32, device)))[1]
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(op.function, backend=backend, fullgraph=True, dynamic=dynamic)
+    result = compiled(*sample.args, **sample.kwargs)
+    assert targets.count(f"fused_vendor.{op.name}") == 1
+    torch.testing.assert_close(result, op.function(*sample.args, **sample.kwargs), rtol=0, atol=0)
 
 
 def test_func_transforms_see_through_the_ops():

@@ -38,7 +38,7 @@ class BiasAct(RowOp):
         result = activate(x if bias is None else x + bias, activation).to(x.dtype)
         return add_residual(result.clone() if result is x else result, residual)
 
-    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return residual_rewrite(tensors, 2)
 
     def describe(

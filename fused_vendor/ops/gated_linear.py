@@ -59,7 +59,7 @@ class GatedLinear(Op[GemmProblem]):
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return LINEAR.result_shape(tensors)
 
-    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return dense_copies(tensors, {0: (tensors[0].shape, 1)})
 
     def describe(

@@ -61,7 +61,7 @@ class Linear(Op[GemmProblem]):
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return (*tensors[0].shape[:-1], tensors[1].shape[0])
 
-    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         shape = self.result_shape(tensors)
         limits = {0: (tensors[0].shape, 1), 3: (shape, 2), 4: (shape, 2)}
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 4)

@@ -71,7 +71,7 @@ class Mlp(Op[MlpProblem]):
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return (*tensors[0].shape[:-1], tensors[2].shape[0])
 
-    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         limits = {0: (tensors[0].shape, 1), 5: (self.result_shape(tensors), 2)}
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 5)
 

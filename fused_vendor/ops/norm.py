@@ -66,7 +66,7 @@ class Norm(RowOp):
         normed = activate(normed, activation).to(x.dtype)
         return (normed, total) if self.adds else normed
 
-    def rewrites(self, tensors: Tensors) -> dict[int, Rewrite]:
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return residual_rewrite(tensors, 1) if self.adds else {}
 
     def describe(

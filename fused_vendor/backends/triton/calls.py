@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.layouts import Layout, Strided, dense_strides
+from fused_vendor.layouts import Layout, Output, Strided
 from fused_vendor.problems.rows import RowOperand
 
 _TYPE_NAMES = {
@@ -45,25 +45,6 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # all but the last, which is 1
     block: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Output:
-    """A dense tensor that a launch allocates."""
-
-    shape: Sequence[int]
-    dtype: torch.dtype
-    order: Sequence[int] | None = None  # its dimensions in memory, outermost first
-
-    alignment = 16
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return dense_strides(self.shape, self.order)
-
-    @property
-    def strided(self) -> Strided:
-        return Strided(self.dtype, self.alignment, tuple(self.shape), self.strides)
 
 
 @dataclass(frozen=True)

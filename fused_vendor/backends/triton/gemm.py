@@ -14,13 +14,12 @@ from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,
     KernelCall,
-    Output,
     Pointer,
     stride_arguments,
 )
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
 from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout
+from fused_vendor.layouts import Layout, Output
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline
 
@@ -31,7 +30,7 @@ BAND_ROWS = 2048
 class Config:
     """`block_n` counts gate and up columns together, and `block_k` 16-bit elements: fp32 takes half."""
 
-    loads: str  # "tma" or "pointer"
+    loads: str  # "tma", or any other name for loads through pointers
     block_m: int
     block_n: int
     block_k: int
@@ -47,8 +46,27 @@ class Config:
             residual = problem.residual is None or problem.residual.is_aligned_row_major(problem.n)
             aligned = problem.has_aligned_inputs and problem.has_aligned_output and residual
             return problem.device.is_hopper and problem.out.dtype.itemsize == 2 and problem.k > 0 and aligned
+        return self.fits(problem.device)
+
+    def fits(self, device: DeviceFacts) -> bool:
         shared_bytes = self.stages * (self.block_m + self.block_n) * self.block_k * 2
-        return problem.device.kind == "cpu" or shared_bytes < problem.device.shared_bytes
+        return device.kind == "cpu" or shared_bytes < device.shared_bytes
+
+    def tiles(self, m: int, n: int) -> int:
+        return math.ceil(m / self.block_m) * math.ceil(n / self.block_n)
+
+    def constants(self, dtype: torch.dtype, tf32: bool, device: DeviceFacts) -> dict[str, Any]:
+        return {
+            "PRECISION": dot_precision(tf32, device),
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k * 2 // dtype.itemsize,
+            "BAND": BAND_ROWS // self.block_m,
+        }
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 CONFIGS = {
@@ -79,6 +97,17 @@ def dot_precision(tf32: bool, device: DeviceFacts) -> str:
     return "tf32" if tf32 and device.kind == "cuda" else "ieee"
 
 
+def largest_that_fills(
+    configs: Sequence[Config], m: int, n: int, device: DeviceFacts, batch: int = 1
+) -> Config:
+    """The first tile that is not mostly empty and still gives most SMs one, or else the last."""
+    for config in configs:
+        is_full = m > config.block_m // 2 and (n > config.block_n // 2 or config.block_n <= 64)
+        if is_full and batch * config.tiles(m, n) >= 0.7 * device.sm_count:
+            return config
+    return configs[-1]
+
+
 class TritonGemm(TritonImplementation[GemmProblem]):
     sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
 
@@ -95,13 +124,8 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         return [name for name, config in CONFIGS.items() if config.suits(problem)]
 
     def default_config(self, problem: GemmProblem) -> str:
-        """The largest tile that still gives most SMs one."""
-        names = self.configs(problem)
-        for name in names:
-            config = CONFIGS[name]
-            if problem.m > config.block_m // 2 and _tiles(problem, config) >= 0.7 * problem.device.sm_count:
-                return name
-        return names[-1]
+        configs = [CONFIGS[name] for name in self.configs(problem)]
+        return largest_that_fills(configs, problem.m, problem.n * len(problem.weights), problem.device).name
 
     def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
@@ -141,15 +165,12 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             "n": Integer.aligned(problem.n, bits=32),
             "k": Integer.aligned(problem.k, bits=32),
             **activation_constants(problem.activation, problem.dtype, problem.device),
-            "PRECISION": dot_precision(problem.tf32, problem.device),
-            "TRANSPOSED": problem.transposed_weight,
-            "BLOCK_M": block_m,
+            **chosen.constants(problem.dtype, problem.tf32, problem.device),
             "BLOCK_N": block_n,
-            "BLOCK_K": block_k,
-            "BAND": BAND_ROWS // block_m,
+            "TRANSPOSED": problem.transposed_weight,
             "HALVES": halves,
         }
-        tiles = _tiles(problem, chosen)
+        tiles = chosen.tiles(problem.m, problem.n * len(problem.weights))
         call = KernelCall(
             "gemm",
             self.kernel,
@@ -157,12 +178,6 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             tensors=[tensors[name] for name in names],
             outputs=[Output(problem.out_shape, problem.out.dtype)],
             scalars=scalars,
-            options={"num_warps": chosen.warps, "num_stages": chosen.stages},
+            options=chosen.options,
         )
         return [call]
-
-
-def _tiles(problem: GemmProblem, config: Config) -> int:
-    return math.ceil(problem.m / config.block_m) * math.ceil(
-        problem.n * len(problem.weights) / config.block_n
-    )

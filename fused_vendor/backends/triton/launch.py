@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends.triton.calls import Descriptor, KernelCall, Output
+from fused_vendor.backends.triton.calls import Descriptor, KernelCall
 from fused_vendor.build import BuildError
 from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Output
 from fused_vendor.registry import Decline, Implementation, Launch, P
 
 Run = Callable[..., Any]

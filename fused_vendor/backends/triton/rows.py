@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Output, Pointer
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
-from fused_vendor.layouts import Layout
+from fused_vendor.layouts import Layout, Output
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.rows import RowOperand, RowProblem
 from fused_vendor.registry import Decline

@@ -1,0 +1,139 @@
+"""`attention` as one Triton kernel, for any strides and dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fused_vendor.backends import decline_extents
+from fused_vendor.backends.triton.calls import (
+    Descriptor,
+    Integer,
+    KernelCall,
+    Pointer,
+    stride_arguments,
+)
+from fused_vendor.backends.triton.gemm import dot_precision
+from fused_vendor.backends.triton.launch import TritonImplementation
+from fused_vendor.layouts import Output, Strided
+from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.problems.attention import AttentionProblem
+from fused_vendor.registry import Decline
+
+MAX_HEAD_SIZE = 256
+# Causal heads run in bands, so that long blocks start early while the band's keys stay in L2.
+CAUSAL_BAND = 8
+# The fp32 sums and logits that a thread can hold.
+MAX_VALUES_PER_THREAD = 160
+
+
+def _block_cols(width: int) -> int:
+    return max(16, power_of_two_at_least(width))
+
+
+@dataclass(frozen=True)
+class Config:
+    loads: str  # "tma" or "pointer"
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.loads}_{self.queries}x{self.keys}_w{self.warps}_s{self.stages}"
+
+    def suits(self, problem: AttentionProblem) -> bool:
+        device, size = problem.device, problem.dtype.itemsize
+        if self.loads == "tma" and not (device.is_hopper and problem.has_aligned_inputs and size == 2):
+            return False
+        cols, v_cols = _block_cols(problem.q.shape[3]), _block_cols(problem.v.shape[3])
+        if self.queries * (v_cols + self.keys) * size // 2 > MAX_VALUES_PER_THREAD * 32 * self.warps:
+            return False
+        stage = self.keys * (cols + v_cols) * size
+        stage += self.queries * self.keys * problem.mask.dtype.itemsize if problem.mask else 0
+        shared_bytes = self.queries * cols * size + self.stages * stage
+        return device.kind == "cpu" or shared_bytes + 1024 <= device.shared_bytes
+
+
+CONFIGS = {
+    config.name: config
+    for config in (
+        Config("tma", 128, 128, 8, 3),
+        Config("tma", 128, 64, 8, 3),
+        Config("tma", 64, 64, 4, 3),
+        Config("pointer", 128, 64, 8, 3),
+        Config("pointer", 64, 64, 4, 2),
+        Config("pointer", 64, 32, 4, 2),
+        Config("pointer", 16, 64, 4, 2),
+        Config("pointer", 16, 16, 4, 1),
+    )
+}
+
+
+class TritonAttention(TritonImplementation[AttentionProblem]):
+    entries = (("triton_kernels/attention.py", "attention"),)
+
+    def decline(self, problem: AttentionProblem) -> Decline | None:
+        if problem.widest > MAX_HEAD_SIZE:
+            return Decline("too_wide", f"the head size must be at most {MAX_HEAD_SIZE}")
+        batch, heads, queries, _ = problem.q.shape
+        return decline_extents(batch * heads * math.ceil(queries / 16), queries, problem.k.shape[2])
+
+    def configs(self, problem: AttentionProblem) -> Sequence[str]:
+        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+
+    def default_config(self, problem: AttentionProblem) -> str:
+        """The largest block that the queries fill by more than a quarter."""
+        names = self.configs(problem)
+        return next(name for name in names if CONFIGS[name].queries <= max(16, 4 * problem.q.shape[2] - 1))
+
+    def kernel_calls(self, problem: AttentionProblem, config: str) -> Sequence[KernelCall]:
+        chosen, mask = CONFIGS[config], problem.mask
+        batch, heads, q_length, width = problem.q.shape
+        _, k_heads, k_length, v_width = problem.v.shape
+        out = Output(problem.out_shape, problem.dtype, problem.out_order)
+        result = out.strided.viewed(lambda each: each if each.dim() == 4 else each.unsqueeze(1))
+
+        def operand(tensor: Strided, positions: int) -> Any:
+            if chosen.loads == "pointer":
+                return Pointer.to(tensor)
+            strides = tuple(stride or 16 for stride in tensor.broadcast(tensor.shape)[:3])
+            block = (1, 1, positions, _block_cols(tensor.shape[3]))
+            return Descriptor(tensor.dtype, tensor.shape, strides, block)
+
+        operands = (problem.q, problem.k, problem.v, mask, result)
+        scalars = {
+            "strides": tuple(each and stride_arguments(*each.broadcast(each.shape)) for each in operands),
+            "batches": Integer(batch, bits=32),
+            "heads": Integer(heads, bits=32),
+            "group": Integer(heads // k_heads, bits=32),
+            "q_length": Integer(q_length, bits=32),
+            "k_length": (Integer.aligned if mask else Integer)(k_length, bits=32),
+            "scale": problem.scale,
+            "CAUSAL": problem.causal,
+            "RAGGED": problem.causal or k_length % chosen.keys != 0,
+            "FOLDED": problem.scale > 1e-30 and not (mask and mask.dtype.is_floating_point),
+            "MASK_ROWS": chosen.queries if mask and mask.broadcast(mask.shape)[2] else 1,
+            "PRECISION": dot_precision(problem.tf32, problem.device),
+            "WIDTH": width,
+            "V_WIDTH": v_width,
+            "COLS": _block_cols(width),
+            "V_COLS": _block_cols(v_width),
+            "BLOCK_M": chosen.queries,
+            "BLOCK_N": chosen.keys,
+            "BAND": CAUSAL_BAND if problem.causal else 1,
+        }
+        inputs = map(operand, operands[:3], (chosen.queries, chosen.keys, chosen.keys))
+        call = KernelCall(
+            "attention",
+            "attention",
+            programs=batch * heads * math.ceil(q_length / chosen.queries),
+            tensors=[*inputs, Pointer.to(mask), Pointer.to(out)],
+            outputs=[out],
+            scalars=scalars,
+            options={"num_warps": chosen.warps, "num_stages": chosen.stages},
+        )
+        return [call]

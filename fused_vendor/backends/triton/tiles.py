@@ -1,0 +1,189 @@
+"""The tile ops and the fusion gate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fused_vendor.backends import decline_extents
+from fused_vendor.backends.triton.calls import Integer, KernelCall
+from fused_vendor.backends.triton.launch import Run
+from fused_vendor.backends.triton.rows import Tile
+from fused_vendor.backends.triton.tensors import (
+    TritonTensors,
+    coefficients,
+    extents,
+    pointers,
+    strides,
+    tile_count,
+)
+from fused_vendor.layouts import Output
+from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.problems.tensors import TensorProblem
+from fused_vendor.registry import Decline
+
+GATE_COEFFICIENTS = ("boundary_weight", "uncertainty_weight", "bias")
+WINNERS_BLOCK = 1024
+# Each program of pack_op_unpack reads all ids, so it takes at least this many pixels for each.
+PIXELS_PER_ID = 8
+
+
+def _entries(*names: str) -> tuple[tuple[str, str], ...]:
+    return tuple(("triton_kernels/tiles.py", name) for name in names)
+
+
+def _tile_size(problem: TensorProblem) -> int:
+    tiles = problem.operands.get("tiles")
+    return tiles.shape[-1] if tiles else problem.options.get("tile_size", 1)
+
+
+def _count(problem: TensorProblem) -> int:
+    return problem.operands["ids"].shape[1] if "ids" in problem.operands else 0
+
+
+class TritonMap(TritonTensors):
+    def decline(self, problem: TensorProblem) -> Decline | None:
+        batch, channels, height, width = problem.first.shape
+        elements = channels * _tile_size(problem) ** 2
+        return decline_extents(batch * max(channels, height, _count(problem)), height * width, elements)
+
+    def tile(self, problem: TensorProblem) -> Tile:
+        """Channels by pixels."""
+        rows = min(8, power_of_two_at_least(problem.first.shape[1]))
+        return Tile(rows, min(1024, 4096 // rows), 4)
+
+    def map_call(
+        self, kernel: str, problem: TensorProblem, config: str, inputs: Sequence[Any], **scalars: Any
+    ) -> KernelCall:
+        tile, (batch, channels, height, width) = Tile.named(config), problem.first.shape
+        programs = batch * tile_count(tile, channels, height * width)
+        scalars |= {"sizes": extents(channels, height, width), "T": _tile_size(problem)}
+        return self.call(kernel, programs, inputs, problem.results, tile, **scalars)
+
+    def winners_call(self, problem: TensorProblem) -> KernelCall:
+        batch, _, height, width = problem.first.shape
+        cells = height * width // _tile_size(problem) ** 2
+        has_levels = "levels" in problem.operands
+        tables = [Output((batch, cells), dtype) for dtype in (torch.int32, torch.int64)[: 1 + has_levels]]
+        return self.call(
+            "tile_winners",
+            batch,
+            pointers(problem, "ids", "levels"),
+            tables,
+            {"num_warps": 8},
+            strides=(strides(problem, "ids"), strides(problem, "levels")),
+            count=Integer(_count(problem), bits=32),
+            cells=Integer(cells, bits=32),
+            BLOCK=WINNERS_BLOCK,
+            **({} if has_levels else {"best": None}),
+        )
+
+
+def _winners(run: Run, ids: torch.Tensor, levels: torch.Tensor | None) -> torch.Tensor:
+    return run(ids, None) if levels is None else run(ids, levels)[0]
+
+
+class TritonTilePack(TritonMap):
+    entries = _entries("tile_pack")
+
+    def tile(self, problem: TensorProblem) -> Tile:
+        return Tile.of(
+            min(4096, max(256, power_of_two_at_least(math.prod(problem.results[0].shape[2:])))), 1, 32
+        )
+
+    def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
+        tile, shape = Tile.named(config), problem.results[0].shape
+        call = self.call(
+            "tile_pack",
+            tile_count(tile, shape[0] * shape[1], math.prod(shape[2:])),
+            pointers(problem, "input", "ids"),
+            problem.results,
+            tile,
+            strides=(strides(problem, "input"), strides(problem, "ids")),
+            sizes=extents(*problem.first.shape[1:]),
+            count=Integer(shape[1], bits=32),
+            T=shape[-1],
+            BLOCK=tile.cols,
+        )
+        return [call]
+
+
+class TritonTileUnpack(TritonMap):
+    entries = _entries("tile_unpack", "tile_winners")
+
+    def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
+        winners, names = self.winners_call(problem), ("base", "tiles", "levels")
+        inputs = [*pointers(problem, *names), winners.outputs[0]]
+        steps = tuple(strides(problem, name) for name in names)
+        return [winners, self.map_call("tile_unpack", problem, config, inputs, strides=steps)]
+
+    def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
+        return lambda base, tiles, ids, levels: runs[1](base, tiles, levels, _winners(runs[0], ids, levels))
+
+
+class TritonGate(TritonMap):
+    """`fusion_gate`, and with ids `gather_gate_scatter`."""
+
+    def __init__(self, *, tiled: bool) -> None:
+        self.tiled = tiled
+        self.entries = _entries("fusion_gate", *["tile_winners"] * tiled)
+
+    def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
+        maps = ("base", "heavy", "boundary", "uncertainty")
+        inputs: list[Any] = pointers(problem, *maps, *GATE_COEFFICIENTS)
+        scalars: dict[str, Any] = {
+            "strides": (
+                *[strides(problem, name, problem.first.shape) for name in maps],
+                strides(problem, "levels"),
+            ),
+            "given": coefficients(problem, *GATE_COEFFICIENTS),
+        }
+        if not self.tiled:
+            absent = dict.fromkeys(("levels", "winners", "priority", "alphas"))
+            return [self.map_call("fusion_gate", problem, config, inputs, **scalars, **absent)]
+        winners = self.winners_call(problem)
+        inputs += [*pointers(problem, "levels"), winners.outputs[0]]
+        return [winners, self.map_call("fusion_gate", problem, config, inputs, **scalars)]
+
+    def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
+        def run(*tensors: Any) -> Any:
+            *others, ids, levels = tensors
+            return runs[1](*others, levels, _winners(runs[0], ids, levels))
+
+        return run if self.tiled else runs[0]
+
+
+class TritonPackOpUnpack(TritonMap):
+    entries = _entries("pack_op_unpack")
+
+    def tile(self, problem: TensorProblem) -> Tile:
+        """Lines by pixels. These may touch at most 31 cells."""
+        width = problem.first.shape[3]
+        cols = min(256, power_of_two_at_least(width), power_of_two_at_least(15 * _tile_size(problem)))
+        while cols > 64 and -width % cols > width // 4:
+            cols //= 2
+        return Tile(4096 // cols, cols, 4)
+
+    def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
+        tile, (batch, channels, height, width) = Tile.named(config), problem.first.shape
+        size, count = _tile_size(problem), _count(problem)
+        blocks = math.ceil(channels * size / tile.rows)
+        steps = min(blocks, max(1, PIXELS_PER_ID * count // (tile.rows * tile.cols)))
+        call = self.call(
+            "pack_op_unpack",
+            batch * (height // size) * math.ceil(blocks / steps) * math.ceil(width / tile.cols),
+            pointers(problem, "input", "ids", *"abcd"),
+            problem.results,
+            tile,
+            strides=(strides(problem, "input"), strides(problem, "ids")),
+            given=coefficients(problem, *"abcd"),
+            sizes=extents(channels, height, width),
+            count=Integer(count, bits=32),
+            steps=1 if steps == 1 else Integer(steps, bits=32),
+            T=size,
+            IDS=512 if problem.device.kind != "cpu" else 16,  # the interpreter reduces element by element
+        )
+        return [call]

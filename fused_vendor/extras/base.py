@@ -1,0 +1,124 @@
+"""What the ops of this package share."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Output, Strided, channels_last_order, row_levels
+from fused_vendor.ops.common import widened
+from fused_vendor.problems.gemm import tf32_is_allowed
+from fused_vendor.problems.tensors import TensorProblem
+from fused_vendor.registry import Op, Options, P, Tensors
+
+Coefficient = Tensor | float
+Arranged = tuple[Tensors, Options]
+
+
+class Extra(Op[P]):
+    """An op whose public function takes its arguments in torch's order and forms, not the registry's."""
+
+    # From the function's arguments, in order and without `backend` and `config`.
+    arrange: Callable[..., Arranged]
+
+    def run(self, backend: str, config: str | None, *arguments: Any) -> Any:
+        tensors, options = self.arrange(*arguments)
+        return dispatch.call(self, tensors, options, backend, config)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Arranged:
+        bound = inspect.signature(self.function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return self.arrange(*list(bound.arguments.values())[:-2])
+
+    def is_slower_than_torch(self, problem: P) -> bool:
+        """On an NVIDIA GPU."""
+        return False
+
+    def rank(self, problem: P) -> Sequence[str]:
+        return () if problem.device.kind == "cuda" and self.is_slower_than_torch(problem) else ("triton",)
+
+
+class TensorOp(Extra[TensorProblem]):
+    results: Callable[..., Sequence[Output]]  # from the tensors, then the options
+
+    def is_empty(self, tensors: Tensors, options: Options) -> bool:
+        return 0 in self.results(*tensors, *options)[0].shape
+
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> TensorProblem:
+        named = zip(self.tensor_names, tensors, strict=True)
+        return TensorProblem(
+            device,
+            {name: Strided.of(tensor) for name, tensor in named if tensor is not None},
+            dict(zip([entry.split()[-1] for entry in self.option_schema], options, strict=True)),
+            self.results(*tensors, *options),
+            tf32_is_allowed(tensors[0].dtype),
+        )
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return value
+
+
+def per_dimension(name: str, value: Any, dims: int, least: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) not in (1, dims):
+        raise ValueError(f"{name} must be one integer or {dims}, got {value!r}")
+    return tuple([integer(name, each, least) for each in values]) * (dims // len(values))
+
+
+def flag(name: str, value: Any) -> bool:
+    checks.check_flag(name, value)
+    return value
+
+
+def split_coefficients(names: Sequence[str], values: Sequence[Any]) -> tuple[Tensors, tuple[float, ...]]:
+    """Each is a tensor or a number. A number travels as an option, so that it costs no launch."""
+    for name, value in zip(names, values, strict=True):
+        if not isinstance(value, (Tensor, int, float)):
+            raise TypeError(f"{name} must be a tensor or a number, got {type(value).__name__}")
+        if not isinstance(value, Tensor):
+            checks.check_number(name, value)
+    tensors = tuple([value if isinstance(value, Tensor) else None for value in values])
+    return tensors, tuple([0.0 if isinstance(value, Tensor) else float(value) for value in values])
+
+
+def check_coefficients(names: Sequence[str], tensors: Tensors, x: Tensor, channels: int) -> None:
+    for name, tensor in zip(names, tensors, strict=True):
+        checks.check_broadcast(name, tensor, x, (channels,), torch.float32)
+
+
+def joined_coefficients(tensors: Tensors, numbers: Sequence[float], wide: Tensor) -> list[Tensor]:
+    """In the dtype of `wide`."""
+    return [
+        wide.new_full((), number) if tensor is None else widened(tensor)
+        for tensor, number in zip(tensors, numbers, strict=True)
+    ]
+
+
+def result_order(x: Tensor, spatial: int) -> tuple[int, ...]:
+    """Channels-last if x is. It may lack the batch dimension."""
+    channel = x.dim() - spatial - 1
+    is_last = (
+        x.shape[channel] > 1 and x.stride(channel) == 1 and any([size > 1 for size in x.shape[channel + 1 :]])
+    )
+    if not is_last:
+        return tuple(range(x.dim()))
+    return channels_last_order(x.dim()) if channel else (*range(1, x.dim()), 0)
+
+
+def has_matrix_form(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Whether `by_position` can describe it, when broadcast to `shape`, which is [N, C, ...]."""
+    moved = tensor.expand(shape).movedim(1, -1)
+    return len(row_levels(moved, moved.shape)) <= 2

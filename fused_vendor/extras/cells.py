@@ -1,0 +1,153 @@
+"""One step of an RNN or an LSTM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.backends.triton.cells import TritonCell
+from fused_vendor.extras.base import Arranged, TensorOp
+from fused_vendor.layouts import Output
+from fused_vendor.problems.tensors import TensorProblem
+from fused_vendor.registry import MakeTensor, Sample, Tensors
+
+TENSOR_NAMES = ("input", "hx", "w_ih", "w_hh", "b_ih", "b_hh")
+
+
+def _gate_sums(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Tensor:
+    return F.linear(x, w_ih, b_ih) + F.linear(h, w_hh, b_hh)
+
+
+class Cell(TensorOp):
+    gates: int
+
+    def check_operands(self, x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> None:
+        checks.check_tensor("input", x, checks.DTYPES)
+        checks.check_dims("input", x, "B, features", "features")
+        for name, tensor in (("hx", h), ("w_ih", w_ih), ("w_hh", w_hh)):
+            checks.check_operand(name, tensor, x)
+        checks.check_dims("w_hh", w_hh, "gates × hidden, hidden")
+        hidden = w_hh.shape[1]
+        checks.check_shape("w_hh", w_hh, (self.gates * hidden, hidden))
+        checks.check_shape("w_ih", w_ih, (self.gates * hidden, x.shape[-1]))
+        checks.check_shape("hx", h, (*x.shape[:-1], hidden))
+        checks.check_vector("b_ih", b_ih, x, self.gates * hidden)
+        checks.check_vector("b_hh", b_hh, x, self.gates * hidden)
+
+    def results(self, x: Tensor, h: Tensor, *_: Any) -> list[Output]:
+        return [Output(h.shape, x.dtype)] * self.outputs
+
+    def is_slower_than_torch(self, problem: TensorProblem) -> bool:
+        """cuBLAS is faster in fp32, and on rows that cannot be read as vectors."""
+        matrices = [problem.operands[name] for name in TENSOR_NAMES[:4]]
+        return problem.dtype == torch.float32 or not all(each.has_aligned_rows() for each in matrices)
+
+    def flops(self, tensors: Tensors) -> int:
+        return 2 * math.prod(tensors[0].shape[:-1]) * (tensors[2].numel() + tensors[3].numel())
+
+    def parameters(self, make: MakeTensor, features: int, hidden: int) -> tuple[Tensor, ...]:
+        rows = self.gates * hidden
+        return make(rows, features, scale=0.1), make(rows, hidden, scale=0.1), make(rows), make(rows)
+
+
+class RnnCell(Cell):
+    name, gates = "rnn_cell", 1
+    tensor_names = autocast_names = TENSOR_NAMES
+    option_schema = ("str nonlinearity",)
+    implementations = (TritonCell(name, gates),)
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        return arguments[:-1], arguments[-1:]
+
+    def check(self, *arguments: Any) -> None:
+        self.check_operands(*arguments[:-1])
+        checks.check_choice("nonlinearity", arguments[-1], ("tanh", "relu"))
+
+    def reference(self, *arguments: Any) -> Tensor:
+        sums = _gate_sums(*arguments[:-1])
+        return (sums.tanh() if arguments[-1] == "tanh" else sums.relu()).contiguous()
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        yield Sample("tanh", (make(20, 72), make(20, 40), *self.parameters(make, 72, 40)))
+        yield Sample(
+            "relu", (make(70, 33), make(70, 45), *self.parameters(make, 33, 45)[:3]), {"nonlinearity": "relu"}
+        )
+        yield Sample("unbatched", (make(24), make(40), *self.parameters(make, 24, 40)[:2]))
+
+
+class LstmCell(Cell):
+    name, gates, outputs = "lstm_cell", 4, 2
+    tensor_names = autocast_names = (*TENSOR_NAMES, "cx")
+    implementations = (TritonCell(name, gates),)
+
+    def arrange(self, x: Tensor, state: Any, *parameters: Any) -> Arranged:
+        if not isinstance(state, (tuple, list)) or len(state) != 2:
+            raise TypeError(f"hx must be a pair of tensors (h, c), got {type(state).__name__}")
+        return (x, state[0], *parameters, state[1]), ()
+
+    def check(self, *tensors: Any) -> None:
+        self.check_operands(*tensors[:-1])
+        checks.check_operand("cx", tensors[-1], tensors[0])
+        checks.check_shape("cx", tensors[-1], tensors[1].shape)
+
+    def reference(self, *tensors: Any) -> tuple[Tensor, Tensor]:
+        admit, forget, candidate, show = _gate_sums(*tensors[:-1]).tensor_split(4, -1)
+        cell = forget.sigmoid() * tensors[-1] + admit.sigmoid() * candidate.tanh()
+        return (show.sigmoid() * cell.tanh()).contiguous(), cell.contiguous()
+
+    def fused_in_torch(self, *tensors: Any) -> tuple[Tensor, ...]:
+        x, h, w_ih, w_hh, b_ih, b_hh, c = tensors
+        if x.dim() == 1 or h.numel() == 0 or (b_ih is None) != (b_hh is None):
+            return self.reference(*tensors)
+        return tuple(each.contiguous() for each in torch.lstm_cell(x, (h, c), w_ih, w_hh, b_ih, b_hh))
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        yield Sample("plain", (make(20, 72), (make(20, 40), make(20, 40)), *self.parameters(make, 72, 40)))
+        yield Sample(
+            "odd", (make(70, 33), (make(70, 21), make(21, 70).T), *self.parameters(make, 33, 21)[:3])
+        )
+        yield Sample("unbatched", (make(24), (make(40), make(40)), *self.parameters(make, 24, 40)[:2]))
+
+
+RNN_CELL, LSTM_CELL = RnnCell(), LstmCell()
+
+
+def rnn_cell(
+    input: Tensor,
+    hx: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """The next hidden state, as nn.RNNCell computes it."""
+    return RNN_CELL.run(backend, config, input, hx, w_ih, w_hh, b_ih, b_hh, nonlinearity)
+
+
+def lstm_cell(
+    input: Tensor,
+    hx: Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+    *,
+    backend: str = "auto",
+    config: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The next (h, c) from `hx`, which is the last, as nn.LSTMCell computes them."""
+    return LSTM_CELL.run(backend, config, input, hx, w_ih, w_hh, b_ih, b_hh)
+
+
+dispatch.register(RNN_CELL, rnn_cell)
+dispatch.register(LSTM_CELL, lstm_cell)

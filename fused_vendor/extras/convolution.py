@@ -1,0 +1,177 @@
+"""Convolutions with `linear`'s epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.activations import activate
+from fused_vendor.backends.triton.conv import TritonConv
+from fused_vendor.extras.base import Arranged, TensorOp, has_matrix_form, integer, per_dimension, result_order
+from fused_vendor.layouts import Output, channels_last_order, in_order
+from fused_vendor.ops.common import residual_rewrite
+from fused_vendor.problems.convolution import Convolution, window_spans
+from fused_vendor.problems.tensors import TensorProblem
+from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+
+Sizes = int | Sequence[int]
+
+
+class Conv(TensorOp):
+    """A padding of None stands for "same"."""
+
+    tensor_names = ("input", "weight", "bias", "output_scale", "residual")
+    option_schema = ("int[] stride", "int[]? padding", "int[] dilation", "int groups", "str? activation")
+    autocast_names = tensor_names[:-1]
+    implementations = (TritonConv(),)
+
+    def __init__(self, dims: int) -> None:
+        self.dims = dims
+        self.name = f"conv{dims}d"
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        x, weight, bias, stride, padding, dilation, groups, activation, scale, residual = arguments
+        stride = per_dimension("stride", stride, self.dims, 1)
+        if isinstance(padding, str):
+            checks.check_choice("padding", padding, ("valid", "same"))
+            if padding == "same" and any([step != 1 for step in stride]):
+                raise ValueError(f"stride must be 1 when padding is 'same', got {stride}")
+            padding = None if padding == "same" else (0,) * self.dims
+        else:
+            padding = per_dimension("padding", padding, self.dims, 0)
+        dilation, groups = per_dimension("dilation", dilation, self.dims, 1), integer("groups", groups, 1)
+        return (x, weight, bias, scale, residual), (stride, padding, dilation, groups, activation)
+
+    def _shape(self, x: Tensor, weight: Tensor, options: Options) -> tuple[int, ...]:
+        stride, padding, dilation = options[:3]
+        sizes, spans = list(x.shape[-self.dims :]), window_spans(weight.shape[2:], dilation)
+        if padding is not None:
+            sizes = [(size + 2 * padding[d] - spans[d]) // stride[d] + 1 for d, size in enumerate(sizes)]
+        return (*x.shape[: -self.dims - 1], weight.shape[0], *sizes)
+
+    def check(self, x: Tensor, weight: Tensor, bias: Any, scale: Any, residual: Any, *options: Any) -> None:
+        spatial, groups = ("L", "H, W", "D, H, W")[self.dims - 1], options[3]
+        checks.check_tensor("input", x, checks.DTYPES)
+        checks.check_dims("input", x, f"N, C, {spatial}", f"C, {spatial}")
+        checks.check_operand("weight", weight, x)
+        checks.check_dims("weight", weight, f"filters, C / groups, {spatial}")
+        channels = x.shape[-self.dims - 1]
+        if channels % groups or weight.shape[0] % groups:
+            raise ValueError(
+                f"groups must divide {channels} channels and {weight.shape[0]} filters, got {groups}"
+            )
+        checks.check_shape("weight", weight, (weight.shape[0], channels // groups, *weight.shape[2:]))
+        if weight.numel() == 0:
+            raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
+        shape = self._shape(x, weight, options)
+        if any([size < 1 for size in (*shape[-self.dims :], *x.shape[-self.dims :])]):
+            raise ValueError(
+                f"input must have room for weight {list(weight.shape)}, got shape {list(x.shape)}"
+            )
+        checks.check_vector("bias", bias, x, weight.shape[0])
+        checks.check_broadcast("output_scale", scale, x, shape)
+        checks.check_broadcast("residual", residual, x, shape, torch.float32)
+        checks.check_activation(options[4])
+
+    def reference(
+        self, x: Tensor, weight: Tensor, bias: Any, scale: Any, residual: Any, *options: Any
+    ) -> Tensor:
+        stride, padding, dilation, groups, activation = options
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[self.dims - 1]
+        result = convolve(x, weight, bias, stride, "same" if padding is None else padding, dilation, groups)
+        result = activate(result, activation)
+        result = result if scale is None else result * scale
+        return in_order(result if residual is None else result + residual, result_order(x, self.dims))
+
+    def results(
+        self, x: Tensor, weight: Tensor, bias: Any, scale: Any, residual: Any, *options: Any
+    ) -> list[Output]:
+        shape = self._shape(x, weight, options)
+        return [Output(shape, checks.result_dtype(x, residual), result_order(x, self.dims))]
+
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
+        shape = self._shape(tensors[0], tensors[1], options)
+        batched = (1, *shape)[-self.dims - 2 :]
+        copies: dict[int, Rewrite] = {
+            i: lambda tensor: tensor.expand(shape).contiguous()
+            for i in (3, 4)
+            if tensors[i] is not None and not has_matrix_form(tensors[i], batched)
+        }
+        return copies | residual_rewrite(tensors, 4)
+
+    def is_slower_than_torch(self, problem: TensorProblem) -> bool:
+        """cuDNN has tensor-core kernels for fp32 and its own for thin groups, and a faster bare product."""
+        conv = Convolution.of(problem)
+        has_epilogue = len(problem.operands) > 2 or problem.options["activation"]
+        return problem.dtype == torch.float32 or conv.filters < 16 or conv.k % 8 != 0 or not has_epilogue
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def inputs(channels: int, filters: int, taps: int, groups: int = 1) -> tuple[Tensor, ...]:
+            spread = (channels // groups * taps**self.dims) ** -0.5
+            weight = make(filters, channels // groups, *[taps] * self.dims, scale=spread)
+            return make(2, channels, *sizes), weight, make(filters)
+
+        sizes = ((70,), (9, 12), (4, 5, 6))[self.dims - 1]
+        ones = (1,) * self.dims
+        yield Sample("plain", inputs(3, 20, 3)[:2])
+        yield Sample("strided", inputs(16, 24, 3), {"stride": 2, "padding": 1, "activation": "gelu"})
+        x, weight, bias = inputs(16, 24, 3)
+        x, weight = (in_order(each, channels_last_order(each.dim())) for each in (x, weight))
+        options = {"padding": 1, "activation": "relu", "residual": make(2, 24, *sizes)}
+        yield Sample("channels_last", (x, weight, bias), options)
+        yield Sample("patches", inputs(3, 40, 2), {"stride": 2, "output_scale": make(40, *ones)})
+        options = {"groups": 2, "dilation": (3, 1, 2)[: self.dims], "padding": "same", "activation": "silu"}
+        yield Sample("groups", inputs(16, 40, 2, 2), options)
+        x, weight, bias = inputs(5, 5, 3, 5)
+        yield Sample(
+            "depthwise_unbatched", (x[0], weight, bias), {"groups": 5, "padding": (2, 1, 0)[: self.dims]}
+        )
+        yield Sample("pointwise", inputs(24, 40, 1), {"residual": make(2, 40, *ones).float()})
+
+
+def _function_of(op: Conv) -> Callable[..., Tensor]:
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        *,
+        activation: str | None = None,
+        output_scale: Tensor | None = None,
+        residual: Tensor | None = None,
+        backend: str = "auto",
+        config: str | None = None,
+    ) -> Tensor:
+        """residual + output_scale * activation(convolution), with the arguments of torch's convolution.
+
+        `output_scale` and `residual` broadcast to the result, which is channels-last if `input` is.
+        """
+        return op.run(
+            backend,
+            config,
+            input,
+            weight,
+            bias,
+            stride,
+            padding,
+            dilation,
+            groups,
+            activation,
+            output_scale,
+            residual,
+        )
+
+    conv.__name__ = conv.__qualname__ = op.name
+    dispatch.register(op, conv)
+    return conv
+
+
+conv1d, conv2d, conv3d = (_function_of(Conv(dims)) for dims in (1, 2, 3))

@@ -1,0 +1,184 @@
+"""Blending two maps by a gate, everywhere or on listed tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.backends.triton.tiles import GATE_COEFFICIENTS, TritonGate
+from fused_vendor.extras import tile_grid as grid
+from fused_vendor.extras.base import (
+    Arranged,
+    Coefficient,
+    TensorOp,
+    check_coefficients,
+    flag,
+    integer,
+    joined_coefficients,
+    split_coefficients,
+)
+from fused_vendor.layouts import Output
+from fused_vendor.ops.common import widened
+from fused_vendor.registry import MakeTensor, Options, Sample, Tensors
+
+GATE_NAMES = ("base", "heavy", "boundary", "uncertainty", *GATE_COEFFICIENTS)
+
+
+def _check(base: Tensor, heavy: Tensor, boundary: Tensor, uncertainty: Tensor, *coefficients: Any) -> None:
+    grid.check_map("base", base)
+    checks.check_operand("heavy", heavy, base)
+    checks.check_shape("heavy", heavy, base.shape)
+    for name, tensor in (("boundary", boundary), ("uncertainty", uncertainty)):
+        checks.check_operand(name, tensor, base, torch.float32)
+        checks.check_broadcast(name, tensor, base, (base.shape[0], 1, *base.shape[2:]), torch.float32)
+    check_coefficients(GATE_COEFFICIENTS, coefficients, base, 1)
+
+
+def _blend(tensors: Tensors, numbers: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    """The blended map and alpha."""
+    base, heavy, boundary, uncertainty = map(widened, tensors[:4])
+    boundary_weight, uncertainty_weight, bias = joined_coefficients(tensors[4:], numbers, base)
+    alpha = torch.sigmoid(boundary_weight * boundary + uncertainty_weight * uncertainty + bias)
+    alpha = alpha.expand(base.shape[0], 1, *base.shape[2:])
+    blended, dtype = base + alpha * (heavy - base), tensors[0].dtype
+    return blended.to(dtype).contiguous(), alpha.to(dtype).contiguous()
+
+
+def _sample_maps(make: MakeTensor, *shape: int) -> tuple[Tensor, ...]:
+    plane = (shape[0], 1, *shape[2:])
+    return make(*shape), make(*shape), make(*plane), make(*plane)
+
+
+class FusionGate(TensorOp):
+    name = "fusion_gate"
+    tensor_names = GATE_NAMES
+    option_schema = ("float[] numbers",)
+    implementations = (TritonGate(tiled=False),)
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        tensors, numbers = split_coefficients(GATE_COEFFICIENTS, arguments[4:])
+        return (*arguments[:4], *tensors), (numbers,)
+
+    def check(self, *arguments: Any) -> None:
+        _check(*arguments[:-1])
+
+    def reference(self, *arguments: Any) -> Tensor:
+        return _blend(arguments[:-1], arguments[-1])[0]
+
+    def results(self, base: Tensor, *_: Any) -> list[Output]:
+        return [Output(base.shape, base.dtype)]
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        yield Sample("numbers", (*_sample_maps(make, 2, 11, 24, 32), 1.5, -0.7, 0.3))
+        yield Sample("learned", (*_sample_maps(make, 2, 3, 7, 9), make(), make(1), make(1).float()))
+        yield Sample("shared", (*_sample_maps(make, 2, 3, 16, 8)[:2], make(16, 8).float(), make(2, 1, 16, 1)))
+
+
+class GatherGateScatter(TensorOp):
+    name, outputs = "gather_gate_scatter", 3
+    tensor_names = (*GATE_NAMES, "ids", "levels")
+    option_schema = ("int tile_size", "float[] numbers", "bool validate")
+    implementations = (TritonGate(tiled=True),)
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        maps, (ids, size), (levels, validate) = arguments[:4], arguments[4:6], arguments[9:]
+        tensors, numbers = split_coefficients(GATE_COEFFICIENTS, arguments[6:9])
+        return (*maps, *tensors, ids, levels), (
+            integer("tile_size", size, 1),
+            numbers,
+            flag("validate", validate),
+        )
+
+    def check(self, *arguments: Any) -> None:
+        ids, levels, size = arguments[7:10]
+        _check(*arguments[:7])
+        grid.check_ids(arguments[0], ids, size, levels)
+
+    def value_check(self, options: Options) -> Callable[..., None] | None:
+        return (
+            (lambda *tensors: grid.check_id_values(tensors[0], tensors[7], options[0]))
+            if options[-1]
+            else None
+        )
+
+    def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
+        base, (ids, levels, size, numbers, _) = arguments[0], arguments[7:]
+        blended, alpha = _blend(arguments[:7], numbers)
+        winners = grid.winners_of(base, ids, levels, size)
+        merged = torch.where(grid.spread(winners >= 0, base, size), blended, base).contiguous()
+        return merged, grid.priority_of(base, winners, levels, size), alpha
+
+    def results(self, base: Tensor, *arguments: Any) -> list[Output]:
+        return [
+            Output(base.shape, base.dtype),
+            grid.priority_output(base, arguments[7]),
+            grid.plane(base, base.dtype),
+        ]
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        maps = _sample_maps(make, 2, 11, 24, 32)
+        ids = grid.sample_ids(maps[0], [[3, 7, 3], [11, 0, 4]])
+        levels = grid.sample_ids(maps[0], [[2, 0, 1], [5, 3, 4]])
+        yield Sample("numbers", (*maps, ids, 8, 1.5, -0.7, 0.3), {"validate": False})
+        yield Sample("learned", (*maps, ids, 4, make(), make(1), make(1)), {"levels": levels})
+        yield Sample(
+            "strays", (*_sample_maps(make, 2, 3, 6, 9), ids - 1, 3), {"levels": levels, "validate": False}
+        )
+
+
+FUSION_GATE, GATHER_GATE_SCATTER = FusionGate(), GatherGateScatter()
+
+
+def fusion_gate(
+    base: Tensor,
+    heavy: Tensor,
+    boundary: Tensor,
+    uncertainty: Tensor,
+    boundary_weight: Coefficient = 1.0,
+    uncertainty_weight: Coefficient = 1.0,
+    bias: Coefficient = 0.0,
+    *,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """base + alpha * (heavy - base), on maps [B, C, H, W].
+
+    alpha is sigmoid(boundary_weight * boundary + uncertainty_weight * uncertainty + bias), on [B, 1, H, W].
+    """
+    return FUSION_GATE.run(
+        backend, config, base, heavy, boundary, uncertainty, boundary_weight, uncertainty_weight, bias
+    )
+
+
+def gather_gate_scatter(
+    base: Tensor,
+    heavy: Tensor,
+    boundary: Tensor,
+    uncertainty: Tensor,
+    ids: Tensor,
+    tile_size: int,
+    boundary_weight: Coefficient = 1.0,
+    uncertainty_weight: Coefficient = 1.0,
+    bias: Coefficient = 0.0,
+    *,
+    levels: Tensor | None = None,
+    validate: bool = True,
+    backend: str = "auto",
+    config: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(merged, priority, alpha): the listed tiles of `fusion_gate`'s result, unpacked onto `base`.
+
+    `priority` is as from `tile_unpack`. `alpha` covers the whole map.
+    """
+    gate = (boundary_weight, uncertainty_weight, bias)
+    return GATHER_GATE_SCATTER.run(
+        backend, config, base, heavy, boundary, uncertainty, ids, tile_size, *gate, levels, validate
+    )
+
+
+dispatch.register(FUSION_GATE, fusion_gate)
+dispatch.register(GATHER_GATE_SCATTER, gather_gate_scatter)

@@ -1,0 +1,134 @@
+"""Batch norm that returns its new statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.activations import activate
+from fused_vendor.backends.triton.batch_norm import TritonBatchNorm
+from fused_vendor.extras.base import Arranged, TensorOp, flag, has_matrix_form, result_order
+from fused_vendor.layouts import Output, in_order
+from fused_vendor.ops.common import widened
+from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+
+
+class BatchNorm(TensorOp):
+    name = "batch_norm"
+    tensor_names = ("input", "running_mean", "running_var", "weight", "bias")
+    option_schema = ("bool training", "float momentum", "float eps", "str? activation")
+    outputs = 3
+    implementations = (TritonBatchNorm(),)
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        return arguments[:5], (flag("training", arguments[5]), *arguments[6:])
+
+    def check(self, x: Tensor, *arguments: Any) -> None:
+        mean, var, _, _, training, momentum, eps, activation = arguments
+        checks.check_tensor("input", x, checks.DTYPES)
+        checks.check_dims("input", x, "N, C", "N, C, L", "N, C, H, W", "N, C, D, H, W")
+        for name, vector in zip(self.tensor_names[1:], arguments, strict=False):
+            checks.check_vector(name, vector, x, x.shape[1], torch.float32)
+        if (mean is None or var is None) and not (training and mean is var):
+            missing = "running_mean" if mean is None else "running_var"
+            raise ValueError(f"{missing} must be given, unless training is True and neither statistic is")
+        if training and x.shape[0] * math.prod(x.shape[2:]) < 2:
+            raise ValueError(
+                f"input must have two values for each channel in training, got shape {list(x.shape)}"
+            )
+        checks.check_number("momentum", momentum)
+        checks.check_number("eps", eps, least=0)
+        checks.check_activation(activation)
+
+    def reference(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        running, (weight, bias, training, momentum, eps, activation) = arguments[:2], arguments[2:]
+        wide, count = widened(x), x.shape[0] * math.prod(x.shape[2:])
+        if training:
+            var, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
+            statistics = [
+                batch if old is None else ((1 - momentum) * widened(old) + momentum * batch).to(old.dtype)
+                for old, batch in zip(running, (mean, var * (count / (count - 1))), strict=True)
+            ]
+        else:
+            mean, var = map(widened, running)
+            statistics = [each.clone(memory_format=torch.contiguous_format) for each in running]
+        along = (slice(None), *[None] * (x.dim() - 2))
+        gain = torch.rsqrt(var + eps) if weight is None else torch.rsqrt(var + eps) * weight
+        normed = (wide - mean[along]) * gain[along]
+        normed = normed if bias is None else normed + bias[along]
+        return in_order(activate(normed.to(x.dtype), activation), result_order(x, x.dim() - 2)), *statistics
+
+    def fused_in_torch(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        running, (training, momentum, eps, activation) = arguments[:2], arguments[4:]
+        is_differentiated = any(each is not None and each.requires_grad for each in (x, *arguments[:4]))
+        if is_differentiated or x.numel() == 0 or eps == 0:  # torch's statistics pass on no gradient
+            return self.reference(x, *arguments)
+        if running[0] is None:
+            running, momentum = [x.new_zeros(x.shape[1], dtype=torch.float32)] * 2, 1.0
+        mean, var, weight, bias = [
+            None if each is None else each.to(torch.float32, copy=i < 2).contiguous()
+            for i, each in enumerate((*running, *arguments[2:4]))
+        ]
+        normed = activate(F.batch_norm(x, mean, var, weight, bias, training, momentum, eps), activation)
+        statistics = [
+            new.to(old.dtype) for new, old in zip((mean, var), running, strict=True) if new is not None
+        ]
+        return in_order(normed, result_order(x, x.dim() - 2)), *statistics
+
+    def results(self, x: Tensor, mean: Tensor | None, var: Tensor | None, *_: Any) -> list[Output]:
+        statistics = [
+            Output(x.shape[1:2], torch.float32 if each is None else each.dtype) for each in (mean, var)
+        ]
+        return [Output(x.shape, x.dtype, result_order(x, x.dim() - 2)), *statistics]
+
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
+        x = tensors[0]
+        order = result_order(x, x.dim() - 2)
+        return {} if has_matrix_form(x, x.shape) else {0: lambda tensor: in_order(tensor, order)}
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def vectors(channels: int) -> list[Tensor]:
+            return [make(channels), make(channels).abs() + 0.5, make(channels), make(channels)]
+
+        yield Sample("running", (make(3, 10, 8, 9), *vectors(10)), {"activation": "relu"})
+        yield Sample("batch", (make(9, 6, 24, 20) + 3, *vectors(6), True, 0.3), {"activation": "silu"})
+        last = make(3, 5, 7, 72).permute(0, 3, 1, 2)
+        yield Sample("channels_last", (last, *[each.float() for each in vectors(72)]), {"activation": "gelu"})
+        yield Sample("channels_last_batch", (last, *vectors(72)[:2]), {"training": True, "eps": 0.1})
+        yield Sample("sequence", (make(4, 9, 33), *vectors(9)[:3]))
+        yield Sample("untracked", (make(300, 20), None, None), {"training": True})
+
+
+BATCH_NORM = BatchNorm()
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(activation(normalised input), new running mean, new running variance). No argument is changed.
+
+    Outside training the statistics are copies. With no running ones, they are the batch's own, in fp32.
+    """
+    return BATCH_NORM.run(
+        backend, config, input, running_mean, running_var, weight, bias, training, momentum, eps, activation
+    )
+
+
+dispatch.register(BATCH_NORM, batch_norm)

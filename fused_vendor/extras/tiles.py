@@ -1,0 +1,206 @@
+"""Taking square tiles out of a map, and putting them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.backends.triton.tiles import TritonPackOpUnpack, TritonTilePack, TritonTileUnpack
+from fused_vendor.extras import tile_grid as grid
+from fused_vendor.extras.base import (
+    Arranged,
+    Coefficient,
+    TensorOp,
+    check_coefficients,
+    flag,
+    integer,
+    joined_coefficients,
+    split_coefficients,
+)
+from fused_vendor.layouts import Output
+from fused_vendor.ops.common import widened
+from fused_vendor.registry import MakeTensor, Options, Sample
+
+UNCHECKED = {"validate": False}
+
+
+class TilePack(TensorOp):
+    name = "tile_pack"
+    tensor_names = ("input", "ids")
+    option_schema = ("int tile_size", "bool validate")
+    implementations = (TritonTilePack(),)
+
+    def arrange(self, x: Tensor, ids: Tensor, size: int, validate: bool) -> Arranged:
+        return (x, ids), (integer("tile_size", size, 1), flag("validate", validate))
+
+    def check(self, x: Tensor, ids: Tensor, size: int, validate: bool) -> None:
+        grid.check_map("input", x)
+        grid.check_ids(x, ids, size)
+
+    def value_check(self, options: Options) -> Callable[..., None] | None:
+        return (lambda x, ids: grid.check_id_values(x, ids, options[0])) if options[-1] else None
+
+    def reference(self, x: Tensor, ids: Tensor, size: int, validate: bool) -> Tensor:
+        return grid.pick(grid.to_cells(x, size), ids, 0).contiguous()
+
+    def results(self, x: Tensor, ids: Tensor, size: int, validate: bool) -> list[Output]:
+        return [Output((*ids.shape, x.shape[1], size, size), x.dtype)]
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        x = make(2, 5, 24, 32)
+        yield Sample("strays", (x, grid.sample_ids(x, [[3, -1, 11], [12, 0, 2**40]]), 8), UNCHECKED)
+        yield Sample("repeats", (x, grid.sample_ids(x, [[47, 5, 5], [0, 9, 8]]).int(), 4))
+        yield Sample(
+            "odd", (make(1, 9, 15, 40).permute(0, 3, 1, 2), grid.sample_ids(x, [[14, 7]]), 3), UNCHECKED
+        )
+
+
+class TileUnpack(TensorOp):
+    name, outputs = "tile_unpack", 2
+    tensor_names = ("base", "tiles", "ids", "levels")
+    option_schema = ("bool validate",)
+    implementations = (TritonTileUnpack(),)
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        return arguments[:-1], (flag("validate", arguments[-1]),)
+
+    def check(self, base: Tensor, tiles: Tensor, ids: Tensor, levels: Tensor | None, validate: bool) -> None:
+        grid.check_map("base", base)
+        checks.check_operand("tiles", tiles, base)
+        checks.check_dims("tiles", tiles, "B, K, C, t, t")
+        grid.check_ids(base, ids, tiles.shape[-1], levels, "tiles' size")
+        checks.check_shape("tiles", tiles, (*ids.shape, base.shape[1], tiles.shape[-1], tiles.shape[-1]))
+
+    def value_check(self, options: Options) -> Callable[..., None] | None:
+        return (
+            (lambda x, tiles, ids, _: grid.check_id_values(x, ids, tiles.shape[-1])) if options[-1] else None
+        )
+
+    def reference(
+        self, base: Tensor, tiles: Tensor, ids: Tensor, levels: Any, validate: bool
+    ) -> tuple[Tensor, ...]:
+        size = tiles.shape[-1]
+        winners = grid.winners_of(base, ids, levels, size)
+        shown = grid.from_cells(grid.pick(tiles, winners, 0), base)
+        merged = torch.where(grid.spread(winners >= 0, base, size), shown, base)
+        return merged.contiguous(), grid.priority_of(base, winners, levels, size)
+
+    def results(self, base: Tensor, tiles: Tensor, ids: Tensor, levels: Any, validate: bool) -> list[Output]:
+        return [Output(base.shape, base.dtype), grid.priority_output(base, levels)]
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        base = make(2, 5, 24, 32)
+        ids = grid.sample_ids(base, [[3, 7, 3, 3], [11, 0, 11, 4]])
+        levels = grid.sample_ids(base, [[2, 0, 2, 1], [5, -3, 4, 1]])
+        strays = grid.sample_ids(base, [[3, -1, 3, 12], [2**40, 0, 11, -12]])
+        yield Sample("strays", (base, make(2, 4, 5, 8, 8), strays), UNCHECKED)
+        yield Sample("levels", (base, make(2, 4, 5, 8, 8), ids, levels))
+        yield Sample("odd", (make(2, 11, 9, 15), make(2, 4, 11, 3, 3).mT, ids.int(), levels.int()), UNCHECKED)
+
+
+class PackOpUnpack(TensorOp):
+    name = "pack_op_unpack"
+    tensor_names = ("input", "ids", "a", "b", "c", "d")
+    option_schema = ("int tile_size", "float[] numbers", "bool validate")
+    implementations = (TritonPackOpUnpack(),)
+
+    def arrange(self, x: Tensor, ids: Tensor, size: int, *arguments: Any) -> Arranged:
+        tensors, numbers = split_coefficients(self.tensor_names[2:], arguments[:-1])
+        return (x, ids, *tensors), (integer("tile_size", size, 1), numbers, flag("validate", arguments[-1]))
+
+    def check(self, x: Tensor, ids: Tensor, *arguments: Any) -> None:
+        grid.check_map("input", x)
+        grid.check_ids(x, ids, arguments[4])
+        check_coefficients(self.tensor_names[2:], arguments[:4], x, x.shape[1])
+
+    def value_check(self, options: Options) -> Callable[..., None] | None:
+        return (
+            (lambda x, ids, *_: grid.check_id_values(x, ids, options[0], distinct=True))
+            if options[-1]
+            else None
+        )
+
+    def reference(self, x: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
+        (size, numbers, _), wide = arguments[4:], widened(x)
+        listed = grid.spread(grid.winners_of(x, ids, None, size) >= 0, x, size)
+        a, b, c, d = [each.reshape(-1, 1, 1) for each in joined_coefficients(arguments[:4], numbers, wide)]
+        return torch.where(listed, ((a * wide + b) * (c * wide + d).relu()).to(x.dtype), x).contiguous()
+
+    def results(self, x: Tensor, *_: Any) -> list[Output]:
+        return [Output(x.shape, x.dtype)]
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        x = make(2, 5, 24, 32)
+        ids, strays = (
+            grid.sample_ids(x, [[3, 4, 11], [0, 7, 2]]),
+            grid.sample_ids(x, [[3, -1, 12], [2**32, 7, 7]]),
+        )
+        yield Sample("strays", (x, strays, 8, 1.5, -0.25, -0.5, 0.75), UNCHECKED)
+        yield Sample("per_channel", (x, ids, 4, make(5), make(5).float(), make(1), make(5)))
+        yield Sample("odd", (make(2, 7, 6, 150), ids.int() * 9, 3, make(), 1, 2, 0.5), UNCHECKED)
+
+
+TILE_PACK, TILE_UNPACK, PACK_OP_UNPACK = TilePack(), TileUnpack(), PackOpUnpack()
+
+
+def tile_pack(
+    input: Tensor,
+    ids: Tensor,
+    tile_size: int,
+    *,
+    validate: bool = True,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """The tiles [B, K, C, t, t] of a map [B, C, H, W] that have the row-major `ids` [B, K].
+
+    `validate` refuses an id out of range, and synchronises. Without it, such an id gives a tile of zeros.
+    """
+    return TILE_PACK.run(backend, config, input, ids, tile_size, validate)
+
+
+def tile_unpack(
+    base: Tensor,
+    tiles: Tensor,
+    ids: Tensor,
+    levels: Tensor | None = None,
+    *,
+    validate: bool = True,
+    backend: str = "auto",
+    config: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(a copy of `base` with the tiles on it, each pixel's winning level as [B, 1, H, W]).
+
+    Of tiles with one id, the highest level wins, and then the last. Levels default to 0; a pixel with no tile
+    has -1. Without `validate`, a tile whose id is out of range is ignored.
+    """
+    return TILE_UNPACK.run(backend, config, base, tiles, ids, levels, validate)
+
+
+def pack_op_unpack(
+    input: Tensor,
+    ids: Tensor,
+    tile_size: int,
+    a: Coefficient = 1.0,
+    b: Coefficient = 0.0,
+    c: Coefficient = 1.0,
+    d: Coefficient = 0.0,
+    *,
+    validate: bool = True,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """A copy of the map in which each x of the listed tiles is (a * x + b) * relu(c * x + d).
+
+    A coefficient is a number, or a tensor [C]. `validate` also refuses an id that is listed twice.
+    """
+    return PACK_OP_UNPACK.run(backend, config, input, ids, tile_size, a, b, c, d, validate)
+
+
+dispatch.register(TILE_PACK, tile_pack)
+dispatch.register(TILE_UNPACK, tile_unpack)
+dispatch.register(PACK_OP_UNPACK, pack_op_unpack)

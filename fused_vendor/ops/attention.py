@@ -1,0 +1,188 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_vendor import checks, dispatch
+from fused_vendor.backends.triton.attention import TritonAttention
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Strided, in_order
+from fused_vendor.ops.common import widened
+from fused_vendor.ops.softmax import MASKED_SOFTMAX
+from fused_vendor.problems.attention import AttentionProblem
+from fused_vendor.problems.gemm import tf32_is_allowed
+from fused_vendor.registry import MakeTensor, Op, Options, Sample, Tensors
+
+# SDPA's kernels put the batch and the heads on grid dimensions that end here.
+MAX_SDPA_GRID = 65535
+
+
+def _with_heads(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
+
+
+def _result_order(q: Tensor) -> tuple[int, ...]:
+    """Heads stay inside positions if they are so in q. Joining them afterwards then needs no copy."""
+    is_interleaved = q.dim() == 4 and q.shape[1] > 1 and q.shape[2] > 1 and 0 < q.stride(1) < q.stride(2)
+    return (0, 2, 1, 3) if is_interleaved else tuple(range(q.dim()))
+
+
+def _scale_of(q: Tensor, scale: float | None) -> float:
+    return torch.sym_max(1, q.shape[-1]) ** -0.5 if scale is None else scale
+
+
+def _with_future_masked(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+    past = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+    if mask is None:
+        return past
+    return mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """SDPA's kernels fault on other rows."""
+    steps = (tensor.storage_offset(), *tensor.stride()[:-1])
+    is_aligned = tensor.stride(-1) == 1 and all([step % 8 == 0 for step in steps]) and 0 not in steps[1:]
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Attention(Op[AttentionProblem]):
+    name = "attention"
+    tensor_names = ("q", "k", "v", "mask")
+    option_schema = ("bool causal", "float? scale")
+    autocast_names = ("q", "k", "v")
+    implementations = (TritonAttention(),)
+
+    def check(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    ) -> None:
+        checks.check_tensor("q", q, checks.DTYPES)
+        checks.check_dims("q", q, "B, H, S, D", "B, S, D")
+        checks.check_operand("k", k, q)
+        checks.check_operand("v", v, q)
+        checks.check_dims("k", k, "B, H, S, D" if q.dim() == 4 else "B, S, D")
+        checks.check_shape("k", k, (q.shape[0], *k.shape[1:-1], q.shape[-1]))
+        if q.dim() == 4 and k.shape[1] != q.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1]):
+            raise ValueError(f"k must have a number of heads that divides {q.shape[1]}, got {k.shape[1]}")
+        checks.check_shape("v", v, (*k.shape[:-1], *(v.shape[-1:] or k.shape[-1:])))
+        checks.check_broadcast("mask", mask, q, (*q.shape[:-1], k.shape[-2]), torch.bool, torch.float32)
+        checks.check_flag("causal", causal)
+        if scale is not None:
+            checks.check_number("scale", scale)
+
+    def reference(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    ) -> Tensor:
+        if q.dim() == 4 and k.shape[1] != q.shape[1]:
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+        mask = _with_future_masked(mask, q, k) if causal else mask
+        weights = MASKED_SOFTMAX.reference(widened(q) @ widened(k).mT, mask, _scale_of(q, scale))
+        return in_order(weights.to(v.dtype) @ v, _result_order(q))
+
+    def fused_in_torch(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    ) -> Tensor:
+        if (
+            not (q.numel() and v.numel())
+            or (scale is not None and scale <= 0)
+            or (mask is not None and mask.dtype != torch.bool)  # SDPA does not promise what finfo.min gives
+            or any([size > MAX_SDPA_GRID for size in q.shape[:-2]])
+        ):
+            return self.reference(q, k, v, mask, causal, scale)
+        operands = [_aligned(_with_heads(each)) for each in (q, k, v)]
+        is_grouped = bool(operands[0].shape[1] != operands[1].shape[1])
+        sees_nothing = None
+        if mask is not None:
+            mask = _with_future_masked(mask, q, k) if causal else mask
+            mask = _with_heads(mask[(None,) * (q.dim() - mask.dim())])
+            sees_nothing = ~mask.any(-1, keepdim=True)  # SDPA does not promise zeros there
+            mask, causal = (mask | sees_nothing).expand(-1, -1, -1, k.shape[-2]).contiguous(), False
+        result = F.scaled_dot_product_attention(
+            *operands, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
+        )
+        if sees_nothing is not None:
+            result = result.masked_fill(sees_nothing, 0)
+        return in_order(result if q.dim() == 4 else result.squeeze(1), _result_order(q))
+
+    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
+        return (*tensors[0].shape[:-1], tensors[2].shape[-1])
+
+    def describe(
+        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
+    ) -> AttentionProblem:
+        q, k, v, mask = tensors
+        logits = (*q.shape[:-1], k.shape[-2])
+        return AttentionProblem(
+            device,
+            q=Strided.of(_with_heads(q)),
+            k=Strided.of(_with_heads(k)),
+            v=Strided.of(_with_heads(v)),
+            mask=None if mask is None else Strided.of(_with_heads(mask.expand(logits))),
+            out_shape=self.result_shape(tensors),
+            out_order=_result_order(q),
+            causal=options[0],
+            scale=float(_scale_of(q, options[1])),
+            tf32=tf32_is_allowed(q.dtype),
+        )
+
+    def rank(self, problem: AttentionProblem) -> Sequence[str]:
+        """With no mask, SDPA has cuDNN's kernels, and others that split long keys."""
+        sdpa_is_faster = (
+            problem.device.kind == "cuda"
+            and problem.mask is None
+            and problem.has_aligned_inputs
+            and problem.scale > 0
+            and problem.q.shape[3] == problem.v.shape[3]
+            and problem.widest % 8 == 0
+            and max(problem.q.shape[:2]) <= MAX_SDPA_GRID
+            and (problem.dtype.itemsize == 2 or problem.q.shape[1] == problem.k.shape[1])
+        )
+        return () if sdpa_is_faster else ("triton",)
+
+    def flops(self, tensors: Tensors) -> int:
+        """With every key visible."""
+        q, k, v = tensors[:3]
+        return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def inputs(queries: int, keys: int, width: int = 64, k_heads: int = 2) -> tuple[Tensor, ...]:
+            return make(2, 2, queries, width), make(2, k_heads, keys, width), make(2, k_heads, keys, width)
+
+        yield Sample("plain", inputs(70, 128))
+        yield Sample("causal", inputs(150, 150, 32), {"causal": True})
+        yield Sample("grouped", inputs(5, 140, 40, k_heads=1), {"scale": 0.3})
+        yield Sample("padding", (*inputs(40, 150), make(2, 1, 1, 150) > 0))
+        yield Sample("causal_and_boolean", (*inputs(70, 50), make(2, 2, 70, 50) > 0), {"causal": True})
+        yield Sample("additive", (*inputs(40, 80), make(2, 40, 80, scale=2)), {"scale": -0.2})
+        yield Sample("no_heads", (make(3, 40, 24), make(3, 50, 24), make(3, 50, 72), make(3, 1, 50).float()))
+        yield Sample("packed", tuple(make(2, 70, 3, 3, 32).permute(2, 0, 3, 1, 4)), {"causal": True})
+
+
+ATTENTION = Attention()
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    backend: str = "auto",
+    config: str | None = None,
+) -> Tensor:
+    """softmax(scale * q @ k.mT) @ v, on [B, H, S, D] or [B, S, D], with the conventions of torch's SDPA.
+
+    k and v may have fewer heads than q, and another length. A boolean mask keeps where it is True, and a
+    float mask is added. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
+    """
+    return dispatch.call(ATTENTION, (q, k, v, mask), (causal, scale), backend, config)
+
+
+dispatch.register(ATTENTION, attention)

@@ -1,0 +1,50 @@
+"""The problem that `attention` poses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Strided
+from fused_vendor.problems import power_of_two_at_least
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """The operands are [batch, head, position, feature], whatever the rank of the call's."""
+
+    device: DeviceFacts
+    q: Strided
+    k: Strided
+    v: Strided
+    mask: Strided | None  # broadcast to [batch, head, query, key]
+    out_shape: tuple[int, ...]  # of the call's rank
+    out_order: tuple[int, ...]
+    causal: bool
+    scale: float
+    tf32: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.q.dtype
+
+    @property
+    def widest(self) -> int:
+        return max(self.q.shape[3], self.v.shape[3])
+
+    @property
+    def has_aligned_inputs(self) -> bool:
+        """Whether TMA can read q, k and v."""
+        return all(
+            0 not in each.shape
+            and each.has_aligned_rows()
+            and all(stride or size == 1 for size, stride in zip(each.shape, each.strides, strict=True))
+            for each in (self.q, self.k, self.v)
+        )
+
+    def bucket(self) -> str:
+        batch, heads, queries, width = self.q.shape
+        sizes = [*map(power_of_two_at_least, (batch * heads, queries, self.k.shape[2])), width]
+        return ",".join(["x".join(map(str, sizes)), *["causal"] * self.causal, *["mask"] * bool(self.mask)])

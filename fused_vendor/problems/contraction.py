@@ -1,0 +1,162 @@
+"""A product of two tensors in Einstein's notation, as a batch of matrix products on the same memory."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Layout, Output, Strided
+
+# A letter, or for the dimensions under an ellipsis, how far each is from its end.
+Label = str | int
+_TERM = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
+_EQUATION = f"{_TERM},{_TERM}(?:->{_TERM})?"
+
+
+class Labels(NamedTuple):
+    a: list[Label]
+    b: list[Label]
+    out: list[Label]
+
+
+def _expanded(term: str, hidden: int) -> list[Label]:
+    before, dots, after = term.partition("...")
+    return [*before, *(range(hidden - 1, -1, -1) if dots else ()), *after]
+
+
+def parse(equation: str, a_dims: int, b_dims: int) -> Labels:
+    match = re.fullmatch(_EQUATION, equation.replace(" ", ""))
+    if match is None:
+        raise ValueError(f"equation must have two operands, as 'bij,bjk->bik' does, got {equation!r}")
+    inputs, most_hidden = [], 0
+    for name, term, dims in (("input", match[1], a_dims), ("other", match[2], b_dims)):
+        hidden = dims - len(term.replace("...", ""))
+        if hidden < 0 or (hidden and "..." not in term):
+            raise ValueError(f"{name} must have the dimensions {term!r}, got {dims} of them")
+        inputs.append(_expanded(term, hidden))
+        most_hidden = max(most_hidden, hidden)
+    letters = (match[1] + match[2]).replace("...", "")
+    implied = "..." + "".join(sorted([each for each in letters if letters.count(each) == 1]))
+    term = implied if match[3] is None else match[3]
+    if any([term.count(each) > 1 or each not in letters for each in term.replace("...", "")]):
+        raise ValueError(f"equation must end in distinct labels of its operands, got {equation!r}")
+    return Labels(inputs[0], inputs[1], _expanded(term, most_hidden))
+
+
+def sizes_of(labels: Labels, a_shape: Sequence[int], b_shape: Sequence[int]) -> dict[Label, int]:
+    """A size of 1 broadcasts between the operands."""
+    sizes: dict[Label, int] = {}
+    for name, own, shape in (("input", labels.a, a_shape), ("other", labels.b, b_shape)):
+        for label, size in zip(own, shape, strict=True):
+            known = sizes.get(label, 1)
+            if size != shape[own.index(label)]:
+                raise ValueError(f"{name} must have one size for {label!r}, got shape {list(shape)}")
+            if size != known and size != 1 and known != 1:
+                raise ValueError(f"other must have a shape that fits {list(a_shape)}, got {list(b_shape)}")
+            sizes[label] = size if known == 1 else known
+    return sizes
+
+
+class Dim(NamedTuple):
+    """A size, and its stride in each tensor."""
+
+    size: int
+    a: int
+    b: int
+    out: int
+
+
+UNIT = Dim(1, 0, 0, 0)
+
+
+def _merged(dims: list[Dim]) -> list[Dim]:
+    merged: list[Dim] = []
+    for dim in sorted(dims, key=lambda dim: (dim.out, dim.a, dim.b)):
+        if merged and dim[1:] == tuple(merged[-1].size * stride for stride in merged[-1][1:]):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * dim.size)
+        else:
+            merged.append(dim)
+    return merged
+
+
+def _take_matrix_side(dims: list[Dim], candidates: list[Dim]) -> Dim:
+    """Removes the best from `dims`: a contiguous one allows vector loads, and a long one fills the tiles."""
+    if not candidates:
+        return UNIT
+    best = max(candidates, key=lambda dim: (dim.size >= 16 and 1 in dim[1:], dim.size))
+    dims.remove(best)
+    return best
+
+
+@dataclass(frozen=True)
+class ContractionProblem:
+    device: DeviceFacts
+    a: Strided
+    b: Strided
+    out: Output
+    m: Dim
+    n: Dim
+    k: Dim
+    batches: tuple[Dim, ...]
+    depths: tuple[Dim, ...]  # summed, as k is
+    tf32: bool
+
+    @classmethod
+    def of(
+        cls, device: DeviceFacts, a: Strided, b: Strided, labels: Labels, tf32: bool
+    ) -> ContractionProblem:
+        sizes = sizes_of(labels, a.shape, b.shape)
+        out = Output(tuple(sizes[label] for label in labels.out), a.dtype)
+
+        def stride(label: Label, tensor: Strided, own: list[Label]) -> int:
+            """A label that is repeated walks down a diagonal."""
+            pairs = zip(own, tensor.broadcast(tensor.shape), strict=True)
+            return sum(step for each, step in pairs if each == label)
+
+        dims = {
+            label: Dim(size, *map(stride, [label] * 3, (a, b, out.strided), labels))
+            for label, size in sizes.items()
+            if size != 1
+        }
+        kept = _merged([dim for label, dim in dims.items() if label in labels.out])
+        summed = _merged([dim for label, dim in dims.items() if label not in labels.out])
+        m = _take_matrix_side(kept, [dim for dim in kept if dim.b == 0])
+        n = _take_matrix_side(kept, [dim for dim in kept if dim.a == 0])
+        k = _take_matrix_side(summed, summed)
+        return cls(device, a, b, out, m, n, k, tuple(kept), tuple(summed), tf32)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.a.dtype
+
+    @property
+    def batch(self) -> int:
+        return math.prod(dim.size for dim in self.batches)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(dim.size for dim in self.depths)
+
+    def layouts(self) -> tuple[Layout, Layout, Layout]:
+        """Of one [M, K], one [N, K] and one [M, N] matrix."""
+
+        def layout(tensor: Strided | Output, rows: Dim, cols: Dim, field: str) -> Layout:
+            row_stride = getattr(rows, field) if rows.size > 1 else -(-cols.size // 16) * 16
+            return Layout(
+                self.dtype, tensor.alignment, row_stride, getattr(cols, field) if cols.size > 1 else 1
+            )
+
+        return (
+            layout(self.a, self.m, self.k, "a"),
+            layout(self.b, self.n, self.k, "b"),
+            layout(self.out, self.m, self.n, "out"),
+        )
+
+    def bucket(self) -> str:
+        return f"{self.batch}x{self.m.size}x{self.n.size}x{self.k.size * self.depth}"

@@ -1,0 +1,33 @@
+"""The problem that the ops in extras/ pose: their arguments and results, without the data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.layouts import Output, Strided
+from fused_vendor.problems import power_of_two_at_least
+
+
+@dataclass(frozen=True)
+class TensorProblem:
+    device: DeviceFacts
+    operands: Mapping[str, Strided]  # those that were given, in the op's order
+    options: Mapping[str, Any]
+    results: Sequence[Output]
+    tf32: bool
+
+    @property
+    def first(self) -> Strided:
+        return next(iter(self.operands.values()))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.first.dtype
+
+    def bucket(self) -> str:
+        return "x".join(str(power_of_two_at_least(size)) for size in self.first.shape)

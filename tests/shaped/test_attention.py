@@ -1,0 +1,141 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fused_vendor as fv
+from fused_vendor import accuracy
+from fused_vendor.checks import DTYPES
+from fused_vendor.registry import OPS
+from tests.support import HALF_DTYPES, on_triton
+
+REFERENCE = OPS["attention"].reference
+
+
+def operands(target, queries, keys, width=64, heads=2, k_heads=2):
+    return target.make(2, heads, queries, width), *target.make(2, 2, k_heads, keys, width)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (7, 7), (9, 4)])
+@pytest.mark.parametrize("kind", ["plain", "causal", "boolean", "additive"])
+def test_the_reference_has_sdpas_conventions(queries, keys, kind):
+    q, (k, v) = torch.randn(2, 6, queries, 8).double(), torch.randn(2, 2, 2, keys, 8).double()
+    bias = torch.randn(6, queries, keys).double()
+    mask = {"boolean": bias > -1, "additive": bias}.get(kind)
+    expected = F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
+    torch.testing.assert_close(REFERENCE(q, k, v, mask, kind == "causal", None), expected)
+
+
+@on_triton()
+def test_one_causal_query_sees_only_the_first_of_five_keys(target):
+    q, k, v = operands(target, 1, 5)
+    assert torch.equal(target.check(fv.attention, q, k, v, causal=True), v[:, :, :1])
+
+
+@on_triton((torch.bfloat16, torch.float32))
+@pytest.mark.parametrize("width", [1, 40, 72, 80, 96, 256])
+def test_head_sizes(target, width):
+    target.check(fv.attention, *operands(target, 130, 150, width), causal=True)
+
+
+@on_triton()
+def test_a_head_size_over_256_is_left_to_torch(target):
+    q, k, v = operands(target, 20, 20, 264)
+    target.check_or_decline({"triton": "too_wide"}, fv.attention, q, k, v)
+    torch.testing.assert_close(
+        fv.attention(q, k, v), REFERENCE(q, k, v, None, False, None), rtol=0, atol=2**-5
+    )
+
+
+@on_triton(interpreted=False)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_config(target, width, masked):
+    arguments = (
+        *operands(target, 333, 461, width, heads=6),
+        target.make(2, 1, 333, 461) > 0 if masked else None,
+    )
+    for config in target.configs(fv.attention, *arguments):
+        target.check(fv.attention, *arguments, causal=not masked, config=config)
+
+
+@on_triton(HALF_DTYPES, interpreted=False)
+def test_it_is_as_accurate_as_sdpas_flash_kernel(target):
+    q, k, v = operands(target, 2048, 2048, 128)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        flash = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    yardstick = accuracy.Yardstick(
+        accuracy.in_fp64(REFERENCE, (q, k, v, None, True, None)), flash, target.dtype
+    )
+    assert yardstick.violation(target.run(fv.attention, q, k, v, causal=True)) is None
+
+
+@on_triton(DTYPES)
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_masked_rows(target, backend):
+    q, k, v = operands(target, 3, 200)
+    keep = torch.zeros(3, 200, dtype=torch.bool, device=target.device)
+    keep[1, 170] = keep[2] = True
+    lowest = torch.finfo(target.dtype).min
+    for mask in (keep, target.full((3, 200), -torch.inf).masked_fill(keep, 0)):
+        result = fv.attention(q, k, v, mask, backend=backend)
+        assert result[:, :, 0].eq(0).all()
+        assert torch.equal(result[:, :, 1], v[:, :, 170])
+    mask = target.full((3, 200), lowest).masked_fill(keep, 0)
+    expected = REFERENCE(q.float(), k.float(), v.float(), mask.float(), False, None)
+    torch.testing.assert_close(
+        fv.attention(q, k, v, mask, backend=backend).float(), expected, rtol=0, atol=2**-6
+    )
+
+
+@on_triton()
+def test_a_key_that_a_boolean_mask_hides_may_be_nan(target):
+    q, k, v = operands(target, 20, 90)
+    keep = torch.arange(90, device=target.device) < 70
+    expected = target.check(fv.attention, q, k, v, keep)
+    k[:, :, 70:] = torch.nan
+    assert torch.equal(target.run(fv.attention, q, k, v, keep), expected)
+
+
+@on_triton(HALF_DTYPES)
+@pytest.mark.parametrize("scale", [0.0, 40.0])
+def test_extreme_scales(target, scale):
+    target.check(fv.attention, *operands(target, 40, 90), scale=scale, causal=True)
+
+
+@on_triton()
+def test_interleaved_heads_stay_so(target):
+    q, k, v = target.make(3, 2, 30, 4, 16).transpose(2, 3)
+    assert target.check(fv.attention, q, k, v).transpose(1, 2).is_contiguous()
+
+
+@on_triton(interpreted=False)
+def test_memory_is_linear_in_the_length(target):
+    q, k, v = target.make(3, 1, 1, 2**16, 64)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = target.run(fv.attention, q, k, v, causal=True)
+    assert torch.cuda.max_memory_allocated() - before == result.nbytes
+    expected = REFERENCE(q[:, :, -1:], k, v, None, False, None)
+    torch.testing.assert_close(result[:, :, -1:], expected, rtol=0, atol=2**-11)
+
+
+@on_triton(HALF_DTYPES)
+@pytest.mark.parametrize("masked", [False, True])
+def test_16_bit_gradients(target, masked):
+    inputs = operands(target, 70, 90, heads=4)
+    mask = (
+        (target.make(70, 90) > 0).index_fill(0, torch.tensor([3], device=target.device), False)
+        if masked
+        else None
+    )
+    ours, exact = (
+        [each.to(dtype).detach().requires_grad_() for each in inputs]
+        for dtype in (target.dtype, torch.float64)
+    )
+    seed = target.make(*inputs[0].shape)
+    target.run(fv.attention, *ours, mask, causal=True).backward(seed)
+    REFERENCE(*exact, mask, True, None).backward(seed.double())
+    for got, wanted in zip(ours, exact, strict=True):
+        assert (got.grad - wanted.grad).norm() <= torch.finfo(target.dtype).eps * wanted.grad.norm()

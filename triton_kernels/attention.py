@@ -1,0 +1,113 @@
+"""Attention with an online softmax: a program holds a block of queries, and streams the keys past it.
+
+Tensors are [batch, head, position, feature], as TMA descriptors or pointers. `strides` has an entry for each.
+"""
+
+import triton
+import triton.language as tl
+
+from fused_vendor.triton_kernels.gemm import load_block, store_block, tile_corner
+from fused_vendor.triton_kernels.softmax import MASKED, finite
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def head_of(tensor, strides, batch, head):
+    return tensor + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+
+
+@triton.jit
+def load_positions(
+    tensor, strides, batch, head, first, length, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    if isinstance(tensor, tl.tensor):
+        matrix = head_of(tensor, strides, batch, head)
+        block = load_block(matrix, (strides[2], strides[3]), first, 0, length, WIDTH, ROWS, COLS)
+    else:
+        block = tensor.load([batch, head, first, 0]).reshape(ROWS, COLS)
+    return block
+
+
+@triton.jit
+def attend(
+    sums, total, peak, queries, k, v, mask, strides, batch, head, row, start, end, q_length, k_length, scale,
+    EDGE: tl.constexpr, CAUSAL: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
+    PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Takes in the keys from `start` to `end`. Only at the EDGE can some be absent or in the future.
+
+    If FOLDED, the scale waits for the exponent's multiply-add, and `peak` is in powers of two.
+    """
+    rows = row + tl.arange(0, sums.shape[0])[:, None]
+    for col in range(start, end, BLOCK_N):
+        col = tl.multiple_of(col, BLOCK_N)
+        keys = load_positions(k, strides[1], batch, head, col, k_length, WIDTH, BLOCK_N, queries.shape[1])
+        logits = tl.dot(queries, keys.T, input_precision=PRECISION)
+        if not FOLDED:
+            logits *= scale
+        if mask is not None:
+            along = (strides[3][2], strides[3][3])
+            given = load_block(mask, along, row, col, q_length, k_length, MASK_ROWS, BLOCK_N)
+            if given.dtype == tl.int1:
+                logits = tl.where(given, logits, MASKED)
+            else:
+                logits += given.to(tl.float32)
+        if EDGE:
+            cols = col + tl.arange(0, BLOCK_N)[None, :]
+            visible = cols < k_length
+            if CAUSAL:
+                visible = visible & (cols <= rows)
+            logits = tl.where(visible, logits, MASKED)
+        if FOLDED:
+            top = tl.maximum(peak, tl.max(logits, 1) * (scale * LOG2_E))
+            weights = tl.exp2(logits * (scale * LOG2_E) - finite(top)[:, None])
+            fading = tl.exp2(peak - finite(top))
+        else:  # a mask's finfo.min must not overflow
+            top = tl.maximum(peak, tl.max(logits, 1))
+            weights = tl.exp2((logits - finite(top)[:, None]) * LOG2_E)
+            fading = tl.exp2((peak - finite(top)) * LOG2_E)
+        total = total * fading + tl.sum(weights, 1)
+        peak = top
+        values = load_positions(v, strides[2], batch, head, col, k_length, V_WIDTH, BLOCK_N, sums.shape[1])
+        sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None], input_precision=PRECISION)
+    return sums, total, peak
+
+
+@triton.jit
+def attention(
+    q, k, v, mask, out, strides, batches, heads, group, q_length, k_length, scale,
+    CAUSAL: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
+    PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, COLS: tl.constexpr,
+    V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr,
+):  # fmt: skip
+    # The last queries of a band of heads go first: when causal, they take the longest.
+    index, behind = tile_corner(tl.program_id(0), batches * heads, q_length, 1, BLOCK_M, BAND)
+    row = (tl.cdiv(q_length, BLOCK_M) - 1) * BLOCK_M - behind
+    batch, head = index // heads, index % heads
+    queries = load_positions(q, strides[0], batch, head, row, q_length, WIDTH, BLOCK_M, COLS)
+    if mask is not None:
+        mask = head_of(mask, strides[3], batch, head)
+
+    sums = tl.zeros((BLOCK_M, V_COLS), tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    peak = tl.full((BLOCK_M,), MASKED, tl.float32)
+    if CAUSAL:
+        end = tl.minimum(k_length, row + BLOCK_M)
+        edge = tl.minimum(k_length, row) // BLOCK_N * BLOCK_N
+    else:
+        end = k_length
+        edge = k_length // BLOCK_N * BLOCK_N
+    sums, total, peak = attend(
+        sums, total, peak, queries, k, v, mask, strides, batch, head // group, row, 0, edge,
+        q_length, k_length, scale, False, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
+    )  # fmt: skip
+    if CAUSAL or RAGGED:
+        sums, total, peak = attend(
+            sums, total, peak, queries, k, v, mask, strides, batch, head // group, row, edge, end,
+            q_length, k_length, scale, True, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
+        )  # fmt: skip
+
+    result = tl.where(total[:, None] == 0, 0.0, sums * (1.0 / total)[:, None])
+    matrix = head_of(out, strides[4], batch, head)
+    store_block(matrix, (strides[4][2], strides[4][3]), row, 0, q_length, V_WIDTH, result)
