@@ -38,6 +38,11 @@ class Layout:
     def is_aligned_row_major(self, cols: int) -> bool:
         return self.is_row_major(cols) and self.has_aligned_rows()
 
+    @property
+    def matrix_alignment(self) -> int:
+        """In bytes, of every row of a row-major matrix, or every column of a column-major one."""
+        return math.gcd(self.alignment, max(self.row_stride, self.col_stride) * self.dtype.itemsize)
+
     def transposed(self) -> Layout:
         return Layout(self.dtype, self.alignment, self.col_stride, self.row_stride)
 

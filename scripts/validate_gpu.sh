@@ -2,7 +2,7 @@
 # Runs the GPU tests, compute-sanitizer and the benchmarks. It fails if a GPU test is skipped.
 #   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
 set -euo pipefail
-stages=(tests sanitizer gemm-bfloat16 gemm-float16 mlp rows awkward end-to-end)
+stages=(tests sanitizer gemm-bfloat16 gemm-float16 mlp rows awkward attention extras end-to-end cost-model)
 if [[ $# == 0 ]]; then
   echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2
   exit 2
@@ -24,13 +24,17 @@ benchmark() { python -m benchmarks.run_all --device cuda --json "$output/$stage.
 run_stage() {
   local pytest=(python -m pytest -q --require-gpu)
   case $stage in
-    tests) "${pytest[@]}" -m gpu --numprocesses auto --maxprocesses 12 --dist loadgroup ;;
+    tests)
+      "${pytest[@]}" -m gpu --numprocesses auto --maxprocesses 12 --dist loadgroup \
+        --record-runs="$output/gpu_runs.json"
+      ;;
     sanitizer)
       # Without torch's allocator, a stray access leaves its allocation and is seen.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
         "${pytest[@]}" -m sanitize --numprocesses auto --maxprocesses 8
       ;;
     gemm-*) benchmark --suite gemm --dtype "${stage#gemm-}" ;;
+    cost-model) python -m benchmarks.cost_model.validate "$output/$stage.jsonl" ;;
     mlp) benchmark --suite mlp ;;
     *) benchmark --suite "$stage" --dtype bfloat16 ;;
   esac

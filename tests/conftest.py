@@ -1,10 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 from fused_vendor import dispatch
 from fused_vendor.device import missing_gpu
+from tests.gpu_runs import RunRecorder
 
 # Triton reads this when a kernel is defined.
 if missing_gpu():
@@ -13,11 +15,14 @@ if missing_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping the GPU tests")
+    parser.addoption("--record-runs", type=Path, help="write a new fused_vendor/gpu_runs.json here")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and missing_gpu():
         raise pytest.UsageError(f"--require-gpu was given, but {missing_gpu()[1]}")
+    if (path := config.getoption("--record-runs")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(RunRecorder(path))
     torch.set_num_threads(1)
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # or eager's own error would excuse a large one
 

@@ -26,6 +26,6 @@ def cases():
 @pytest.mark.parametrize(("op", "name", "target"), list(cases()))
 def test_sample(op, name, target, record_property):
     if target.device == GPU:
-        record_property("runs", (op.name, target.backend, torch.cuda.get_device_name()))
+        record_property("runs", (op.name, target.backend))
     sample = sample_of(op, name, target.make)
     target.check(op.function, *sample.args, **sample.kwargs)

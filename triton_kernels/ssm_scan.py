@@ -1,10 +1,11 @@
 """The scan state = decay * state + input over [batch, step, channel].
 
-A chunk is SEGMENTS runs of RUN steps. A thread scans its run by itself, so only the runs' totals cross
-threads. Given enough channels, a program walks through all chunks and x is read once. Otherwise, and for both
-directions at once, every chunk is summarised, the summaries are scanned, and x is read again.
+A lane is one (batch, channel), and a thread walks its lanes along a span of steps, RUN at a time, with the
+next runs' loads in flight. A tree of scans across threads is slower, for its shuffles and barriers.
 
-REVERSED has a flag for each direction. States are [direction, batch, chunk, channel], in fp32.
+Too few lanes to fill the GPU get several spans, which `summarise_spans` first reduces to one state each. For
+both directions, a backward walk leaves its state at each run, and the forward walk goes on from those.
+States are fp32, and those between kernels are [index, lane].
 """
 
 import triton
@@ -15,62 +16,12 @@ from fused_vendor.triton_kernels.tiles import at
 
 
 @triton.jit
-def compose(fade, gain, _, __, later_fade, later_gain, fade_to_last, gain_to_last):
-    """A stretch maps a state to fade * state + gain. The second pair leaves its last segment out."""
-    whole = fade * later_fade, later_fade * gain + later_gain
-    return whole[0], whole[1], fade * fade_to_last, fade_to_last * gain + gain_to_last
-
-
-@triton.jit
-def scan_segments(fades, gains, state, REVERSE: tl.constexpr):
-    """The state that enters each segment, the one that leaves the last, and the fade of all."""
-    zeros = tl.zeros(gains.shape, tl.float32)
-    fades, gains, fades_before, gains_before = tl.associative_scan(
-        (fades, gains, zeros + 1.0, zeros), 0, compose, reverse=REVERSE
-    )
-    is_last = tl.arange(0, gains.shape[0])[:, None] == (0 if REVERSE else gains.shape[0] - 1)
-    last = tl.sum(tl.where(is_last, fades * state + gains, 0.0), 0, keep_dims=True)
-    return fades_before * state + gains_before, last, tl.sum(tl.where(is_last, fades, 0.0), 0, keep_dims=True)
-
-
-@triton.jit
-def load_inputs(x, strides, batch, steps, channel, sizes, gain, bias, RUN: tl.constexpr):
-    inputs = ()
-    for i in tl.static_range(RUN):
-        inside = (steps + i < sizes[1]) & (channel < sizes[2])
-        values = tl.load(at(x, strides, (batch, steps + i, channel)), inside, 0.0)
-        inputs += (gain * values.to(tl.float32) + bias,)
-    return inputs
-
-
-@triton.jit
-def scan_chunk(inputs, steps, length, decay, state, REVERSE: tl.constexpr):
-    """The state at each step, the one that leaves the chunk, and the chunk's fade."""
-    RUN: tl.constexpr = len(inputs)
-    gains = tl.zeros(inputs[0].shape, tl.float32)
-    fades = gains + 1.0
-    for i in tl.static_range(RUN):
-        present = steps + (RUN - 1 - i if REVERSE else i) < length
-        gains = tl.where(present, decay * gains + inputs[RUN - 1 - i if REVERSE else i], gains)
-        fades = tl.where(present, decay * fades, fades)
-    running, last, fade = scan_segments(fades, gains, state, REVERSE)
-    states = ()
-    for i in tl.static_range(RUN):
-        if REVERSE:
-            running = tl.where(steps + (RUN - 1 - i) < length, decay * running + inputs[RUN - 1 - i], running)
-            states = (running,) + states  # noqa: RUF005
-        else:
-            running = decay * running + inputs[i]
-            states += (running,)
-    return states, last, fade
-
-
-@triton.jit
-def place_of(program, sizes, spans, COLS: tl.constexpr):
-    """A program's batch, span of chunks and row of channels."""
-    blocks = tl.cdiv(sizes[2], COLS)
-    channel = program % blocks * COLS + tl.arange(0, COLS)[None, :]
-    return program // blocks // spans, program // blocks % spans, channel
+def lanes_of(sizes, LANES: tl.constexpr):
+    """This program's span, its lanes, and their batch and channel. Spare lanes repeat others, unstored."""
+    lanes = sizes[0] * sizes[2]
+    blocks = tl.cdiv(lanes, LANES)
+    lane = tl.program_id(0) % blocks * LANES + tl.arange(0, LANES)
+    return tl.program_id(0) // blocks, lane, lane // sizes[2] % sizes[0], lane % sizes[2]
 
 
 @triton.jit
@@ -81,87 +32,122 @@ def input_terms(decay, input_gain, state_bias, given, channel, channels):
 
 
 @triton.jit
-def in_states(states, direction, batch, chunk, channel, sizes, chunks):
-    return states + ((direction * sizes[0] + batch).to(tl.int64) * chunks + chunk) * sizes[2] + channel
+def load_run(first, stride, start, end, RUN: tl.constexpr):
+    first += start.to(tl.int64) * stride
+    values = ()
+    for i in tl.static_range(RUN):
+        values += (tl.load(first + i * stride, i < end - start, 0.0).to(tl.float32),)
+    return values
 
 
 @triton.jit
-def load_state(states, strides, direction, batch, chunk, channel, channels):
+def initial_state(initial, strides, batch, channel, REVERSE: tl.constexpr):
     state = tl.zeros(channel.shape, tl.float32)
-    if states is not None:
-        indices = (tl.cast(direction, tl.int32), batch, tl.cast(chunk, tl.int32), channel)
-        state = tl.load(at(states, strides, indices), channel < channels, 0.0).to(tl.float32)
+    if initial is not None:
+        state = tl.load(at(initial + REVERSE * strides[2], strides, (batch, channel))).to(tl.float32)
     return state
 
 
 @triton.jit
-def summarise_chunks(
-    x, decay, input_gain, state_bias, fades, gains, strides, given, sizes, spans,
-    REVERSED: tl.constexpr, SEGMENTS: tl.constexpr, RUN: tl.constexpr, COLS: tl.constexpr,
+def summarise_spans(
+    x, decay, input_gain, state_bias, initial, summaries, strides, given, sizes, span_steps,
+    FORWARD: tl.constexpr, BACKWARD: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    batch, chunk, channel = place_of(tl.program_id(0), sizes, spans, COLS)
+    """Each span's fade, and the state that leaves it in each direction if none but the initial one enters."""
+    span, lane, batch, channel = lanes_of(sizes, LANES)
     fade, gain, bias = input_terms(decay, input_gain, state_bias, given, channel, sizes[2])
-    steps = (chunk * SEGMENTS + tl.arange(0, SEGMENTS)[:, None]) * RUN
-    inputs = load_inputs(x, strides[0], batch, steps, channel, sizes, gain, bias, RUN)
-    for side in tl.static_range(len(REVERSED)):
-        summary = scan_chunk(inputs, steps, sizes[1], fade, 0.0, REVERSED[side])
-        tl.store(in_states(gains, side, batch, chunk, channel, sizes, spans), summary[1], channel < sizes[2])
-        if side == 0:
-            tl.store(in_states(fades, 0, batch, chunk, channel, sizes, spans), summary[2], channel < sizes[2])
+    first = at(x, (strides[0][0], strides[0][2]), (batch, channel))
+    start = span * span_steps
+    end = start + tl.minimum(span_steps, sizes[1] - start)
+    forward = tl.where(span == 0, initial_state(initial, strides[2], batch, channel, 0), 0.0)
+    backward = tl.zeros((LANES,), tl.float32)
+    faded = backward + 1.0
+    for run in tl.range(tl.cdiv(end - start, RUN), num_stages=STAGES):
+        step = start + run * RUN
+        values = load_run(first, strides[0][1], step, end, RUN)
+        for i in tl.static_range(RUN):
+            present = i < end - step
+            if FORWARD:  # no span follows a short one, so its steps beyond the end do no harm
+                forward = fade * forward + (gain * values[i] + bias)
+            if BACKWARD:
+                backward += tl.where(present, faded * (gain * values[i] + bias), 0.0)
+            faded = tl.where(present, faded * fade, faded)
+    backward += tl.where(end == sizes[1], faded * initial_state(initial, strides[2], batch, channel, 1), 0.0)
+    lanes = sizes[0] * sizes[2]
+    summary = summaries + 3 * span.to(tl.int64) * lanes + lane
+    tl.store(summary, faded, lane < lanes)
+    tl.store(summary + lanes, forward, lane < lanes)
+    tl.store(summary + lanes + lanes, backward, lane < lanes)
 
 
 @triton.jit
-def scan_summaries(
-    initial, fades, gains, entries, final, strides, sizes, spans,
-    REVERSED: tl.constexpr, SEGMENTS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
-    batch, side, channel = place_of(tl.program_id(0), sizes, len(REVERSED), COLS)
-    state = load_state(initial, strides, side, batch, 0, channel, sizes[2])
-    for start in range(0, spans, SEGMENTS):
-        turn = start + tl.arange(0, SEGMENTS)[:, None]
-        inside = (turn < spans) & (channel < sizes[2])
-        chunk = tl.where((side == 1) | REVERSED[0], spans - 1 - turn, turn)
-        fade = tl.load(in_states(fades, 0, batch, chunk, channel, sizes, spans), inside, 1.0)
-        gain = tl.load(in_states(gains, side, batch, chunk, channel, sizes, spans), inside, 0.0)
-        entering, state, _ = scan_segments(fade, gain, state, False)
-        tl.store(in_states(entries, side, batch, chunk, channel, sizes, spans), entering, inside)
-    tl.store(in_states(final, side, batch, 0, channel, sizes, 1), state, channel < sizes[2])
+def entering_state(summaries, span, spans, lane, lanes, REVERSE: tl.constexpr, RUN: tl.constexpr):
+    """From the summaries of the spans that come earlier. All but the first of those are whole."""
+    summaries += lane % lanes
+    stride = 3 * lanes.to(tl.int64)
+    fade = tl.load(summaries)
+    summaries += (1 + REVERSE) * lanes.to(tl.int64)
+    if REVERSE:
+        summaries, stride, span = summaries + (spans - 1) * stride, -stride, spans - 1 - span
+    state = tl.zeros(lane.shape, tl.float32)
+    for run in range(tl.cdiv(span, RUN)):
+        gains = load_run(summaries, stride, tl.cast(run * RUN, tl.int32), span, RUN)
+        for i in tl.static_range(RUN):
+            state = tl.where(i < span - run * RUN, fade * state + gains[i], state)
+    return state
 
 
 @triton.jit
 def ssm_scan(
-    x, decay, input_gain, state_bias, output_gain, gate, entries, out, final, strides, given, sizes, spans,
-    chunks_per_span, REVERSED: tl.constexpr, SHARE: tl.constexpr, SEGMENTS: tl.constexpr, RUN: tl.constexpr,
-    COLS: tl.constexpr,
+    x, decay, input_gain, state_bias, output_gain, gate, initial, summaries, backward_runs, out, runs, final,
+    strides, given, sizes, span_steps, REVERSE: tl.constexpr, SHARE: tl.constexpr, RUN: tl.constexpr,
+    LANES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """With two directions a span is one chunk. Each counts for SHARE, or else as the gate says."""
-    batch, span, channel = place_of(tl.program_id(0), sizes, spans, COLS)
+    """It writes either `out`, or to `runs` the state that enters each run.
+
+    Given a backward walk's, it merges both directions. Each counts for SHARE, or else as the gate says.
+    """
+    span, lane, batch, channel = lanes_of(sizes, LANES)
+    lanes, spans = sizes[0] * sizes[2], tl.cdiv(sizes[1], span_steps)
     fade, gain, bias = input_terms(decay, input_gain, state_bias, given, channel, sizes[2])
     output = coefficient(output_gain, given[3], channel, sizes[2])
-    state = load_state(entries, strides[2], 0, batch, span, channel, sizes[2])
-    if len(REVERSED) == 2:
-        other_state = load_state(entries, strides[2], 1, batch, span, channel, sizes[2])
-    for turn in range(chunks_per_span):
-        chunk = span * chunks_per_span + (chunks_per_span - 1 - turn if REVERSED[0] else turn)
-        steps = (chunk * SEGMENTS + tl.arange(0, SEGMENTS)[:, None]) * RUN
-        inputs = load_inputs(x, strides[0], batch, steps, channel, sizes, gain, bias, RUN)
-        states, state, _ = scan_chunk(inputs, steps, sizes[1], fade, state, REVERSED[0])
-        if len(REVERSED) == 2:
-            others, other_state, _ = scan_chunk(inputs, steps, sizes[1], fade, other_state, True)
-        for i in tl.static_range(RUN):
-            inside = (steps + i < sizes[1]) & (channel < sizes[2])
-            merged = states[i]
-            if len(REVERSED) == 2:
+    state = initial_state(initial, strides[2], batch, channel, REVERSE)
+    if summaries is not None:
+        is_first = span == (spans - 1 if REVERSE else 0)
+        state = tl.where(is_first, state, entering_state(summaries, span, spans, lane, lanes, REVERSE, RUN))
+    first = at(x, (strides[0][0], strides[0][2]), (batch, channel))
+    start = span * span_steps
+    end = start + tl.minimum(span_steps, sizes[1] - start)
+    count = tl.cdiv(end - start, RUN)
+    for turn in tl.range(count, num_stages=STAGES):
+        step = start + (count - 1 - turn if REVERSE else turn) * RUN
+        values = load_run(first, strides[0][1], step, end, RUN)
+        in_runs = (step // RUN).to(tl.int64) * lanes + lane
+        if runs is not None:
+            tl.store(runs + in_runs, state, lane < lanes)
+        if gate is not None:
+            gates = at(gate, (strides[1][0], strides[1][2]), (batch, channel))
+            shares = load_run(gates, strides[1][1], step, end, RUN)
+        if backward_runs is not None:
+            others = (tl.load(backward_runs + in_runs, lane < lanes),)
+            for i in tl.static_range(RUN - 1, -1, -1):
+                later = others[RUN - 1 - i]
+                others += (tl.where(i < end - step, fade * later + (gain * values[i] + bias), later),)
+        for turned in tl.static_range(RUN):
+            present = (RUN - 1 - turned if REVERSE else turned) < end - step
+            value = values[RUN - 1 - turned if REVERSE else turned]
+            state = tl.where(present, fade * state + (gain * value + bias), state)
+            merged = state
+            if backward_runs is not None:
                 if SHARE is not None:
-                    merged = SHARE * (merged + others[i])
-                elif gate is None:
-                    merged = given[4] * merged + (1.0 - given[4]) * others[i]
+                    merged = SHARE * (state + others[RUN - turned])
                 else:
-                    g = tl.load(at(gate, strides[1], (batch, steps + i, channel)), inside).to(tl.float32)
-                    merged = g * merged + (1.0 - g) * others[i]
-            pointers = out + (batch.to(tl.int64) * sizes[1] + steps + i) * sizes[2] + channel
-            tl.store(pointers, (output * merged).to(out.dtype.element_ty), inside)
-    if final is not None:
-        tl.store(in_states(final, 0, batch, 0, channel, sizes, 1), state, channel < sizes[2])
-        if len(REVERSED) == 2:
-            tl.store(in_states(final, 1, batch, 0, channel, sizes, 1), other_state, channel < sizes[2])
+                    share = given[4] if gate is None else shares[turned]
+                    merged = share * state + (1.0 - share) * others[RUN - turned]
+            if out is not None:
+                pointers = out + ((batch.to(tl.int64) * sizes[1] + step) * sizes[2] + channel)
+                pointers += (RUN - 1 - turned if REVERSE else turned) * sizes[2].to(tl.int64)
+                tl.store(pointers, (output * merged).to(out.dtype.element_ty), present & (lane < lanes))
+    is_last = span == (0 if REVERSE else spans - 1)
+    tl.store(final + (lanes if runs is not None else 0) + lane, state, is_last & (lane < lanes))

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from fused_vendor.build import BuildError
-from fused_vendor.cli import build, info, tune
+from fused_vendor.cli import build, info, ops, tune
 from fused_vendor.cli.arguments import CommandError
 from fused_vendor.tuning.store import TuningFileError
 
-COMMANDS = {"info": info, "build": build, "tune": tune}
+COMMANDS = {"info": info, "ops": ops, "build": build, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -44,9 +44,14 @@ class Cell(TensorOp):
         return [Output(h.shape, x.dtype)] * self.outputs
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """cuBLAS is faster in fp32, and on rows that cannot be read as vectors."""
-        matrices = [problem.operands[name] for name in TENSOR_NAMES[:4]]
-        return problem.dtype == torch.float32 or not all(each.has_aligned_rows() for each in matrices)
+        """cuBLAS wins in fp32, on unaligned rows, and where the gates are a small part of the work."""
+        x, h, *_ = matrices = [problem.operands[name] for name in TENSOR_NAMES[:4]]
+        is_large = math.prod(x.shape[:-1]) > 256 and x.shape[-1] + h.shape[-1] > 1024 * self.gates
+        return (
+            problem.dtype == torch.float32
+            or is_large
+            or not all(each.has_aligned_rows() for each in matrices)
+        )
 
     def flops(self, tensors: Tensors) -> int:
         return 2 * math.prod(tensors[0].shape[:-1]) * (tensors[2].numel() + tensors[3].numel())

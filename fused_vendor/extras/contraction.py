@@ -51,12 +51,10 @@ class Contraction(Extra[ContractionProblem]):
         loads_vectors = all(
             each.has_aligned_rows() or each.transposed().has_aligned_rows() for each in (a, b)
         )
-        is_a_product = (
-            problem.k.a and problem.k.b and min(problem.m.size, problem.n.size, problem.k.size) >= 16
-        )
-        return not (
-            problem.dtype.itemsize == 2 and len(problem.batches) > 1 and loads_vectors and is_a_product
-        )
+        sizes = (problem.m.size, problem.n.size)
+        is_a_product = problem.k.a and problem.k.b and min(*sizes, problem.k.size) >= 16
+        copies_matter = len(problem.batches) > 1 and min(sizes) <= 2048
+        return not (problem.dtype.itemsize == 2 and copies_matter and loads_vectors and is_a_product)
 
     def rank(self, problem: ContractionProblem) -> Sequence[str]:
         native = self.implementation("native")

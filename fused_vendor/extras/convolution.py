@@ -105,10 +105,16 @@ class Conv(TensorOp):
         return copies | residual_rewrite(tensors, 4)
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """cuDNN has tensor-core kernels for fp32 and its own for thin groups, and a faster bare product."""
+        """cuDNN wins in fp32, on thin groups, and where it need neither transpose nor add an epilogue."""
         conv = Convolution.of(problem)
-        has_epilogue = len(problem.operands) > 2 or problem.options["activation"]
-        return problem.dtype == torch.float32 or conv.filters < 16 or conv.k % 8 != 0 or not has_epilogue
+        is_bare = len(problem.operands) == 2 and not problem.options["activation"]
+        is_pointwise = conv.k == conv.channels
+        return (
+            problem.dtype == torch.float32
+            or conv.filters < 16
+            or (conv.channels % 8 != 0 and conv.channels > 4)
+            or (is_bare and (conv.x.strides[1] == 1 or is_pointwise))
+        )
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(channels: int, filters: int, taps: int, groups: int = 1) -> tuple[Tensor, ...]:

@@ -70,7 +70,7 @@ class BatchNorm(TensorOp):
         if is_differentiated or x.numel() == 0 or eps == 0:  # torch's statistics pass on no gradient
             return self.reference(x, *arguments)
         if running[0] is None:
-            running, momentum = [x.new_zeros(x.shape[1], dtype=torch.float32)] * 2, 1.0
+            running, momentum = (x.new_zeros(x.shape[1], dtype=torch.float32),) * 2, 1.0
         mean, var, weight, bias = [
             None if each is None else each.to(torch.float32, copy=i < 2).contiguous()
             for i, each in enumerate((*running, *arguments[2:4]))

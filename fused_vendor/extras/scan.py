@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_vendor import checks, dispatch
-from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, REVERSED, SHARES, TritonScan
+from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, SHARES, TritonScan
 from fused_vendor.extras.base import (
     Arranged,
     Coefficient,
@@ -22,6 +22,8 @@ from fused_vendor.extras.base import (
 from fused_vendor.layouts import Output
 from fused_vendor.ops.common import widened
 from fused_vendor.registry import MakeTensor, Sample
+
+REVERSED = {"forward": (False,), "backward": (True,), "both": (False, True)}
 
 
 def _states(inputs: Tensor, decay: Tensor, initial: Tensor) -> Tensor:

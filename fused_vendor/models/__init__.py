@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from fused_vendor.models import patching
+from fused_vendor.models.patching import Fusion
 from fused_vendor.models.recognition import is_opaque, recognise
 from fused_vendor.models.report import OptimizeReport, Skip
 
@@ -18,12 +19,14 @@ def _check(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _walk(module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+def _walk(
+    module: nn.Module, name: str, parent: nn.Module | None, seen: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module, Fusion | Skip | None]]:
     if module not in seen:
         seen.add(module)
-        yield name, module
+        yield name, module, recognise(module, parent)
         for key, child in () if is_opaque(module) else module.named_children():
-            yield from _walk(child, f"{name}.{key}" if name else key, seen)
+            yield from _walk(child, f"{name}.{key}" if name else key, module, seen)
 
 
 def optimize(model: nn.Module) -> OptimizeReport:
@@ -32,7 +35,7 @@ def optimize(model: nn.Module) -> OptimizeReport:
     Parameters, buffers and submodules stay the very same objects. `restore` undoes it.
     """
     restore(model)
-    outcomes = [(name, module, recognise(module)) for name, module in _walk(model, "", set())]
+    outcomes = list(_walk(model, "", None, set()))
     report = OptimizeReport(in_training_mode=model.training)
     for name, module, outcome in outcomes:
         if isinstance(outcome, Skip):

@@ -50,6 +50,7 @@ _TRANSFORMERS = {
     "llama.LlamaDecoderLayer": _LLAMA,
     "qwen2.Qwen2DecoderLayer": _LLAMA,
 }
+_PATCH_EMBEDDINGS = ("vit.ViTPatchEmbeddings", "dinov2.Dinov2PatchEmbeddings", "clip.CLIPVisionEmbeddings")
 _TIMM_BLOCK = Family(
     "pre-norm", ("mlp.fc1", "mlp.fc1_g", "mlp.fc1_x"), ("attn.proj", "mlp.fc2"), ("ls1", "ls2")
 )
@@ -65,6 +66,14 @@ def family_of(module: nn.Module) -> Family | None:
     if (cls.__module__, cls.__name__) == ("timm.models.vision_transformer", "Block"):
         return _TIMM_BLOCK
     return _TRANSFORMERS.get(_transformers_name(cls) or "")
+
+
+def embeds_patches(module: nn.Module) -> bool:
+    """Whether it only flattens its convolution's result into tokens, for which any layout will do."""
+    cls = type(module)
+    if (cls.__module__, cls.__name__) == ("timm.layers.patch_embed", "PatchEmbed"):
+        return bool(module.flatten)
+    return _transformers_name(cls) in _PATCH_EMBEDDINGS
 
 
 def entry_of(module: nn.Module) -> str:

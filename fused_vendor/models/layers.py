@@ -32,6 +32,40 @@ class LinearFusion:
         return forward
 
 
+def cuts_into_patches(conv: Any) -> bool:
+    """Whether a convolution's windows lie side by side."""
+    is_plain_window = conv.padding == (0, 0) and conv.dilation == (1, 1) and conv.groups == 1
+    return is_plain_window and conv.stride == conv.kernel_size
+
+
+@dataclass(frozen=True)
+class PatchFusion:
+    """cuDNN pads the three channels of an image, and takes ten times as long. The result is channels-last."""
+
+    description = "patch embedding as linear"
+
+    def replacement(self, original: Forward) -> Forward:
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            weight = module.weight
+            if module.training or kwargs or len(args) != 1 or not can_multiply(x := args[0], weight):
+                return original(module, *args, **kwargs)
+            height, width = module.kernel_size
+            fits = (
+                x.dim() == 4
+                and x.shape[1] == weight.shape[1]
+                and x.shape[2] >= height
+                and x.shape[3] >= width
+            )
+            if not (fits and cuts_into_patches(module)):
+                return original(module, x)
+            down, across = x.shape[2] // height, x.shape[3] // width
+            pixels = x[:, :, : down * height, : across * width].unflatten(3, (across, width))
+            patches = pixels.unflatten(2, (down, height)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+            return linear(patches, weight.flatten(1), module.bias).permute(0, 3, 1, 2)
+
+        return forward
+
+
 def can_normalise(x: Any, weight: Any) -> bool:
     """Mixed dtypes promote differently from one library to the next, and so does autocast."""
     if not (is_plain(x) and x.dtype in DTYPES):

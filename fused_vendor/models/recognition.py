@@ -10,9 +10,9 @@ from torch import nn
 from fused_vendor.checks import DTYPES, dtype_name
 from fused_vendor.models import discovery, encoder_layer, kinds
 from fused_vendor.models.blocks import BlockFusion, role_of
-from fused_vendor.models.families import Family, family_of
+from fused_vendor.models.families import Family, embeds_patches, family_of
 from fused_vendor.models.guards import is_plain
-from fused_vendor.models.layers import LinearFusion, NormFusion
+from fused_vendor.models.layers import LinearFusion, NormFusion, PatchFusion, cuts_into_patches
 from fused_vendor.models.patching import Fusion
 from fused_vendor.models.report import Skip
 
@@ -133,7 +133,9 @@ def _looks_like_block(module: nn.Module) -> bool:
     return len(holders) >= 2 and any(map(kinds.looks_like_norm, module.children()))
 
 
-def _candidate(module: nn.Module) -> Fusion | Skip | None:
+def _candidate(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | None:
+    if type(module) is nn.Conv2d and parent is not None and embeds_patches(parent):
+        return PatchFusion() if cuts_into_patches(module) else None
     if kinds.is_linear(module):
         return LinearFusion(kinds.stores_transposed(module))
     if isinstance(module, nn.Linear):
@@ -159,10 +161,10 @@ def _candidate(module: nn.Module) -> Fusion | Skip | None:
     )
 
 
-def recognise(module: nn.Module) -> Fusion | Skip | None:
+def recognise(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | None:
     if reason := _why_opaque(module):
         return Skip(reason)
-    outcome = _candidate(module)
+    outcome = _candidate(module, parent)
     if outcome is None:
         return Skip(reason) if (reason := _why_hooked(module)) else None
     if reason := _why_not(module):

@@ -103,7 +103,7 @@ class Attention(Op[AttentionProblem]):
             sees_nothing = ~mask.any(-1, keepdim=True)  # SDPA does not promise zeros there
             mask, causal = (mask | sees_nothing).expand(-1, -1, -1, k.shape[-2]).contiguous(), False
         result = F.scaled_dot_product_attention(
-            *operands, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
+            operands[0], operands[1], operands[2], mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
         )
         if sees_nothing is not None:
             result = result.masked_fill(sees_nothing, 0)
@@ -131,10 +131,12 @@ class Attention(Op[AttentionProblem]):
         )
 
     def rank(self, problem: AttentionProblem) -> Sequence[str]:
-        """With no mask, SDPA has cuDNN's kernels, and others that split long keys."""
+        """With no mask, SDPA has cuDNN's kernels, and others that split long keys. Wide heads slow those."""
+        is_wide = problem.device.is_hopper and problem.widest == 256 and problem.q.shape[2] >= 1024
         sdpa_is_faster = (
             problem.device.kind == "cuda"
             and problem.mask is None
+            and not (is_wide and problem.causal and problem.dtype.itemsize == 2)
             and problem.has_aligned_inputs
             and problem.scale > 0
             and problem.q.shape[3] == problem.v.shape[3]

@@ -83,6 +83,8 @@ class GatedLinear(Op[GemmProblem]):
     def rank(self, problem: GemmProblem) -> Sequence[str]:
         if problem.dtype == torch.float32 and problem.device.kind == "cuda":
             return ()  # in fp32, cuBLAS's two products take less time than Triton's fused one
+        if problem.device.kind == "cuda" and not problem.has_aligned_inputs:
+            return ("native", "triton") if problem.is_unaligned_decode or problem.k <= 256 else ("native",)
         return super().rank(problem)
 
     def flops(self, tensors: Tensors) -> int:

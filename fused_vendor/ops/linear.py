@@ -97,6 +97,8 @@ class Linear(Op[GemmProblem]):
             # The SM80 kernel has no split-K, so with few rows it would leave most SMs idle.
             is_tall = problem.batch_rows > 256
             return ("cutlass", "cublaslt", "triton") if is_tall else ("cublaslt", "cutlass", "triton")
+        if problem.is_unaligned_decode:
+            return ("native", "triton", "cublaslt")
         return super().rank(problem)
 
     def flops(self, tensors: Tensors) -> int:

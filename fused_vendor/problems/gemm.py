@@ -72,6 +72,11 @@ class GemmProblem:
         return self.out.is_aligned_row_major(self.n) and self.n * self.out.dtype.itemsize % 16 == 0
 
     @property
+    def is_unaligned_decode(self) -> bool:
+        """Here Triton beats cuBLAS, given enough columns to fill the GPU without splitting K."""
+        return not self.has_aligned_inputs and self.m <= 32 and self.n >= 2048
+
+    @property
     def batch_rows(self) -> int:
         """The rows in each batch of a batched GEMM: all, unless the scale or residual is in batches."""
         sizes = [layout.batch_rows for layout in (self.scale, self.residual) if layout and layout.batch_rows]

@@ -13,6 +13,7 @@ from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.gemm import CutlassParams
 from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams
 from fused_vendor.backends.native.rows import RowParams
+from fused_vendor.coverage import HARDWARE
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.registry import OPS
 from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
@@ -43,8 +44,8 @@ def assert_clean(specs):
         assert build.load_library(spec).fv_params_bytes() == ctypes.sizeof(params)
 
 
-def builds(workload, backend, configs, dtype=torch.bfloat16):
-    problem, implementation = workload.problem(dtype, H100), workload.op.implementation(backend)
+def builds(workload, backend, configs, dtype=torch.bfloat16, device=H100):
+    problem, implementation = workload.problem(dtype, device), workload.op.implementation(backend)
     return list({spec: None for config in configs for spec in implementation.builds(problem, config)})
 
 
@@ -76,8 +77,9 @@ def test_cutlass(config):
     assert_clean(builds(FULL, "cutlass", [config]))
 
 
-def test_cublaslt():
-    assert_clean(builds(FULL, "cublaslt", [""]))
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100"])
+def test_cublaslt(gpu):
+    assert_clean(builds(FULL, "cublaslt", [""], device=HARDWARE[gpu]))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,19 @@
-"""The Triton kernels compile for Hopper. This takes a process of its own, where the interpreter is off."""
+"""The Triton kernels compile for each GPU. That takes a process of its own, where the interpreter is off."""
 
 import pytest
 import torch
 
+from fused_vendor.coverage import HARDWARE
 from fused_vendor.registry import OPS
 from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, run_python
+
+TARGETS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "sm_100": ("cuda", 100, 32),
+    "gfx942": ("hip", "gfx942", 64),
+}
 
 
 def kernel_call(op, problem):
@@ -13,30 +21,39 @@ def kernel_call(op, problem):
     return implementation.kernel_calls(problem, implementation.default_config(problem))[0]
 
 
-def compile_all():
+def calls_for(device):
+    """The largest tiles, activations that use PTX where they may, and each entry of each op once."""
+    workloads = [
+        GemmWorkload(4096, 4096, 4096, "gelu_tanh", output_scale=True, residual=True, transposed_weight=True),
+        GemmWorkload(4096, 4096, 4096, "silu", gated=True),
+    ]
+    calls = [kernel_call(each.op, each.problem(torch.bfloat16, device)) for each in workloads]
+    for op in (op for op in OPS.values() if op.name != "mlp"):
+        triton, entries = op.implementation("triton"), {}
+        samples = list(op.samples(tensor_maker(torch.bfloat16, "meta")))
+        for sample in sorted(samples, key=lambda sample: sample.kwargs.get("activation") != "silu"):
+            problem = problem_of(op, sample, device)
+            for config in (triton.default_config(problem), *triton.configs(problem)):
+                entries = {call.kernel: call for call in triton.kernel_calls(problem, config)} | entries
+        assert len(entries) == len(triton.entries)
+        calls += entries.values()
+    return calls
+
+
+def compile_all(name):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    workloads = [
-        GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True),
-        GemmWorkload(4096, 4096, 4096, "gelu", output_scale=True, residual=True, transposed_weight=True),
-        GemmWorkload(4096, 4096, 4096, "silu", gated=True),
-    ]
-    calls = [kernel_call(each.op, each.problem(torch.bfloat16, H100)) for each in workloads]
-    for op in OPS.values():
-        samples = list(op.samples(tensor_maker(torch.bfloat16, "meta")))
-        if op.name != "mlp":
-            calls += [kernel_call(op, problem_of(op, each, H100)) for each in (samples[0], samples[-1])]
+    calls, target = calls_for(HARDWARE[name]), GPUTarget(*TARGETS[name])
     for call in calls:
-        kernel = triton.compile(call.source(), target=GPUTarget("cuda", 90, 32), options=call.options)
-        assert kernel.metadata.shared <= H100.shared_bytes, call
-    compile_backward_kernels()
+        kernel = triton.compile(call.source(), target=target, options=call.options)
+        assert kernel.metadata.shared <= HARDWARE[name].shared_bytes, call
+    compile_backward_kernels(target)
     print(len(calls))
 
 
-def compile_backward_kernels():
+def compile_backward_kernels(target):
     import triton
-    from triton.backends.compiler import GPUTarget
 
     from fused_vendor.triton_kernels import gradients
 
@@ -53,7 +70,7 @@ def compile_backward_kernels():
             name: types.get(name, "*fp32" if "parts" in name else "*bf16") for name in kernel.arg_names
         }
         given = {name: value for name, value in constants.items() if name in signature}
-        triton.compile(triton.compiler.ASTSource(kernel, signature, given), target=GPUTarget("cuda", 90, 32))
+        triton.compile(triton.compiler.ASTSource(kernel, signature, given), target=target)
 
 
 def count_kernels_over_row_counts():
@@ -68,14 +85,15 @@ def count_kernels_over_row_counts():
         print(len(sources))
 
 
-def in_new_process(function):
-    script = f"from tests.build.test_triton_compiles import *; {function.__name__}()"
+def in_new_process(function, *arguments):
+    script = f"from tests.build.test_triton_compiles import *; {function.__name__}(*{arguments})"
     return run_python("-c", script, TRITON_INTERPRET=None).stdout.split()
 
 
 @pytest.mark.compile
-def test_each_kernel_compiles_and_fits_in_shared_memory():
-    assert int(in_new_process(compile_all)[-1]) > len(OPS)
+@pytest.mark.parametrize("gpu", [name for name, device in HARDWARE.items() if device.sm_count])
+def test_each_kernel_compiles_and_fits_in_shared_memory(gpu):
+    assert int(in_new_process(compile_all, gpu)[-1]) > len(OPS)
 
 
 def test_a_new_row_count_compiles_nothing():

@@ -29,6 +29,8 @@ def test_the_answers_stay_and_every_epilogue_is_fused(name, calls):
     assert sum("output_scale" in given for _, _, given in calls) == entry.residuals * entry.scaled
     assert sum(op.endswith("_norm") for op, _, _ in calls) >= 4
     assert entry.activation in str(report)
+    has_patches = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
+    assert ("patch embedding as linear" in report.fused.values()) == has_patches
 
     fv.restore(model)
     calls.clear()

@@ -123,3 +123,15 @@ def test_norms_over_other_dimensions_are_reported():
     assert (list(report.skipped), report.fused) == (["0", "1"], {"2": "layer_norm"})
     with pytest.raises((RuntimeError, ValueError)):
         model[2](torch.ones(3, 7))
+
+
+@torch.no_grad()
+def test_only_a_known_patch_embedding_becomes_a_linear():
+    embed = pytest.importorskip("timm.layers").PatchEmbed
+    model = nn.ModuleList(
+        [embed(None, (4, 2), 3, 16), embed(None, 4, 3, 16, flatten=False), nn.Conv2d(3, 16, 4, 4)]
+    )
+    image = torch.randn(2, 3, 11, 9)  # with pixels left over
+    expected = model.eval()[0](image)
+    assert list(fv.optimize(model).fused) == ["0.proj"]
+    torch.testing.assert_close(model[0](image), expected)

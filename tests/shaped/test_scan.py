@@ -43,10 +43,11 @@ def test_a_scan_goes_on_from_a_final_state(target):
     torch.testing.assert_close((torch.cat([head, tail], 1), state), stepwise(x, *given))
 
 
-@on_triton((torch.bfloat16, torch.float32), interpreted=False)
+@on_triton((torch.bfloat16, torch.float32))
+@pytest.mark.sanitize
 @pytest.mark.parametrize("direction", ["forward", "backward", "both"])
 def test_every_config_on_a_long_sequence(target, direction):
-    x, given = target.make(3, 70001, 72), terms(target, 72)
+    x, given = target.make(3, 201 if target.device == "cpu" else 70001, 72), terms(target, 72)
     options = {"direction": direction, "initial_state": target.make(*[2] * (direction == "both"), 3, 72)}
     for config in target.configs(extras.ssm_scan, x, *given, **options):
         target.check(extras.ssm_scan, x, *given, **options, config=config)

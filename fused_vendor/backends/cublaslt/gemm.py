@@ -6,7 +6,6 @@ It adds a residual before the activation, its only GELU is the tanh one, and its
 from __future__ import annotations
 
 import ctypes
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from fused_vendor import build
 from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import CLayout, GemmParams, fields, gemm_launcher
 from fused_vendor.checks import DTYPES
-from fused_vendor.layouts import Layout, dense_layout
+from fused_vendor.layouts import dense_layout
 from fused_vendor.problems import MAX_EXTENT
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import BackendError, Decline, Implementation, Launch
@@ -87,11 +86,6 @@ class Split:
         return "_".join(["GELU"] * self.gelu + ["BIAS"] * self.bias) or "DEFAULT"
 
 
-def _alignment(layout: Layout) -> int:
-    stride = max(layout.row_stride, layout.col_stride)
-    return math.gcd(layout.alignment, stride * layout.dtype.itemsize)
-
-
 def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
     product = dense_layout(split.product_dtype, problem.n) if split.product_in_workspace else problem.out
     addend = problem.residual if split.residual and problem.residual else product
@@ -100,7 +94,7 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
         layout.has_aligned_rows() for layout in finished if layout
     )
     flags = (problem.tf32, split.bias, split.gelu, split.residual, bool(split.left), aligned)
-    alignments = tuple(map(_alignment, (problem.weight, problem.x, addend, product)))
+    alignments = tuple(each.matrix_alignment for each in (problem.weight, problem.x, addend, product))
     return CublasLtParams(
         GemmParams.of(problem),
         CLayout.of(product),

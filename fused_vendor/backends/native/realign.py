@@ -16,9 +16,10 @@ from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Launch
 
 OPERANDS = ("x", "weight", "up_weight")
-# What a copied element, and each copy's launch, cost in multiply-adds that are moved to the faster kernel.
-PRODUCTS_PER_ELEMENT = 200
-PRODUCTS_PER_LAUNCH = 2e8
+# What a copied element, and each copy's launch, cost in multiply-adds that move to the faster kernel. Both
+# are for each byte of the rows' alignment, since that is how cuBLAS's own speed grows.
+PRODUCTS_PER_ELEMENT = 50
+PRODUCTS_PER_LAUNCH = 1e7
 
 
 def _padded(layout: Layout, cols: int) -> Layout:
@@ -42,7 +43,8 @@ def realigned(problem: GemmProblem) -> GemmProblem:
         copies |= dict.fromkeys(OPERANDS[1 : 1 + len(problem.weights)], weight)
     elements = sum(problem.m if name == "x" else problem.n for name in copies) * problem.k
     products = problem.m * problem.n * problem.k * len(problem.weights)
-    pays = products >= PRODUCTS_PER_ELEMENT * elements + PRODUCTS_PER_LAUNCH * len(copies)
+    alignment = min(getattr(problem, name).matrix_alignment for name in copies)
+    pays = products >= alignment * (PRODUCTS_PER_ELEMENT * elements + PRODUCTS_PER_LAUNCH * len(copies))
     return replace(problem, **copies) if pays else problem
 
 

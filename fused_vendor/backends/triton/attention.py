@@ -61,13 +61,11 @@ class Config:
 CONFIGS = {
     config.name: config
     for config in (
-        Config("tma", 128, 128, 8, 3),
-        Config("tma", 128, 64, 8, 3),
+        Config("tma", 64, 128, 4, 2),
         Config("tma", 64, 64, 4, 3),
-        Config("pointer", 128, 64, 8, 3),
-        Config("pointer", 64, 64, 4, 2),
+        Config("tma", 64, 64, 4, 2),
+        Config("pointer", 64, 64, 4, 3),
         Config("pointer", 64, 32, 4, 2),
-        Config("pointer", 16, 64, 4, 2),
         Config("pointer", 16, 16, 4, 1),
     )
 }
@@ -86,9 +84,10 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         return [name for name, config in CONFIGS.items() if config.suits(problem)]
 
     def default_config(self, problem: AttentionProblem) -> str:
-        """The largest block that the queries fill by more than a quarter."""
-        names = self.configs(problem)
-        return next(name for name in names if CONFIGS[name].queries <= max(16, 4 * problem.q.shape[2] - 1))
+        """Blocks are small, so that one's softmax runs under another's products on the same SM."""
+        takes_more_keys = problem.widest <= 64 and not (problem.mask or problem.causal)
+        takes_more_keys &= problem.k.shape[2] % 128 == 0
+        return next(name for name in self.configs(problem) if takes_more_keys or CONFIGS[name].keys <= 64)
 
     def kernel_calls(self, problem: AttentionProblem, config: str) -> Sequence[KernelCall]:
         chosen, mask = CONFIGS[config], problem.mask

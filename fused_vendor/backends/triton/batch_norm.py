@@ -25,8 +25,8 @@ from fused_vendor.layouts import Output
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import Decline
 
-MERGE_TILE = Tile(512, 8, 4)  # its rows are the most spans there can be
-SPANS_PER_SM = 4
+MERGE_TILE = Tile(512, 4, 4)  # its rows are the most spans there can be
+SPANS_PER_SM = 6
 
 
 def _matrix_shape(problem: TensorProblem) -> tuple[int, int]:
@@ -49,7 +49,7 @@ class TritonBatchNorm(TritonTensors):
         )
 
     def tile(self, problem: TensorProblem) -> Tile:
-        return position_tile(by_position(problem.first, problem.first.shape), problem.first.shape[1], 4096)
+        return position_tile(by_position(problem.first, problem.first.shape), problem.first.shape[1], 2048)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         tile, (m, n), x = Tile.named(config), _matrix_shape(problem), problem.first
@@ -92,7 +92,7 @@ class TritonBatchNorm(TritonTensors):
                 parts[0].shape[0] * blocks,
                 pointers(problem, "input"),
                 parts,
-                Tile(tile.rows, tile.cols, 2 * tile.warps),
+                tile,
                 strides=x_strides,
                 **sizes,
             ),

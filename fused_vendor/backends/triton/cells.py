@@ -16,9 +16,11 @@ from fused_vendor.registry import Decline
 CONFIGS = {
     config.name: config
     for config in (
-        Config("pointer", 128, 128, 64, 8, 3),
+        Config("pointer", 128, 256, 64, 8, 3),
+        Config("pointer", 128, 128, 64, 4, 3),
         Config("pointer", 64, 64, 128, 4, 4),
         Config("pointer", 64, 32, 128, 4, 4),
+        Config("pointer", 64, 16, 128, 4, 6),
         Config("pointer", 16, 32, 256, 4, 4),
         Config("pointer", 16, 32, 64, 4, 2),
     )
@@ -37,7 +39,7 @@ class TritonCell(TritonTensors):
         return decline_extents(*self._matrix_shape(problem), problem.first.shape[-1])
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
-        return [name for name, config in CONFIGS.items() if config.fits(problem.device)]
+        return [name for name, config in CONFIGS.items() if config.suits_dtype(problem.dtype, problem.device)]
 
     def default_config(self, problem: TensorProblem) -> str:
         configs = [CONFIGS[name] for name in self.configs(problem)]

@@ -24,6 +24,7 @@ from fused_vendor.registry import Decline
 BLOCKS = (
     (128, 256, 64, 8, 3),
     (128, 128, 64, 4, 3),
+    (64, 128, 64, 4, 4),
     (128, 64, 64, 4, 3),
     (64, 64, 64, 4, 3),
     (64, 16, 32, 4, 3),
@@ -69,9 +70,7 @@ class TritonConv(TritonTensors):
         return [
             name
             for name, config in CONFIGS.items()
-            if config.fits(problem.device)
-            and (config.loads == "direct" or can_stage)
-            and (problem.dtype.itemsize == 2 or config.block_n <= 64)
+            if config.suits_dtype(problem.dtype, problem.device) and (config.loads == "direct" or can_stage)
         ]
 
     def default_config(self, problem: TensorProblem) -> str:
@@ -82,6 +81,13 @@ class TritonConv(TritonTensors):
         ]
         if conv.filters <= 16:
             return configs[-1].name
+        # A large tile has an SM nearly to itself, so it needs two waves to hide its ends.
+        least = 2 * problem.device.sm_count / conv.groups
+        configs = [
+            each
+            for each in configs
+            if each.block_m * each.block_n < 128**2 or each.tiles(conv.m, conv.filters) >= least
+        ]
         return largest_that_fills(
             configs[:-1] or configs, conv.m, conv.filters, problem.device, conv.groups
         ).name
@@ -107,7 +113,7 @@ class TritonConv(TritonTensors):
         staging = {name: self._staging_call(operands[name]) for name in self._staged(problem, config)}
         x, weight = (operands | {name: call.outputs[0].strided for name, call in staging.items()}).values()
         bias, scale, residual = map(problem.operands.get, ("bias", "output_scale", "residual"))
-        epilogue = [
+        epilogue: list[Any] = [
             bias and vector_layout(bias.meta()),
             *[
                 each and by_position(each, conv.out_shape)

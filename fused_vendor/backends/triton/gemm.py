@@ -52,6 +52,10 @@ class Config:
         shared_bytes = self.stages * (self.block_m + self.block_n) * self.block_k * 2
         return device.kind == "cpu" or shared_bytes < device.shared_bytes
 
+    def suits_dtype(self, dtype: torch.dtype, device: DeviceFacts) -> bool:
+        """Without tensor cores, a wide tile spills."""
+        return self.fits(device) and (dtype.itemsize == 2 or self.block_n <= 64)
+
     def tiles(self, m: int, n: int) -> int:
         return math.ceil(m / self.block_m) * math.ceil(n / self.block_n)
 

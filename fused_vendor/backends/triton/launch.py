@@ -54,19 +54,29 @@ def _compile(call: KernelCall, device: DeviceFacts) -> Run:
             raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
 
 
-def _argument_maker(parameter: Any, *, interpreted: bool) -> Run:
-    """Turns a tensor into what Triton takes. Given the tensor, it would ask the driver about its address."""
-    if isinstance(parameter, Descriptor):
-        from triton.tools.tensor_descriptor import TensorDescriptor
+def _addresses(tensors: Sequence[Any]) -> list[Any]:
+    """Given a tensor, Triton would ask the driver about its address."""
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
-        lists = {"shape": parameter.shape, "strides": (*parameter.strides, 1), "block_shape": parameter.block}
-        return functools.partial(TensorDescriptor, **{name: [*each] for name, each in lists.items()})
-    return (lambda tensor: tensor) if interpreted or parameter is None else torch.Tensor.data_ptr
+
+def _argument_maker(call: KernelCall, *, interpreted: bool) -> Callable[[Sequence[Any]], list[Any]]:
+    descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
+    if interpreted or not descriptors:
+        return list if interpreted else _addresses
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def with_descriptors(tensors: Sequence[Any]) -> list[Any]:
+        arguments = _addresses(tensors)
+        for i, each in descriptors.items():
+            arguments[i] = TensorDescriptor(tensors[i], [*each.shape], [*each.strides, 1], [*each.block])
+        return arguments
+
+    return with_descriptors
 
 
 def _allocator(output: Output, device: DeviceFacts) -> Callable[[], torch.Tensor]:
     """It allocates on the current GPU, as Inductor's code does, in half the time of torch.empty."""
-    guards = torch._C._dynamo.guards
+    guards: Any = torch._C._dynamo.guards
     allocate = guards._empty_strided_cpu if device.kind == "cpu" else guards._empty_strided_cuda
     return functools.partial(allocate, tuple(output.shape), output.strides, output.dtype)
 
@@ -81,7 +91,7 @@ def bind(call: KernelCall, device: DeviceFacts) -> Run:
     arrange = operator.itemgetter(
         *[positions.index(i) if i in positions else count + i for i in range(len(scalars))]
     )
-    makers = [_argument_maker(each, interpreted=interpreted) for each in call.tensors]
+    arguments_of = _argument_maker(call, interpreted=interpreted)
     allocators = [_allocator(output, device) for output in call.outputs]
     index, current_device = device.index, getattr(torch._C, "_cuda_getDevice", int)
 
@@ -91,7 +101,7 @@ def bind(call: KernelCall, device: DeviceFacts) -> Run:
                 return run(*tensors)
         if len(tensors) < count:
             tensors += tuple([allocate() for allocate in allocators])
-        launch(*arrange([make(each) for make, each in zip(makers, tensors, strict=True)] + scalars))
+        launch(*arrange(arguments_of(tensors) + scalars))
         return tensors[inputs] if count - inputs == 1 else tensors[inputs:]
 
     return run

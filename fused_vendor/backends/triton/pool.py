@@ -49,9 +49,7 @@ class TritonPool(TritonTensors):
 
     def tile(self, problem: TensorProblem) -> Tile:
         _, out = _batched(problem)
-        return position_tile(
-            by_position(out, out.shape), out.shape[1], 2048 if _phases(problem) > 1 else 1024
-        )
+        return position_tile(by_position(out, out.shape), out.shape[1], 1024)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         tile, (x, out), options, phases = (

@@ -1,4 +1,4 @@
-"""`ssm_scan`, in one pass over x or in two."""
+"""`ssm_scan`: one launch, one more for both directions, and one more if the steps are cut into spans."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
 from fused_vendor.backends.triton.launch import Run
 from fused_vendor.backends.triton.tensors import TritonTensors, coefficients, pointers, strides
 from fused_vendor.layouts import Output
@@ -18,105 +18,112 @@ from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import Decline
 
 COEFFICIENTS = ("decay", "input_gain", "state_bias", "output_gain", "gate")
-REVERSED = {"forward": (False,), "backward": (True,), "both": (False, True)}
 SHARES = {"sum": 1, "average": 0.5, "gate": None}
+# A whole walk is faster than spans and a second read from this many lanes for each SM, or up to this length.
+ENOUGH_LANES = 96
+SHORT_WALK = 256
 
 
 @dataclass(frozen=True)
 class Config:
-    passes: int
-    segments: int
+    """One warp takes `lanes` lanes."""
+
+    lanes_per_sm: int  # that spans should make up, or 0 for a whole walk
+    lanes: int
     run: int
-    cols: int
-    warps: int
+    stages: int
 
     @property
     def name(self) -> str:
-        return f"passes{self.passes}_{self.segments}x{self.run}x{self.cols}_w{self.warps}"
+        kind = f"spans{self.lanes_per_sm}" if self.lanes_per_sm else "whole"
+        return f"{kind}_{self.lanes}x{self.run}_s{self.stages}"
 
-    def chunks(self, problem: TensorProblem) -> int:
-        return math.ceil(problem.first.shape[1] / (self.segments * self.run))
-
-    def columns(self, problem: TensorProblem) -> int:
-        return problem.first.shape[0] * math.ceil(problem.first.shape[2] / self.cols)
-
-
-CONFIGS = {config.name: config for config in (Config(1, 16, 8, 64, 4), Config(2, 16, 8, 64, 8))}
+    def span_steps(self, problem: TensorProblem) -> int:
+        batch, length, channels = problem.first.shape
+        wanted = self.lanes_per_sm * max(1, problem.device.sm_count) // max(self.lanes, batch * channels)
+        # Each span reads the summaries of all before it, which must not outweigh its own steps.
+        spans = max(1, min(wanted, math.isqrt(length)))
+        return math.ceil(length / spans / self.run) * self.run
 
 
-def _state_strides(shape: Sequence[int], steps: Sequence[int]) -> tuple[Any, ...]:
-    """Of [B, C] or [2, B, C], as [direction, batch, chunk, channel]."""
-    return stride_arguments(steps[0] if len(shape) == 3 else 0, steps[-2], 0, steps[-1])
+CONFIGS = {config.name: config for config in (Config(0, 64, 16, 4), Config(1024, 128, 16, 3))}
+
+
+def _initial_strides(problem: TensorProblem) -> tuple[Any, ...] | None:
+    """For the batch, the channel and the direction."""
+    if (initial := problem.operands.get("initial_state")) is None:
+        return None
+    return stride_arguments(*initial.strides[-2:], initial.strides[0] * (len(initial.shape) == 3))
 
 
 class TritonScan(TritonTensors):
-    entries = tuple(
-        ("triton_kernels/ssm_scan.py", name) for name in ("ssm_scan", "summarise_chunks", "scan_summaries")
-    )
+    entries = tuple(("triton_kernels/ssm_scan.py", name) for name in ("ssm_scan", "summarise_spans"))
 
     def decline(self, problem: TensorProblem) -> Decline | None:
-        programs = max(2 * each.columns(problem) * each.chunks(problem) for each in CONFIGS.values())
-        return decline_extents(*problem.first.shape, programs)
+        batch, length, channels = problem.first.shape
+        return decline_extents(batch * channels, length)
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
-        is_one_way = problem.options["direction"] != "both"
-        return [
-            name
-            for name, each in CONFIGS.items()
-            if each.passes == 2 or is_one_way or each.chunks(problem) == 1
-        ]
+        return list(CONFIGS)
 
     def default_config(self, problem: TensorProblem) -> str:
-        """One pass, unless it would leave most SMs idle for long."""
-        first, last = (CONFIGS[self.configs(problem)[i]] for i in (0, -1))
-        is_busy = first.columns(problem) >= problem.device.sm_count or first.chunks(problem) <= 4
-        return (first if is_busy else last).name
+        (batch, length, channels), (whole, in_spans, *_) = problem.first.shape, CONFIGS
+        is_busy = batch * channels >= ENOUGH_LANES * problem.device.sm_count
+        return whole if is_busy or length <= SHORT_WALK else in_spans
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         chosen, (batch, length, channels) = CONFIGS[config], problem.first.shape
-        chunks, columns, (out, final) = chosen.chunks(problem), chosen.columns(problem), problem.results
-        sides, options = REVERSED[problem.options["direction"]], {"num_warps": chosen.warps}
-        initial = problem.operands.get("initial_state")
-        initial_strides = initial and _state_strides(initial.shape, initial.strides)
-        spans = chunks if chosen.passes == 2 else 1
-        shared: dict[str, Any] = {
-            "sizes": (Integer(batch, bits=32), Integer(length, bits=32), Integer.aligned(channels, bits=32)),
-            "given": coefficients(problem, *COEFFICIENTS),
-            "spans": Integer(spans, bits=32),
-            "REVERSED": sides,
-            "SHARE": SHARES[problem.options["merge"]],
-            "SEGMENTS": chosen.segments,
-            "RUN": chosen.run,
-            "COLS": chosen.cols,
-        }
-        inputs = pointers(problem, "input", *COEFFICIENTS)
-        steps = (strides(problem, "input"), strides(problem, "gate", problem.first.shape))
+        direction, lanes, span_steps = (
+            problem.options["direction"],
+            batch * channels,
+            chosen.span_steps(problem),
+        )
+        spans, (out, final) = math.ceil(length / span_steps), problem.results
+        steps = [strides(problem, name, problem.first.shape) for name in ("input", "gate")]
 
-        def call(kernel: str, programs: int, *tensors: Any, **scalars: Any) -> KernelCall:
-            return self.call(kernel, programs, tensors[0], tensors[1], options, **shared, **scalars)
+        def call(
+            kernel: str, inputs: Sequence[Pointer | Output | None], *outputs: Output, **scalars: Any
+        ) -> KernelCall:
+            return self.call(
+                kernel,
+                spans * math.ceil(lanes / chosen.lanes),
+                inputs,
+                outputs,
+                {"num_warps": 1},
+                strides=(*steps, _initial_strides(problem)),
+                given=coefficients(problem, *COEFFICIENTS),
+                sizes=(Integer(batch, bits=32), Integer(length, bits=32), Integer.aligned(channels, bits=32)),
+                span_steps=Integer(span_steps, bits=32),
+                SHARE=SHARES[problem.options["merge"]],
+                RUN=chosen.run,
+                LANES=chosen.lanes,
+                STAGES=chosen.stages,
+                **scalars,
+            )
 
-        state = pointers(problem, "initial_state")
-        if chosen.passes == 1:
-            walk = {"strides": (*steps, initial_strides), "chunks_per_span": Integer(chunks, bits=32)}
-            return [call("ssm_scan", columns, inputs + state, [out, final], **walk)]
-        fades, states = (Output((count, batch, chunks, channels), torch.float32) for count in (1, len(sides)))
-        last = {"strides": (*steps, stride_arguments(*states.strides)), "chunks_per_span": 1, "final": None}
+        calls, given = [], pointers(problem, "input", *COEFFICIENTS, "initial_state")
+        summaries = Output((spans, 3, lanes), torch.float32) if spans > 1 else None
+        if summaries:
+            sides = {"FORWARD": direction != "backward", "BACKWARD": direction != "forward"}
+            calls.append(call("summarise_spans", [*given[:4], given[-1]], summaries, **sides))
+        inputs = [*given, summaries]
+        runs = Output((math.ceil(length / chosen.run), lanes), torch.float32) if direction == "both" else None
+        if runs:
+            calls.append(call("ssm_scan", [*inputs, None], runs, final, out=None, REVERSE=1))
         return [
-            call("summarise_chunks", columns * chunks, inputs[:4], [fades, states], strides=steps),
-            call(
-                "scan_summaries",
-                columns * len(sides),
-                [*state, fades, states],
-                [states, final],
-                strides=initial_strides,
-            ),
-            call("ssm_scan", columns * chunks, [*inputs, states], [out], **last),
+            *calls,
+            call("ssm_scan", [*inputs, runs], out, final, runs=None, REVERSE=int(direction == "backward")),
         ]
 
     def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
-        def run(*tensors: Any) -> Any:
-            summarise, scan_summaries, scan = runs
-            entries, final = scan_summaries(tensors[-1], *summarise(*tensors[:4]))
-            return scan(*tensors[:-1], entries), final
+        is_both = problem.options["direction"] == "both"
+        has_spans = len(runs) > 1 + is_both
 
-        return run if len(runs) > 1 else runs[0]
+        def run(*tensors: Any) -> Any:
+            summaries = runs[0](*tensors[:4], tensors[-1]) if has_spans else None
+            if not is_both:
+                return runs[-1](*tensors, summaries, None)
+            backward_runs, final = runs[-2](*tensors, summaries, None)
+            return runs[-1](*tensors, summaries, backward_runs, tensors[0].new_empty(tensors[0].shape), final)
+
+        return run

@@ -20,7 +20,7 @@ def pointers(problem: TensorProblem, *names: str) -> list[Pointer | None]:
 
 def strides(problem: TensorProblem, name: str, shape: Sequence[int] | None = None) -> tuple[Any, ...] | None:
     operand = problem.operands.get(name)
-    return operand and stride_arguments(*operand.broadcast(operand.shape if shape is None else shape))
+    return stride_arguments(*operand.broadcast(shape or operand.shape)) if operand else None
 
 
 def extents(*sizes: int) -> tuple[Integer, ...]:
@@ -42,9 +42,9 @@ def by_position(tensor: Strided, shape: Sequence[int]) -> Layout:
     return tensor.viewed(lambda each: each.expand(shape).movedim(1, -1)).matrix()
 
 
-def position_tile(layout: Layout, channels: int, elements: int, most_channels: int = 4) -> Tile:
+def position_tile(layout: Layout, channels: int, elements: int) -> Tile:
     """A block of such a matrix, long where it is contiguous."""
-    cols = min(power_of_two_at_least(channels), 128 if layout.col_stride == 1 else most_channels)
+    cols = min(power_of_two_at_least(channels), 128 if layout.col_stride == 1 else 2)
     while cols > 32 and -channels % cols > channels // 8:
         cols //= 2
     return Tile(elements // cols, cols, 4)

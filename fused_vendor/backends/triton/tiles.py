@@ -91,7 +91,7 @@ class TritonTilePack(TritonMap):
 
     def tile(self, problem: TensorProblem) -> Tile:
         return Tile.of(
-            min(4096, max(256, power_of_two_at_least(math.prod(problem.results[0].shape[2:])))), 1, 32
+            min(2048, max(256, power_of_two_at_least(math.prod(problem.results[0].shape[2:])))), 1, 16
         )
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:

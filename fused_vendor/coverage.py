@@ -1,0 +1,55 @@
+"""What is known of each op on each kind of hardware."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+
+from tabulate import tabulate
+
+from fused_vendor import catalog
+from fused_vendor.backends import unsupported_device
+from fused_vendor.device import KNOWN_GPUS, DeviceFacts
+from fused_vendor.registry import OPS
+
+RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
+# By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.
+RUNS_FILE = Path(__file__).with_name("gpu_runs.json")
+# The tests compile for each of these GPUs.
+HARDWARE = {
+    **KNOWN_GPUS,
+    "sm_100": DeviceFacts("cuda", 0, "NVIDIA B200", (10, 0), 148, 126 * 2**20, 227 * 1024),
+    "gfx942": DeviceFacts("hip", 0, "AMD Instinct MI300X", (9, 4), 304, 4 * 2**20, 64 * 1024),
+    "MPS": DeviceFacts("mps"),
+}
+
+
+@functools.cache
+def _runs() -> dict[str, dict[str, list[str]]]:
+    return json.loads(RUNS_FILE.read_text(encoding="utf-8"))
+
+
+def status(op: str, backend: str, hardware: str) -> str:
+    if OPS[op].implementation(backend) is None or unsupported_device(backend, HARDWARE[hardware]):
+        return REFERENCE
+    return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
+
+
+def table(backend: str | None = None) -> str:
+    """As Markdown: of one back end, or of all."""
+
+    def cell(op: str, hardware: str) -> str:
+        backends = [backend] if backend else [each.backend for each in OPS[op].implementations]
+        groups = {
+            kind: [each for each in backends if status(op, each, hardware) == kind]
+            for kind in (RAN, COMPILES)
+        }
+        parts = [
+            kind if backend else f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names
+        ]
+        return "; ".join(parts) or REFERENCE
+
+    ops = catalog.operators(backend or "torch")
+    rows = [[op, *[cell(op, hardware) for hardware in HARDWARE]] for op in ops]
+    return tabulate(rows, ["op", *HARDWARE], "github")
