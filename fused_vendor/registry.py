@@ -125,6 +125,7 @@ class Op(ABC, Generic[P]):
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
     outputs: int = 1
     kept_output: int | None = None  # the one that `gradients` needs
+    constant_outputs: tuple[int, ...] = ()  # those that pass on no gradient
     # Under autocast, these tensors are cast to its dtype.
     autocast_names: tuple[str, ...] = ()
     implementations: Sequence[Implementation[P]]
@@ -138,6 +139,10 @@ class Op(ABC, Generic[P]):
     def in_torch(self) -> Callable[..., Any]:
         """The torch back end, which may use a fused operator of torch's where the reference spells it out."""
         return getattr(self, "fused_in_torch", self.reference)
+
+    def fake_results(self, *arguments: Any) -> Any:
+        """Tensors with the results' shapes, strides and dtypes, for tracers."""
+        return self.reference(*arguments)
 
     def value_check(self, options: Options) -> Callable[..., None] | None:
         """A function of the tensors, to run before every launch. It may synchronise."""

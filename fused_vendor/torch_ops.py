@@ -22,19 +22,21 @@ def define(op: Op[Any], run: Callable[..., Any]) -> None:
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
 
     def real(*arguments: Any) -> Any:
-        with _without_autocast(arguments[0]):
+        # A result that autograd took for a view could not be changed in place.
+        with _without_autocast(arguments[0]), torch._C._AutoDispatchBelowADInplaceOrView():
             return run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
         arguments = (*arguments[:count], *_options(arguments[count:-2]))
         op.check(*arguments)
         with _without_autocast(arguments[0]):
-            results = op.reference(*arguments)
+            results = op.fake_results(*arguments)
         return torch.empty_like(results) if op.outputs == 1 else tuple(map(torch.empty_like, results))
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = (output,) if op.outputs == 1 else output
         ctx.save_for_backward(*inputs[:count], None if op.kept_output is None else outputs[op.kept_output])
+        ctx.mark_non_differentiable(*[outputs[i] for i in op.constant_outputs])
         ctx.options, ctx.backend = _options(inputs[count:-2]), inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -80,7 +82,9 @@ def _gradients(
         ]
         results = (op.reference if higher_order else op.in_torch)(*inputs, *options)
         pairs = zip([results] if op.outputs == 1 else results, grads, strict=True)
-        live, live_grads = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        if not (live_pairs := [pair for pair in pairs if pair[0].requires_grad]):
+            return [None] * len(tensors)
+        live, live_grads = zip(*live_pairs, strict=True)
         wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
         found = iter(
             torch.autograd.grad(live, wanted, live_grads, create_graph=higher_order, allow_unused=True)
@@ -131,6 +135,8 @@ def call(
     elif not _needs_plain_torch():
         result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
     elif backend in ("auto", "torch"):
+        if check_values := op.value_check(options):
+            check_values(*tensors)
         result = op.reference(*tensors, *options)
     else:
         raise BackendError(

@@ -27,7 +27,7 @@ def leaves(tensors, dtype=torch.float32):
 
 
 def differentiable(results):
-    return [each for each in as_tuple(results) if each.is_floating_point()]
+    return [each for each in as_tuple(results) if each.requires_grad]
 
 
 @devices
@@ -42,7 +42,9 @@ def test_gradients_match_fp64(op, device):
             differentiable(op.reference(*exact, *options)), [seed.double() for seed in seeds]
         )
         for got, wanted in zip(ours, exact, strict=True):
-            if got is not None and got.requires_grad:
+            if got is not None and wanted.grad is None:
+                assert got.grad is None
+            elif got is not None:
                 assert (got.grad - wanted.grad).norm() <= 1e-5 * wanted.grad.norm()
 
 
@@ -113,6 +115,31 @@ def test_each_op_is_one_node_of_a_compiled_graph(op, device, dynamic):
     result = compiled(*sample.args, **sample.kwargs)
     assert targets.count(f"fused_vendor.{op.name}") == 1
     torch.testing.assert_close(result, op.function(*sample.args, **sample.kwargs), rtol=0, atol=0)
+
+
+@devices
+@every_op
+def test_each_op_exports_and_runs_in_inference_mode(op, device):
+    tensors, options = bound_samples(op, device)[1]
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *tensors):
+            return dispatch.call(op, tensors, options, "auto", None)
+
+    expected, exported = Wrapper()(*tensors), torch.export.export(Wrapper(), tensors)
+    assert f"fused_vendor.{op.name}" in str(exported.graph)
+    torch.testing.assert_close(exported.module()(*tensors), expected, rtol=0, atol=0)
+    with torch.inference_mode():
+        fresh = [None if each is None else each.clone() for each in tensors]
+        torch.testing.assert_close(Wrapper()(*fresh), expected)
+
+
+@devices
+@every_op
+def test_a_result_that_needs_grad_can_be_changed_in_place(op, device):
+    for tensors, options in bound_samples(op, device):
+        result = as_tuple(dispatch.call(op, tuple(leaves(tensors)), options, "auto", None))[0]
+        assert result.relu_().grad_fn is not None
 
 
 def test_func_transforms_see_through_the_ops():

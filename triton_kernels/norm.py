@@ -78,7 +78,8 @@ def norm(
     PRECISE: tl.constexpr, PTX: tl.constexpr, DEPENDENT: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    # Backwards: the last kernel left its last rows in L2, and the next will want our first ones.
+    rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS + tl.arange(0, ROWS)[:, None]
     block = tl.arange(0, COLS)[None, :]
     follow_previous_kernel(DEPENDENT)
     if CHUNKS is not None:

@@ -17,11 +17,11 @@ from fused_vendor.triton_kernels.tiles import at
 
 @triton.jit
 def lanes_of(sizes, LANES: tl.constexpr):
-    """This program's span, its lanes, and their batch and channel. Spare lanes repeat others, unstored."""
+    """This program's span, its lanes, and their batch and channel. Spare lanes do again what others do."""
     lanes = sizes[0] * sizes[2]
     blocks = tl.cdiv(lanes, LANES)
     lane = tl.program_id(0) % blocks * LANES + tl.arange(0, LANES)
-    return tl.program_id(0) // blocks, lane, lane // sizes[2] % sizes[0], lane % sizes[2]
+    return tl.program_id(0) // blocks, lane % lanes, lane // sizes[2] % sizes[0], lane % sizes[2]
 
 
 @triton.jit
@@ -32,11 +32,13 @@ def input_terms(decay, input_gain, state_bias, given, channel, channels):
 
 
 @triton.jit
-def load_run(first, stride, start, end, RUN: tl.constexpr):
-    first += start.to(tl.int64) * stride
+def load_run(first, stride, step, count, RUN: tl.constexpr):
+    """`count` is how many steps there are. It is the constant RUN in a whole run, whose masks then vanish."""
+    first += step.to(tl.int64) * stride
     values = ()
     for i in tl.static_range(RUN):
-        values += (tl.load(first + i * stride, i < end - start, 0.0).to(tl.float32),)
+        values += (tl.load(first, i < count, 0.0).to(tl.float32),)
+        first += stride
     return values
 
 
@@ -44,8 +46,23 @@ def load_run(first, stride, start, end, RUN: tl.constexpr):
 def initial_state(initial, strides, batch, channel, REVERSE: tl.constexpr):
     state = tl.zeros(channel.shape, tl.float32)
     if initial is not None:
-        state = tl.load(at(initial + REVERSE * strides[2], strides, (batch, channel))).to(tl.float32)
+        pointers = at(initial, strides, (batch, channel))
+        if REVERSE:
+            pointers += strides[2]
+        state = tl.load(pointers).to(tl.float32)
     return state
+
+
+@triton.jit
+def summarise_run(summary, values, count, terms, FORWARD: tl.constexpr, BACKWARD: tl.constexpr):
+    faded, forward, backward = summary
+    for i in tl.static_range(len(values)):
+        if FORWARD:  # no span follows a short one, so its steps beyond the end do no harm
+            forward = terms[0] * forward + (terms[1] * values[i] + terms[2])
+        if BACKWARD:
+            backward = tl.where(i < count, backward + faded * (terms[1] * values[i] + terms[2]), backward)
+        faded = tl.where(i < count, faded * terms[0], faded)
+    return faded, forward, backward
 
 
 @triton.jit
@@ -56,45 +73,87 @@ def summarise_spans(
 ):  # fmt: skip
     """Each span's fade, and the state that leaves it in each direction if none but the initial one enters."""
     span, lane, batch, channel = lanes_of(sizes, LANES)
-    fade, gain, bias = input_terms(decay, input_gain, state_bias, given, channel, sizes[2])
+    terms = input_terms(decay, input_gain, state_bias, given, channel, sizes[2])
     first = at(x, (strides[0][0], strides[0][2]), (batch, channel))
     start = span * span_steps
-    end = start + tl.minimum(span_steps, sizes[1] - start)
-    forward = tl.where(span == 0, initial_state(initial, strides[2], batch, channel, 0), 0.0)
+    length = tl.minimum(span_steps, sizes[1] - start)
+    forward = tl.where(span == 0, initial_state(initial, strides[2], batch, channel, False), 0.0)
+    entering = initial_state(initial, strides[2], batch, channel, True)
     backward = tl.zeros((LANES,), tl.float32)
     faded = backward + 1.0
-    for run in tl.range(tl.cdiv(end - start, RUN), num_stages=STAGES):
-        step = start + run * RUN
-        values = load_run(first, strides[0][1], step, end, RUN)
-        for i in tl.static_range(RUN):
-            present = i < end - step
-            if FORWARD:  # no span follows a short one, so its steps beyond the end do no harm
-                forward = fade * forward + (gain * values[i] + bias)
-            if BACKWARD:
-                backward += tl.where(present, faded * (gain * values[i] + bias), 0.0)
-            faded = tl.where(present, faded * fade, faded)
-    backward += tl.where(end == sizes[1], faded * initial_state(initial, strides[2], batch, channel, 1), 0.0)
+    for run in tl.range(length // RUN, num_stages=STAGES):
+        values = load_run(first, strides[0][1], start + run * RUN, RUN, RUN)
+        faded, forward, backward = summarise_run(
+            (faded, forward, backward), values, RUN, terms, FORWARD, BACKWARD
+        )
+    values = load_run(first, strides[0][1], start + length // RUN * RUN, length % RUN, RUN)
+    faded, _, backward = summarise_run(
+        (faded, forward, backward), values, length % RUN, terms, False, BACKWARD
+    )
+    backward += tl.where(start + length == sizes[1], faded * entering, 0.0)
     lanes = sizes[0] * sizes[2]
     summary = summaries + 3 * span.to(tl.int64) * lanes + lane
-    tl.store(summary, faded, lane < lanes)
-    tl.store(summary + lanes, forward, lane < lanes)
-    tl.store(summary + lanes + lanes, backward, lane < lanes)
+    tl.store(summary, faded)
+    tl.store(summary + lanes, forward)
+    tl.store(summary + lanes + lanes, backward)
 
 
 @triton.jit
 def entering_state(summaries, span, spans, lane, lanes, REVERSE: tl.constexpr, RUN: tl.constexpr):
     """From the summaries of the spans that come earlier. All but the first of those are whole."""
-    summaries += lane % lanes
+    summaries += lane
     stride = 3 * lanes.to(tl.int64)
     fade = tl.load(summaries)
-    summaries += (1 + REVERSE) * lanes.to(tl.int64)
+    summaries += lanes
     if REVERSE:
-        summaries, stride, span = summaries + (spans - 1) * stride, -stride, spans - 1 - span
+        summaries, stride, span = summaries + lanes + (spans - 1) * stride, -stride, spans - 1 - span
     state = tl.zeros(lane.shape, tl.float32)
     for run in range(tl.cdiv(span, RUN)):
-        gains = load_run(summaries, stride, tl.cast(run * RUN, tl.int32), span, RUN)
+        gains = load_run(summaries, stride, tl.cast(run * RUN, tl.int32), span - run * RUN, RUN)
         for i in tl.static_range(RUN):
             state = tl.where(i < span - run * RUN, fade * state + gains[i], state)
+    return state
+
+
+@triton.jit
+def take_run(
+    state, step, count, x, gate, backward_runs, out, runs, place, terms, output, strides, given, sizes,
+    REVERSE: tl.constexpr, SHARE: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    lane, batch, channel = place
+    fade, gain, bias = terms
+    values = load_run(
+        at(x, (strides[0][0], strides[0][2]), (batch, channel)), strides[0][1], step, count, RUN
+    )
+    in_runs = (step // RUN).to(tl.int64) * (sizes[0] * sizes[2]) + lane
+    if runs is not None:
+        tl.store(runs + in_runs, state)
+    if gate is not None:
+        gates = at(gate, (strides[1][0], strides[1][2]), (batch, channel))
+        shares = load_run(gates, strides[1][1], step, count, RUN)
+    if backward_runs is not None:
+        others = (tl.load(backward_runs + in_runs),)
+        for i in tl.static_range(RUN - 1, -1, -1):
+            later = others[RUN - 1 - i]
+            others += (tl.where(i < count, fade * later + (gain * values[i] + bias), later),)
+    if out is not None:
+        first = step + (RUN - 1 if REVERSE else 0)
+        pointers = out + ((batch.to(tl.int64) * sizes[1] + first) * sizes[2] + channel)
+    for turn in tl.static_range(RUN):
+        present = (RUN - 1 - turn if REVERSE else turn) < count
+        state = tl.where(
+            present, fade * state + (gain * values[RUN - 1 - turn if REVERSE else turn] + bias), state
+        )
+        merged = state
+        if backward_runs is not None:
+            if SHARE is not None:
+                merged = SHARE * (state + others[RUN - turn])
+            else:
+                share = given[4] if gate is None else shares[turn]
+                merged = share * state + (1.0 - share) * others[RUN - turn]
+        if out is not None:
+            tl.store(pointers, (output * merged).to(out.dtype.element_ty), present)
+            pointers += -sizes[2] if REVERSE else sizes[2]
     return state
 
 
@@ -109,45 +168,27 @@ def ssm_scan(
     Given a backward walk's, it merges both directions. Each counts for SHARE, or else as the gate says.
     """
     span, lane, batch, channel = lanes_of(sizes, LANES)
-    lanes, spans = sizes[0] * sizes[2], tl.cdiv(sizes[1], span_steps)
-    fade, gain, bias = input_terms(decay, input_gain, state_bias, given, channel, sizes[2])
+    lanes, spans, place = sizes[0] * sizes[2], tl.cdiv(sizes[1], span_steps), (lane, batch, channel)
+    terms = input_terms(decay, input_gain, state_bias, given, channel, sizes[2])
     output = coefficient(output_gain, given[3], channel, sizes[2])
     state = initial_state(initial, strides[2], batch, channel, REVERSE)
     if summaries is not None:
         is_first = span == (spans - 1 if REVERSE else 0)
         state = tl.where(is_first, state, entering_state(summaries, span, spans, lane, lanes, REVERSE, RUN))
-    first = at(x, (strides[0][0], strides[0][2]), (batch, channel))
     start = span * span_steps
-    end = start + tl.minimum(span_steps, sizes[1] - start)
-    count = tl.cdiv(end - start, RUN)
-    for turn in tl.range(count, num_stages=STAGES):
-        step = start + (count - 1 - turn if REVERSE else turn) * RUN
-        values = load_run(first, strides[0][1], step, end, RUN)
-        in_runs = (step // RUN).to(tl.int64) * lanes + lane
-        if runs is not None:
-            tl.store(runs + in_runs, state, lane < lanes)
-        if gate is not None:
-            gates = at(gate, (strides[1][0], strides[1][2]), (batch, channel))
-            shares = load_run(gates, strides[1][1], step, end, RUN)
-        if backward_runs is not None:
-            others = (tl.load(backward_runs + in_runs, lane < lanes),)
-            for i in tl.static_range(RUN - 1, -1, -1):
-                later = others[RUN - 1 - i]
-                others += (tl.where(i < end - step, fade * later + (gain * values[i] + bias), later),)
-        for turned in tl.static_range(RUN):
-            present = (RUN - 1 - turned if REVERSE else turned) < end - step
-            value = values[RUN - 1 - turned if REVERSE else turned]
-            state = tl.where(present, fade * state + (gain * value + bias), state)
-            merged = state
-            if backward_runs is not None:
-                if SHARE is not None:
-                    merged = SHARE * (state + others[RUN - turned])
-                else:
-                    share = given[4] if gate is None else shares[turned]
-                    merged = share * state + (1.0 - share) * others[RUN - turned]
-            if out is not None:
-                pointers = out + ((batch.to(tl.int64) * sizes[1] + step) * sizes[2] + channel)
-                pointers += (RUN - 1 - turned if REVERSE else turned) * sizes[2].to(tl.int64)
-                tl.store(pointers, (output * merged).to(out.dtype.element_ty), present & (lane < lanes))
+    length = tl.minimum(span_steps, sizes[1] - start)
+    whole, rest = length // RUN, length % RUN
+    for phase in tl.static_range(2):
+        if phase == REVERSE:
+            for turn in tl.range(whole, num_stages=STAGES):
+                state = take_run(
+                    state, start + (whole - 1 - turn if REVERSE else turn) * RUN, RUN, x, gate, backward_runs,
+                    out, runs, place, terms, output, strides, given, sizes, REVERSE, SHARE, RUN,
+                )  # fmt: skip
+        elif rest > 0:
+            state = take_run(
+                state, start + whole * RUN, rest, x, gate, backward_runs,
+                out, runs, place, terms, output, strides, given, sizes, REVERSE, SHARE, RUN,
+            )  # fmt: skip
     is_last = span == (0 if REVERSE else spans - 1)
-    tl.store(final + (lanes if runs is not None else 0) + lane, state, is_last & (lane < lanes))
+    tl.store(final + (lanes if runs is not None else 0) + lane, state, is_last)

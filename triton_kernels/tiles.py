@@ -155,12 +155,12 @@ def fusion_gate(
 
 @triton.jit
 def pack_op_unpack(
-    x, ids, a, b, c, d, out, strides, given, sizes, count, steps,
+    x, ids, a, b, c, d, winners, out, strides, given, sizes, count, steps,
     T: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, IDS: tl.constexpr,
 ):  # fmt: skip
     """A program takes COLS pixels across one row of cells, for `steps` blocks of ROWS (channel, y) lines.
 
-    It first finds which of the at most 31 cells in reach are listed, as the bits of one integer.
+    With no table of `winners`, it finds which of the at most 31 cells in reach are listed, as bits of an int.
     """
     channels, height, width = sizes
     across, down = tl.cdiv(width, COLS), tl.cdiv(channels * T, ROWS * steps)
@@ -168,14 +168,18 @@ def pack_op_unpack(
     part, rest = rest % down, rest // down
     band, batch = rest % (height // T), rest // (height // T)
 
-    bits = tl.zeros((IDS,), tl.int32)
-    for start in range(0, count, IDS):
-        index = start + tl.arange(0, IDS)
-        cell, valid = load_ids(ids, strides[1], batch, index, count, (height // T) * (width // T))
-        place = cell - (band * (width // T) + left // T)
-        bits |= tl.where(valid & (place >= 0) & (place < 31), 1 << (place & 31), 0)
     column = left + tl.arange(0, COLS)[None, :]
-    listed = (tl.reduce_or(bits, 0) >> (column // T - left // T)) & 1 != 0
+    if winners is not None:
+        cells = (batch.to(tl.int64) * (height // T) + band) * (width // T) + column // T
+        listed = tl.load(winners + cells, column < width, UNCOVERED) >= 0
+    else:
+        bits = tl.zeros((IDS,), tl.int32)
+        for start in range(0, count, IDS):
+            index = start + tl.arange(0, IDS)
+            cell, valid = load_ids(ids, strides[1], batch, index, count, (height // T) * (width // T))
+            place = cell - (band * (width // T) + left // T)
+            bits |= tl.where(valid & (place >= 0) & (place < 31), 1 << (place & 31), 0)
+        listed = (tl.reduce_or(bits, 0) >> (column // T - left // T)) & 1 != 0
 
     for step in range(steps):
         line = (part * steps + step) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -69,7 +69,7 @@ _HELD_OUT_WEIGHTS = {(each.n, each.k) for each in HELD_OUT.values()}
 
 def training_workloads() -> list[GemmWorkload]:
     """Decoders have few rows and round widths, which fall on DRAM's channels in their own way."""
-    return [*_of_any_size(300), *_of_decoders(130)]
+    return [*_of_any_size(300), *_of_decoders(130), *_of_transformers(400)]
 
 
 def sustained_workloads() -> list[GemmWorkload]:
@@ -96,6 +96,36 @@ def _of_decoders(count: int) -> list[GemmWorkload]:
             ]
         )
         if (workload.n, workload.k) not in _HELD_OUT_WEIGHTS and workload.n * workload.k <= MAX_WEIGHTS:
+            workloads[workload] = None
+    return list(workloads)
+
+
+def _of_transformers(count: int) -> list[GemmWorkload]:
+    """Their widths are not all round, and a few do not fill whole cache lines."""
+    generator = random.Random(2)
+    workloads: dict[GemmWorkload, None] = {}
+    while len(workloads) < count:
+        hidden = 128 * round(math.exp(generator.uniform(math.log(3), math.log(56))))
+        step = generator.choice((16, 64, 128, 128, 256, 256, 256))
+        wide = step * round(hidden * generator.choice((2.7, 3, 3.5, 4, 4, 5.4)) / step)
+        low, high = generator.choice([(1, 16), (1, 16), (16, 128), (128, 1024), (128, 1024), (700, 5000)])
+        m = round(math.exp(generator.uniform(math.log(low), math.log(high))))
+        vocabulary = 128 * generator.randint(240, 1200)
+        workload = generator.choice(
+            [
+                _down(m, hidden, hidden),
+                _up(m, wide, hidden),
+                _gated(m, wide, hidden),
+                _down(m, hidden, wide),
+                _down(m, hidden, wide),
+                _projection(
+                    m, generator.choice((3 * hidden, 3 * hidden, hidden * 3 // 2, vocabulary)), hidden
+                ),
+            ]
+        )
+        weights = workload.n * workload.k * (1 + workload.gated)
+        is_affordable = weights <= MAX_WEIGHTS and 2 * m * weights <= MAX_FLOPS / 2 and m * workload.n <= 5e7
+        if is_affordable and (workload.n, workload.k) not in _HELD_OUT_WEIGHTS:
             workloads[workload] = None
     return list(workloads)
 

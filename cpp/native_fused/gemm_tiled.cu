@@ -274,7 +274,13 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant_
   }
 }
 
-void launch(const GemmParams& params, void* const* raw_pointers, void*, cudaStream_t stream) {
+struct Params {
+  GemmParams gemm;
+  int32_t fetch_ahead;  // whether L2 fetches 256 bytes on a miss
+};
+
+void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t stream) {
+  const GemmParams& params = all.gemm;
   Arguments args = {};
   args.params = params;
   args.pointers = GemmPointers<T>::from(params, raw_pointers);
@@ -299,8 +305,7 @@ void launch(const GemmParams& params, void* const* raw_pointers, void*, cudaStre
   args.weight_eviction = few_rows && args.clusters_m == 1 ? Eviction::kFirst : Eviction::kNormal;
   args.out_eviction =
       int64_t{params.m} * params.n * 2 > kCachedOutputBytes ? Eviction::kFirst : Eviction::kNormal;
-  // A short call waits on latency. A long one is held back by power, which the extra traffic costs.
-  const bool fetch_ahead = !few_rows && rounds <= 2;
+  const bool fetch_ahead = all.fetch_ahead;
   const auto weight_map = [&](const T* data, const Layout& layout) {
     if (kTransposedWeight) {
       return make_tensor_map(data, params.k, params.n, layout.col_stride, kBlockK / kClusterM, kSwizzledWidth,
@@ -326,4 +331,4 @@ void launch(const GemmParams& params, void* const* raw_pointers, void*, cudaStre
 
 }  // namespace fv::tiled
 
-FV_DEFINE_LIBRARY(fv::GemmParams, fv::tiled::launch)
+FV_DEFINE_LIBRARY(fv::tiled::Params, fv::tiled::launch)

@@ -47,6 +47,18 @@ class Extra(Op[P]):
 class TensorOp(Extra[TensorProblem]):
     results: Callable[..., Sequence[Output]]  # from the tensors, then the options
 
+    def fake_results(self, *arguments: Any) -> Any:
+        results = [
+            torch.empty_permuted(
+                [*each.shape],
+                [*(each.order or range(len(each.shape)))],
+                dtype=each.dtype,
+                device=arguments[0].device,
+            )
+            for each in self.results(*arguments)
+        ]
+        return results[0] if self.outputs == 1 else results
+
     def is_empty(self, tensors: Tensors, options: Options) -> bool:
         return 0 in self.results(*tensors, *options)[0].shape
 
@@ -96,7 +108,7 @@ def split_coefficients(names: Sequence[str], values: Sequence[Any]) -> tuple[Ten
 
 def check_coefficients(names: Sequence[str], tensors: Tensors, x: Tensor, channels: int) -> None:
     for name, tensor in zip(names, tensors, strict=True):
-        checks.check_broadcast(name, tensor, x, (channels,), torch.float32)
+        checks.check_broadcast(name, tensor, x, (channels,), *checks.DTYPES)
 
 
 def joined_coefficients(tensors: Tensors, numbers: Sequence[float], wide: Tensor) -> list[Tensor]:

@@ -105,7 +105,7 @@ class Conv(TensorOp):
         return copies | residual_rewrite(tensors, 4)
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """cuDNN wins in fp32, on thin groups, and where it need neither transpose nor add an epilogue."""
+        """cuDNN wins in fp32, on thin or odd groups, and with nothing to transpose and no epilogue."""
         conv = Convolution.of(problem)
         is_bare = len(problem.operands) == 2 and not problem.options["activation"]
         is_pointwise = conv.k == conv.channels
@@ -113,6 +113,8 @@ class Conv(TensorOp):
             problem.dtype == torch.float32
             or conv.filters < 16
             or (conv.channels % 8 != 0 and conv.channels > 4)
+            or (conv.k % 8 != 0 and conv.filters > 128)
+            or (conv.k > 1536 and conv.m * conv.out_shape[1] < 2048 * problem.device.sm_count)  # it splits K
             or (is_bare and (conv.x.strides[1] == 1 or is_pointwise))
         )
 

@@ -30,11 +30,11 @@ GATE_NAMES = ("base", "heavy", "boundary", "uncertainty", *GATE_COEFFICIENTS)
 
 def _check(base: Tensor, heavy: Tensor, boundary: Tensor, uncertainty: Tensor, *coefficients: Any) -> None:
     grid.check_map("base", base)
-    checks.check_operand("heavy", heavy, base)
+    checks.check_operand("heavy", heavy, base, *checks.DTYPES)  # under autocast, a convolution's is narrower
     checks.check_shape("heavy", heavy, base.shape)
     for name, tensor in (("boundary", boundary), ("uncertainty", uncertainty)):
-        checks.check_operand(name, tensor, base, torch.float32)
-        checks.check_broadcast(name, tensor, base, (base.shape[0], 1, *base.shape[2:]), torch.float32)
+        checks.check_operand(name, tensor, base, *checks.DTYPES)
+        checks.check_broadcast(name, tensor, base, (base.shape[0], 1, *base.shape[2:]), *checks.DTYPES)
     check_coefficients(GATE_COEFFICIENTS, coefficients, base, 1)
 
 
@@ -107,9 +107,12 @@ class GatherGateScatter(TensorOp):
 
     def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
         base, (ids, levels, size, numbers, _) = arguments[0], arguments[7:]
-        blended, alpha = _blend(arguments[:7], numbers)
         winners = grid.winners_of(base, ids, levels, size)
-        merged = torch.where(grid.spread(winners >= 0, base, size), blended, base).contiguous()
+        covered = grid.spread(winners >= 0, base, size)
+        # A NaN outside the tiles must not reach the gate's gradients.
+        maps = [torch.where(covered, each, 0) for each in arguments[:2]]
+        blended, alpha = _blend((*maps, *arguments[2:7]), numbers)
+        merged = torch.where(covered, blended, base).contiguous()
         return merged, grid.priority_of(base, winners, levels, size), alpha
 
     def results(self, base: Tensor, *arguments: Any) -> list[Output]:

@@ -24,6 +24,7 @@ class BatchNorm(TensorOp):
     tensor_names = ("input", "running_mean", "running_var", "weight", "bias")
     option_schema = ("bool training", "float momentum", "float eps", "str? activation")
     outputs = 3
+    constant_outputs = (1, 2)  # or feeding them back would chain each step's graph to the last
     implementations = (TritonBatchNorm(),)
 
     def arrange(self, *arguments: Any) -> Arranged:
@@ -58,6 +59,7 @@ class BatchNorm(TensorOp):
         else:
             mean, var = map(widened, running)
             statistics = [each.clone(memory_format=torch.contiguous_format) for each in running]
+        statistics = [each.detach() for each in statistics]
         along = (slice(None), *[None] * (x.dim() - 2))
         gain = torch.rsqrt(var + eps) if weight is None else torch.rsqrt(var + eps) * weight
         normed = (wide - mean[along]) * gain[along]
@@ -66,8 +68,7 @@ class BatchNorm(TensorOp):
 
     def fused_in_torch(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         running, (training, momentum, eps, activation) = arguments[:2], arguments[4:]
-        is_differentiated = any(each is not None and each.requires_grad for each in (x, *arguments[:4]))
-        if is_differentiated or x.numel() == 0 or eps == 0:  # torch's statistics pass on no gradient
+        if x.numel() == 0 or eps == 0 or any(each is not None and each.requires_grad for each in running):
             return self.reference(x, *arguments)
         if running[0] is None:
             running, momentum = (x.new_zeros(x.shape[1], dtype=torch.float32),) * 2, 1.0
@@ -77,7 +78,9 @@ class BatchNorm(TensorOp):
         ]
         normed = activate(F.batch_norm(x, mean, var, weight, bias, training, momentum, eps), activation)
         statistics = [
-            new.to(old.dtype) for new, old in zip((mean, var), running, strict=True) if new is not None
+            new.to(old.dtype, copy=True)
+            for new, old in zip((mean, var), running, strict=True)
+            if new is not None
         ]
         return in_order(normed, result_order(x, x.dim() - 2)), *statistics
 

@@ -45,14 +45,14 @@ def check_id_values(x: Tensor, ids: Tensor, size: int, *, distinct: bool = False
         )
     ordered = ids.sort().values if distinct else ids
     repeats = [(ordered[:, 1:] == ordered[:, :-1]).any()] if distinct else []
-    lowest, highest, *repeated = torch.stack([*ids.aminmax(), *repeats]).tolist()
+    lowest, highest, *repeated = map(int, torch.stack([*ids.aminmax(), *repeats]).cpu())
     cells = cell_count(x, size)
     if lowest < 0 or highest >= cells:
         raise ValueError(f"ids must be from 0 to {cells - 1}, got {lowest if lowest < 0 else highest}")
     if any(repeated):
-        row, place = (ordered[:, 1:] == ordered[:, :-1]).nonzero()[0].tolist()
+        row, place = (ordered[:, 1:] == ordered[:, :-1]).nonzero()[0]
         raise ValueError(
-            f"ids must be distinct in each row, got {int(ordered[row, place])} twice in row {row}"
+            f"ids must be distinct in each row, got {int(ordered[row, place])} twice in row {int(row)}"
         )
 
 

@@ -125,8 +125,9 @@ class PackOpUnpack(TensorOp):
         )
 
     def reference(self, x: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
-        (size, numbers, _), wide = arguments[4:], widened(x)
+        size, numbers, _ = arguments[4:]
         listed = grid.spread(grid.winners_of(x, ids, None, size) >= 0, x, size)
+        wide = widened(torch.where(listed, x, 0))  # a NaN elsewhere must not reach the gradients
         a, b, c, d = [each.reshape(-1, 1, 1) for each in joined_coefficients(arguments[:4], numbers, wide)]
         return torch.where(listed, ((a * wide + b) * (c * wide + d).relu()).to(x.dtype), x).contiguous()
 
@@ -141,6 +142,8 @@ class PackOpUnpack(TensorOp):
         )
         yield Sample("strays", (x, strays, 8, 1.5, -0.25, -0.5, 0.75), UNCHECKED)
         yield Sample("per_channel", (x, ids, 4, make(5), make(5).float(), make(1), make(5)))
+        many = grid.sample_ids(x, [list(range(0, 768, 3))])
+        yield Sample("many_ids", (make(1, 2, 24, 32), many, 1, make(2), 0.5), UNCHECKED)
         yield Sample("odd", (make(2, 7, 6, 150), ids.int() * 9, 3, make(), 1, 2, 0.5), UNCHECKED)
 
 

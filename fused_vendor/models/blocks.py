@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import Deferred, settle
 from fused_vendor.models.families import entry_of
-from fused_vendor.models.guards import can_be_bypassed, can_multiply, has_global_hooks
+from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, has_global_hooks
 from fused_vendor.models.patching import Forward
 
 
@@ -27,10 +27,15 @@ class Role:
     transposed: bool = False
     children: tuple[tuple[str, Role], ...] = ()
     entry: str = "forward"  # the method that "open" runs
+    last: str | None = None  # the last step that "defer" waits for, where that is known
+    approximation: str | None = None
 
 
-def role_of(module: nn.Module, deferred: Collection[str], opened: Collection[str] = ()) -> Role:
-    """Opens `module`, the modules at the paths in `opened`, and those that hold one of `deferred`."""
+def role_of(module: nn.Module, deferred: Mapping[str, str | None], opened: Collection[str] = ()) -> Role:
+    """Opens `module`, the modules at the paths in `opened`, and those that hold one of `deferred`.
+
+    That gives the last step of each.
+    """
 
     def within(paths: Collection[str], name: str) -> list[str]:
         return [path.removeprefix(f"{name}.") for path in paths if path.startswith(f"{name}.")]
@@ -38,15 +43,14 @@ def role_of(module: nn.Module, deferred: Collection[str], opened: Collection[str
     def child_role(name: str, child: nn.Module) -> Role:
         cls = type(child)
         if kinds.is_linear(child):
-            return Role(
-                cls, "defer" if name in deferred else "project", transposed=kinds.stores_transposed(child)
-            )
+            action = "defer" if name in deferred else "project"
+            return Role(cls, action, transposed=kinds.stores_transposed(child), last=deferred.get(name))
         if kinds.drop_rate(child) is not None:
             return Role(cls, "skip")
         if activation := kinds.activation_of(child):
-            return Role(cls, "activate", activation)
+            return Role(cls, "activate", activation, approximation=approximation_of(child))
         if name in opened or within(deferred, name):
-            return role_of(child, within(deferred, name), within(opened, name))
+            return role_of(child, dict.fromkeys(within(deferred, name)), within(opened, name))
         return Role(cls, "call")
 
     children = tuple(
@@ -65,6 +69,7 @@ class _Script:
             role.activation,
             role.transposed,
         )
+        self.last, self.approximation = role.last, role.approximation
         self.children = {name: _Script(child) for name, child in role.children}
         self.forward = getattr(role.cls, role.entry)
 
@@ -73,8 +78,11 @@ class View:
     """Stands in for a module. A child that has been changed or hooked is called as usual, on real tensors."""
 
     def __init__(self, module: Any, script: _Script) -> None:
-        self._viewed = module
-        self._script = script
+        object.__setattr__(self, "_viewed", module)
+        object.__setattr__(self, "_script", script)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._viewed, name, settle(value))
 
     def __getattr__(self, name: str) -> Any:
         module, script = self._viewed, self._script
@@ -102,10 +110,13 @@ class View:
                 if action == "skip":
                     return x
                 if action == "activate":
-                    if isinstance(x, Deferred) and x.takes_activation():
+                    is_same = approximation_of(module) == script.approximation
+                    if is_same and isinstance(x, Deferred) and x.takes_activation():
                         return x.activated(script.activation)
                 elif can_multiply(x := settle(x), weight := module.weight):
-                    product = Deferred(x, weight.t() if script.transposed else weight, module.bias)
+                    product = Deferred(
+                        x, weight.t() if script.transposed else weight, module.bias, last=script.last
+                    )
                     return product if action == "defer" else product.settled()
         return module(*settle(args), **settle(kwargs))
 

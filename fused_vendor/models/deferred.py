@@ -14,13 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor.models.guards import is_plain
+from fused_vendor.models.guards import is_autocast, is_plain
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
 
 
 class Deferred:
-    """scale * activation(x @ weight.T + bias). Anything that it cannot absorb makes it compute that."""
+    """scale * activation(x @ weight.T + bias). Anything that it cannot absorb makes it compute that.
+
+    So does absorbing `last`, an activation's name or "output_scale": what follows may change x, or may be
+    code that takes only real tensors.
+    """
 
     def __init__(
         self,
@@ -29,8 +33,10 @@ class Deferred:
         bias: Tensor | None,
         activation: str | None = None,
         scale: Tensor | None = None,
+        last: str | None = None,
     ) -> None:
         self._x, self._weight, self._bias, self._activation, self._scale = x, weight, bias, activation, scale
+        self._last = last
         self._tensor: Tensor | None = None
 
     def _run(self, residual: Tensor | None) -> Tensor:
@@ -54,12 +60,15 @@ class Deferred:
     def takes_activation(self) -> bool:
         return self._takes_scale() and self._activation is None
 
-    def activated(self, activation: str) -> Deferred:
-        return Deferred(self._x, self._weight, self._bias, activation)
+    def _with(self, step: str, activation: str | None, scale: Tensor | None) -> Any:
+        longer = Deferred(self._x, self._weight, self._bias, activation, scale, self._last)
+        return longer.settled() if step == self._last else longer
+
+    def activated(self, activation: str) -> Any:
+        return self._with(activation, activation, None)
 
     def _dtype(self) -> torch.dtype:
-        kind = self._x.device.type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._x.dtype
+        return torch.get_autocast_dtype(self._x.device.type) if is_autocast(self._x) else self._x.dtype
 
     def _fits(self, other: Any, shape: tuple[int, ...]) -> bool:
         return is_plain(other) and other.shape == shape and other.device == self._x.device
@@ -82,7 +91,7 @@ class Deferred:
             and self._fits(other, (self._weight.shape[0],))
             and other.dtype == self._dtype()
         ):
-            return Deferred(self._x, self._weight, self._bias, self._activation, other)
+            return self._with("output_scale", self._activation, other)
         return self.settled() * settle(other)
 
     def __radd__(self, other: Any) -> Any:

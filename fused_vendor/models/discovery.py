@@ -26,7 +26,7 @@ def _instructions(module: nn.Module) -> list[dis.Instruction]:
 
 
 def can_run_on_a_view(module: nn.Module) -> bool:
-    """A view keeps no attribute that is set on it, and has no superclass."""
+    """A view has no superclass, and a module that keeps state may keep what was deferred."""
     code = _instructions(module)
     return bool(code) and not any(each.opname == "STORE_ATTR" or each.argval == "super" for each in code)
 
@@ -35,6 +35,8 @@ def _is_simple(module: nn.Module) -> bool:
     """Whether one trace shows all that `forward` can do, and tracing leaves nothing behind."""
     if type(module) is nn.Sequential:
         return True
+    if isinstance(module, fx.GraphModule):  # it makes, and pickles, its own class
+        return False
     code = _instructions(module)
     scope = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
 
@@ -53,6 +55,8 @@ def _is_simple(module: nn.Module) -> bool:
 
 
 class _ShallowTracer(fx.Tracer):
+    proxy_buffer_attributes = True  # or tracing would update a real buffer
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
 

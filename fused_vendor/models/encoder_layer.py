@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import activation_of_call
-from fused_vendor.models.guards import can_be_bypassed, can_multiply, has_global_hooks, is_plain
+from fused_vendor.models.guards import (
+    approximation_of,
+    can_be_bypassed,
+    can_multiply,
+    has_global_hooks,
+    is_plain,
+)
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
@@ -66,6 +72,7 @@ def _attend(
 class EncoderLayerFusion:
     activation: str
     activation_key: Any  # the layer's function, or the class of its module
+    approximation: str | None
 
     @property
     def description(self) -> str:
@@ -79,6 +86,7 @@ class EncoderLayerFusion:
         function = layer.activation
         is_same = (
             can_be_bypassed(function, self.activation_key)
+            and approximation_of(function) == self.approximation
             if isinstance(function, nn.Module)
             else function is self.activation_key
         )

@@ -20,10 +20,20 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_autocast(x: Tensor) -> bool:
+    kind = x.device.type
+    return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
+
+
+def approximation_of(module: nn.Module) -> str | None:
+    """The one setting by which activations of one class differ."""
+    return getattr(module, "approximate", None)
+
+
 def can_multiply(x: Any, weight: Any) -> bool:
     if not (is_plain(x) and is_plain(weight) and x.dtype in DTYPES and weight.dtype in DTYPES):
         return False
-    return x.dtype == weight.dtype or torch.is_autocast_enabled(x.device.type)
+    return x.dtype == weight.dtype or is_autocast(x)
 
 
 def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:

@@ -69,7 +69,8 @@ def norm_of(module: nn.Module) -> tuple[bool, str] | None:
     parameters = dict(module.named_parameters())
     if eps_name is None or not set(module.state_dict()) <= {"weight", "bias"}:
         return None
-    if len(getattr(module, "normalized_shape", None) or getattr(parameters.get("weight"), "shape", ())) != 1:
+    shape = getattr(module, "normalized_shape", None) or getattr(parameters.get("weight"), "shape", ())
+    if not isinstance(shape, int) and len(shape) != 1:
         return None
 
     generator = torch.Generator().manual_seed(0)
@@ -78,9 +79,9 @@ def norm_of(module: nn.Module) -> tuple[bool, str] | None:
         for shape in ([_PROBE_WIDTH] * 4, _PROBE_WIDTH, _PROBE_WIDTH)
     )
     given = {name: value for name, value in (("weight", weight), ("bias", bias)) if name in parameters}
-    probe = copy.copy(module)
+    probe, probe_shape = copy.copy(module), _PROBE_WIDTH if isinstance(shape, int) else (_PROBE_WIDTH,)
     vars(probe).update(
-        {"_parameters": {**module._parameters, **given}, "normalized_shape": (_PROBE_WIDTH,), eps_name: 0.25}
+        {"_parameters": {**module._parameters, **given}, "normalized_shape": probe_shape, eps_name: 0.25}
     )
     expected = {True: F.layer_norm(x, [_PROBE_WIDTH], given.get("weight"), given.get("bias"), 0.25)}
     if "bias" not in given:
@@ -95,5 +96,5 @@ def norm_of(module: nn.Module) -> tuple[bool, str] | None:
             ),
             None,
         )
-    except (AssertionError, RuntimeError, TypeError, ValueError):
+    except Exception:  # other people's code can object to the probe in any way
         return None

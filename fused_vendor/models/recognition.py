@@ -11,7 +11,7 @@ from fused_vendor.checks import DTYPES, dtype_name
 from fused_vendor.models import discovery, encoder_layer, kinds
 from fused_vendor.models.blocks import BlockFusion, role_of
 from fused_vendor.models.families import Family, embeds_patches, family_of
-from fused_vendor.models.guards import is_plain
+from fused_vendor.models.guards import approximation_of, is_plain
 from fused_vendor.models.layers import LinearFusion, NormFusion, PatchFusion, cuts_into_patches
 from fused_vendor.models.patching import Fusion
 from fused_vendor.models.report import Skip
@@ -111,7 +111,9 @@ def _family_block(block: nn.Module, family: Family) -> Fusion | Skip:
             epilogues[path] = ["silu", "gating"]
     if not epilogues:
         return Skip("none of its projections is a plain linear layer")
-    return BlockFusion(role_of(block, epilogues, scales), f"{family.pattern} block: {_describe(epilogues)}")
+    return BlockFusion(
+        role_of(block, dict.fromkeys(epilogues), scales), f"{family.pattern} block: {_describe(epilogues)}"
+    )
 
 
 def _encoder_layer(layer: nn.Module) -> Fusion | Skip:
@@ -124,7 +126,7 @@ def _encoder_layer(layer: nn.Module) -> Fusion | Skip:
     if not encoder_layer.has_plain_attention(layer):
         return Skip("its attention has extra keys")
     key = type(layer.activation) if isinstance(layer.activation, nn.Module) else layer.activation
-    return encoder_layer.EncoderLayerFusion(activation, key)
+    return encoder_layer.EncoderLayerFusion(activation, key, approximation_of(layer.activation))
 
 
 def _looks_like_block(module: nn.Module) -> bool:
@@ -153,7 +155,8 @@ def _candidate(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | N
         return _family_block(module, family)
     found = discovery.discover(module)
     if epilogues := {name: parts for name, parts in found.items() if _is_reachable(module, name)}:
-        return BlockFusion(role_of(module, epilogues), _describe(epilogues))
+        last_steps = {name: parts[-1] for name, parts in epilogues.items()}
+        return BlockFusion(role_of(module, last_steps), _describe(epilogues))
     return (
         Skip("the block is not recognised, so only its parts are fused")
         if _looks_like_block(module)

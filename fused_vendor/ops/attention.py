@@ -71,7 +71,6 @@ class Attention(Op[AttentionProblem]):
             raise ValueError(f"k must have a number of heads that divides {q.shape[1]}, got {k.shape[1]}")
         checks.check_shape("v", v, (*k.shape[:-1], *(v.shape[-1:] or k.shape[-1:])))
         checks.check_broadcast("mask", mask, q, (*q.shape[:-1], k.shape[-2]), torch.bool, torch.float32)
-        checks.check_flag("causal", causal)
         if scale is not None:
             checks.check_number("scale", scale)
 
@@ -184,6 +183,7 @@ def attention(
     k and v may have fewer heads than q, and another length. A boolean mask keeps where it is True, and a
     float mask is added. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
     """
+    checks.check_flag("causal", causal)  # a plan's key cannot tell 1 from True
     return dispatch.call(ATTENTION, (q, k, v, mask), (causal, scale), backend, config)
 
 

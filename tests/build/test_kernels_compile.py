@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends.abi import GemmParams
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.gemm import CutlassParams
-from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams
+from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams, TiledParams
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.coverage import HARDWARE
 from fused_vendor.ops.rowwise import RowOp
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.compile
 TRIVIAL_SPILL_BYTES = 64
 FULL = GemmWorkload(4096, 4096, 4096, "gelu", residual=True, output_scale=True)
 PARAMS = {
-    "gemm_tiled.cu": GemmParams,
+    "gemm_tiled.cu": TiledParams,
     "gemm_streaming.cu": StreamingParams,
     "gemm_sm90.cu": CutlassParams,
     "gemm_sm80.cu": CutlassParams,

@@ -116,3 +116,42 @@ def test_our_kernels_run_and_are_as_accurate_as_eager(name, dtype):
     assert sum("tiled_gemm" in each or "streaming_gemm" in each for each in kernels) >= 8, kernels
     assert kernels.count("norm") >= 4, kernels
     assert not [each for each in kernels if "nvjet" in each or "layer_norm_kernel" in each]
+
+
+@torch.no_grad()
+def test_a_model_on_the_meta_device_still_runs():
+    model, inputs = zoo.build("vit")
+    shape = zoo.run(model, inputs).shape
+    fv.optimize(model.to("meta"))
+    assert zoo.run(model, zoo.moved(inputs, "meta")).shape == shape
+
+
+@torch.no_grad()
+def test_an_attention_function_can_keep_state_on_its_module():
+    from transformers import AttentionInterface
+
+    def keeping(module, query, *args, **kwargs):
+        module.last_query = query
+        return AttentionInterface()["sdpa"](module, query, *args, **kwargs)
+
+    AttentionInterface.register("keeping", keeping)
+    model, inputs = zoo.build("vit")
+    model.set_attn_implementation("keeping")
+    fv.optimize(model)
+    zoo.run(model, inputs)
+    assert sum(hasattr(module, "last_query") for module in model.modules()) == 2
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_an_optimized_model_replays_in_a_graph():
+    model, inputs = zoo.build("vit")
+    model, inputs = model.to(GPU, torch.bfloat16), zoo.moved(inputs, GPU, torch.bfloat16)
+    fv.optimize(model)
+    zoo.run(model, inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = zoo.run(model, inputs)
+    inputs["pixel_values"].normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed, zoo.run(model, inputs), rtol=0, atol=2**-4)

@@ -1,5 +1,7 @@
 """Models of no known family."""
 
+import pickle
+
 import pytest
 import timm
 import torch
@@ -44,6 +46,12 @@ def input_changed_meanwhile(self, x):
     return F.gelu(hidden)
 
 
+def input_changed_afterwards(self, x):
+    hidden = F.silu(self.a(x))
+    x += self.b(x).tanh()
+    return hidden * x
+
+
 def added_in_place(self, x):
     alias = x
     x += self.a(x)
@@ -69,6 +77,7 @@ def branches(self, x):
     [
         (tanh_gelu, ["gelu_tanh"]),
         (scaled_residual, ["relu", "output_scale", "residual"]),
+        (input_changed_afterwards, ["silu"]),
         (gated, ["silu", "up_weight"]),
         *[
             (each, [])
@@ -135,3 +144,67 @@ def test_only_a_known_patch_embedding_becomes_a_linear():
     expected = model.eval()[0](image)
     assert list(fv.optimize(model).fused) == ["0.proj"]
     torch.testing.assert_close(model[0](image), expected)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: -grad)
+
+
+class Head(nn.Module):
+    def forward(self, x):
+        return Reversed.apply(x)
+
+
+class WithHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.head = nn.Linear(8, 8), nn.Sequential(Head())
+        self.register_buffer("count", torch.zeros(()))
+
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x):
+        self.count.add_(1)
+        return self.head(F.relu(self.a(x)))
+
+
+def test_a_fused_result_is_a_real_tensor_before_other_code_meets_it():
+    model, x = WithHead().eval(), torch.randn(4, 8)
+    (expected,) = torch.autograd.grad(model(x).sum(), model.a.weight)
+    assert fv.optimize(model).fused[""] == "a with relu"
+    assert model.count == 1
+    with torch.autocast("cpu"):
+        result = model(x)
+    assert result.dtype == torch.float32
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), model.a.weight)[0], expected)
+
+
+@torch.no_grad()
+def test_an_activation_replaced_by_one_of_its_class_takes_effect():
+    block = nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"))
+    layer, x = nn.TransformerEncoderLayer(8, 2, 64, activation=nn.GELU("tanh")), 3 * torch.randn(9, 4, 8)
+    models = nn.ModuleList([block, layer]).eval()
+    fv.optimize(models)
+    block[1] = layer.activation = nn.GELU().eval()
+    results = [model(x) for model in models]
+    fv.restore(models)
+    torch.testing.assert_close(results, [model(x) for model in models], rtol=0, atol=1e-5)
+
+
+class OwnRMSNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.normalized_shape, self.eps, self.weight = 8, 1e-6, nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return F.rms_norm(x, [self.normalized_shape], self.weight, self.eps)
+
+
+def test_a_norm_whose_shape_is_an_int():
+    assert fv.optimize(OwnRMSNorm().eval()).fused == {"": "rms_norm"}
+
+
+def test_a_traced_module_still_pickles():
+    model, x = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval()), torch.randn(2, 8)
+    fv.optimize(model)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), model(x))

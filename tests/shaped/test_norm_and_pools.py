@@ -68,3 +68,13 @@ def test_a_nan_reaches_its_windows_and_no_other(target, function):
     x = target.make(1, 1, 8, 16)
     x[0, 0, 2, 4] = torch.nan
     assert target.check(function, x, 3, 2, 1).isnan().nonzero().tolist() == [[0, 0, 1, 2]]
+
+
+@on_triton((torch.float32,))
+def test_statistics_can_be_fed_back_in_a_training_loop(target):
+    mean, var, weight = target.full((2,), 0), target.full((2,), 1), target.make(2).requires_grad_()
+    for _ in range(2):
+        normed, mean, var = target.run(extras.batch_norm, target.make(4, 2), mean, var, weight, training=True)
+        normed.square().sum().backward()
+    assert not (mean.requires_grad or var.requires_grad)
+    torch.testing.assert_close(weight.grad, 16 * weight.detach(), rtol=1e-2, atol=0)

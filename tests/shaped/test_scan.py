@@ -67,3 +67,14 @@ def test_a_nan_spoils_only_the_later_steps_of_its_channel(target):
     x[0, 77, 1] = torch.nan
     result, _ = target.run(extras.ssm_scan, x, 0.5)
     assert result.isnan().nonzero().tolist() == [[0, step, 1] for step in range(77, 200)]
+
+
+def test_one_compiled_graph_takes_every_length():
+    graphs = []
+    torch.compiler.reset()
+    scan = torch.compile(
+        extras.ssm_scan, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True
+    )
+    for length in (5, 9, 40, 300):
+        scan(torch.randn(2, length, 3), torch.rand(3))
+    assert len(graphs) == 1

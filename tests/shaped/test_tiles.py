@@ -109,7 +109,7 @@ def test_a_capture_refuses_to_validate_and_stays_intact(target):
 @on_triton((torch.float32,))
 @pytest.mark.parametrize("size", [1, 2, 5, 16])
 def test_pack_op_unpack_is_its_three_steps_in_one_launch(target, size):
-    x = target.make(2, 3, 2 * size, 80) if target.device == "cpu" else target.make(2, 600, 80, 80)
+    x = target.make(2, 6, 2 * size, 80) if target.device == "cpu" else target.make(2, 600, 80, 80)
     cells = x[0, 0].numel() // size**2
     ids = target.make(2, cells).argsort()[:, : cells // 2]
     tiles = target.run(extras.tile_pack, x, ids, size)
@@ -133,3 +133,25 @@ def test_the_gate_and_its_composition_with_the_tile_ops(target):
     torch.testing.assert_close(
         target.run(extras.gather_gate_scatter, *arguments, levels=levels), (*expected, alpha)
     )
+
+
+@on_triton((torch.float32,))
+def test_a_nan_outside_the_tiles_reaches_no_gradient(target):
+    x, plane, gain = target.make(2, 3, 8, 8), target.make(2, 1, 8, 8), target.make().requires_grad_()
+    x[..., 4:], ids = torch.nan, random_ids(target, 1, 1)
+    gated = target.run(extras.gather_gate_scatter, x, -x, plane, plane, ids, 4, gain)[0]
+    (gated + target.run(extras.pack_op_unpack, x, ids, 4, gain))[..., :4].sum().backward()
+    assert gain.grad.isfinite()
+
+
+@on_triton((torch.float32,))
+def test_the_gate_takes_narrower_maps_as_autocast_makes_them(target):
+    base, plane = target.make(2, 3, 8, 8), target.make(2, 1, 8, 8).half()
+    assert target.check(extras.fusion_gate, base, (2 * base).half(), plane, plane).dtype == torch.float32
+
+
+def test_ids_are_checked_under_a_transform():
+    with pytest.raises(ValueError, match=r"^ids must be distinct"):
+        torch.func.grad(lambda x: extras.pack_op_unpack(x, torch.tensor([[0, 0]]), 2).sum())(
+            torch.ones(1, 1, 4, 4)
+        )

@@ -18,6 +18,10 @@ ROW_BYTES = 2 * BLOCK_K
 STREAMING_PREFETCH_BYTES = 6 * 2**20
 
 
+class TiledParams(ctypes.Structure):
+    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "fetch_ahead"))
+
+
 class StreamingParams(ctypes.Structure):
     _fields_ = (
         ("gemm", GemmParams),
@@ -30,6 +34,11 @@ def _spec(problem: GemmProblem, name: str, source: str, **values: object) -> Bui
     name = f"native_{name}_{dtype}" + "_kn" * problem.transposed_weight + "_gated" * problem.gated
     values |= {"dtype": dtype, "transposed_weight": problem.transposed_weight, "gated": problem.gated}
     return BuildSpec(name, f"native_fused/{source}", "sm_90a", defines(**values))
+
+
+def straddles_lines(problem: GemmProblem) -> bool:
+    """Whether a step's piece of a weight's row lies in two cache lines."""
+    return max(problem.weight.row_stride, problem.weight.col_stride) % BLOCK_K != 0
 
 
 def needs_general_epilogue(problem: GemmProblem) -> bool:
@@ -85,7 +94,12 @@ class Tiled:
         )
 
     def params(self, problem: GemmProblem) -> ctypes.Structure:
-        return GemmParams.of(problem)
+        """A short call waits on latency, and gains from fetching ahead. A long one pays in power."""
+        rounds = math.ceil(self.blocks(problem) / problem.device.sm_count)
+        is_short = rounds <= 2 and rounds * problem.k <= 8192
+        return TiledParams(
+            GemmParams.of(problem), problem.m > 256 and is_short and not straddles_lines(problem)
+        )
 
     def blocks(self, problem: GemmProblem) -> int:
         """One for each tile, though a block takes several in turn."""
@@ -163,6 +177,7 @@ TILED = (
     Tiled("pingpong", 64, 64, 2, 1),
     Tiled("pingpong", 64, 64, 1, 1),
     Tiled("cooperative", 128, 256, 2, 1),
+    Tiled("cooperative", 128, 256, 1, 2),
     Tiled("cooperative", 256, 128, 1, 2),
     Tiled("cooperative", 256, 160, 1, 2),
     Tiled("cooperative", 128, 192, 1, 1),

@@ -56,7 +56,8 @@ def contenders(problem: GemmProblem) -> list[Config]:
         if isinstance(config, Streaming):
             tokens = max(16, power_of_two_at_least(m))
             is_narrow = min(128, tokens) // 4 <= config.tokens <= tokens and (m <= 128 or waves < 0.4)
-            return is_narrow and (config.splits == 1 or config.blocks(problem) <= 5 * sms)
+            is_one_wave = config.splits == 1 and config.tokens <= tokens and config.blocks(problem) <= sms
+            return is_one_wave or (is_narrow and (config.splits == 1 or config.blocks(problem) <= 5 * sms))
         if m <= 128:
             return m > 16 and config.tile_m * config.cluster_m <= max(64, power_of_two_at_least(m))
         return min(128 * 128, 3072 * waves) <= config.tile_area <= 128 * 128 * max(1, 3 * waves)

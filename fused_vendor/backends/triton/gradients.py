@@ -1,8 +1,11 @@
 """The backward kernels, as torch operators so that a compiled backward pass can hold them."""
 
 import contextlib
+import functools
 import importlib
 import math
+import os
+import shutil
 from typing import Any
 
 import torch
@@ -18,6 +21,12 @@ MAX_WIDTH = 8192
 PROGRAMS_PER_SM = 4
 
 
+@functools.cache
+def _has_c_compiler() -> bool:
+    """Triton builds its launchers with one."""
+    return any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+
+
 def can_run(x: Tensor, backend: str, activation: str | None = None) -> bool:
     """Otherwise the op's reference is differentiated."""
     if (
@@ -26,6 +35,8 @@ def can_run(x: Tensor, backend: str, activation: str | None = None) -> bool:
         or x.shape[-1] > MAX_WIDTH
         or x.numel() // x.shape[-1] > MAX_EXTENT
     ):
+        return False
+    if backend == "auto" and not _has_c_compiler():
         return False
     return not (
         obstacle("triton", facts_of(x.device), named=backend == "triton")

@@ -44,7 +44,7 @@ def by_position(tensor: Strided, shape: Sequence[int]) -> Layout:
 
 def position_tile(layout: Layout, channels: int, elements: int) -> Tile:
     """A block of such a matrix, long where it is contiguous."""
-    cols = min(power_of_two_at_least(channels), 128 if layout.col_stride == 1 else 2)
+    cols = min(power_of_two_at_least(channels), 64 if layout.col_stride == 1 else 2)
     while cols > 32 and -channels % cols > channels // 8:
         cols //= 2
     return Tile(elements // cols, cols, 4)

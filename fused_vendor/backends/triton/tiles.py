@@ -157,7 +157,7 @@ class TritonGate(TritonMap):
 
 
 class TritonPackOpUnpack(TritonMap):
-    entries = _entries("pack_op_unpack")
+    entries = _entries("pack_op_unpack", "tile_winners")
 
     def tile(self, problem: TensorProblem) -> Tile:
         """Lines by pixels. These may touch at most 31 cells."""
@@ -171,11 +171,13 @@ class TritonPackOpUnpack(TritonMap):
         tile, (batch, channels, height, width) = Tile.named(config), problem.first.shape
         size, count = _tile_size(problem), _count(problem)
         blocks = math.ceil(channels * size / tile.rows)
-        steps = min(blocks, max(1, PIXELS_PER_ID * count // (tile.rows * tile.cols)))
+        # Where the ids outnumber all the values that a program can take, they are first made a table.
+        table = [self.winners_call(problem)] if count > channels * size * tile.cols else []
+        steps = 1 if table else min(blocks, max(1, PIXELS_PER_ID * count // (tile.rows * tile.cols)))
         call = self.call(
             "pack_op_unpack",
             batch * (height // size) * math.ceil(blocks / steps) * math.ceil(width / tile.cols),
-            pointers(problem, "input", "ids", *"abcd"),
+            [*pointers(problem, "input", "ids", *"abcd"), table[0].outputs[0] if table else None],
             problem.results,
             tile,
             strides=(strides(problem, "input"), strides(problem, "ids")),
@@ -186,4 +188,7 @@ class TritonPackOpUnpack(TritonMap):
             T=size,
             IDS=512 if problem.device.kind != "cpu" else 16,  # the interpreter reduces element by element
         )
-        return [call]
+        return [*table, call]
+
+    def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
+        return lambda x, ids, *terms: runs[-1](x, ids, *terms, runs[0](ids, None) if len(runs) > 1 else None)
