@@ -31,7 +31,7 @@ def _field(workload: GemmWorkload, device: DeviceFacts, *, sustained: bool) -> l
     assert native is not None
     configs = gemm_cost.contenders(problem)
     if sustained:
-        configs.sort(key=lambda config: gemm_cost.brief_microseconds(config, problem))
+        configs = [configs[i] for i in gemm_cost.brief_microseconds(configs, problem).argsort()]
         # The leaders in brief rounds are seldom cooperative, yet those use the least power.
         cooperative = [config for config in configs if config.name.startswith("cooperative")]
         configs = list(dict.fromkeys([*cooperative[:2], *configs]))[:SUSTAINED_CONFIGS]

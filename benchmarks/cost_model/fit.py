@@ -1,20 +1,26 @@
-"""Fits the native GEMM's cost model to the timings beside this file, and writes its coefficients."""
+"""Fits the native GEMM's cost model to the timings beside this file, and writes it into the package."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import statistics
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from scipy import optimize, sparse
 
+from benchmarks.cost_model import boosting
 from benchmarks.cost_model.collect import DTYPE
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.backends.native.gemm_configs import CONFIGS, TILED
+from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
+from fused_vendor.backends.native.gemm_correction import TREES_FILE, Trees, feature_table
 from fused_vendor.device import KNOWN_GPUS
 from fused_vendor.files import write_atomically
+from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.workloads import GemmWorkload
 
 TIMINGS_FILE = Path(__file__).with_name("timings.jsonl")
@@ -24,8 +30,18 @@ FOLDS = 5
 FORGIVEN = 0.8
 PULL_TOWARDS_ONE = 1e-3
 
-# The terms and the measured time of each contender on one shape.
-Race = list[tuple[gemm_cost.Terms, float]]
+
+@dataclass(frozen=True)
+class Race:
+    """The contenders on one shape, and their measured times."""
+
+    problem: GemmProblem
+    configs: list[Config]
+    times: np.ndarray
+
+    @functools.cached_property
+    def terms(self) -> list[gemm_cost.Terms]:
+        return [gemm_cost.terms(config, self.problem) for config in self.configs]
 
 
 def read_races(path: Path) -> list[Race]:
@@ -33,7 +49,7 @@ def read_races(path: Path) -> list[Race]:
     for line in map(json.loads, path.read_text().splitlines()):
         problem = GemmWorkload(**line["workload"]).problem(DTYPE, KNOWN_GPUS["sm_90"])
         times = {CONFIGS[name]: time for name, time in line["us"].items() if name in CONFIGS}
-        races.append([(gemm_cost.terms(config, problem), time) for config, time in times.items()])
+        races.append(Race(problem, [*times], np.array([*times.values()])))
     return races
 
 
@@ -43,17 +59,17 @@ def coefficient_names() -> list[str]:
     return sorted({name for terms in every for part in (terms.serial, *terms.overlapping) for name in part})
 
 
-def fit(races: list[Race]) -> dict[str, float]:
+def fit_formula(races: list[Race]) -> dict[str, float]:
     names = coefficient_names()
-    rows = [(terms.serial, *terms.overlapping) for race in races for terms, _ in race]
+    rows = [(terms.serial, *terms.overlapping) for race in races for terms in race.terms]
     serial, *overlapping = (
         sparse.csr_array([[amounts.get(name, 0.0) for name in names] for amounts in part])
         for part in zip(*rows, strict=True)
     )
-    measured = np.array([time for race in races for _, time in race])
-    shape_of = np.repeat(np.arange(len(races)), [len(race) for race in races])
+    measured = np.concatenate([race.times for race in races])
+    shape_of = np.repeat(np.arange(len(races)), [len(race.times) for race in races])
     # A configuration that is far behind need only be predicted to lose.
-    weight = (np.array([min(time for _, time in race) for race in races])[shape_of] / measured) ** 2
+    weight = (np.array([race.times.min() for race in races])[shape_of] / measured) ** 2
     order = gemm_cost.OVERLAP
 
     def centred(values: np.ndarray) -> np.ndarray:
@@ -78,43 +94,51 @@ def fit(races: list[Race]) -> dict[str, float]:
     return {name: round(float(value), 3) for name, value in zip(names, found.x, strict=True)}
 
 
-def fit_sustained(path: Path, brief: dict[str, float]) -> dict[str, float]:
+def fit(races: list[Race]) -> tuple[dict[str, float], Trees]:
+    coefficients, examples = fit_formula(races), []
+    for race in races:
+        estimates = np.array([terms.microseconds(coefficients) for terms in race.terms])
+        examples.append((feature_table(race.configs, race.problem, estimates), estimates, race.times))
+    return coefficients, boosting.grow(examples)
+
+
+def fit_sustained(races: list[Race], coefficients: dict[str, float], trees: Trees) -> dict[str, float]:
     """Least squares on the differences between the configurations of each shape."""
     amounts, targets = [], []
-    for line in map(json.loads, path.read_text().splitlines()):
-        problem = GemmWorkload(**line["workload"]).problem(DTYPE, KNOWN_GPUS["sm_90"])
-        times = {config: line["us"][config.name] for config in TILED if config.name in line["us"]}
+    for race in races:
+        briefs = gemm_cost.brief_microseconds(race.configs, race.problem, coefficients, trees)
         rows = [
-            gemm_cost.sustained_terms(config, problem, gemm_cost.terms(config, problem).microseconds(brief))
-            for config in times
+            gemm_cost.sustained_terms(cast(Tiled, config), race.problem, brief)
+            for config, brief in zip(race.configs, briefs, strict=True)
         ]
-        table, logarithms = np.array([[*row.values()] for row in rows]), np.log([*times.values()])
+        table, logarithms = np.array([[*row.values()] for row in rows]), np.log(race.times)
         amounts.append(table - table.mean(0))
         targets.append(logarithms - logarithms.mean())
     weights, _ = optimize.nnls(np.vstack(amounts), np.concatenate(targets))
     return {name: round(float(weight), 3) for name, weight in zip(rows[0], weights, strict=True)}
 
 
-def regrets(races: list[Race], coefficients: dict[str, float]) -> list[float]:
+def regret(race: Race, coefficients: dict[str, float], trees: Trees) -> float:
     """The time of the predicted winner over that of the real one."""
-    return [
-        min(race, key=lambda entry: entry[0].microseconds(coefficients))[1] / min(time for _, time in race)
-        for race in races
-    ]
+    winner = gemm_cost.brief_microseconds(race.configs, race.problem, coefficients, trees).argmin()
+    return race.times[winner] / race.times.min()
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     races = read_races(TIMINGS_FILE)
+    coefficients, trees = fit(races)
+    coefficients |= fit_sustained(read_races(SUSTAINED_TIMINGS_FILE), coefficients, trees)
+    write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(coefficients, indent=0) + "\n")
+    write_atomically(TREES_FILE, boosting.as_text(trees))
     unseen = []
     for fold in range(FOLDS):
-        others = [race for i, race in enumerate(races) if i % FOLDS != fold]
-        unseen += regrets(races[fold::FOLDS], fit(others))
+        model = fit([race for i, race in enumerate(races) if i % FOLDS != fold])
+        unseen += [regret(race, *model) for race in races[fold::FOLDS]]
     mean = statistics.geometric_mean(unseen)
-    print(f"Cross-validated time over the best: {mean:.4f}, at worst {max(unseen):.2f}")
-    coefficients = fit(races)
-    coefficients |= fit_sustained(SUSTAINED_TIMINGS_FILE, coefficients)
-    write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(coefficients, indent=0) + "\n")
+    print(
+        f"Cross-validated time over the best, on {len(races)} shapes: {mean:.4f}, at worst {max(unseen):.2f}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Predicts each native configuration's time, so that the fastest is chosen with no tuning.
 
 A call takes a fixed cost, plus its exposed epilogues, plus the longest of three times: the busiest SM's,
-L2's and DRAM's. The coefficients in gemm_cost.json are fitted to timings by benchmarks/cost_model/fit.py.
+L2's and DRAM's. The coefficients in gemm_cost.json are fitted to timings by benchmarks/cost_model/fit.py,
+and gemm_correction.py takes on the errors that remain.
 """
 
 from __future__ import annotations
@@ -9,9 +10,11 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from fused_vendor.backends.native.gemm_configs import (
     BLOCK_K,
@@ -20,7 +23,9 @@ from fused_vendor.backends.native.gemm_configs import (
     Streaming,
     Tiled,
     needs_general_epilogue,
+    straddles_lines,
 )
+from fused_vendor.backends.native.gemm_correction import Trees, feature_table, shipped_trees
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.gemm import GemmProblem
 
@@ -94,7 +99,10 @@ def _tiled_terms(config: Tiled, problem: GemmProblem) -> Terms:
     }
     # An idle SM leaves its power to the others, so a partial round costs less than a whole one.
     sm = {f"{name} rounds": tile * rounds / 2, f"{name} load": tile * load / 2}
-    l2 = {f"{name} l2": fetched / L2_BYTES_PER_MICROSECOND}
+    l2 = {
+        f"{name} l2": fetched / L2_BYTES_PER_MICROSECOND,
+        "tiled straddling": fetched / L2_BYTES_PER_MICROSECOND * straddles_lines(problem),
+    }
     return Terms(serial, (sm, l2, {f"{name} dram": dram, "tiled rounds": dram * (rounds > 1) / 10}))
 
 
@@ -142,9 +150,17 @@ def _coefficients() -> dict[str, float]:
     return json.loads(COEFFICIENTS_FILE.read_text())
 
 
-def brief_microseconds(config: Config, problem: GemmProblem) -> float:
-    """At a clock that does not depend on the configuration."""
-    return terms(config, problem).microseconds(_coefficients())
+def brief_microseconds(
+    configs: Sequence[Config],
+    problem: GemmProblem,
+    coefficients: Mapping[str, float] | None = None,
+    trees: Trees | None = None,
+) -> np.ndarray:
+    """At a clock that does not depend on the configuration. By default, with the shipped model."""
+    estimates = np.array(
+        [terms(each, problem).microseconds(coefficients or _coefficients()) for each in configs]
+    )
+    return estimates * (trees or shipped_trees()).factors(feature_table(configs, problem, estimates))
 
 
 def is_power_limited(problem: GemmProblem) -> bool:
@@ -170,12 +186,12 @@ def ranked(problem: GemmProblem) -> list[Config]:
     configs = contenders(problem)
     is_sustained = is_power_limited(problem) and all(isinstance(config, Tiled) for config in configs)
 
-    def cost(config: Config) -> float:
-        brief = brief_microseconds(config, problem)
+    def cost(config: Config, brief: float) -> float:
         if not (is_sustained and isinstance(config, Tiled)):
             return brief
         return sum(
             _coefficients()[name] * amount for name, amount in sustained_terms(config, problem, brief).items()
         )
 
-    return sorted(configs, key=cost)
+    costs = dict(zip(configs, map(cost, configs, brief_microseconds(configs, problem)), strict=True))
+    return sorted(configs, key=costs.__getitem__)
