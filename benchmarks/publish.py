@@ -15,11 +15,12 @@ from typing import Any
 
 from benchmarks import plot, report, result_file
 from benchmarks.result_file import fastest, over_yardstick, path_named
+from fused_vendor import coverage
 from fused_vendor.backends import BACKENDS
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "coverage.md")
 CHARTS = {"gemm-bfloat16": "gemm.svg", "rows": "rows.svg"}
 CHARTED_PATHS = ("auto", "eager", "torch.compile", "torch._addmm_activation", "Liger")
 HEADLINE_CASES = ("headline", "bert-up", "decode-16", "llama-prefill")
@@ -92,6 +93,56 @@ def _mlp() -> str:
     )
 
 
+def _models() -> str:
+    def milliseconds(case: Case, name: str) -> float | None:
+        row = path_named(case, name)
+        return row["p50_us"] / 1000 if row else None
+
+    def peak(case: Case) -> str:
+        return " / ".join(f"{_row(case, name)['peak_mib']:.0f}" for name in ("eager", "optimize"))
+
+    rows = [
+        {
+            "model": case["name"],
+            "input": case["shape"],
+            **{
+                name: report.formatted(milliseconds(case, name), ".2f")
+                for name in ("eager", "torch.compile", "optimize", "optimize + compile")
+            },
+            "speed-up of optimize": f"**{1 / over_yardstick(case, _row(case, 'optimize')):.2f}×** over "
+            + fastest(case, "yardstick")["path"],
+            "peak MiB, eager / optimize": peak(case),
+        }
+        for case in _results("end-to-end")["cases"]
+    ]
+    return report.table(rows)
+
+
+def _against_torch(name: str) -> str:
+    """For suites in which `auto` may be torch itself."""
+    rows = []
+    for case in _results(name)["cases"]:
+        yardstick, peer = fastest(case, "yardstick"), fastest(case, "peer")
+        others = (
+            {"eager": _ratio(case, "eager")}
+            if name == "extras"
+            else {"SDPA flash": _ratio(case, "SDPA flash")}
+        )
+        rows.append(
+            {
+                "case": case["name"],
+                "shape": case["shape"],
+                "with": case["detail"] or None,
+                "yardstick µs": f"{yardstick['p50_us']:.1f} {yardstick['path']}",
+                "triton": f"**{_ratio(case, 'triton')}**",
+                **others,
+                "best peer": f"{over_yardstick(case, peer):.2f} {peer['path']}",
+                "auto": f"{_ratio(case, 'auto')} {_row(case, 'auto')['backend']}",
+            }
+        )
+    return report.table(rows)
+
+
 def _cost_model() -> str:
     lines = [json.loads(line) for line in (RESULTS / "cost-model.jsonl").read_text().splitlines()]
     rows = []
@@ -118,6 +169,9 @@ TABLES: dict[str, Callable[[], str]] = {
     },
     "back-ends": _back_ends,
     "mlp": _mlp,
+    "end-to-end": _models,
+    **{name: functools.partial(_against_torch, name) for name in ("attention", "extras")},
+    "coverage": coverage.table,
     "cost-model": _cost_model,
 }
 

@@ -24,7 +24,7 @@ def pytest_configure(config):
     if (path := config.getoption("--record-runs")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(RunRecorder(path))
     torch.set_num_threads(1)
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or eager's own error would excuse a large one
+    torch.backends.cudnn.allow_tf32 = False  # or eager's own error would excuse a large one
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -44,10 +44,10 @@ def test_a_scan_goes_on_from_a_final_state(target):
 
 
 @on_triton((torch.bfloat16, torch.float32))
-@pytest.mark.sanitize
+@pytest.mark.parametrize("length", [pytest.param(201, marks=pytest.mark.sanitize), 70001])
 @pytest.mark.parametrize("direction", ["forward", "backward", "both"])
-def test_every_config_on_a_long_sequence(target, direction):
-    x, given = target.make(3, 201 if target.device == "cpu" else 70001, 72), terms(target, 72)
+def test_every_config(target, direction, length):
+    x, given = target.make(3, length % 97 if target.device == "cpu" else length, 72), terms(target, 72)
     options = {"direction": direction, "initial_state": target.make(*[2] * (direction == "both"), 3, 72)}
     for config in target.configs(extras.ssm_scan, x, *given, **options):
         target.check(extras.ssm_scan, x, *given, **options, config=config)
