@@ -102,11 +102,11 @@ def fit(races: list[Race]) -> tuple[dict[str, float], Trees]:
     return coefficients, boosting.grow(examples)
 
 
-def fit_sustained(races: list[Race], coefficients: dict[str, float], trees: Trees) -> dict[str, float]:
+def fit_sustained(races: list[Race], coefficients: dict[str, float]) -> dict[str, float]:
     """Least squares on the differences between the configurations of each shape."""
     amounts, targets = [], []
     for race in races:
-        briefs = gemm_cost.brief_microseconds(race.configs, race.problem, coefficients, trees)
+        briefs = gemm_cost.brief_microseconds(race.configs, race.problem, coefficients)
         rows = [
             gemm_cost.sustained_terms(cast(Tiled, config), race.problem, brief)
             for config, brief in zip(race.configs, briefs, strict=True)
@@ -120,7 +120,8 @@ def fit_sustained(races: list[Race], coefficients: dict[str, float], trees: Tree
 
 def regret(race: Race, coefficients: dict[str, float], trees: Trees) -> float:
     """The time of the predicted winner over that of the real one."""
-    winner = gemm_cost.brief_microseconds(race.configs, race.problem, coefficients, trees).argmin()
+    estimates = gemm_cost.brief_microseconds(race.configs, race.problem, coefficients)
+    winner = (estimates * trees.factors(feature_table(race.configs, race.problem, estimates))).argmin()
     return race.times[winner] / race.times.min()
 
 
@@ -128,7 +129,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     races = read_races(TIMINGS_FILE)
     coefficients, trees = fit(races)
-    coefficients |= fit_sustained(read_races(SUSTAINED_TIMINGS_FILE), coefficients, trees)
+    coefficients |= fit_sustained(read_races(SUSTAINED_TIMINGS_FILE), coefficients)
     write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(coefficients, indent=0) + "\n")
     write_atomically(TREES_FILE, boosting.as_text(trees))
     unseen = []

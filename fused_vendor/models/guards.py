@@ -25,7 +25,7 @@ def is_autocast(x: Tensor) -> bool:
     return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
 
 
-def approximation_of(module: nn.Module) -> str | None:
+def approximation_of(module: object) -> str | None:
     """The one setting by which activations of one class differ."""
     return getattr(module, "approximate", None)
 

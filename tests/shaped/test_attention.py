@@ -81,7 +81,9 @@ def test_masked_rows(target, backend):
     for mask in (keep, target.full((3, 200), -torch.inf).masked_fill(keep, 0)):
         result = fv.attention(q, k, v, mask, backend=backend)
         assert result[:, :, 0].eq(0).all()
-        assert torch.equal(result[:, :, 1], v[:, :, 170])
+        # SDPA's fp32 kernel builds each product from three in TF32.
+        slack = 1e-6 * (backend == "torch" and target.dtype == torch.float32)
+        torch.testing.assert_close(result[:, :, 1], v[:, :, 170], rtol=slack, atol=0)
     mask = target.full((3, 200), lowest).masked_fill(keep, 0)
     expected = REFERENCE(q.float(), k.float(), v.float(), mask.float(), False, None)
     torch.testing.assert_close(

@@ -25,7 +25,7 @@ from fused_vendor.backends.native.gemm_configs import (
     needs_general_epilogue,
     straddles_lines,
 )
-from fused_vendor.backends.native.gemm_correction import Trees, feature_table, shipped_trees
+from fused_vendor.backends.native.gemm_correction import feature_table, shipped_trees
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.gemm import GemmProblem
 
@@ -62,7 +62,9 @@ def contenders(problem: GemmProblem) -> list[Config]:
             tokens = max(16, power_of_two_at_least(m))
             is_narrow = min(128, tokens) // 4 <= config.tokens <= tokens and (m <= 128 or waves < 0.4)
             is_one_wave = config.splits == 1 and config.tokens <= tokens and config.blocks(problem) <= sms
-            return is_one_wave or (is_narrow and (config.splits == 1 or config.blocks(problem) <= 5 * sms))
+            return (is_one_wave and m <= 256) or (
+                is_narrow and (config.splits == 1 or config.blocks(problem) <= 5 * sms)
+            )
         if m <= 128:
             return m > 16 and config.tile_m * config.cluster_m <= max(64, power_of_two_at_least(m))
         return min(128 * 128, 3072 * waves) <= config.tile_area <= 128 * 128 * max(1, 3 * waves)
@@ -151,16 +153,10 @@ def _coefficients() -> dict[str, float]:
 
 
 def brief_microseconds(
-    configs: Sequence[Config],
-    problem: GemmProblem,
-    coefficients: Mapping[str, float] | None = None,
-    trees: Trees | None = None,
+    configs: Sequence[Config], problem: GemmProblem, coefficients: Mapping[str, float] | None = None
 ) -> np.ndarray:
-    """At a clock that does not depend on the configuration. By default, with the shipped model."""
-    estimates = np.array(
-        [terms(each, problem).microseconds(coefficients or _coefficients()) for each in configs]
-    )
-    return estimates * (trees or shipped_trees()).factors(feature_table(configs, problem, estimates))
+    """By the formula, at a clock that does not depend on the configuration."""
+    return np.array([terms(each, problem).microseconds(coefficients or _coefficients()) for each in configs])
 
 
 def is_power_limited(problem: GemmProblem) -> bool:
@@ -184,14 +180,12 @@ def sustained_terms(config: Tiled, problem: GemmProblem, brief: float) -> dict[s
 def ranked(problem: GemmProblem) -> list[Config]:
     """The contenders, fastest first."""
     configs = contenders(problem)
-    is_sustained = is_power_limited(problem) and all(isinstance(config, Tiled) for config in configs)
-
-    def cost(config: Config, brief: float) -> float:
-        if not (is_sustained and isinstance(config, Tiled)):
-            return brief
-        return sum(
-            _coefficients()[name] * amount for name, amount in sustained_terms(config, problem, brief).items()
-        )
-
-    costs = dict(zip(configs, map(cost, configs, brief_microseconds(configs, problem)), strict=True))
-    return sorted(configs, key=costs.__getitem__)
+    costs = brief_microseconds(configs, problem)
+    tiled = [config for config in configs if isinstance(config, Tiled)]
+    if is_power_limited(problem) and tiled == configs:
+        # The trees learn from brief timings, and mislead at the power limit.
+        every = [sustained_terms(config, problem, brief) for config, brief in zip(tiled, costs, strict=True)]
+        costs = np.array([sum(_coefficients()[name] * each[name] for name in each) for each in every])
+    else:
+        costs *= shipped_trees().factors(feature_table(configs, problem, costs))
+    return [configs[i] for i in costs.argsort(kind="stable")]
