@@ -22,16 +22,19 @@ def merged_moments(counts, means, squares):
 
 
 @triton.jit
-def span_moments(x, means, squares, strides, m, n, span, ROWS: tl.constexpr, COLS: tl.constexpr):
+def span_moments(x, means, squares, pivots, strides, m, n, span, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Means are about a pivot, the first rows' mean. Rounding a large one would show in a small variance."""
     part, col = tile_corner(tl.program_id(0), tl.cdiv(m, span), n, 1, COLS, 1)
     end = part * span + tl.minimum(span, m - part * span)
+    leading = load_block(x, strides, 0, col, m, n, ROWS, COLS).to(tl.float32)
+    pivot = tl.sum(leading, 0, keep_dims=True) / tl.minimum(m, ROWS)
     count = tl.zeros((ROWS, 1), tl.float32)
     mean = tl.zeros((ROWS, COLS), tl.float32)
     square = tl.zeros((ROWS, COLS), tl.float32)
-    # Welford's update in each lane, which a large mean does not spoil.
+    # Welford's update in each lane.
     for step in tl.range(tl.cdiv(end - part * span, ROWS), num_stages=3):
         row = part * span + step * ROWS
-        values = load_block(x, strides, row, col, m, n, ROWS, COLS).to(tl.float32)
+        values = load_block(x, strides, row, col, m, n, ROWS, COLS).to(tl.float32) - pivot
         present = row + tl.arange(0, ROWS)[:, None] < end
         count += present.to(tl.float32)
         change = tl.where(present, values - mean, 0.0)
@@ -40,6 +43,7 @@ def span_moments(x, means, squares, strides, m, n, span, ROWS: tl.constexpr, COL
     mean, square = merged_moments(count, mean, square)
     store_block(means, (n, 1), part, col, part + 1, n, mean)
     store_block(squares, (n, 1), part, col, part + 1, n, square)
+    store_block(pivots, (n, 1), part, col, 1, n, pivot)
 
 
 @triton.jit
@@ -51,8 +55,8 @@ def store_updated(new, running, stride, batch, momentum, cols, n):
 
 @triton.jit
 def batch_moments(
-    means, squares, running_mean, running_var, mean, var, new_mean, new_var, strides, m, n, span, momentum,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    means, squares, pivots, running_mean, running_var, mean, var, new_mean, new_var, strides, m, n, span,
+    momentum, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     col = tl.program_id(0) * COLS
     parts = tl.cdiv(m, span)
@@ -63,6 +67,7 @@ def batch_moments(
         load_block(squares, (n, 1), 0, col, parts, n, ROWS, COLS),
     )
     cols = col + tl.arange(0, COLS)[None, :]
+    batch_mean += load_vector(pivots, 1, cols, n)
     tl.store(mean + cols, batch_mean, cols < n)
     tl.store(var + cols, square / m, cols < n)
     store_updated(new_mean, running_mean, strides[0], batch_mean, momentum, cols, n)

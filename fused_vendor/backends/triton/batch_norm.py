@@ -85,6 +85,7 @@ class TritonBatchNorm(TritonTensors):
         span = math.ceil(m / wanted / tile.rows) * tile.rows
         sizes["span"] = Integer.aligned(span, bits=32)
         parts = [Output((math.ceil(m / span), n), torch.float32)] * 2
+        parts.append(Output((n,), torch.float32))  # the pivots
         moments = [Output((n,), torch.float32)] * 2
         return [
             self.call(
