@@ -76,8 +76,9 @@ class Yardstick:
             norm_limit = FACTOR_FP32 * max(self.eager.norm, FP32_EPS)
             worst_limit = FACTOR_FP32 * (self.eager.worst + one_ulp)
         else:
-            # Statistics of 16-bit operands are fp32 results, where the order of a sum shows.
-            norm_limit = max(NORM_FACTOR_16_BIT * self.eager.norm, FACTOR_FP32 * FP32_EPS)
+            norm_limit = NORM_FACTOR_16_BIT * self.eager.norm
+            if result.dtype == torch.float32:  # such as statistics, where the order of a sum shows
+                norm_limit = max(norm_limit, FACTOR_FP32 * FP32_EPS)
             worst_limit = self.eager.worst + max(one_ulp, ABSOLUTE_SLACK)
         norm_limit, worst_limit = slack * norm_limit, slack * worst_limit
         if errors.worst > worst_limit or errors.worst == torch.inf:
