@@ -104,6 +104,12 @@ def channels_last_order(dims: int) -> tuple[int, ...]:
     return (0, *range(2, dims), 1)
 
 
+def has_matrix_form(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
+    """Whether one Layout describes it as positions by channels, when broadcast to `shape`, [N, C, ...]."""
+    moved = tensor.expand(shape).movedim(1, -1)
+    return len(row_levels(moved, moved.shape)) <= 2
+
+
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """Dense in that order of dimensions, with no copy if it is so already."""
     return tensor.permute(*order).contiguous().permute(*[order.index(dim) for dim in range(len(order))])

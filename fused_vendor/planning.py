@@ -33,8 +33,7 @@ class Plan:
 
 
 def check_choice(backend: Any, config: Any) -> None:
-    if not isinstance(backend, str) or backend not in ("auto", *BACKENDS):
-        raise ValueError(f"backend must be one of {('auto', *BACKENDS)}, got {backend!r}")
+    checks.check_choice("backend", backend, ("auto", *BACKENDS))
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config must be a string, got {type(config).__name__}")
     if config is not None and backend in ("auto", "torch"):

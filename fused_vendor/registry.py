@@ -136,6 +136,10 @@ class Op(ABC, Generic[P]):
     reference: Callable[..., Any]
 
     @property
+    def option_names(self) -> list[str]:
+        return [entry.split()[-1] for entry in self.option_schema]
+
+    @property
     def in_torch(self) -> Callable[..., Any]:
         """The torch back end, which may use a fused operator of torch's where the reference spells it out."""
         return getattr(self, "fused_in_torch", self.reference)
@@ -207,9 +211,8 @@ class Op(ABC, Generic[P]):
         """The tensors and options of a call to the public function."""
         bound = inspect.signature(self.function).bind(*args, **kwargs)
         bound.apply_defaults()
-        options = [entry.split()[-1] for entry in self.option_schema]
         return tuple(bound.arguments[name] for name in self.tensor_names), tuple(
-            bound.arguments[name] for name in options
+            bound.arguments[name] for name in self.option_names
         )
 
     def implementation(self, backend: str) -> Implementation[P] | None:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Output, Strided, channels_last_order, row_levels
+from fused_vendor.layouts import Output, Strided, channels_last_order
 from fused_vendor.ops.common import widened
 from fused_vendor.problems.gemm import tf32_is_allowed
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import Op, Options, P, Tensors
 
 Coefficient = Tensor | float
+Sizes = int | Sequence[int]
 Arranged = tuple[Tensors, Options]
 
 
@@ -69,7 +70,7 @@ class TensorOp(Extra[TensorProblem]):
         return TensorProblem(
             device,
             {name: Strided.of(tensor) for name, tensor in named if tensor is not None},
-            dict(zip([entry.split()[-1] for entry in self.option_schema], options, strict=True)),
+            dict(zip(self.option_names, options, strict=True)),
             self.results(*tensors, *options),
             tf32_is_allowed(tensors[0].dtype),
         )
@@ -128,9 +129,3 @@ def result_order(x: Tensor, spatial: int) -> tuple[int, ...]:
     if not is_last:
         return tuple(range(x.dim()))
     return channels_last_order(x.dim()) if channel else (*range(1, x.dim()), 0)
-
-
-def has_matrix_form(tensor: Tensor, shape: Sequence[int]) -> bool:
-    """Whether `by_position` can describe it, when broadcast to `shape`, which is [N, C, ...]."""
-    moved = tensor.expand(shape).movedim(1, -1)
-    return len(row_levels(moved, moved.shape)) <= 2

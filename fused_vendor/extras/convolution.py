@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,14 +12,12 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.activations import activate
 from fused_vendor.backends.triton.conv import TritonConv
-from fused_vendor.extras.base import Arranged, TensorOp, has_matrix_form, integer, per_dimension, result_order
-from fused_vendor.layouts import Output, channels_last_order, in_order
+from fused_vendor.extras.base import Arranged, Sizes, TensorOp, integer, per_dimension, result_order
+from fused_vendor.layouts import Output, channels_last_order, has_matrix_form, in_order
 from fused_vendor.ops.common import residual_rewrite
 from fused_vendor.problems.convolution import Convolution, window_spans
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
-
-Sizes = int | Sequence[int]
 
 
 class Conv(TensorOp):

@@ -13,8 +13,8 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.activations import activate
 from fused_vendor.backends.triton.batch_norm import TritonBatchNorm
-from fused_vendor.extras.base import Arranged, TensorOp, flag, has_matrix_form, result_order
-from fused_vendor.layouts import Output, in_order
+from fused_vendor.extras.base import Arranged, TensorOp, flag, result_order
+from fused_vendor.layouts import Output, has_matrix_form, in_order
 from fused_vendor.ops.common import widened
 from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.pool import TritonPool
-from fused_vendor.extras.base import Arranged, TensorOp, flag, integer, per_dimension, result_order
+from fused_vendor.extras.base import Arranged, Sizes, TensorOp, flag, integer, per_dimension, result_order
 from fused_vendor.layouts import Output, in_order
 from fused_vendor.problems.convolution import window_spans
 from fused_vendor.registry import MakeTensor, Options, Sample
 
-Sizes = int | Sequence[int]
 WINDOW_SCHEMA = ("int[] kernel_size", "int[] stride", "int[] padding", "bool ceil_mode")
 
 

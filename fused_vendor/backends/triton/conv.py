@@ -16,7 +16,7 @@ from fused_vendor.backends.triton.gemm import Config, largest_that_fills, matrix
 from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
 from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.backends.triton.tensors import TritonTensors, by_position, extents, pointers, tile_count
-from fused_vendor.layouts import Output, Strided, channels_last_order, row_levels, vector_layout
+from fused_vendor.layouts import Output, Strided, channels_last_order, has_matrix_form, vector_layout
 from fused_vendor.problems.convolution import Convolution
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import Decline
@@ -40,8 +40,9 @@ STAGE_FROM_PRODUCTS = 5e7
 
 def _worth_staging(conv: Convolution) -> list[str]:
     def is_eligible(tensor: Strided) -> bool:
-        moved = tensor.meta().movedim(1, -1)
-        return tensor.strides[1] != 1 and 0 not in tensor.shape and len(row_levels(moved, moved.shape)) <= 2
+        return (
+            tensor.strides[1] != 1 and 0 not in tensor.shape and has_matrix_form(tensor.meta(), tensor.shape)
+        )
 
     is_pointwise = conv.k == conv.channels and set(conv.steps) == {1} and not any(conv.padding)
     if conv.channels % 8 or is_pointwise:
@@ -132,7 +133,7 @@ class TritonConv(TritonTensors):
             out_sizes=extents(*conv.out_shape[:1:-1]),
             GROUPS=conv.groups,
             FILTERS=conv.filters,
-            CHANNELS=max(1, conv.channels),
+            CHANNELS=conv.channels,
             K=conv.k,
             TAPS=weight.shape[:1:-1],
             STEPS=conv.steps[::-1],
