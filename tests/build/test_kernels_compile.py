@@ -11,6 +11,7 @@ from fused_vendor import build
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.gemm import CutlassParams
 from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams, TiledParams
+from fused_vendor.backends.native.realign import RealignParams
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.coverage import HARDWARE
 from fused_vendor.ops.rowwise import RowOp
@@ -27,6 +28,7 @@ PARAMS = {
     "gemm_sm90.cu": CutlassParams,
     "gemm_sm80.cu": CutlassParams,
     "gemm.cu": CublasLtParams,
+    "realign.cu": RealignParams,
     "norm.cu": RowParams,
     "softmax.cu": RowParams,
 }
@@ -70,6 +72,11 @@ def test_the_largest_native_kernels_of_each_variant(workload):
     configs.sort(key=lambda config: config.tile_area)
     largest = {getattr(config, "schedule", "streaming"): config.name for config in configs}
     assert_clean(builds(workload, "native", largest.values(), torch.float16))
+
+
+def test_the_copy_of_unaligned_operands():
+    _, copy = builds(replace(FULL, k=1001), "native", ["pingpong_128x192_c2x1"])
+    assert_clean([copy])
 
 
 @pytest.mark.parametrize("config", ["pingpong_128x192_c2x1", "sm80_128x128"])

@@ -69,6 +69,7 @@ def test_every_small_width_stays_inside_out(target, m):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("n", "k", "restrides", "copied"),
     [
@@ -76,6 +77,7 @@ def test_every_small_width_stays_inside_out(target, m):
         (2047, 1000, {"weight": "transposed"}, "weight"),
         (2048, 1000, {"x": "shifted", "weight": "transposed"}, "x"),
         (2048, 1000, {"x": "expanded", "weight": "stepped"}, "x, weight"),
+        (2047, 1001, {"x": "transposed", "weight": "transposed"}, "x, weight"),
     ],
 )
 def test_native_copies_large_unaligned_operands(n, k, restrides, copied):
@@ -83,9 +85,11 @@ def test_native_copies_large_unaligned_operands(n, k, restrides, copied):
     tensors = operands(target, 2048, n, k)
     tensors |= {name: RESTRIDES[restride](tensors[name]) for name, restride in restrides.items()}
     target.check(fv.linear, **tensors, activation="gelu")
-    assert fv.explain(fv.linear, **tensors).meta["note"] == f"aligned copies are made of {copied}"
+    meta = fv.explain(fv.linear, **tensors).meta
+    assert (meta["note"], meta["launches"]) == (f"aligned copies are made of {copied}", 2)
     x, weight = tensors["x"].unflatten(0, (2, -1)), tensors["weight"]
     target.check(fv.gated_linear, x, weight, -weight)
+    target.check(fv.gated_linear, x, weight, (-weight).contiguous())
     target.check(fv.mlp, x, weight, target.make(1024, n, scale=n**-0.5))
 
 

@@ -22,7 +22,7 @@ def _as_gemm(problem: ContractionProblem) -> GemmProblem:
 
 class NativeContraction(Implementation[ContractionProblem]):
     backend = "native"
-    entries = GEMM.entries
+    entries = GEMM.entries[:2]  # it makes no aligned copies
 
     def decline(self, problem: ContractionProblem) -> Decline | None:
         gemm = _as_gemm(problem)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
-from fused_vendor.backends.native import gemm_cost
+from fused_vendor.backends.native import gemm_cost, realign
 from fused_vendor.backends.native.gemm_configs import CONFIGS
 from fused_vendor.backends.native.realign import realigned, with_copies
 from fused_vendor.build import BuildSpec
@@ -20,6 +20,7 @@ class NativeGemm(Implementation[GemmProblem]):
     entries = (
         ("cpp/native_fused/gemm_tiled.cu", "tiled_gemm"),
         ("cpp/native_fused/gemm_streaming.cu", "streaming_gemm"),
+        ("cpp/native_fused/realign.cu", "realign"),
     )
     sources = (
         "cpp/native_fused/gemm_*.cu",
@@ -45,7 +46,8 @@ class NativeGemm(Implementation[GemmProblem]):
         return [config.name for config in gemm_cost.ranked(realigned(problem))[:CANDIDATES]]
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
-        return [CONFIGS[config].spec(realigned(problem))]
+        aligned = realigned(problem)
+        return [CONFIGS[config].spec(aligned), *[realign.SPEC] * (aligned is not problem)]
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         chosen, aligned = CONFIGS[config], realigned(problem)
