@@ -112,6 +112,8 @@ def has_matrix_form(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
 
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """Dense in that order of dimensions, with no copy if it is so already."""
+    if list(order) == sorted(order):
+        return tensor.contiguous()
     return tensor.permute(*order).contiguous().permute(*[order.index(dim) for dim in range(len(order))])
 
 

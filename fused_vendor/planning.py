@@ -91,26 +91,27 @@ def _plan_call(
     copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
     device = facts_of(tensors[0].device)
     problem = op.describe(device, rewritten(tensors, rewrites), options, None if copy_out else out)
+    in_torch = _torch_launch(op, tensors, options, out)
     if backend == "torch":
-        return Plan(_reference_launch(op, options), "torch", problem.bucket())
+        return Plan(in_torch, "torch", problem.bucket())
     if op.is_empty(tensors, options):
         if backend != "auto":
             require_usable(op, problem, backend)
-        launch = replace(
-            _reference_launch(op, options), kernel="none", launches=0, note="the result is empty"
-        )
+        launch = replace(in_torch, kernel="none", launches=0, note="the result is empty")
         return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
 
-    plan = _plan_stages(op, problem, backend, config) or _plan_problem(op, problem, options, backend, config)
+    plan = _plan_stages(op, problem, in_torch, backend, config) or _plan_problem(
+        op, problem, in_torch, backend, config
+    )
     if plan.backend == "torch":
-        return replace(plan, launch=_reference_launch(op, options))
+        return plan
     if rewrites or copy_out:
         launch = plan.launch.after(rewrites, "an operand's layout needs a copy")
         plan = replace(plan, launch=_copying_out(launch) if copy_out else launch)
     return plan
 
 
-def _plan_problem(op: Op[Any], problem: Any, options: Options, backend: str, config: str | None) -> Plan:
+def _plan_problem(op: Op[Any], problem: Any, in_torch: Launch, backend: str, config: str | None) -> Plan:
     def prepared(choice: Choice, passed_over: dict[str, Decline]) -> Plan:
         try:
             launch = choice.implementation.prepare(problem, choice.config)
@@ -143,7 +144,7 @@ def _plan_problem(op: Op[Any], problem: Any, options: Options, backend: str, con
         except BuildError as error:
             passed_over[name] = Decline(error.reason, error.message)
             _warn_once(name, passed_over[name])
-    return Plan(_reference_launch(op, options), "torch", problem.bucket(), passed_over=passed_over)
+    return Plan(in_torch, "torch", problem.bucket(), passed_over=passed_over)
 
 
 def stage_configs(config: str | None, stages: int) -> list[str | None]:
@@ -153,7 +154,9 @@ def stage_configs(config: str | None, stages: int) -> list[str | None]:
     return configs
 
 
-def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) -> Plan | None:
+def _plan_stages(
+    op: Op[Any], problem: Any, in_torch: Launch, backend: str, config: str | None
+) -> Plan | None:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
     if not stages:
@@ -165,7 +168,7 @@ def _plan_stages(op: Op[Any], problem: Any, backend: str, config: str | None) ->
         if 0 in stage.out_shape:
             runs.append(lambda x, *_, shape=stage.out_shape: x.new_empty(shape))
         else:
-            plans.append(_plan_problem(stage_op, stage, (), backend, each))
+            plans.append(_plan_problem(stage_op, stage, in_torch, backend, each))
             runs.append(plans[-1].launch.run)
     passed_over = {name: decline for plan in plans for name, decline in plan.passed_over.items()}
     if fallback := next((plan for plan in plans if plan.backend == "torch"), None):
@@ -193,14 +196,9 @@ def _warn_once(backend: str, decline: Decline) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _reference_launch(op: Op[Any], options: Options) -> Launch:
-    count = len(op.tensor_names)
-
-    def run(*tensors: Any) -> Any:
-        result = op.in_torch(*tensors[:count], *options)
-        return tensors[count].copy_(result) if len(tensors) > count else result
-
-    return Launch(run, "torch", None)
+def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: torch.Tensor | None) -> Launch:
+    run = op.torch_runner(tensors, options)
+    return Launch(run if out is None else _into_last(run), "torch", None)
 
 
 def _rewrites(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewrite]:
@@ -209,10 +207,9 @@ def _rewrites(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewr
     return {**negated, **op.rewrites(tensors, options)}
 
 
+def _into_last(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *tensors: tensors[-1].copy_(run(*tensors[:-1]))
+
+
 def _copying_out(launch: Launch) -> Launch:
-    inner = launch.run
-    return replace(
-        launch,
-        run=lambda *tensors: tensors[-1].copy_(inner(*tensors[:-1])),
-        launches=(launch.launches or 0) + 1,
-    )
+    return replace(launch, run=_into_last(launch.run), launches=(launch.launches or 0) + 1)

@@ -158,6 +158,11 @@ class Op(ABC, Generic[P]):
         """The torch back end, which may use a fused operator of torch's where the reference spells it out."""
         return getattr(self, "fused_in_torch", self.reference)
 
+    def torch_runner(self, tensors: Tensors, options: Options) -> Callable[..., Any]:
+        """The torch back end as a function of tensors with the shapes, strides and alignment of these."""
+        in_torch = self.in_torch
+        return lambda *tensors: in_torch(*tensors, *options)
+
     def fake_results(self, *arguments: Any) -> Any:
         """Tensors with the results' shapes, strides and dtypes, for tracers."""
         return self.reference(*arguments)

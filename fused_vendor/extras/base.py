@@ -85,6 +85,8 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def per_dimension(name: str, value: Any, dims: int, least: int) -> tuple[int, ...]:
+    if type(value) is int and value >= least:
+        return (value,) * dims
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, dims):
         raise ValueError(f"{name} must be one integer or {dims}, got {value!r}")
@@ -98,13 +100,19 @@ def flag(name: str, value: Any) -> bool:
 
 def split_coefficients(names: Sequence[str], values: Sequence[Any]) -> tuple[Tensors, tuple[float, ...]]:
     """Each is a tensor or a number. A number travels as an option, so that it costs no launch."""
+    tensors: list[Tensor | None] = []
+    numbers = []
     for name, value in zip(names, values, strict=True):
-        if not isinstance(value, (Tensor, int, float)):
-            raise TypeError(f"{name} must be a tensor or a number, got {type(value).__name__}")
-        if not isinstance(value, Tensor):
+        if isinstance(value, (int, float)):
             checks.check_number(name, value)
-    tensors = tuple([value if isinstance(value, Tensor) else None for value in values])
-    return tensors, tuple([0.0 if isinstance(value, Tensor) else float(value) for value in values])
+            tensors.append(None)
+            numbers.append(float(value))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            numbers.append(0.0)
+        else:
+            raise TypeError(f"{name} must be a tensor or a number, got {type(value).__name__}")
+    return tuple(tensors), tuple(numbers)
 
 
 def check_coefficients(names: Sequence[str], tensors: Tensors, x: Tensor, channels: int) -> None:

@@ -106,6 +106,9 @@ class Bmm(Matmul):
         checks.check_dims("mat2", b, "B, K, N")
         checks.check_shape("mat2", b, (a.shape[0], a.shape[2], b.shape[2]))
 
+    def reference(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.bmm(a, b).contiguous()
+
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(3, 150, 72), make(3, 72, 136)))
         yield Sample("transposed", (make(3, 40, 72).mT, make(3, 50, 40).mT))

@@ -20,7 +20,7 @@ WINDOW_SCHEMA = ("int[] kernel_size", "int[] stride", "int[] padding", "bool cei
 
 def _window(size: Any, stride: Any, padding: Any, ceil_mode: Any) -> Options:
     size, padding = per_dimension("kernel_size", size, 2, 1), per_dimension("padding", padding, 2, 0)
-    if any([2 * pad > taps for pad, taps in zip(padding, size, strict=True)]):
+    if 2 * padding[0] > size[0] or 2 * padding[1] > size[1]:
         raise ValueError(f"padding must be at most half of kernel_size {size}, got {padding}")
     stride = size if stride is None else per_dimension("stride", stride, 2, 1)
     return size, stride, padding, flag("ceil_mode", ceil_mode)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Strided, in_order
+from fused_vendor.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.softmax import MASKED_SOFTMAX
 from fused_vendor.problems.attention import AttentionProblem
@@ -44,11 +44,24 @@ def _with_future_masked(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
     return mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def _is_aligned(tensor: Tensor) -> bool:
     """SDPA's kernels fault on other rows."""
     steps = (tensor.storage_offset(), *tensor.stride()[:-1])
-    is_aligned = tensor.stride(-1) == 1 and all([step % 8 == 0 for step in steps]) and 0 not in steps[1:]
-    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.stride(-1) == 1 and all([step % 8 == 0 for step in steps]) and 0 not in steps[1:]
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor if _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> bool:
+    return (
+        q.numel() > 0
+        and v.numel() > 0
+        and (scale is None or scale > 0)
+        and (mask is None or mask.dtype == torch.bool)  # SDPA does not promise what finfo.min gives
+        and all([size <= MAX_SDPA_GRID for size in q.shape[:-2]])
+    )
 
 
 class Attention(Op[AttentionProblem]):
@@ -86,12 +99,7 @@ class Attention(Op[AttentionProblem]):
     def fused_in_torch(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
     ) -> Tensor:
-        if (
-            not (q.numel() and v.numel())
-            or (scale is not None and scale <= 0)
-            or (mask is not None and mask.dtype != torch.bool)  # SDPA does not promise what finfo.min gives
-            or any([size > MAX_SDPA_GRID for size in q.shape[:-2]])
-        ):
+        if not _suits_sdpa(q, v, mask, scale):
             return self.reference(q, k, v, mask, causal, scale)
         operands = [_aligned(_with_heads(each)) for each in (q, k, v)]
         is_grouped = bool(operands[0].shape[1] != operands[1].shape[1])
@@ -107,6 +115,23 @@ class Attention(Op[AttentionProblem]):
         if sees_nothing is not None:
             result = result.masked_fill(sees_nothing, 0)
         return in_order(result if q.dim() == 4 else result.squeeze(1), _result_order(q))
+
+    def torch_runner(self, tensors: Tensors, options: Options) -> Callable[..., Tensor]:
+        """The usual call needs no more than SDPA itself, and finding that out costs as much as SDPA."""
+        (q, k, v, mask), (causal, scale) = tensors, options
+        is_ready = all(_is_aligned(each) and alignment_of(each) == VECTOR_BYTES for each in (q, k, v))
+        if not (is_ready and q.dim() == 4 and mask is None and _suits_sdpa(q, v, mask, scale)):
+            return super().torch_runner(tensors, options)
+        order, is_grouped = _result_order(q), q.shape[1] != k.shape[1]
+        strides = dense_strides(self.result_shape(tensors), order)
+
+        def run(q: Tensor, k: Tensor, v: Tensor, _: None) -> Tensor:
+            result = F.scaled_dot_product_attention(
+                q, k, v, is_causal=causal, scale=scale, enable_gqa=is_grouped
+            )
+            return result if result.stride() == strides else in_order(result, order)
+
+        return run
 
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return (*tensors[0].shape[:-1], tensors[2].shape[-1])

@@ -65,10 +65,17 @@ def _argument_maker(call: KernelCall, *, interpreted: bool) -> Callable[[Sequenc
         return list if interpreted else _addresses
     from triton.tools.tensor_descriptor import TensorDescriptor
 
+    fields: dict[int, dict[str, Any]] = {}
+
     def with_descriptors(tensors: Sequence[Any]) -> list[Any]:
+        """A descriptor's own checks cost as much as a launch, and hold for every call of a plan."""
         arguments = _addresses(tensors)
         for i, each in descriptors.items():
-            arguments[i] = TensorDescriptor(tensors[i], [*each.shape], [*each.strides, 1], [*each.block])
+            if i not in fields:
+                checked = TensorDescriptor(tensors[i], [*each.shape], [*each.strides, 1], [*each.block])
+                fields[i] = vars(checked) | {"base": None}
+            arguments[i] = descriptor = object.__new__(TensorDescriptor)
+            vars(descriptor).update(fields[i], base=tensors[i])
         return arguments
 
     return with_descriptors
