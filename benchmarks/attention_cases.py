@@ -56,5 +56,7 @@ CASES = [
     attention_case("padded-attention", (32, 12, 512, 64), mask="padding"),
     attention_case("biased-attention", (32, 12, 512, 64), mask="bias"),
     attention_case("decode-attention", (16, 32, 1, 128), kv_heads=8, keys=4096),
+    attention_case("padded-decode", (1, 32, 1, 128), kv_heads=8, keys=8192, mask="padding"),
+    attention_case("short-attention", (1, 12, 128, 64)),
 ]
 SMALL_CASE = attention_case("small-attention", (2, 2, 64, 32), causal=True)

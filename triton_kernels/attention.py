@@ -1,6 +1,10 @@
 """Attention with an online softmax: a program holds a block of queries, and streams the keys past it.
 
 Tensors are [batch, head, position, feature], as TMA descriptors or pointers. `strides` has an entry for each.
+
+Where there are too few blocks to fill the GPU, each program takes one `span` of the keys. Its `out` is then
+[batch * head, query, span, feature + 2] in fp32: the sums, their total weight and the peak. `merge_spans`
+joins those.
 """
 
 import triton
@@ -76,13 +80,18 @@ def attend(
 
 @triton.jit
 def attention(
-    q, k, v, mask, out, strides, batches, heads, group, q_length, k_length, scale,
+    q, k, v, mask, out, strides, batches, heads, group, q_length, k_length, span, scale,
     CAUSAL: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
     PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, COLS: tl.constexpr,
     V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
+    block, start, end = tl.program_id(0), 0, k_length
+    if span is not None:
+        spans = tl.cdiv(k_length, span)
+        block, part = block // spans, block % spans
+        start, end = part * span, part * span + tl.minimum(span, k_length - part * span)
     # The last queries of a band of heads go first: when causal, they take the longest.
-    index, behind = tile_corner(tl.program_id(0), batches * heads, q_length, 1, BLOCK_M, BAND)
+    index, behind = tile_corner(block, batches * heads, q_length, 1, BLOCK_M, BAND)
     row = (tl.cdiv(q_length, BLOCK_M) - 1) * BLOCK_M - behind
     batch, head = index // heads, index % heads
     queries = load_positions(q, strides[0], batch, head, row, q_length, WIDTH, BLOCK_M, COLS)
@@ -96,10 +105,9 @@ def attention(
         end = tl.minimum(k_length, row + BLOCK_M)
         edge = tl.minimum(k_length, row) // BLOCK_N * BLOCK_N
     else:
-        end = k_length
-        edge = k_length // BLOCK_N * BLOCK_N
+        edge = end // BLOCK_N * BLOCK_N
     sums, total, peak = attend(
-        sums, total, peak, queries, k, v, mask, strides, batch, head // group, row, 0, edge,
+        sums, total, peak, queries, k, v, mask, strides, batch, head // group, row, start, edge,
         q_length, k_length, scale, False, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
     )  # fmt: skip
     if CAUSAL or RAGGED:
@@ -108,6 +116,32 @@ def attention(
             q_length, k_length, scale, True, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
         )  # fmt: skip
 
-    result = tl.where(total[:, None] == 0, 0.0, sums * (1.0 / total)[:, None])
-    matrix = head_of(out, strides[4], batch, head)
-    store_block(matrix, (strides[4][2], strides[4][3]), row, 0, q_length, V_WIDTH, result)
+    if span is None:
+        result = tl.where(total[:, None] == 0, 0.0, sums * (1.0 / total)[:, None])
+        matrix = head_of(out, strides[4], batch, head)
+        store_block(matrix, (strides[4][2], strides[4][3]), row, 0, q_length, V_WIDTH, result)
+    else:
+        steps = (spans * (V_WIDTH + 2), 1)
+        parts = out + index * q_length * steps[0] + part * (V_WIDTH + 2)
+        store_block(parts, steps, row, 0, q_length, V_WIDTH, sums)
+        store_block(parts + V_WIDTH, steps, row, 0, q_length, 1, total[:, None])
+        store_block(parts + V_WIDTH + 1, steps, row, 0, q_length, 1, peak[:, None])
+
+
+@triton.jit
+def merge_spans(
+    parts, out, strides, heads, q_length, spans,
+    FOLDED: tl.constexpr, V_WIDTH: tl.constexpr, V_COLS: tl.constexpr, SPANS: tl.constexpr,
+):  # fmt: skip
+    """A program takes one query."""
+    index, row = tl.program_id(0) // q_length, tl.program_id(0) % q_length
+    parts += tl.program_id(0) * spans * (V_WIDTH + 2)
+    sums = load_block(parts, (V_WIDTH + 2, 1), 0, 0, spans, V_WIDTH, SPANS, V_COLS)
+    part = tl.arange(0, SPANS)[:, None]
+    totals = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH, part < spans, 0.0)
+    peaks = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH + 1, part < spans, MASKED)
+    fading = tl.exp2((peaks - finite(tl.max(peaks))) * (1.0 if FOLDED else LOG2_E))
+    total = tl.sum(totals * fading)
+    result = tl.where(total == 0, 0.0, tl.sum(sums * fading, 0) * (1.0 / total))
+    matrix = head_of(out, strides, index // heads, index % heads)
+    store_block(matrix, (strides[2], strides[3]), row, 0, q_length, V_WIDTH, result[None, :])

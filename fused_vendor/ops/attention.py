@@ -15,12 +15,15 @@ from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.softmax import MASKED_SOFTMAX
+from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.attention import AttentionProblem
 from fused_vendor.problems.gemm import tf32_is_allowed
 from fused_vendor.registry import MakeTensor, Op, Options, Sample, Tensors
 
 # SDPA's kernels put the batch and the heads on grid dimensions that end here.
 MAX_SDPA_GRID = 65535
+# Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
+SMALL_PRODUCT = 2**30
 
 
 def _with_heads(tensor: Tensor) -> Tensor:
@@ -61,6 +64,21 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
         and (scale is None or scale > 0)
         and (mask is None or mask.dtype == torch.bool)  # SDPA does not promise what finfo.min gives
         and all([size <= MAX_SDPA_GRID for size in q.shape[:-2]])
+    )
+
+
+def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
+    """On Hopper its blocks are large, and it splits the keys only for a single query."""
+    (batch, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    if not problem.device.is_hopper or problem.dtype.itemsize != 2 or queries == 1:
+        return False
+    blocks = batch * heads * math.ceil(queries / 64)
+    return (
+        64 * blocks * keys * power_of_two_at_least(problem.widest) <= SMALL_PRODUCT
+        or max(queries, keys) <= 64
+        or (
+            problem.widest == 256 and queries >= 1024 if problem.causal else blocks <= problem.device.sm_count
+        )
     )
 
 
@@ -155,12 +173,11 @@ class Attention(Op[AttentionProblem]):
         )
 
     def rank(self, problem: AttentionProblem) -> Sequence[str]:
-        """With no mask, SDPA has cuDNN's kernels, and others that split long keys. Wide heads slow those."""
-        is_wide = problem.device.is_hopper and problem.widest == 256 and problem.q.shape[2] >= 1024
+        """With no mask, SDPA has cuDNN's kernels."""
         sdpa_is_faster = (
             problem.device.kind == "cuda"
             and problem.mask is None
-            and not (is_wide and problem.causal and problem.dtype.itemsize == 2)
+            and not _is_slow_in_cudnn(problem)
             and problem.has_aligned_inputs
             and problem.scale > 0
             and problem.q.shape[3] == problem.v.shape[3]
@@ -186,6 +203,7 @@ class Attention(Op[AttentionProblem]):
         yield Sample("causal_and_boolean", (*inputs(70, 50), make(2, 2, 70, 50) > 0), {"causal": True})
         yield Sample("additive", (*inputs(40, 80), make(2, 40, 80, scale=2)), {"scale": -0.2})
         yield Sample("no_heads", (make(3, 40, 24), make(3, 50, 24), make(3, 50, 72), make(3, 1, 50).float()))
+        yield Sample("long_keys", (make(1, 4, 1, 32), *make(2, 1, 2, 1100, 32), make(1100) > 0))
         yield Sample("packed", tuple(make(2, 70, 3, 3, 32).permute(2, 0, 3, 1, 4)), {"causal": True})
 
 

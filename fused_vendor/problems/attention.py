@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -42,6 +42,22 @@ class AttentionProblem:
             and each.has_aligned_rows()
             and all(stride or size == 1 for size, stride in zip(each.shape, each.strides, strict=True))
             for each in (self.q, self.k, self.v)
+        )
+
+    def with_groups_as_queries(self) -> AttentionProblem:
+        """With one query, the heads that share keys can be the queries of one head, which reads them once."""
+        (batch, heads, queries, _), k_heads = self.q.shape, self.k.shape[1]
+        if queries > 1 or heads == k_heads or self.causal:
+            return self
+
+        def regrouped(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.squeeze(2).unflatten(1, (k_heads, heads // k_heads))
+
+        return replace(
+            self,
+            q=self.q.viewed(regrouped),
+            mask=self.mask and self.mask.viewed(regrouped),
+            out_shape=(batch, k_heads, heads // k_heads, self.v.shape[3]),
         )
 
     def bucket(self) -> str:

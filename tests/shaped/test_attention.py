@@ -32,6 +32,17 @@ def test_one_causal_query_sees_only_the_first_of_five_keys(target):
     assert torch.equal(target.check(fv.attention, q, k, v, causal=True), v[:, :, :1])
 
 
+@on_triton()
+@pytest.mark.sanitize
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 150), (6, 1, 150)], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_query_with_grouped_heads(target, mask_shape, causal):
+    q, k, v = operands(target, 5, 150, heads=6)
+    mask = mask_shape and target.make(*mask_shape)
+    for query in (q[:, :, -1:], q[:, :1, :1].expand(2, 6, 1, 64)):
+        target.check(fv.attention, query, k, v[..., :40], mask, causal=causal)
+
+
 @on_triton((torch.bfloat16, torch.float32))
 @pytest.mark.parametrize("width", [1, 40, 72, 80, 96, 256])
 def test_head_sizes(target, width):
@@ -88,6 +99,29 @@ def test_masked_rows(target, backend):
     expected = REFERENCE(q.float(), k.float(), v.float(), mask.float(), False, None)
     torch.testing.assert_close(
         fv.attention(q, k, v, mask, backend=backend).float(), expected, rtol=0, atol=2**-6
+    )
+
+
+@on_triton(DTYPES)
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("queries", "keys"), [(3, 1024), (70, 1301)])
+def test_few_queries_split_long_keys(target, queries, keys):
+    q, (k, v) = target.make(1, queries, 32), target.make(2, 1, keys, 32)
+    v = v[..., :24]
+    assert fv.explain(fv.attention, q, k, v, backend="triton").meta["kernel"] == "attention+merge_spans"
+    target.check(fv.attention, q, k, v, scale=2.0)
+    target.check(fv.attention, q, k, v, target.make(queries, keys, scale=4))
+    # The first query sees nothing, and the second has nothing in all spans but the last.
+    keep = target.make(queries, keys) > 0
+    keep[:2], keep[1, -1] = False, True
+    for mask in (keep, target.full(keep.shape, -torch.inf).masked_fill(keep, 0)):
+        result = target.check(fv.attention, q, k, v, mask)
+        assert result[0, 0].eq(0).all()
+        assert torch.equal(result[0, 1], v[0, -1])
+    lowest = target.full(keep.shape, torch.finfo(target.dtype).min).masked_fill(keep, 0)
+    expected = REFERENCE(q.float(), k.float(), v.float(), lowest.float(), False, None)
+    torch.testing.assert_close(
+        target.run(fv.attention, q, k, v, lowest).float(), expected, rtol=0, atol=2**-6
     )
 
 

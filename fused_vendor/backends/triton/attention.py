@@ -1,4 +1,4 @@
-"""`attention` as one Triton kernel, for any strides and dtype."""
+"""`attention` in Triton, for any strides and dtype."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from fused_vendor.backends import decline_extents
 from fused_vendor.backends.triton.calls import (
@@ -16,7 +18,7 @@ from fused_vendor.backends.triton.calls import (
     stride_arguments,
 )
 from fused_vendor.backends.triton.gemm import dot_precision
-from fused_vendor.backends.triton.launch import TritonImplementation
+from fused_vendor.backends.triton.launch import Run, TritonImplementation
 from fused_vendor.layouts import Output, Strided
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.attention import AttentionProblem
@@ -27,6 +29,8 @@ MAX_HEAD_SIZE = 256
 CAUSAL_BAND = 8
 # The fp32 sums and logits that a thread can hold.
 MAX_VALUES_PER_THREAD = 160
+MAX_SPANS = 32
+MIN_KEYS_TO_SPLIT = 512
 
 
 def _block_cols(width: int) -> int:
@@ -57,6 +61,20 @@ class Config:
         shared_bytes = self.queries * cols * size + self.stages * stage
         return device.kind == "cpu" or shared_bytes + 1024 <= device.shared_bytes
 
+    def blocks(self, problem: AttentionProblem) -> int:
+        batch, heads, queries, _ = problem.q.shape
+        return batch * heads * math.ceil(queries / self.queries)
+
+    def span(self, problem: AttentionProblem) -> int | None:
+        """The keys that each program takes, if they are split. The interpreter counts as 4 SMs."""
+        keys, sms = problem.k.shape[2], problem.device.sm_count or 4
+        if problem.causal or keys < MIN_KEYS_TO_SPLIT:
+            return None
+        # With few queries, one program for each SM saturates DRAM. With more, the merge is dearer.
+        per_sm, shortest = (1, 128) if problem.q.shape[2] <= 16 else (2, 512)
+        spans = min(MAX_SPANS, keys // shortest, per_sm * sms // self.blocks(problem))
+        return math.ceil(keys / spans / self.keys) * self.keys if spans > 1 else None
+
 
 CONFIGS = {
     config.name: config
@@ -72,7 +90,7 @@ CONFIGS = {
 
 
 class TritonAttention(TritonImplementation[AttentionProblem]):
-    entries = (("triton_kernels/attention.py", "attention"),)
+    entries = (("triton_kernels/attention.py", "attention"), ("triton_kernels/attention.py", "merge_spans"))
 
     def decline(self, problem: AttentionProblem) -> Decline | None:
         if problem.widest > MAX_HEAD_SIZE:
@@ -90,11 +108,16 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         return next(name for name in self.configs(problem) if takes_more_keys or CONFIGS[name].keys <= 64)
 
     def kernel_calls(self, problem: AttentionProblem, config: str) -> Sequence[KernelCall]:
+        out = Output(problem.out_shape, problem.dtype, problem.out_order)
+        problem = problem.with_groups_as_queries()
         chosen, mask = CONFIGS[config], problem.mask
         batch, heads, q_length, width = problem.q.shape
         _, k_heads, k_length, v_width = problem.v.shape
-        out = Output(problem.out_shape, problem.dtype, problem.out_order)
-        result = out.strided.viewed(lambda each: each if each.dim() == 4 else each.unsqueeze(1))
+        result = out.strided.viewed(lambda each: each.view(batch, heads, q_length, v_width))
+
+        span = chosen.span(problem)
+        spans = math.ceil(k_length / span) if span else 1
+        written = Output((batch * heads, q_length, spans, v_width + 2), torch.float32) if span else out
 
         def operand(tensor: Strided, positions: int) -> Any:
             if chosen.loads == "pointer":
@@ -104,13 +127,14 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             return Descriptor(tensor.dtype, tensor.shape, strides, block)
 
         operands = (problem.q, problem.k, problem.v, mask, result)
-        scalars = {
+        scalars: dict[str, Any] = {
             "strides": tuple(each and stride_arguments(*each.broadcast(each.shape)) for each in operands),
             "batches": Integer(batch, bits=32),
             "heads": Integer(heads, bits=32),
             "group": Integer(heads // k_heads, bits=32),
             "q_length": Integer(q_length, bits=32),
             "k_length": (Integer.aligned if mask else Integer)(k_length, bits=32),
+            "span": span and Integer.aligned(span, bits=32),
             "scale": problem.scale,
             "CAUSAL": problem.causal,
             "RAGGED": problem.causal or k_length % chosen.keys != 0,
@@ -129,10 +153,24 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         call = KernelCall(
             "attention",
             "attention",
-            programs=batch * heads * math.ceil(q_length / chosen.queries),
-            tensors=[*inputs, Pointer.to(mask), Pointer.to(out)],
-            outputs=[out],
+            programs=chosen.blocks(problem) * spans,
+            tensors=[*inputs, Pointer.to(mask), Pointer.to(written)],
+            outputs=[written],
             scalars=scalars,
             options={"num_warps": chosen.warps, "num_stages": chosen.stages},
         )
-        return [call]
+        if not span:
+            return [call]
+        merge = KernelCall(
+            "attention",
+            "merge_spans",
+            programs=batch * heads * q_length,
+            tensors=[Pointer.to(written), Pointer.to(out)],
+            outputs=[out],
+            scalars={name: scalars[name] for name in ("heads", "q_length", "FOLDED", "V_WIDTH", "V_COLS")}
+            | {"strides": scalars["strides"][-1], "spans": Integer(spans, bits=32), "SPANS": MAX_SPANS},
+        )
+        return [call, merge]
+
+    def join(self, problem: AttentionProblem, config: str, runs: Sequence[Run]) -> Run:
+        return runs[0] if len(runs) == 1 else lambda *tensors: runs[1](runs[0](*tensors))
