@@ -162,6 +162,7 @@ CASES = [
     conv_case("vit-patches", (64, 3, 224, 224), 768, (16, 16, 0), None),
     conv_case("resnet-3x3", (64, 128, 28, 28), 128, (3, 1, 1), "relu", channels_last=True),
     conv_case("resnet-3x3-deep", (64, 512, 7, 7), 512, (3, 1, 1), "relu", channels_last=True),
+    conv_case("unet-3x3", (2, 1280, 16, 16), 1280, (3, 1, 1), "silu", channels_last=True),
     conv_case("video-3x3x3", (4, 128, 8, 28, 28), 128, (3, 1, 1), "silu"),
     *[batch_norm_case(training, last) for training in (False, True) for last in (False, True)],
     *[

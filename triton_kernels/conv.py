@@ -27,9 +27,11 @@ def conv(
     col = group * FILTERS + tile % GROUP_TILES * BLOCK_N
     n = (group + 1) * FILTERS
 
-    # Rows and columns beyond the end repeat others, so that the loop needs no mask for them.
+    # Rows and columns beyond the end repeat others, so that the loop needs no mask for them. They wrap
+    # around: were they all the last one, its loads would queue at one L2 slice.
     rest = (row + tl.arange(0, BLOCK_M)[:, None]) % m
-    filters = weight + tl.minimum(col + tl.arange(0, BLOCK_N)[:, None], n - 1).to(tl.int64) * strides[1][0]
+    repeated = group * FILTERS + (col + tl.arange(0, BLOCK_N)[:, None]) % FILTERS
+    filters = weight + repeated.to(tl.int64) * strides[1][0]
     windows = x + (group * CHANNELS).to(tl.int64) * strides[0][1] + tl.zeros((BLOCK_M, 1), tl.int32)
     corners = ()
     for d in tl.static_range(len(sizes)):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_vendor import checks, dispatch
+from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.cells import TritonCell
 from fused_vendor.extras.base import Arranged, TensorOp
 from fused_vendor.layouts import Output
@@ -26,6 +27,7 @@ def _gate_sums(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh
 
 class Cell(TensorOp):
     gates: int
+    implementations: Sequence[TritonCell]
 
     def check_operands(self, x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> None:
         checks.check_tensor("input", x, checks.DTYPES)
@@ -45,13 +47,15 @@ class Cell(TensorOp):
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
         """cuBLAS wins in fp32, on unaligned rows, and where the gates are a small part of the work."""
-        x, h, *_ = matrices = [problem.operands[name] for name in TENSOR_NAMES[:4]]
-        is_large = math.prod(x.shape[:-1]) > 256 and x.shape[-1] + h.shape[-1] > 1024 * self.gates
-        return (
-            problem.dtype == torch.float32
-            or is_large
-            or not all(each.has_aligned_rows() for each in matrices)
-        )
+        x, _, w_ih, w_hh = matrices = [problem.operands[name] for name in TENSOR_NAMES[:4]]
+        if problem.dtype == torch.float32 or not all(each.has_aligned_rows() for each in matrices):
+            return True
+        rows, weights = math.prod(x.shape[:-1]), math.prod(w_ih.shape) + math.prod(w_hh.shape)
+        # Two products and a pass over their sums, in microseconds, fitted as Triton's estimate is.
+        products = max(rows * weights / 3.7e8, 2 * weights / BYTES_PER_MICROSECOND)
+        (triton,) = self.implementations
+        ours = triton.microseconds(problem, triton.default_config(problem))
+        return ours > 9.5 + products + rows * w_hh.shape[0] / 3.5e5
 
     def flops(self, tensors: Tensors) -> int:
         return 2 * math.prod(tensors[0].shape[:-1]) * (tensors[2].numel() + tensors[3].numel())

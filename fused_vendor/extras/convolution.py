@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.activations import activate
+from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.conv import TritonConv
 from fused_vendor.extras.base import Arranged, Sizes, TensorOp, integer, per_dimension, result_order
 from fused_vendor.layouts import Output, channels_last_order, has_matrix_form, in_order
@@ -19,6 +21,23 @@ from fused_vendor.problems.convolution import Convolution, window_spans
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
 
+TRITON = TritonConv()
+
+
+def _microseconds_in_torch(problem: TensorProblem, conv: Convolution) -> float:
+    """cuDNN, its transposes, and a pass for each step of the epilogue. Fitted as Triton's estimate is."""
+    results = math.prod(conv.out_shape)
+    elements = results + math.prod(conv.x.shape) + math.prod(conv.weight.shape)
+    # Thin groups leave its tiles partly empty.
+    products = conv.m * conv.groups * max(conv.filters, 128) * conv.k
+    slowness = 2.4 if conv.groups > 1 else 1.6 if min(conv.weight.shape[2:]) > 3 else 1.0
+    total = 7.7 + max(slowness * products / 3.4e8, 2 * elements / BYTES_PER_MICROSECOND)
+    if conv.x.strides[1] != 1 and not conv.is_pointwise:
+        total += 5.3 + elements / 3.8e5
+    broadcasts = len({"bias", "output_scale"} & problem.operands.keys())
+    passes = ("residual" in problem.operands) + bool(problem.options["activation"])
+    return total + broadcasts * (2.4 + results / 4e5) + passes * (2.4 + results / 1.5e6)
+
 
 class Conv(TensorOp):
     """A padding of None stands for "same"."""
@@ -26,7 +45,7 @@ class Conv(TensorOp):
     tensor_names = ("input", "weight", "bias", "output_scale", "residual")
     option_schema = ("int[] stride", "int[]? padding", "int[] dilation", "int groups", "str? activation")
     autocast_names = tensor_names[:-1]
-    implementations = (TritonConv(),)
+    implementations = (TRITON,)
 
     def __init__(self, dims: int) -> None:
         self.dims = dims
@@ -103,18 +122,19 @@ class Conv(TensorOp):
         return copies | residual_rewrite(tensors, 4)
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """cuDNN wins in fp32, on thin or odd groups, and with nothing to transpose and no epilogue."""
+        """torch wins in fp32, on thin or odd groups, and on a bare matmul. cuDNN is slow on images."""
         conv = Convolution.of(problem)
         is_bare = len(problem.operands) == 2 and not problem.options["activation"]
-        is_pointwise = conv.k == conv.channels
-        return (
+        if (
             problem.dtype == torch.float32
             or conv.filters < 16
             or (conv.channels % 8 != 0 and conv.channels > 4)
             or (conv.k % 8 != 0 and conv.filters > 128)
-            or (conv.k > 1536 and conv.m * conv.out_shape[1] < 2048 * problem.device.sm_count)  # it splits K
-            or (is_bare and (conv.x.strides[1] == 1 or is_pointwise))
-        )
+            or (is_bare and conv.k == conv.channels)
+        ):
+            return True
+        ours = TRITON.microseconds(problem, TRITON.default_config(problem))
+        return conv.channels > 4 and ours > _microseconds_in_torch(problem, conv)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(channels: int, filters: int, taps: int, groups: int = 1) -> tuple[Tensor, ...]:

@@ -59,6 +59,10 @@ class Convolution:
         return math.prod(self.weight.shape[1:])
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.k == self.channels and set(self.steps) == {1} and not any(self.padding)
+
+    @property
     def products(self) -> int:
         return self.m * self.out_shape[1] * self.k
 

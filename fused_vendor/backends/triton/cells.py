@@ -7,24 +7,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from fused_vendor.backends import decline_extents
+from fused_vendor.backends.triton.block_cost import BlockCost
 from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
-from fused_vendor.backends.triton.gemm import Config, largest_that_fills, matrix_strides
+from fused_vendor.backends.triton.gemm import Config, matrix_strides
 from fused_vendor.backends.triton.tensors import TritonTensors, pointers
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import Decline
 
-CONFIGS = {
-    config.name: config
-    for config in (
-        Config("pointer", 128, 256, 64, 8, 3),
-        Config("pointer", 128, 128, 64, 4, 3),
-        Config("pointer", 64, 64, 128, 4, 4),
-        Config("pointer", 64, 32, 128, 4, 4),
-        Config("pointer", 64, 16, 128, 4, 6),
-        Config("pointer", 16, 32, 256, 4, 4),
-        Config("pointer", 16, 32, 64, 4, 2),
-    )
+# Fitted on 46 cells.
+COSTS = {
+    Config("pointer", 128, 256, 64, 8, 3): BlockCost(0.80, 0.0, 9.0),
+    Config("pointer", 128, 128, 64, 4, 3): BlockCost(0.67, 0.43, 5.2),
+    Config("pointer", 64, 128, 64, 4, 4): BlockCost(0.42, 0.28, 2.1),
+    Config("pointer", 64, 64, 128, 4, 4): BlockCost(0.42, 0.0, 3.1),
+    Config("pointer", 64, 32, 128, 4, 4): BlockCost(0.34, 0.25, 1.7),
+    Config("pointer", 64, 16, 128, 4, 6): BlockCost(0.21, 0.22, 2.5),
+    Config("pointer", 16, 32, 256, 4, 4): BlockCost(0.51, 0.35, 1.2),
 }
+# For GPUs with too little shared memory for the others.
+SMALLEST = Config("pointer", 16, 32, 64, 4, 2)
+CONFIGS = {config.name: config for config in (*COSTS, SMALLEST)}
 
 
 class TritonCell(TritonTensors):
@@ -42,8 +44,13 @@ class TritonCell(TritonTensors):
         return [name for name, config in CONFIGS.items() if config.suits_dtype(problem.dtype, problem.device)]
 
     def default_config(self, problem: TensorProblem) -> str:
-        configs = [CONFIGS[name] for name in self.configs(problem)]
-        return largest_that_fills(configs[:-1] or configs, *self._matrix_shape(problem), problem.device).name
+        return min(self.configs(problem), key=lambda name: self.microseconds(problem, name))
+
+    def microseconds(self, problem: TensorProblem, config: str) -> float:
+        chosen, k = CONFIGS[config], problem.first.shape[-1] + problem.operands["hx"].shape[-1]
+        if chosen is SMALLEST:
+            return math.inf
+        return COSTS[chosen].total(chosen, chosen.tiles(*self._matrix_shape(problem)), k, problem.device)
 
     def _interleaved(self, problem: TensorProblem, name: str) -> tuple[Any, ...] | None:
         """Row `gates * unit + gate` of what the kernel sees is row `hidden * gate + unit` of the tensor."""

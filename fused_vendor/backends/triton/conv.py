@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fused_vendor.backends import decline_extents
+from fused_vendor.backends.triton.block_cost import BlockCost
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
-from fused_vendor.backends.triton.gemm import Config, largest_that_fills, matrix_strides
+from fused_vendor.backends.triton.gemm import Config, matrix_strides
 from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
 from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.backends.triton.tensors import TritonTensors, by_position, extents, pointers, tile_count
@@ -21,21 +22,25 @@ from fused_vendor.problems.convolution import Convolution
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import Decline
 
-BLOCKS = (
-    (128, 256, 64, 8, 3),
-    (128, 128, 64, 4, 3),
-    (64, 128, 64, 4, 4),
-    (128, 64, 64, 4, 3),
-    (64, 64, 64, 4, 3),
-    (64, 16, 32, 4, 3),
-)
-CONFIGS = {
-    config.name: config
-    for config in (Config(kind, *block) for kind in ("direct", "staged") for block in BLOCKS)
+# Fitted on 145 convolutions. The last block is for 16 filters or fewer.
+BLOCKS = {
+    (128, 256, 64, 8, 3): BlockCost(0.68, 0.81, 5.3),
+    (128, 128, 64, 4, 3): BlockCost(0.52, 0.44, 2.5),
+    (64, 128, 128, 4, 3): BlockCost(0.54, 0.0, 2.9),
+    (64, 128, 64, 4, 4): BlockCost(0.34, 0.29, 1.2),
+    (128, 64, 64, 4, 3): BlockCost(0.42, 0.34, 1.2),
+    (64, 64, 128, 4, 4): BlockCost(0.39, 0.0, 2.1),
+    (64, 64, 64, 4, 3): BlockCost(0.38, 0.20, 0.6),
+    (64, 32, 128, 4, 4): BlockCost(0.33, 0.31, 1.1),
+    (64, 16, 32, 4, 3): BlockCost(0.56, 0.10, 0.3),
 }
+COSTS = {Config(kind, *block): cost for kind in ("direct", "staged") for block, cost in BLOCKS.items()}
+CONFIGS = {config.name: config for config in COSTS}
 STAGING_TILE = Tile(64, 64, 4)
 # Below this many multiply-adds, more launches cost more than slow loads.
 STAGE_FROM_PRODUCTS = 5e7
+STAGING_MICROSECONDS = 2.2
+STAGED_ELEMENTS_PER_MICROSECOND = 7.6e5
 
 
 def _worth_staging(conv: Convolution) -> list[str]:
@@ -44,8 +49,7 @@ def _worth_staging(conv: Convolution) -> list[str]:
             tensor.strides[1] != 1 and 0 not in tensor.shape and has_matrix_form(tensor.meta(), tensor.shape)
         )
 
-    is_pointwise = conv.k == conv.channels and set(conv.steps) == {1} and not any(conv.padding)
-    if conv.channels % 8 or is_pointwise:
+    if conv.channels % 8 or conv.is_pointwise:
         return []
     return [name for name, tensor in (("input", conv.x), ("weight", conv.weight)) if is_eligible(tensor)]
 
@@ -77,21 +81,17 @@ class TritonConv(TritonTensors):
     def default_config(self, problem: TensorProblem) -> str:
         conv = Convolution.of(problem)
         stages = _worth_staging(conv) and conv.products >= STAGE_FROM_PRODUCTS
-        configs = [
-            CONFIGS[name] for name in self.configs(problem) if name.startswith("staged") == bool(stages)
-        ]
-        if conv.filters <= 16:
-            return configs[-1].name
-        # A large tile has an SM nearly to itself, so it needs two waves to hide its ends.
-        least = 2 * problem.device.sm_count / conv.groups
-        configs = [
-            each
-            for each in configs
-            if each.block_m * each.block_n < 128**2 or each.tiles(conv.m, conv.filters) >= least
-        ]
-        return largest_that_fills(
-            configs[:-1] or configs, conv.m, conv.filters, problem.device, conv.groups
-        ).name
+        *usual, thin = [name for name in self.configs(problem) if name.startswith("staged") == bool(stages)]
+        if conv.filters <= 16 or not usual:
+            return thin
+        return min(usual, key=lambda name: self.microseconds(problem, name))
+
+    def microseconds(self, problem: TensorProblem, config: str) -> float:
+        chosen, conv = CONFIGS[config], Convolution.of(problem)
+        blocks = conv.groups * chosen.tiles(conv.m, conv.filters)
+        copied = [math.prod(problem.operands[name].shape) for name in self._staged(problem, config)]
+        staging = STAGING_MICROSECONDS * len(copied) + sum(copied) / STAGED_ELEMENTS_PER_MICROSECOND
+        return staging + COSTS[chosen].total(chosen, blocks, conv.k, problem.device)
 
     def _staging_call(self, tensor: Strided) -> KernelCall:
         copy = Output(tensor.shape, tensor.dtype, channels_last_order(len(tensor.shape)))

@@ -48,9 +48,12 @@ class Config:
             return problem.device.is_hopper and problem.out.dtype.itemsize == 2 and problem.k > 0 and aligned
         return self.fits(problem.device)
 
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.block_m + self.block_n) * self.block_k * 2
+
     def fits(self, device: DeviceFacts) -> bool:
-        shared_bytes = self.stages * (self.block_m + self.block_n) * self.block_k * 2
-        return device.kind == "cpu" or shared_bytes < device.shared_bytes
+        return device.kind == "cpu" or self.shared_bytes < device.shared_bytes
 
     def suits_dtype(self, dtype: torch.dtype, device: DeviceFacts) -> bool:
         """Without tensor cores, a wide tile spills."""

@@ -1,0 +1,58 @@
+"""What `auto` takes on an H100, where one path is clearly the faster."""
+
+import pytest
+import torch
+
+from fused_vendor.coverage import HARDWARE
+from fused_vendor.registry import OPS, Sample
+from fused_vendor.workloads import problem_of, tensor_maker
+from tests.support import H100
+
+make = tensor_maker(torch.bfloat16, "meta")
+
+
+def conv(batch, channels, size, memory_format=torch.channels_last):
+    x, weight = make(batch, channels, size, size), make(channels, channels, 3, 3)
+    x, weight = (each.contiguous(memory_format=memory_format) for each in (x, weight))
+    return "conv2d", Sample("", (x, weight, make(channels)), {"padding": 1, "activation": "relu"})
+
+
+def rnn(batch, width):
+    return "rnn_cell", Sample("", (*make(2, batch, width), *make(2, width, width)))
+
+
+def attention(batch, queries, keys, mask=None):
+    return "attention", Sample("", (make(batch, 32, queries, 128), *make(2, batch, 32, keys, 128), mask))
+
+
+CALLS = {
+    "conv_with_a_short_sum": (conv(64, 64, 56), "triton"),
+    "conv_with_a_long_sum": (conv(2, 1280, 16), "torch"),
+    "conv_that_torch_transposes": (conv(2, 1280, 16, torch.contiguous_format), "triton"),
+    "conv_with_few_outputs": (conv(1, 256, 14), "triton"),
+    "small_cell": (rnn(512, 1024), "triton"),
+    "large_cell": (rnn(256, 4096), "torch"),
+    "short_attention": (attention(1, 128, 128), "triton"),
+    "long_attention": (attention(1, 1024, 1024), "torch"),
+    "few_queries": (attention(1, 16, 8192), "triton"),
+    "masked_decode": (attention(1, 1, 4096, make(4096) > 0), "triton"),
+}
+
+
+@pytest.mark.parametrize(("call", "backend"), CALLS.values(), ids=CALLS)
+def test_the_choice(call, backend):
+    op = OPS[call[0]]
+    assert (*op.rank(problem_of(op, call[1], H100)), "torch")[0] == backend
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_100", "gfx942"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_default_config_fits_other_gpus(gpu, dtype):
+    for (name, sample), _ in CALLS.values():
+        operands = [
+            each.to(dtype) if each is not None and each.is_floating_point() else each for each in sample.args
+        ]
+        op = OPS[name]
+        problem = problem_of(op, Sample("", tuple(operands), sample.kwargs), HARDWARE[gpu])
+        triton = op.implementation("triton")
+        assert triton.accepts(problem, triton.default_config(problem))
