@@ -41,6 +41,8 @@ STAGING_TILE = Tile(64, 64, 4)
 STAGE_FROM_PRODUCTS = 5e7
 STAGING_MICROSECONDS = 2.2
 STAGED_ELEMENTS_PER_MICROSECOND = 7.6e5
+# What an SM loses on each block of x where channels are not innermost. It favours wide tiles.
+GATHERED_ELEMENTS_PER_MICROSECOND = 4e4
 
 
 def _worth_staging(conv: Convolution) -> list[str]:
@@ -89,9 +91,17 @@ class TritonConv(TritonTensors):
     def microseconds(self, problem: TensorProblem, config: str) -> float:
         chosen, conv = CONFIGS[config], Convolution.of(problem)
         blocks = conv.groups * chosen.tiles(conv.m, conv.filters)
-        copied = [math.prod(problem.operands[name].shape) for name in self._staged(problem, config)]
-        staging = STAGING_MICROSECONDS * len(copied) + sum(copied) / STAGED_ELEMENTS_PER_MICROSECOND
-        return staging + COSTS[chosen].total(chosen, blocks, conv.k, problem.device)
+        staged = self._staged(problem, config)
+        total = COSTS[chosen].total(chosen, blocks, conv.k, problem.device)
+        for name in staged:
+            total += (
+                STAGING_MICROSECONDS
+                + math.prod(problem.operands[name].shape) / STAGED_ELEMENTS_PER_MICROSECOND
+            )
+        if conv.x.strides[1] != 1 and "input" not in staged:
+            per_sm = math.ceil(blocks / max(1, problem.device.sm_count))
+            total += per_sm * chosen.block_m * conv.k / GATHERED_ELEMENTS_PER_MICROSECOND
+        return total
 
     def _staging_call(self, tensor: Strided) -> KernelCall:
         copy = Output(tensor.shape, tensor.dtype, channels_last_order(len(tensor.shape)))
