@@ -122,7 +122,7 @@ def attention(
         store_block(matrix, (strides[4][2], strides[4][3]), row, 0, q_length, V_WIDTH, result)
     else:
         steps = (spans * (V_WIDTH + 2), 1)
-        parts = out + index * q_length * steps[0] + part * (V_WIDTH + 2)
+        parts = out + index.to(tl.int64) * q_length * steps[0] + part * (V_WIDTH + 2)
         store_block(parts, steps, row, 0, q_length, V_WIDTH, sums)
         store_block(parts + V_WIDTH, steps, row, 0, q_length, 1, total[:, None])
         store_block(parts + V_WIDTH + 1, steps, row, 0, q_length, 1, peak[:, None])
@@ -135,7 +135,7 @@ def merge_spans(
 ):  # fmt: skip
     """A program takes one query."""
     index, row = tl.program_id(0) // q_length, tl.program_id(0) % q_length
-    parts += tl.program_id(0) * spans * (V_WIDTH + 2)
+    parts += tl.program_id(0).to(tl.int64) * spans * (V_WIDTH + 2)
     sums = load_block(parts, (V_WIDTH + 2, 1), 0, 0, spans, V_WIDTH, SPANS, V_COLS)
     part = tl.arange(0, SPANS)[:, None]
     totals = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH, part < spans, 0.0)

@@ -126,6 +126,24 @@ def test_few_queries_split_long_keys(target, queries, keys):
 
 
 @on_triton()
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "config", ["pointer_64x64_w4_s3", "pointer_64x64_w4_s3_k3", "pointer_64x64_w4_s3_k32"]
+)
+def test_a_pinned_config_gives_a_row_the_same_bits_in_any_batch(target, config):
+    q, k, v = operands(target, 20, 600, 32)
+    whole = target.check(fv.attention, q, k, v, config=config)
+    alone = target.run(fv.attention, q[:1, :1, :2], k[:1, :1], v[:1, :1], config=config)
+    assert torch.equal(alone, whole[:1, :1, :2])
+
+
+@on_triton()
+def test_causal_keys_are_not_split(target):
+    with pytest.raises(ValueError, match=r"^config must be one that triton has"):
+        target.run(fv.attention, *operands(target, 1, 600), causal=True, config="pointer_64x64_w4_s3_k2")
+
+
+@on_triton()
 def test_a_key_that_a_boolean_mask_hides_may_be_nan(target):
     q, k, v = operands(target, 20, 90)
     keep = torch.arange(90, device=target.device) < 70

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,14 +44,18 @@ class Config:
     keys: int
     warps: int
     stages: int
+    spans: int = 1  # how many programs share a block's keys
 
     @property
     def name(self) -> str:
-        return f"{self.loads}_{self.queries}x{self.keys}_w{self.warps}_s{self.stages}"
+        split = f"_k{self.spans}" if self.spans > 1 else ""
+        return f"{self.loads}_{self.queries}x{self.keys}_w{self.warps}_s{self.stages}{split}"
 
     def suits(self, problem: AttentionProblem) -> bool:
         device, size = problem.device, problem.dtype.itemsize
         if self.loads == "tma" and not (device.is_hopper and problem.has_aligned_inputs and size == 2):
+            return False
+        if self.spans > 1 and (problem.causal or problem.k.shape[2] == 0):
             return False
         cols, v_cols = _block_cols(problem.q.shape[3]), _block_cols(problem.v.shape[3])
         if self.queries * (v_cols + self.keys) * size // 2 > MAX_VALUES_PER_THREAD * 32 * self.warps:
@@ -65,27 +69,29 @@ class Config:
         batch, heads, queries, _ = problem.q.shape
         return batch * heads * math.ceil(queries / self.queries)
 
-    def span(self, problem: AttentionProblem) -> int | None:
-        """The keys that each program takes, if they are split. The interpreter counts as 4 SMs."""
+    def filling(self, problem: AttentionProblem) -> Config:
+        """With the keys split so as to give each SM work. The interpreter counts as 4 SMs."""
+        problem = problem.with_groups_as_queries()
         keys, sms = problem.k.shape[2], problem.device.sm_count or 4
         if problem.causal or keys < MIN_KEYS_TO_SPLIT:
-            return None
+            return self
         # With few queries, one program for each SM saturates DRAM. With more, the merge is dearer.
         per_sm, shortest = (1, 128) if problem.q.shape[2] <= 16 else (2, 512)
-        spans = min(MAX_SPANS, keys // shortest, per_sm * sms // self.blocks(problem))
-        return math.ceil(keys / spans / self.keys) * self.keys if spans > 1 else None
+        spans = min(MAX_SPANS, keys // shortest, per_sm * sms // max(1, self.blocks(problem)))
+        return replace(self, spans=max(1, spans))
 
 
+UNSPLIT = (
+    Config("tma", 64, 128, 4, 2),
+    Config("tma", 64, 64, 4, 3),
+    Config("tma", 64, 64, 4, 2),
+    Config("pointer", 64, 64, 4, 3),
+    Config("pointer", 64, 32, 4, 2),
+    Config("pointer", 16, 16, 4, 1),
+)
 CONFIGS = {
     config.name: config
-    for config in (
-        Config("tma", 64, 128, 4, 2),
-        Config("tma", 64, 64, 4, 3),
-        Config("tma", 64, 64, 4, 2),
-        Config("pointer", 64, 64, 4, 3),
-        Config("pointer", 64, 32, 4, 2),
-        Config("pointer", 16, 16, 4, 1),
-    )
+    for config in (replace(each, spans=spans) for spans in range(1, MAX_SPANS + 1) for each in UNSPLIT)
 }
 
 
@@ -99,7 +105,12 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         return decline_extents(batch * heads * math.ceil(queries / 16), queries, problem.k.shape[2])
 
     def configs(self, problem: AttentionProblem) -> Sequence[str]:
-        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+        """Of the splits, only the one that fills the GPU."""
+        unsplit = [config for config in UNSPLIT if config.suits(problem)]
+        return list({each.name: None for config in unsplit for each in (config.filling(problem), config)})
+
+    def accepts(self, problem: AttentionProblem, config: str) -> bool:
+        return config in CONFIGS and CONFIGS[config].suits(problem)
 
     def default_config(self, problem: AttentionProblem) -> str:
         """Blocks are small, so that one's softmax runs under another's products on the same SM."""
@@ -115,7 +126,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         _, k_heads, k_length, v_width = problem.v.shape
         result = out.strided.viewed(lambda each: each.view(batch, heads, q_length, v_width))
 
-        span = chosen.span(problem)
+        span = math.ceil(k_length / chosen.spans / chosen.keys) * chosen.keys if chosen.spans > 1 else None
         spans = math.ceil(k_length / span) if span else 1
         written = Output((batch * heads, q_length, spans, v_width + 2), torch.float32) if span else out
 
