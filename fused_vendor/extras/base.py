@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fused_vendor import checks, dispatch
-from fused_vendor.device import DeviceFacts
+from fused_vendor.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.layouts import Output, Strided, channels_last_order
 from fused_vendor.ops.common import widened
 from fused_vendor.problems.gemm import tf32_is_allowed
@@ -38,11 +39,12 @@ class Extra(Op[P]):
         return self.arrange(*list(bound.arguments.values())[:-2])
 
     def is_slower_than_torch(self, problem: P) -> bool:
-        """On an NVIDIA GPU."""
+        """On an H100, whose answer stands for every NVIDIA GPU."""
         return False
 
     def rank(self, problem: P) -> Sequence[str]:
-        return () if problem.device.kind == "cuda" and self.is_slower_than_torch(problem) else ("triton",)
+        on_h100 = replace(cast(Any, problem), device=KNOWN_GPUS["sm_90"])
+        return () if problem.device.kind == "cuda" and self.is_slower_than_torch(on_h100) else ("triton",)
 
 
 class TensorOp(Extra[TensorProblem]):

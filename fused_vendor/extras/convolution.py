@@ -122,7 +122,7 @@ class Conv(TensorOp):
         return copies | residual_rewrite(tensors, 4)
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """torch wins in fp32, on thin or odd groups, and on a bare matmul. cuDNN is slow on images."""
+        """torch wins in fp32, on thin or odd groups, and on a bare matmul."""
         conv = Convolution.of(problem)
         is_bare = len(problem.operands) == 2 and not problem.options["activation"]
         if (
@@ -133,8 +133,10 @@ class Conv(TensorOp):
             or (is_bare and conv.k == conv.channels)
         ):
             return True
+        if conv.channels <= 4:  # cuDNN is slow on these, unless it gains by splitting a long sum
+            return conv.k > 1536 and conv.m * conv.out_shape[1] < 2048 * problem.device.sm_count
         ours = TRITON.microseconds(problem, TRITON.default_config(problem))
-        return conv.channels > 4 and ours > _microseconds_in_torch(problem, conv)
+        return ours > _microseconds_in_torch(problem, conv)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(channels: int, filters: int, taps: int, groups: int = 1) -> tuple[Tensor, ...]:

@@ -30,6 +30,11 @@ CALLS = {
     "conv_with_a_long_sum": (conv(2, 1280, 16), "torch"),
     "conv_that_torch_transposes": (conv(2, 1280, 16, torch.contiguous_format), "triton"),
     "conv_with_few_outputs": (conv(1, 256, 14), "triton"),
+    "image_patches": (
+        ("conv2d", Sample("", (make(64, 3, 224, 224), make(768, 3, 16, 16), None, 16))),
+        "triton",
+    ),
+    "long_window": (("conv1d", Sample("", (make(1, 1, 20000), make(64, 1, 16384), make(64), 256))), "torch"),
     "small_cell": (rnn(512, 1024), "triton"),
     "large_cell": (rnn(256, 4096), "torch"),
     "short_attention": (attention(1, 128, 128), "triton"),
@@ -45,12 +50,19 @@ def test_the_choice(call, backend):
     assert (*op.rank(problem_of(op, call[1], H100)), "torch")[0] == backend
 
 
+def test_more_sms_do_not_favour_our_side_of_an_estimate():
+    name, sample = conv(64, 64, 56)
+    bare = Sample("", sample.args[:2], {"padding": 1})
+    ranks = [OPS[name].rank(problem_of(OPS[name], bare, HARDWARE[gpu])) for gpu in ("sm_90", "sm_100")]
+    assert ranks == [(), ()]
+
+
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_100", "gfx942"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_default_config_fits_other_gpus(gpu, dtype):
     for (name, sample), _ in CALLS.values():
         operands = [
-            each.to(dtype) if each is not None and each.is_floating_point() else each for each in sample.args
+            each.to(dtype) if getattr(each, "dtype", None) == torch.bfloat16 else each for each in sample.args
         ]
         op = OPS[name]
         problem = problem_of(op, Sample("", tuple(operands), sample.kwargs), HARDWARE[gpu])
