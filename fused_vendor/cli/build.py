@@ -13,7 +13,7 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends import BUILD_NEEDS, unsupported_device
-from fused_vendor.backends.native import realign
+from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.build import cache
 from fused_vendor.cli.arguments import (
     DTYPES_BY_NAME,
@@ -82,7 +82,7 @@ def specs_for(
     problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
     if not workloads and backend == "native" and device.is_hopper:
         yield from _every_native_gemm(dtype, device)
-        yield realign.SPEC
+        yield COPY_SPEC
         row_ops: list[Op[Any]] = [
             op for op in OPS.values() if isinstance(op, RowOp) and op.implementation(backend)
         ]

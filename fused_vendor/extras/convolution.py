@@ -135,7 +135,7 @@ class Conv(TensorOp):
             return True
         if conv.channels <= 4:  # cuDNN is slow on these, unless it gains by splitting a long sum
             return conv.k > 1536 and conv.m * conv.out_shape[1] < 2048 * problem.device.sm_count
-        ours = TRITON.microseconds(problem, TRITON.default_config(problem))
+        ours, _ = TRITON.fastest(problem)
         return ours > _microseconds_in_torch(problem, conv)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:

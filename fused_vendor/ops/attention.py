@@ -69,17 +69,18 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
 
 def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
     """On Hopper its blocks are large, and it splits the keys only for a single query."""
-    (batch, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    queries, keys = problem.q.shape[2], problem.k.shape[2]
     if not problem.device.is_hopper or problem.dtype.itemsize != 2 or queries == 1:
         return False
-    blocks = batch * heads * math.ceil(queries / 64)
-    return (
+    blocks = problem.blocks(64)
+    if (
         64 * blocks * keys * power_of_two_at_least(problem.widest) <= SMALL_PRODUCT
         or max(queries, keys) <= 64
-        or (
-            problem.widest == 256 and queries >= 1024 if problem.causal else blocks <= problem.device.sm_count
-        )
-    )
+    ):
+        return True
+    if problem.causal:
+        return problem.widest == 256 and queries >= 1024
+    return blocks <= problem.device.sm_count
 
 
 class Attention(Op[AttentionProblem]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -43,6 +44,11 @@ class AttentionProblem:
             and all(stride or size == 1 for size, stride in zip(each.shape, each.strides, strict=True))
             for each in (self.q, self.k, self.v)
         )
+
+    def blocks(self, queries: int) -> int:
+        """How many blocks of that many queries cover all heads."""
+        batch, heads, length, _ = self.q.shape
+        return batch * heads * math.ceil(length / queries)
 
     def with_groups_as_queries(self) -> AttentionProblem:
         """With one query, the heads that share keys can be the queries of one head, which reads them once."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
-from fused_vendor.backends.native import gemm_cost, realign
+from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import CONFIGS
-from fused_vendor.backends.native.realign import realigned, with_copies
+from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Decline, Implementation, Launch
@@ -47,7 +47,7 @@ class NativeGemm(Implementation[GemmProblem]):
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
         aligned = realigned(problem)
-        return [CONFIGS[config].spec(aligned), *[realign.SPEC] * (aligned is not problem)]
+        return [CONFIGS[config].spec(aligned), *[COPY_SPEC] * (aligned is not problem)]
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         chosen, aligned = CONFIGS[config], realigned(problem)

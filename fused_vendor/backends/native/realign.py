@@ -18,7 +18,7 @@ from fused_vendor.layouts import VECTOR_BYTES, Layout, dense_layout
 from fused_vendor.problems.gemm import GemmProblem
 from fused_vendor.registry import Launch
 
-SPEC = build.BuildSpec("native_realign", "native_fused/realign.cu", "sm_90a")
+COPY_SPEC = build.BuildSpec("native_realign", "native_fused/realign.cu", "sm_90a")
 OPERANDS = ("x", "weight", "up_weight")
 # What a copied element, and the copies' launch, cost in multiply-adds that move to the faster kernel. Both
 # are for each byte of the rows' alignment, since that is how cuBLAS's own speed grows.
@@ -72,7 +72,7 @@ def with_copies(launch: Launch, problem: GemmProblem, aligned: GemmProblem) -> L
     names = [name for name in OPERANDS if getattr(aligned, name) is not getattr(problem, name)]
     matrices = [_matrix(problem, name) for name in names]
     copy = build.launcher(
-        SPEC,
+        COPY_SPEC,
         RealignParams(len(names), tuple(matrices)),
         inputs=len(names),
         outputs=[

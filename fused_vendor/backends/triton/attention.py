@@ -65,10 +65,6 @@ class Config:
         shared_bytes = self.queries * cols * size + self.stages * stage
         return device.kind == "cpu" or shared_bytes + 1024 <= device.shared_bytes
 
-    def blocks(self, problem: AttentionProblem) -> int:
-        batch, heads, queries, _ = problem.q.shape
-        return batch * heads * math.ceil(queries / self.queries)
-
     def filling(self, problem: AttentionProblem) -> Config:
         """With the keys split so as to give each SM work. The interpreter counts as 4 SMs."""
         problem = problem.with_groups_as_queries()
@@ -77,7 +73,7 @@ class Config:
             return self
         # With few queries, one program for each SM saturates DRAM. With more, the merge is dearer.
         per_sm, shortest = (1, 128) if problem.q.shape[2] <= 16 else (2, 512)
-        spans = min(MAX_SPANS, keys // shortest, per_sm * sms // max(1, self.blocks(problem)))
+        spans = min(MAX_SPANS, keys // shortest, per_sm * sms // max(1, problem.blocks(self.queries)))
         return replace(self, spans=max(1, spans))
 
 
@@ -101,8 +97,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
     def decline(self, problem: AttentionProblem) -> Decline | None:
         if problem.widest > MAX_HEAD_SIZE:
             return Decline("too_wide", f"the head size must be at most {MAX_HEAD_SIZE}")
-        batch, heads, queries, _ = problem.q.shape
-        return decline_extents(batch * heads * math.ceil(queries / 16), queries, problem.k.shape[2])
+        return decline_extents(problem.blocks(16), problem.q.shape[2], problem.k.shape[2])
 
     def configs(self, problem: AttentionProblem) -> Sequence[str]:
         """Of the splits, only the one that fills the GPU."""
@@ -164,7 +159,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         call = KernelCall(
             "attention",
             "attention",
-            programs=chosen.blocks(problem) * spans,
+            programs=problem.blocks(chosen.queries) * spans,
             tensors=[*inputs, Pointer.to(mask), Pointer.to(written)],
             outputs=[written],
             scalars=scalars,

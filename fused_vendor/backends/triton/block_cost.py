@@ -1,6 +1,7 @@
 """Estimates the time of a Triton GEMM loop with one program for each block of the result.
 
-The tables that use it are least-squares fits, in log time, to 16-bit calls on an H100.
+The tables that use it are least-squares fits, in log time, to 16-bit calls on an H100, rounded and
+in places adjusted. The convolution's thin block is a guess: too few of those calls took it.
 """
 
 from __future__ import annotations

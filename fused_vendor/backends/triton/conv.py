@@ -56,6 +56,18 @@ def _worth_staging(conv: Convolution) -> list[str]:
     return [name for name, tensor in (("input", conv.x), ("weight", conv.weight)) if is_eligible(tensor)]
 
 
+def _microseconds(problem: TensorProblem, conv: Convolution, config: Config, staged: list[str]) -> float:
+    blocks = conv.groups * config.tiles(conv.m, conv.filters)
+    total = COSTS[config].total(config, blocks, conv.k, problem.device)
+    for name in staged:
+        elements = math.prod(problem.operands[name].shape)
+        total += STAGING_MICROSECONDS + elements / STAGED_ELEMENTS_PER_MICROSECOND
+    if conv.x.strides[1] != 1 and "input" not in staged:
+        per_sm = math.ceil(blocks / max(1, problem.device.sm_count))
+        total += per_sm * config.block_m * conv.k / GATHERED_ELEMENTS_PER_MICROSECOND
+    return total
+
+
 def _innermost_first(tensor: Strided) -> tuple[Any, ...]:
     first, second, *spatial = tensor.broadcast(tensor.shape)
     return stride_arguments(first, second, *reversed(spatial))
@@ -81,27 +93,17 @@ class TritonConv(TritonTensors):
         ]
 
     def default_config(self, problem: TensorProblem) -> str:
-        conv = Convolution.of(problem)
-        stages = _worth_staging(conv) and conv.products >= STAGE_FROM_PRODUCTS
-        *usual, thin = [name for name in self.configs(problem) if name.startswith("staged") == bool(stages)]
-        if conv.filters <= 16 or not usual:
-            return thin
-        return min(usual, key=lambda name: self.microseconds(problem, name))
+        return self.fastest(problem)[1]
 
-    def microseconds(self, problem: TensorProblem, config: str) -> float:
-        chosen, conv = CONFIGS[config], Convolution.of(problem)
-        blocks = conv.groups * chosen.tiles(conv.m, conv.filters)
-        staged = self._staged(problem, config)
-        total = COSTS[chosen].total(chosen, blocks, conv.k, problem.device)
-        for name in staged:
-            total += (
-                STAGING_MICROSECONDS
-                + math.prod(problem.operands[name].shape) / STAGED_ELEMENTS_PER_MICROSECOND
-            )
-        if conv.x.strides[1] != 1 and "input" not in staged:
-            per_sm = math.ceil(blocks / max(1, problem.device.sm_count))
-            total += per_sm * chosen.block_m * conv.k / GATHERED_ELEMENTS_PER_MICROSECOND
-        return total
+    def fastest(self, problem: TensorProblem) -> tuple[float, str]:
+        """The estimated microseconds of the default configuration, and its name."""
+        conv = Convolution.of(problem)
+        staged = _worth_staging(conv) if conv.products >= STAGE_FROM_PRODUCTS else []
+        *usual, thin = [name for name in self.configs(problem) if name.startswith("staged") == bool(staged)]
+        names = usual if conv.filters > 16 and usual else [thin]
+        estimates = {name: _microseconds(problem, conv, CONFIGS[name], staged) for name in names}
+        best = min(names, key=estimates.__getitem__)
+        return estimates[best], best
 
     def _staging_call(self, tensor: Strided) -> KernelCall:
         copy = Output(tensor.shape, tensor.dtype, channels_last_order(len(tensor.shape)))
