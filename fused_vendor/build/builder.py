@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import queue
@@ -9,12 +10,13 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from fused_vendor.build import cache, toolchain
 from fused_vendor.build.compiler import Compiler
+from fused_vendor.build.elf import is_whole
 from fused_vendor.build.recipe import Recipe
 from fused_vendor.build.spec import BuildError, BuildSpec
 
@@ -22,7 +24,7 @@ ERROR_LINES_SHOWN = 8
 
 
 def ensure(specs: Iterable[BuildSpec]) -> list[Path]:
-    """The library of each spec, built if need be. Its compiler log lies beside it, ending in .log.
+    """The library of each spec, built if it is missing or damaged. Its log lies beside it, ending in .log.
 
     If some cannot be built, the others still are, and then a BuildError names the failures.
     """
@@ -33,21 +35,36 @@ def ensure(specs: Iterable[BuildSpec]) -> list[Path]:
     for spec in dict.fromkeys(specs):
         try:
             recipe = Recipe.of(spec)
-            paths[spec] = cache.library_path(recipe)
+            with _naming_damage(cache.prebuilt_path(recipe)):
+                paths[spec] = cache.library_path(recipe)
+                if not is_whole(paths[spec]):
+                    with _naming_damage(paths[spec]):
+                        _check_tools(recipe)
+                    missing.append((recipe, paths[spec]))
         except BuildError as error:
             errors.append(error)
-            continue
-        if os.path.isfile(paths[spec]):
-            continue
-        if obstacle := toolchain.missing_tool(spec.needs):
-            errors.append(obstacle)
-        else:
-            missing.append((recipe, paths[spec]))
     if missing:
         errors += _build_all(missing)
     if errors:
         raise BuildError(errors[0].reason, "\n".join(dict.fromkeys(map(str, errors))))
     return [paths[spec] for spec in specs]
+
+
+@contextlib.contextmanager
+def _naming_damage(library: Path) -> Iterator[None]:
+    """Says why a library that seems to be there had to be built."""
+    try:
+        yield
+    except BuildError as error:
+        if not os.path.exists(library):
+            raise
+        raise BuildError(error.reason, f"{library} is damaged, and cannot be rebuilt. {error}") from error
+
+
+def _check_tools(recipe: Recipe) -> None:
+    if obstacle := toolchain.missing_tool(recipe.spec.needs):
+        raise obstacle.with_traceback(None)
+    toolchain.check_toolkit_can_build(recipe.files.values())
 
 
 def _build_all(missing: list[tuple[Recipe, Path]]) -> list[BuildError]:
@@ -64,11 +81,10 @@ def _build_all(missing: list[tuple[Recipe, Path]]) -> list[BuildError]:
     def build(recipe: Recipe, library: Path) -> BuildError | None:
         compiler = idle.get()
         try:
-            _build_once(recipe, library, compiler, cancelled)
+            with _naming_damage(cache.prebuilt_path(recipe)), _naming_damage(library):
+                _build_once(recipe, library, compiler, cancelled)
         except BuildError as error:
             return error
-        except OSError as error:
-            return _cache_error(str(error))
         finally:
             idle.put(compiler)
         return None
@@ -100,16 +116,18 @@ def _build_once(recipe: Recipe, library: Path, compiler: Compiler, cancelled: th
     from filelock import FileLock, Timeout
 
     workshop = library.parent / "building"
-    workshop.mkdir(parents=True, exist_ok=True)
-    # The operating system frees this lock when its holder dies, so a killed build blocks nobody.
-    lock = FileLock(workshop / f"{library.stem}.lock")
-    while not cancelled.is_set() and not library.is_file():
+    while not cancelled.is_set() and not is_whole(library):
         try:
-            with lock.acquire(timeout=0.5):
-                if not library.is_file():
+            workshop.mkdir(parents=True, exist_ok=True)
+            # The operating system frees this lock when its holder dies, so a killed build blocks nobody.
+            with FileLock(workshop / f"{library.stem}.lock", timeout=0.5):
+                if not is_whole(library):
                     _compile_and_publish(recipe, library, compiler, workshop)
+                return
         except Timeout:
             continue
+        except OSError as error:
+            raise _cache_error(str(error)) from error
 
 
 def _compile_and_publish(recipe: Recipe, library: Path, compiler: Compiler, workshop: Path) -> None:

@@ -11,7 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,12 +21,18 @@ from fused_vendor.build.spec import BuildError
 
 CHECKOUT_CUTLASS = Path(__file__).resolve().parents[2] / "external" / "cutlass"
 OLDEST_CUTLASS = (4, 2)
+# The newest part of CUDA that any kernel calls, and the toolkit that brought it.
+NEWEST_CALL, NEWEST_CALL_SINCE = "cudaGetDriverEntryPointByVersion", (12, 5)
 
 
 @dataclass(frozen=True)
 class Toolkit:
     home: Path
     version: str
+
+    @property
+    def builds_every_kernel(self) -> bool:
+        return tuple(map(int, self.version.split("."))) >= NEWEST_CALL_SINCE
 
 
 @dataclass(frozen=True)
@@ -90,22 +96,44 @@ def compiler_wheels() -> str:
     return f"cuda-toolkit[nvcc,cccl,crt,nvvm]=={torch.version.cuda}.*"
 
 
+def _toolkit_advice() -> str:
+    major = torch_cuda_major()
+    if int(major) >= 13:
+        return f'Install CUDA toolkit {major}.x and set CUDA_HOME, or run: pip install "{compiler_wheels()}"'
+    return "Install CUDA toolkit {0}.{1} or a later {0}.x, and set CUDA_HOME".format(*NEWEST_CALL_SINCE)
+
+
 @functools.cache
 def find_toolkit() -> Toolkit:
-    """The first CUDA toolkit of torch's major version: kernels share torch's CUDA runtime."""
-    major = torch_cuda_major()
-    advice = f"Install CUDA toolkit {major}.x and set CUDA_HOME"
-    if int(major) >= 13:
-        advice += f', or run: pip install "{compiler_wheels()}"'
-    mismatch = None
+    """The first CUDA toolkit of torch's major version: kernels share torch's CUDA runtime.
+
+    One that can build only some of the kernels is taken only if there is no better.
+    """
+    major, advice = torch_cuda_major(), _toolkit_advice()
+    old = mismatch = None
     for toolkit in filter(None, map(_identify, _nvcc_candidates())):
-        if toolkit.version.split(".")[0] == major:
+        if toolkit.version.split(".")[0] != major:
+            mismatch = mismatch or toolkit
+        elif toolkit.builds_every_kernel:
             return toolkit
-        mismatch = mismatch or toolkit
+        else:
+            old = old or toolkit
+    if old:
+        return old
     if mismatch:
         found = f"nvcc in {mismatch.home} is {mismatch.version}, but torch uses CUDA {torch.version.cuda}"
         raise BuildError("nvcc_version_mismatch", f"{found}. {advice}")
     raise BuildError("nvcc_not_found", f"nvcc was not found. {advice}")
+
+
+def check_toolkit_can_build(sources: Iterable[bytes]) -> None:
+    toolkit = find_toolkit()
+    if not toolkit.builds_every_kernel and any(NEWEST_CALL.encode() in text for text in sources):
+        raise BuildError(
+            "nvcc_too_old",
+            f"nvcc in {toolkit.home} is {toolkit.version}, which lacks the {NEWEST_CALL} that the native "
+            f"GEMM kernels call. {_toolkit_advice()}",
+        )
 
 
 def find_cuda_file(pattern: str, reason: str) -> Path:

@@ -1,5 +1,6 @@
 """The cache's keys, locks and failures, with a tiny library compiled by the real tools."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -7,12 +8,13 @@ import sys
 import time
 from dataclasses import replace
 
+import filelock
 import psutil
 import pytest
 import torch
 
 from fused_vendor import build
-from fused_vendor.build import builder, jobs, recipe, toolchain
+from fused_vendor.build import builder, cache, jobs, recipe, toolchain
 from fused_vendor.build.recipe import Recipe
 from tests.support import ROOT
 
@@ -42,6 +44,30 @@ def sources(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSED_VENDOR_CACHE_DIR", str(tmp_path / "a cache with spaces"))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     return folder
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The bytes of a small shared library."""
+    path = tmp_path_factory.mktemp("whole") / "library.so"
+    command = [toolchain.find_host_compiler(), "-shared", "-fPIC", "-s", "-x", "c++", "-", "-o", path]
+    subprocess.run(command, input=b'extern "C" int answer() { return 42; }', check=True)
+    return path.read_bytes()
+
+
+@pytest.fixture
+def quick_builds(sources, whole, tmp_path, monkeypatch):
+    """Every build gives `whole` at once. The package's prebuilt libraries move to a temporary folder."""
+
+    def compile_(compiler, recipe, folder, log):
+        log.touch()
+        (folder / "built.so").write_bytes(whole)
+        return folder / "built.so"
+
+    monkeypatch.setattr(builder.Compiler, "compile", compile_)
+    monkeypatch.setattr(cache, "PREBUILT_DIR", tmp_path / "prebuilt" / cache.FORMAT)
+    (sources / "common").mkdir()
+    (sources / build.BINDING.source).touch()
 
 
 def start_loading(sources):
@@ -121,6 +147,59 @@ def test_a_warm_cache_is_never_written_to(sources):
     built, before = build.ensure([SPEC]), listing()
     assert build.ensure([SPEC]) == built
     assert listing() == before
+
+
+DAMAGES = {
+    "empty": lambda data: b"",
+    "part of the header": lambda data: data[:20],
+    "half": lambda data: data[: len(data) // 2],
+    "one byte short": lambda data: data[:-1],
+    "ends in zeros": lambda data: data[:4096].ljust(len(data), b"\0"),
+    "garbage": lambda data: data[::-1],
+    "garbage after the magic number": lambda data: data[:16].ljust(len(data), b"\xff"),
+}
+
+
+@pytest.mark.parametrize("spec", [SPEC, build.BINDING], ids=["kernel", "binding"])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_library_is_rebuilt(quick_builds, whole, spec, damage):
+    (library,) = build.ensure([spec])
+    library.write_bytes(DAMAGES[damage](whole))
+    assert build.ensure([spec]) == [library]
+    assert library.read_bytes() == whole
+    assert ctypes.CDLL(str(library)).answer() == 42
+
+
+def test_a_damaged_library_in_a_read_only_cache_is_named(quick_builds, whole, monkeypatch):
+    def refuse(*_, **__):  # file modes would not stop root
+        raise PermissionError("Read-only file system")
+
+    sound, damaged = build.ensure([build.BINDING, SPEC])
+    damaged.write_bytes(whole[:4096])
+    monkeypatch.setattr(filelock, "FileLock", refuse)
+    assert build.ensure([build.BINDING]) == [sound]
+    with pytest.raises(build.BuildError, match=rf"{damaged.name} is damaged.* Set FUSED_VENDOR") as caught:
+        build.ensure([SPEC])
+    assert caught.value.reason == "cache_not_writable"
+
+
+def test_a_damaged_prebuilt_library_is_passed_over_or_else_named(quick_builds, whole, monkeypatch):
+    (cached,) = build.ensure([build.BINDING])
+    cache.export([build.BINDING], cache.PREBUILT_DIR.parent)
+    (prebuilt,) = build.ensure([build.BINDING])
+    assert prebuilt != cached and build.has_prebuilt()
+
+    prebuilt.write_bytes(whole[:4096])
+    cached.unlink()
+    assert build.ensure([build.BINDING]) == [cached]
+    assert cached.read_bytes() == whole and not build.has_prebuilt()
+
+    def no_toolkit():
+        raise build.BuildError("nvcc_not_found", "nvcc was not found.")
+
+    monkeypatch.setattr(toolchain, "find_toolkit", no_toolkit)
+    with pytest.raises(build.BuildError, match=rf"{prebuilt.name} is damaged.* nvcc was not found"):
+        build.ensure([build.BINDING])
 
 
 def test_jobs_are_capped_by_memory(monkeypatch):

@@ -1,8 +1,9 @@
 """Finding the tools, and saying what is missing."""
 
 import pytest
+import torch
 
-from fused_vendor.build import BuildError, toolchain
+from fused_vendor.build import BuildError, BuildSpec, builder, ensure, toolchain
 
 find_cutlass, find_toolkit = toolchain.find_cutlass.__wrapped__, toolchain.find_toolkit.__wrapped__
 
@@ -16,6 +17,14 @@ def cutlass_checkout(root, major, minor):
         "".join(f"#define CUTLASS_{part} {n}\n" for part, n in numbers.items())
     )
     return root
+
+
+def fake_nvcc(home, version):
+    nvcc = home / "bin" / "nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(f"#!/bin/sh\necho V{version}\n")
+    nvcc.chmod(0o755)
+    return nvcc
 
 
 def test_cutlass_comes_from_the_variable_then_external_then_the_wheel(tmp_path, monkeypatch):
@@ -48,9 +57,37 @@ def test_a_missing_or_unfit_nvcc_gets_advice(tmp_path, monkeypatch, version, rea
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setattr(toolchain, "_nvidia_wheel_folders", list)
     if version:
-        (tmp_path / "bin").mkdir()
-        (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\necho V{version}\n")
-        (tmp_path / "bin/nvcc").chmod(0o755)
+        fake_nvcc(tmp_path, version)
     with pytest.raises(BuildError, match="Install CUDA toolkit") as caught:
         find_toolkit()
     assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("versions", "chosen"),
+    [
+        (["12.4.131", "13.0.88", "12.5.40", "12.9.86"], "12.5.40"),
+        (["12.0.140", "12.10.1"], "12.10.1"),
+        (["13.0.88", "12.4.131", "12.0.140"], "12.4.131"),
+    ],
+)
+def test_a_toolkit_that_builds_every_kernel_is_preferred(tmp_path, monkeypatch, versions, chosen):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    candidates = [fake_nvcc(tmp_path / version, version) for version in versions]
+    monkeypatch.setattr(toolchain, "_nvcc_candidates", lambda: candidates)
+    assert find_toolkit().version == chosen
+
+
+@pytest.mark.parametrize("version", ["12.0.140", "12.4.131"])
+def test_an_old_nvcc_is_refused_for_just_the_kernels_that_it_cannot_build(tmp_path, monkeypatch, version):
+    monkeypatch.setenv("FUSED_VENDOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(toolchain, "find_toolkit", lambda: toolchain.Toolkit(tmp_path, version))
+    monkeypatch.setattr(toolchain, "missing_tool", lambda needs: None)
+    started = []
+    monkeypatch.setattr(builder, "_build_all", lambda missing: started.extend(missing) or [])
+    sources = {"tiled": "native_fused/gemm_tiled.cu", "cublaslt": "cublaslt_fused/gemm.cu"}
+    with pytest.raises(BuildError, match=rf"is {version}, .* Install CUDA toolkit 12\.5 or") as caught:
+        ensure([BuildSpec(name, source, "sm_90a") for name, source in sources.items()])
+    assert caught.value.reason == "nvcc_too_old"
+    assert [recipe.spec.name for recipe, _ in started] == ["cublaslt"]
