@@ -1,20 +1,37 @@
 """The metadata is in pyproject.toml. Installing compiles nothing: kernels are built when first needed."""
 
 from pathlib import Path
+from typing import Any
 
-from setuptools import Distribution, setup
+from setuptools import Distribution, find_namespace_packages, setup
 
-PACKAGE = Path(__file__).parent / "fused_vendor"
+PREBUILT = Path("fused_vendor/prebuilt")
+# These install inside the package. They are read from the top level, since a zip loses the links to them.
+KERNEL_FOLDERS = {"fused_vendor.cpp": "cpp", "fused_vendor.triton_kernels": "triton_kernels"}
 
-for name in ("cpp", "triton_kernels"):
-    if not (PACKAGE / name).is_dir():
-        raise SystemExit(f"fused_vendor/{name} must be a link to ../{name}. Clone with core.symlinks=true.")
+
+def packages() -> list[str]:
+    links = [pattern for name in KERNEL_FOLDERS for pattern in (name, f"{name}.*")]
+    own = find_namespace_packages(include=["fused_vendor", "fused_vendor.*"], exclude=links)
+    kernels = find_namespace_packages(include=[pattern.removeprefix("fused_vendor.") for pattern in links])
+    return [*own, *[f"fused_vendor.{name}" for name in kernels]]
 
 
 class WithPrebuiltKernels(Distribution):
+    """Libraries that `build --export` has put inside tie the wheel to this platform, Python and torch."""
+
+    install_requires: list[str]
+
     def has_ext_modules(self) -> bool:
-        """Libraries that scripts/build_wheel.sh has put inside tie the wheel to this platform and Python."""
-        return (PACKAGE / "prebuilt").is_dir()
+        return PREBUILT.is_dir()
+
+    def parse_config_files(self, *args: Any, **kwargs: Any) -> None:
+        super().parse_config_files(*args, **kwargs)
+        if PREBUILT.is_dir():
+            pin = PREBUILT / "torch-pin.txt"
+            if not pin.is_file():
+                raise SystemExit(f"{pin} is missing. Delete {PREBUILT}, or export the kernels again.")
+            self.install_requires = self.metadata.install_requires = [*self.install_requires, pin.read_text()]
 
 
-setup(distclass=WithPrebuiltKernels)
+setup(distclass=WithPrebuiltKernels, packages=packages(), package_dir=KERNEL_FOLDERS)

@@ -1,6 +1,7 @@
 """Fused kernels for PyTorch. Importing compiles nothing and does not start CUDA."""
 
 from fused_vendor.backends import availability
+from fused_vendor.build.sources import KERNEL_ROOT as _KERNEL_ROOT
 from fused_vendor.dispatch import KernelRunResult, explain
 from fused_vendor.models import optimize, restore
 from fused_vendor.ops.attention import attention
@@ -11,6 +12,10 @@ from fused_vendor.ops.mlp import mlp
 from fused_vendor.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fused_vendor.ops.softmax import log_softmax, masked_softmax
 from fused_vendor.registry import BackendError
+
+# Lets `fused_vendor.triton_kernels` be imported where that folder lies beside the package.
+if not (_KERNEL_ROOT / "__init__.py").exists():
+    __path__.append(str(_KERNEL_ROOT))
 
 __version__ = "0.1.0"
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from fused_vendor import checks, extras  # noqa: F401 (importing the extras registers them)
 from fused_vendor.backends import BACKENDS
+from fused_vendor.build.sources import KERNEL_ROOT
 from fused_vendor.registry import OPS
 
 __all__ = ["Kernel", "kernels", "operators"]
 
-PACKAGE = Path(__file__).parent
+PACKAGE = KERNEL_ROOT  # each kernel's file lies under it
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the committed project with the newest torch, from a git URL and from a wheel, and checks each away
+# Installs the committed project with the newest torch, from a git URL, a zip and a wheel, and checks it away
 # from the checkout. The kernels are compiled by NVIDIA's wheels, as on a machine with no CUDA toolkit.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
@@ -19,11 +19,16 @@ cp -r "$work/source/tests" "$work/source/pyproject.toml" "$work"
 rm -rf "$work/source"
 cd "$work"
 
-"$python" -m pip install --quiet --no-deps "git+file://$root"
-from_git=$("$python" -m pip show --files fused-vendor | grep -v 'dist-info\|\.pyc')
-"$python" -m pip install --quiet --no-deps --force-reinstall dist/*.whl
-from_wheel=$("$python" -m pip show --files fused-vendor | grep -v 'dist-info\|\.pyc')
+install_and_list() {
+  "$python" -m pip install --quiet --no-deps --force-reinstall "$1" >&2 &&
+    "$python" -m pip show --files fused-vendor | grep -v 'dist-info\|\.pyc'
+}
+git -C "$root" archive --prefix=source/ --output "$work/source.zip" HEAD
+from_git=$(install_and_list "git+file://$root")
+from_zip=$(install_and_list source.zip)
+from_wheel=$(install_and_list dist/*.whl)
 diff <(echo "$from_git") <(echo "$from_wheel")
+diff <(echo "$from_zip") <(echo "$from_wheel")
 if echo "$from_wheel" | sed '1,/^Files:/d' | grep -v '^ *fused_vendor/'; then
   echo "These files install outside fused_vendor." >&2
   exit 1
@@ -40,4 +45,5 @@ fi
 call=(--dtype bfloat16 --shape 16x4096x4096 --backend native)
 PYTHON=$python VENV="$work/base" bash "$root/scripts/build_wheel.sh" prebuilt "${call[@]}"
 "$python" -m pip install --quiet --no-deps --force-reinstall prebuilt/*.whl
+"$python" -m pip install --quiet --no-index prebuilt/*.whl # this torch must meet the wheel's pin
 CXX=absent FUSED_VENDOR_CACHE_DIR="$work/empty" "$python" -m fused_vendor build "${call[@]}" | grep /prebuilt/

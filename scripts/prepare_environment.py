@@ -19,6 +19,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # Without it the CUTLASS back end is skipped, which should not stop an offline machine.
 OPTIONAL_EXTRA = "cutlass"
+# Nor should these, which only a few tests need.
+SELDOM_NEEDED = ("expecttest", "setuptools>=")
 
 
 def create(folder: Path) -> Path:
@@ -55,7 +57,11 @@ def fill(extras: list[str]) -> None:
     toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli")
     project = toml.loads((ROOT / "pyproject.toml").read_text())["project"]
     optional = project["optional-dependencies"]
-    install([*project["dependencies"], *[each for extra in extras for each in optional[extra]]])
+    wanted = [*project["dependencies"], *[each for extra in extras for each in optional[extra]]]
+    required = [each for each in wanted if not each.startswith(SELDOM_NEEDED)]
+    install(required)
+    if wanted != required:
+        install(wanted, needed=False)
 
     sys.path.insert(0, str(ROOT))
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")

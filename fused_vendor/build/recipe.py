@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 
 from fused_vendor.build import toolchain
+from fused_vendor.build.sources import KERNEL_ROOT
 from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
 
-SOURCE_ROOT = Path(__file__).resolve().parents[1] / "cpp"
+SOURCE_ROOT = KERNEL_ROOT / "cpp"
 
 # No flag holds an absolute path: each is relative to the build folder, where `Recipe.lay_out` puts links.
 # That keeps keys the same on every machine, and spaces in paths away from the shell.
