@@ -1,0 +1,157 @@
+"""What was written or saved with an earlier release still works. Additions pass, and changes fail.
+
+tests/release/record.py made each folder tests/stored/release-*. Their files are never edited.
+"""
+
+import ast
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fused_vendor as fv
+import fused_vendor.extras
+from benchmarks import result_file
+from benchmarks.superset_map import export, graph
+from tests.release import probes
+
+STORED = Path(__file__).with_name("stored")
+RELEASES = sorted(STORED.glob("release-*"))
+ACROSS_CPUS = {"rtol": 1e-4, "atol": 1e-4}
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def promised(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+def broken_parameters(old, new):
+    """Those that could make a call to the old signature fail, or mean something else."""
+
+    def is_kept(name, kind, default):
+        if name not in new or (kind in POSITIONAL and list(old).index(name) != list(new).index(name)):
+            return False
+        widened = kind if kind.startswith("VAR_") else "POSITIONAL_OR_KEYWORD"
+        return new[name][0] in (kind, widened) and default in (None, new[name][1])
+
+    required = [name for name, (kind, default) in new.items() if default is None and "VAR_" not in kind]
+    return [name for name in old if not is_kept(name, *old[name])] + [n for n in required if n not in old]
+
+
+@pytest.mark.parametrize(
+    ("function", "broken"),
+    [
+        (lambda x, eps=1, more=0, *, out=None, also=2: 0, []),
+        (lambda x=0, eps=1, out=None, **more: 0, []),
+        (lambda x, eps=2, *, out=None: 0, ["eps"]),
+        (lambda x, more=0, eps=1, *, out=None: 0, ["eps"]),
+        (lambda x, *, eps=1, out=None: 0, ["eps"]),
+        (lambda y, eps=1, *, more: 0, ["x", "out", "y", "more"]),
+    ],
+)
+def test_the_comparison_of_signatures_allows_only_additions(function, broken):
+    old = probes.parameters(lambda x, eps=1, *, out=None: 0)
+    assert broken_parameters(old, probes.parameters(function)) == broken
+
+
+def test_public_names_keep_their_signatures(promised):
+    for name, old in promised["signatures"].items():
+        module, _, attribute = name.rpartition(".")
+        assert ".kernels." in module or attribute in importlib.import_module(module).__all__
+        assert not broken_parameters(old, probes.parameters(probes.public(name))), name
+    assert issubclass(fv.BackendError, RuntimeError)
+
+
+def test_results_keep_their_fields(promised):
+    fields = probes.result_fields()
+    for name, old in promised["results"].items():
+        assert set(old) <= set(fields[name]), name
+
+
+def test_operators_keep_their_schemas(promised):
+    for old in map(torch._C.parse_schema, promised["schemas"]):
+        new = probes.schema_of(old.name.partition("::")[2])
+        assert new.is_backward_compatible_with(old), f"{old} became {new}"
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_command_lines_are_still_accepted(promised, capsys):
+    for module, lines in promised["commands"].items():
+        parser = probes.parser_of(module)
+        for line in lines:
+            try:
+                parser.parse_args(line.split())
+            except SystemExit:
+                pytest.fail(f"python -m {module} {line}\n{capsys.readouterr().err}")
+
+
+def test_reason_codes_keep_their_spelling(promised):
+    """Most need a GPU or a broken toolchain to occur, so they are looked for in the source."""
+    trees = [ast.parse(path.read_bytes()) for path in Path(fv.__file__).parent.rglob("*.py")]
+    constants = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    assert not set(promised["reasons"]) - constants
+
+
+def test_calls_still_take_their_configurations(promised):
+    refused = []
+    for call in promised["configurations"]:
+        implementation, problem = probes.implementation_and_problem(call)
+        names = call["names"]
+        taken = (
+            []
+            if implementation.decline(problem)
+            else [n for n in names if implementation.accepts(problem, n)]
+        )
+        refused += [f"{call['op']} on {call['backend']}: {name}" for name in names if name not in taken]
+    assert not refused
+
+
+def test_an_exported_program_loads_and_runs(release):
+    module = torch.export.load(release / "program.pt2").module()
+    for case in torch.load(release / "cases.pt")["program"]:
+        output, fused = probes.run(module, [case["input"]])
+        torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
+        assert len(set(fused)) >= 10
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("release-*/models/*.pt")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
+)
+def test_a_pickled_model_loads_runs_fused_and_is_restored(path):
+    case = torch.load(path.parents[1] / "cases.pt")["models"][path.stem]
+    version = case["transformers"]
+    if version and pytest.importorskip("transformers").__version__.split(".")[:2] != version.split(".")[:2]:
+        pytest.skip(f"transformers does not promise to load what its version {version} pickled")
+    model = torch.load(path, weights_only=False)
+    output, fused = probes.run(model, [case["input"]])
+    torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
+    assert fused
+
+    fv.restore(model)
+    output, fused = probes.run(model, [case["input"]])
+    torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
+    assert not fused
+    for cls in map(type, model.modules()):
+        assert cls is probes.public(f"{cls.__module__}.{cls.__name__}")
+
+
+def test_a_superset_map_is_replaced_by_one_with_the_same_fields(tmp_path):
+    def fields(path):
+        content = json.loads(path.read_text())
+        records = [*content["nodes"], *content["edges"]]
+        return {(each["kind"], name) for each in records for name in (*each, *each["properties"])}
+
+    path = Path(shutil.copy(STORED / "superset-map-v1.json", tmp_path / "superset_map.json"))
+    old, results = fields(path), STORED / "benchmark-v1.json"
+    export.check_folder(tmp_path)
+    export.write(graph.build({results: result_file.load(results)}, {"a.py": {"linear": ["a"]}}), tmp_path)
+    assert old <= fields(path)
