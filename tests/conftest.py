@@ -45,9 +45,9 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_untuned(monkeypatch, tmp_path_factory):
+def _seeded_and_untuned(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setenv("FUSED_VENDOR_TUNING_FILE", str(tmp_path_factory.getbasetemp() / "absent.json"))
+    monkeypatch.setenv("FUSED_VENDOR_TUNING_FILE", os.devnull)
 
 
 @pytest.fixture(autouse=True)

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import argparse
-import sys
 from collections.abc import Sequence
 
 from fused_vendor.build import BuildError
-from fused_vendor.cli import build, info, ops, tune
-from fused_vendor.cli.arguments import CommandError
+from fused_vendor.cli import build, console, info, ops, tune
+from fused_vendor.cli.parser import Parser
 from fused_vendor.tuning.store import TuningFileError
 
 COMMANDS = {"info": info, "ops": ops, "build": build, "tune": tune}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m fused_vendor")
+@console.command(BuildError, TuningFileError)
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(prog="python -m fused_vendor")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
-    try:
-        COMMANDS[arguments.command].run(arguments)
-    except (BuildError, CommandError, TuningFileError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    COMMANDS[arguments.command].run(arguments)

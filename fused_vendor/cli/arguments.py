@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import re
 
 import torch
 
 from fused_vendor.activations import ACTIVATIONS
 from fused_vendor.checks import DTYPES, dtype_name
+from fused_vendor.cli.console import CommandError
+from fused_vendor.cli.parser import any_of, one_of
 from fused_vendor.device import DeviceFacts, facts_of, missing_gpu
+from fused_vendor.tuning import memory
+from fused_vendor.tuning.spellings import shape_of
 from fused_vendor.workloads import GemmWorkload
 
 DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}
-
-
-class CommandError(Exception):
-    """A mistake to report without a traceback."""
+# torch cannot describe much larger tensors, even with no memory behind them.
+MAX_BYTES = 2**62
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d*([x×][1-9]\d*){2}", text):
+    if (shape := shape_of(text)) is None:
         raise argparse.ArgumentTypeError(f"expected three positive numbers as MxNxK, got {text!r}")
-    return tuple(map(int, re.split("[x×]", text)))
+    return shape
 
 
-def parse_device(text: str) -> DeviceFacts:
+def parse_device(typed: str) -> DeviceFacts:
+    text = typed.strip().lower().replace("gpu", "cuda")
+    text = f"cuda:{text}" if text.isdecimal() else text
     if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
-        raise CommandError(f"--device must be cpu, cuda or cuda:N, got {text!r}")
+        raise CommandError(f"--device must be cpu, cuda or cuda:N, got {typed!r}")
     if text == "cpu":
         return facts_of(torch.device("cpu"))
     if missing := missing_gpu():
@@ -43,9 +48,10 @@ def add_workload_arguments(parser: argparse.ArgumentParser, *, required: bool) -
     group.add_argument(
         "--shape", type=parse_shape, nargs="+", action="extend", metavar="MxNxK", required=required
     )
-    group.add_argument("--op", choices=("linear", "gated_linear"), default="linear")
-    group.add_argument("--activation", choices=("none", *ACTIVATIONS[1:]), help="default: the op's own")
-    group.add_argument("--residual", nargs="?", const="same", choices=("same", "float32"), help="its dtype")
+    group.add_argument("--op", **any_of(("linear", "gated_linear")), default=["linear"])
+    activations = ("none", *filter(None, ACTIVATIONS))
+    group.add_argument("--activation", **any_of(activations), help="default: the op's own")
+    group.add_argument("--residual", **one_of(("same", "float32")), nargs="?", const="same", help="its dtype")
     group.add_argument("--output-scale", action="store_true")
     group.add_argument("--transposed-weight", action="store_true", help="the weight is stored as [K, N]")
 
@@ -57,13 +63,11 @@ def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
         arguments.output_scale,
         arguments.transposed_weight,
     )
-    if not arguments.shape and (any(described) or arguments.op != "linear"):
+    if not arguments.shape and (any(described) or arguments.op != ["linear"]):
         raise CommandError("flags that describe the calls need --shape")
-    gated = arguments.op == "gated_linear"
-    if gated and (arguments.residual or arguments.output_scale):
+    if "gated_linear" in arguments.op and (arguments.residual or arguments.output_scale):
         raise CommandError("gated_linear takes neither --residual nor --output-scale")
-    activation = arguments.activation or ("silu" if gated else "none")
-    return [
+    workloads = [
         GemmWorkload(
             m,
             n,
@@ -73,7 +77,12 @@ def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
             fp32_residual=arguments.residual == "float32",
             output_scale=arguments.output_scale,
             transposed_weight=arguments.transposed_weight,
-            gated=gated,
+            gated=op == "gated_linear",
         )
-        for m, n, k in arguments.shape or ()
+        for (m, n, k), op in itertools.product(dict.fromkeys(arguments.shape or ()), arguments.op)
+        for activation in arguments.activation or ["silu" if op == "gated_linear" else "none"]
     ]
+    for workload in workloads:
+        if memory.least_bytes(workload, torch.float32) > MAX_BYTES:
+            raise CommandError(f"{workload.shape} is too large for any memory")
+    return workloads

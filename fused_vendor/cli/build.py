@@ -6,7 +6,6 @@ import argparse
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,14 +14,11 @@ from fused_vendor import build
 from fused_vendor.backends import BUILD_NEEDS, unsupported_device
 from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.build import cache
-from fused_vendor.cli.arguments import (
-    DTYPES_BY_NAME,
-    CommandError,
-    add_workload_arguments,
-    parse_device,
-    workloads_from,
-)
+from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
+from fused_vendor.cli.console import CommandError
+from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.device import KNOWN_GPUS, DeviceFacts, missing_gpu
+from fused_vendor.files import check_writable
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.registry import OPS, Implementation, Op, Sample
 from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
@@ -35,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With no --shape, it builds the native and cuBLASLt kernels, and CUTLASS's for bias, "
         "gelu_tanh and a residual. With --shape, it builds only what those calls need."
     )
-    parser.add_argument("--arch", choices=KNOWN_GPUS, help="default: this machine's GPU, or else sm_90")
-    parser.add_argument("--dtype", choices=DTYPES_BY_NAME, nargs="+", default=["bfloat16", "float16"])
-    parser.add_argument("--backend", choices=BUILD_NEEDS, nargs="+", help="default: all")
-    parser.add_argument("--export", type=Path, metavar="FOLDER", help="also copy them here, for a wheel")
+    parser.add_argument("--arch", **any_of(KNOWN_GPUS), help="default: this machine's GPU, or else sm_90")
+    parser.add_argument("--dtype", **any_of(DTYPES_BY_NAME), default=["bfloat16", "float16"])
+    parser.add_argument("--backend", **any_of(BUILD_NEEDS), help="default: all")
+    parser.add_argument("--export", type=user_path, metavar="FOLDER", help="also copy them here, for a wheel")
     add_workload_arguments(parser, required=False)
 
 
@@ -95,20 +91,28 @@ def specs_for(
 
 def run(arguments: argparse.Namespace) -> None:
     use_known = arguments.arch or missing_gpu()
-    device = KNOWN_GPUS[arguments.arch or "sm_90"] if use_known else parse_device("cuda")
+    devices = (
+        [KNOWN_GPUS[arch] for arch in arguments.arch or ["sm_90"]] if use_known else [parse_device("cuda")]
+    )
+    if arguments.export:
+        check_writable(arguments.export / "library.so", new_folders=True)
     backends = arguments.backend or list(BUILD_NEEDS)
     if not arguments.backend and not build.missing_tool() and (missing := build.missing_tool(["cutlass"])):
         print(f"Skipping cutlass. {missing}")
         backends.remove("cutlass")
     workloads = workloads_from(arguments)
-    specs = dict.fromkeys(
-        spec
-        for backend, dtype in itertools.product(backends, arguments.dtype)
-        for spec in specs_for(backend, DTYPES_BY_NAME[dtype], device, workloads)
-    )
-    if not specs:
-        raise CommandError(f"{' and '.join(backends)} cannot run these calls on {device.name}")
+    specs: dict[build.BuildSpec, None] = {}
+    for device in devices:
+        needed = [
+            spec
+            for backend, dtype in itertools.product(backends, arguments.dtype)
+            for spec in specs_for(backend, DTYPES_BY_NAME[dtype], device, workloads)
+        ]
+        if not needed:
+            raise CommandError(f"{' and '.join(backends)} cannot run these calls on {device.name}")
+        specs |= dict.fromkeys(needed)
     libraries = build.ensure([build.BINDING, *specs])
     if arguments.export:
         cache.export([build.BINDING, *specs], arguments.export)
-    print(f"{len(libraries)} libraries for {device.name} are ready in {libraries[-1].parent}")
+    names = " and ".join(device.name for device in devices)
+    print(f"{len(libraries)} libraries for {names} are ready in {libraries[-1].parent}")

@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 
 from fused_vendor.backends import BACKENDS
+from fused_vendor.cli.parser import any_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=BACKENDS[:-1], help="only this back end's ops")
+    parser.add_argument("--backend", **any_of(BACKENDS[:-1]), help="a table for each of these back ends")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from fused_vendor import coverage  # it imports the extras, which no other command needs
 
-    print(coverage.table(arguments.backend))
+    if len(backends := arguments.backend or [None]) == 1:
+        print(coverage.table(backends[0]))
+    else:
+        print(*[f"## {backend}\n\n{coverage.table(backend)}" for backend in backends], sep="\n\n")

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+import functools
+import sys
 
 import torch
 from tabulate import tabulate
 
 from fused_vendor.backends import BACKENDS
-from fused_vendor.cli.arguments import (
-    DTYPES_BY_NAME,
-    CommandError,
-    add_workload_arguments,
-    parse_device,
-    workloads_from,
-)
-from fused_vendor.tuning import store, tuner
+from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
+from fused_vendor.cli.console import CommandError, show
+from fused_vendor.cli.parser import any_of, user_path
+from fused_vendor.tuning import memory, store, tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kernels = [backend for backend in BACKENDS if backend != "torch"]
-    parser.add_argument("--dtype", choices=DTYPES_BY_NAME, nargs="+", default=["bfloat16"])
+    parser.add_argument("--dtype", **any_of(DTYPES_BY_NAME), default=["bfloat16"])
     parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
-    parser.add_argument("--backend", choices=kernels, nargs="+", default=kernels)
+    parser.add_argument("--backend", **any_of(kernels), default=kernels)
     parser.add_argument("--exhaustive", action="store_true", help="time unlikely configurations too")
-    parser.add_argument("--file", type=Path, help="default: the file that the library reads")
+    parser.add_argument("--file", type=user_path, help="default: the file that the library reads")
     add_workload_arguments(parser, required=True)
 
 
@@ -35,24 +32,38 @@ def run(arguments: argparse.Namespace) -> None:
     if device.kind == "cpu":
         raise CommandError("tuning needs a GPU")
     path = arguments.file or store.path_for(device)
-    store.read(path, device)  # a file that cannot take the results should stop us now
+    store.check_can_save(path, device)
+    jobs = [(workload, DTYPES_BY_NAME[name]) for workload in workloads for name in arguments.dtype]
+    for workload, dtype in jobs:
+        if shortage := memory.shortage(workload, dtype, device):
+            raise CommandError(shortage)
     fields = {
         (workload, dtype): tuner.candidates(
             workload, dtype, device, arguments.backend, exhaustive=arguments.exhaustive
         )
-        for workload in workloads
-        for dtype in map(DTYPES_BY_NAME.__getitem__, arguments.dtype)
+        for workload, dtype in jobs
     }
     tuner.build_all(
         [(job.problem(dtype, device), each) for (job, dtype), all in fields.items() for each in all]
     )
+    failures = []
     for (workload, dtype), field in fields.items():
-        with torch.cuda.device(device.index):
-            times = tuner.measure(workload, dtype, device, field)
+        try:
+            with torch.cuda.device(device.index):
+                times = memory.run_if_it_fits(
+                    functools.partial(tuner.measure, workload, dtype, device, field)
+                )
+        except memory.DoesNotFit as reason:
+            failures.append(f"{workload.shape} in {dtype} was skipped: {reason}")
+            continue
         if not times:
-            raise CommandError(f"{' and '.join(arguments.backend)} cannot run {workload.shape} in {dtype}")
+            failures.append(f"{' and '.join(arguments.backend)} cannot run {workload.shape} in {dtype}")
+            continue
         entry = tuner.entry_for(workload, dtype, device, times)
         store.save(path, device, [entry])
-        print(f"{entry['op']} {entry['bucket']} {entry['dtype']}: {len(times)} candidates")
-        print(tabulate(entry["ranking"], "keys", floatfmt=".1f"), end="\n\n")
-    print(f"Saved to {path}")
+        show(f"{entry['op']} {entry['bucket']} {entry['dtype']}: {len(times)} candidates", sys.stdout)
+        show(tabulate(entry["ranking"], "keys", floatfmt=".1f"), sys.stdout, end="\n\n")
+    if len(failures) < len(fields):
+        show(f"Saved to {path}", sys.stdout)
+    if failures:
+        raise CommandError("; ".join(failures))

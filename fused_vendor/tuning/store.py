@@ -14,15 +14,15 @@ from typing import Any
 from fused_vendor.build import cache_dir
 from fused_vendor.checks import dtype_name
 from fused_vendor.device import DeviceFacts
-from fused_vendor.files import read_versioned, write_atomically
+from fused_vendor.files import TEXT, check_writable, is_stream, read_versioned, write_atomically
 from fused_vendor.registry import Op
+from fused_vendor.tuning.entries import SCHEMA, Entry, Key, key, understood
+from fused_vendor.tuning.spellings import name_among
 
 FORMAT = "fused-vendor-tuning"
 VERSION = 1
 PACKAGE = Path(__file__).resolve().parents[1]
-KEY_FIELDS = ("op", "bucket", "dtype", "kernel_version")
-
-Entry = dict[str, Any]
+VARIABLE = "FUSED_VENDOR_TUNING_FILE"
 
 
 class TuningFileError(ValueError):
@@ -30,8 +30,8 @@ class TuningFileError(ValueError):
 
 
 def path_for(device: DeviceFacts) -> Path:
-    if chosen := os.environ.get("FUSED_VENDOR_TUNING_FILE"):
-        return Path(chosen).expanduser()
+    if chosen := os.environ.get(VARIABLE):
+        return Path(os.path.expanduser(chosen))
     return cache_dir() / "tuning" / f"{re.sub(r'[^a-z0-9]+', '-', gpu_name(device).lower()).strip('-')}.json"
 
 
@@ -50,66 +50,109 @@ def kernel_version(op: Op[Any]) -> str:
     return digest.hexdigest()[:12]
 
 
-def key_of(op: Op[Any], problem: Any) -> tuple[str, ...]:
+def key_of(op: Op[Any], problem: Any) -> Key:
     return op.name, problem.bucket(), dtype_name(problem.dtype), kernel_version(op)
 
 
-def _is_entry(entry: Any) -> bool:
-    def has_text(record: Any, names: tuple[str, ...]) -> bool:
-        return isinstance(record, dict) and all(isinstance(record.get(name), str) for name in names)
-
-    if not has_text(entry, KEY_FIELDS) or not isinstance(entry.get("ranking"), list):
-        return False
-    return all(has_text(place, ("backend", "config")) for place in entry["ranking"])
-
-
-def read(path: Path, device: DeviceFacts) -> dict[tuple[str, ...], Entry]:
-    """The entries by key; none if there is no file."""
+def _content(path: Path, device: DeviceFacts) -> dict[str, Any]:
+    """The file as it is written, or what a new one would hold."""
+    schema = {"gpu": TEXT, "entries": [SCHEMA]}
     try:
-        content = read_versioned(path, FORMAT, VERSION, "a tuning file", TuningFileError)
+        content = read_versioned(path, FORMAT, VERSION, "a tuning file", TuningFileError, schema)
     except TuningFileError as error:
         if isinstance(error.__cause__, (FileNotFoundError, NotADirectoryError)):
-            return {}
+            return {"format": FORMAT, "version": VERSION, "gpu": gpu_name(device), "entries": []}
         raise
-    if content.get("gpu") != gpu_name(device):
-        raise TuningFileError(f"{path} was tuned on {content.get('gpu')}, not on {gpu_name(device)}")
-    entries = content.get("entries")
-    if not isinstance(entries, list) or not all(map(_is_entry, entries)):
-        raise TuningFileError(f"{path} has a malformed entry")
-    return {tuple(entry[name] for name in KEY_FIELDS): entry for entry in entries}
+    if not name_among(content["gpu"], [gpu_name(device)]):
+        raise TuningFileError(f"{path} was tuned on {content['gpu']}, not on {gpu_name(device)}")
+    return content
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+_warn_once = functools.cache(_warn)
+
+
+def _describe(path: Path, entry: Entry) -> str:
+    return f"{path}, entry {entry['op']} {entry['bucket']} {entry['dtype']}"
+
+
+def read(path: Path, device: DeviceFacts) -> dict[Key, Entry]:
+    """The entries by key; none if there is no file. Each entry with unclear parts gets one warning."""
+    if path == Path(os.devnull):
+        return {}
+    if os.environ.get(VARIABLE) and path == path_for(device) and not os.path.exists(path):
+        _warn(f"{VARIABLE} names {path}, which does not exist. fused_vendor uses its default configurations.")
+        return {}
+    entries: dict[Key, Entry] = {}
+    for written in _content(path, device)["entries"]:
+        entry, doubts = understood(written)
+        if key(entry) in entries:
+            doubts.append("it replaces an earlier entry for the same calls")
+        if doubts:
+            _warn(f"{_describe(path, written)}: {'; '.join(doubts)}")
+        entries[key(entry)] = entry
+    return entries
 
 
 @functools.cache
-def _loaded(path: Path, device: DeviceFacts) -> dict[tuple[str, ...], Entry]:
+def _loaded(path: Path, device: DeviceFacts) -> dict[Key, Entry]:
     try:
         return read(path, device)
     except TuningFileError as error:
-        warnings.warn(f"{error}. fused_vendor uses its default configurations.", RuntimeWarning, stacklevel=2)
+        _warn(f"{error}. fused_vendor uses its default configurations.")
         return {}
+
+
+def _is_refused(op: Op[Any], problem: Any, backend: str, config: str) -> bool:
+    implementation = op.implementation(backend)
+    if implementation is None or implementation.decline(problem):
+        return False
+    return not implementation.accepts(problem, config)
 
 
 def lookup(op: Op[Any], problem: Any) -> dict[str, str]:
     """The tuned configuration of each back end, fastest first."""
     if problem.device.kind not in ("cuda", "hip"):
         return {}
-    entries = _loaded(path_for(problem.device), problem.device)
-    entry = entries.get(key_of(op, problem)) if entries else None
-    return {place["backend"]: place["config"] for place in entry["ranking"]} if entry else {}
+    path = path_for(problem.device)
+    entries = _loaded(path, problem.device)
+    if not entries or not (entry := entries.get(key_of(op, problem))):
+        return {}
+    configs: dict[str, str] = {}
+    for place in entry["ranking"]:
+        if op.implementation(place["backend"]):
+            configs.setdefault(place["backend"], place["config"])
+    # A back end judges a configuration only for a given problem, so `read` cannot tell.
+    refused = [
+        f"{backend} has no configuration {config!r} for this call, and takes its default"
+        for backend, config in configs.items()
+        if _is_refused(op, problem, backend, config)
+    ]
+    if refused:
+        _warn_once(f"{_describe(path, entry)}: {'; '.join(refused)}")
+    return configs
+
+
+def check_can_save(path: Path, device: DeviceFacts) -> None:
+    check_writable(path, new_folders=True)
+    if is_stream(path):
+        raise TuningFileError(f"{path} must be a regular file, since results are merged into it")
+    _content(path, device)
 
 
 def save(path: Path, device: DeviceFacts, entries: list[Entry]) -> None:
-    """Adds `entries` to the file, atomically. A file that cannot be understood is left as it is."""
+    """Adds `entries` to the file, atomically. Whatever cannot be understood is left as it is."""
     from filelock import FileLock
 
+    check_can_save(path, device)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    new = {key(entry): entry for entry in entries}
     with FileLock(f"{path}.lock"):
-        merged = read(path, device) | {tuple(entry[name] for name in KEY_FIELDS): entry for entry in entries}
-        content = {
-            "format": FORMAT,
-            "version": VERSION,
-            "gpu": gpu_name(device),
-            "entries": [*merged.values()],
-        }
-        write_atomically(path, json.dumps(content, indent=1))
+        content = _content(path, device)
+        kept = [entry for entry in content["entries"] if key(understood(entry)[0]) not in new]
+        write_atomically(path, json.dumps(content | {"entries": [*kept, *new.values()]}, indent=1))
     _loaded.cache_clear()

@@ -13,6 +13,7 @@ from fused_vendor.backends import obstacle
 from fused_vendor.device import DeviceFacts
 from fused_vendor.registry import BackendError, Implementation
 from fused_vendor.tuning import store
+from fused_vendor.tuning.entries import KEY_FIELDS, Entry
 from fused_vendor.workloads import GemmWorkload, tensor_maker
 
 Candidate = tuple[Implementation[Any], str]
@@ -80,10 +81,10 @@ def measure(
 
 def entry_for(
     workload: GemmWorkload, dtype: torch.dtype, device: DeviceFacts, times: dict[tuple[str, str], float]
-) -> store.Entry:
+) -> Entry:
     """Keeps each back end's best configuration."""
     ranking: dict[str, dict[str, Any]] = {}
     for (backend, config), microseconds in times.items():
         ranking.setdefault(backend, {"backend": backend, "config": config, "us": round(microseconds, 3)})
     key = store.key_of(workload.op, workload.problem(dtype, device))
-    return {**dict(zip(store.KEY_FIELDS, key, strict=True)), "ranking": [*ranking.values()]}
+    return {**dict(zip(KEY_FIELDS, key, strict=True)), "ranking": [*ranking.values()]}
