@@ -31,6 +31,7 @@ class Case:
     # Where the op's arguments do not tell: its arithmetic, and the elements that it moves.
     flops: int | None = None
     elements: int | None = None
+    workload: GemmWorkload | None = None  # of a GEMM, whose need for memory can be foreseen
 
 
 def gemm_case(name: str, workload: GemmWorkload) -> Case:
@@ -39,7 +40,9 @@ def gemm_case(name: str, workload: GemmWorkload) -> Case:
         sample = workload.sample(make, weight)
         return sample, functools.partial(F.linear, sample.args[0], weight)
 
-    return Case(name, workload.op, workload.shape, workload.epilogue, BARE_MATMUL, make_inputs)
+    return Case(
+        name, workload.op, workload.shape, workload.epilogue, BARE_MATMUL, make_inputs, workload=workload
+    )
 
 
 def mlp_case(name: str, rows: int, features: int, hidden: int) -> Case:

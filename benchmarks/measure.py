@@ -33,6 +33,10 @@ class Settings:
     max_autotune: bool = False
     samples: int | None = None
     warmup: int | None = None
+    only_paths: Sequence[str] = ()  # if any are named, only those race against the yardstick
+
+    def wants(self, path: str) -> bool:
+        return not self.only_paths or path in self.only_paths
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ def build_ahead(jobs: Sequence[tuple[Case, torch.dtype]], settings: Settings) ->
             for case, dtype in jobs
             for each in case.op.implementations
             if each.backend not in settings.skipped_backends and settings.device.kind != "cpu"
+            if settings.wants(each.backend)
             for problem, choice in _first_choices(case, dtype, settings.device, each.backend)
         ]
     )
@@ -81,7 +86,7 @@ def _our_paths(
     choices = _first_choices(case, dtype, settings.device, "auto")
     automatic = {choice.implementation.backend for _, choice in choices}
     measured = set()
-    for backend in ("auto", *[each.backend for each in case.op.implementations]):
+    for backend in filter(settings.wants, ("auto", *[each.backend for each in case.op.implementations])):
         if unwanted := set(settings.skipped_backends) & (automatic if backend == "auto" else {backend}):
             skipped[backend] = f"--skip-{min(unwanted)} was given"
         elif backend != "auto" and settings.device.kind == "cpu":
@@ -103,6 +108,8 @@ def _our_paths(
 def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[str, str]) -> Iterator[Path]:
     torch.compiler.reset()  # or the cases of one op would use up its recompilations
     for name, finder in peers.finders_for(case.op, autotune=settings.max_autotune).items():
+        if not settings.wants(name):
+            continue
         try:
             if settings.device.kind == "cpu" and name not in ("eager", "torch._addmm_activation"):
                 raise peers.Unavailable("it is compared on GPUs only")

@@ -59,7 +59,11 @@ def measure_model(case: ModelCase, dtype: torch.dtype, settings: Settings) -> di
     if compiles:
         variants["torch.compile"] = torch.compile(model, dynamic=False)
         variants["optimize + compile"] = torch.compile(optimized, dynamic=False)
-    paths = {name: functools.partial(_call, each, inputs) for name, each in variants.items()}
+    paths = {
+        name: functools.partial(_call, each, inputs)
+        for name, each in variants.items()
+        if name == "eager" or settings.wants(name)  # eager's error sets the limit
+    }
 
     yardstick = accuracy.Yardstick(_in_fp32(model, inputs()).double(), paths["eager"](), dtype)
     errors = {name: yardstick.errors(path()) for name, path in paths.items()}

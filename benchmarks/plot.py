@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.result_file import fastest, over_yardstick
+from fused_vendor.files import write_atomically
 
 FORMATS = (".png", ".svg", ".pdf")
 COLOURS = {
@@ -60,6 +62,8 @@ def save_chart(
     shown = [name for name in names if any(row["path"] == name for group in groups for row in group)]
     legend = [Patch(color=COLOURS[name], label=name) for name in shown]
     figure.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False)
+    image, kind = io.BytesIO(), path.suffix[1:].lower()
     # The same results give the same file.
     with rc_context({"svg.hashsalt": "fused-vendor", "svg.fonttype": "none"}):
-        figure.savefig(path, dpi=120, metadata={"Date": None} if path.suffix == ".svg" else None)
+        figure.savefig(image, format=kind, dpi=120, metadata={"Date": None} if kind == "svg" else None)
+    write_atomically(path, image.getvalue())

@@ -6,17 +6,21 @@ A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 from __future__ import annotations
 
 import functools
-import json
 import re
 import statistics
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import plot, report, result_file
+from benchmarks import json_lines, plot, report, result_file
 from benchmarks.result_file import fastest, over_yardstick, path_named
 from fused_vendor import coverage
 from fused_vendor.backends import BACKENDS
+from fused_vendor.cli import console
+from fused_vendor.cli.console import CommandError
+from fused_vendor.cli.parser import Parser
+from fused_vendor.files import POSITIVE, TEXT, write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -29,12 +33,15 @@ Case = dict[str, Any]
 
 
 def _results(name: str) -> result_file.Results:
-    return result_file.load(RESULTS / f"{name}.json")
+    results = result_file.load(path := RESULTS / f"{name}.json")
+    if not results["cases"]:
+        raise CommandError(f"{path} has no cases")
+    return results
 
 
 def _row(case: Case, name: str) -> dict[str, Any]:
-    row = path_named(case, name)
-    assert row is not None, f"{case['name']} has no path {name}"
+    if (row := path_named(case, name)) is None:
+        raise CommandError(f"the case {case['name']} ({case['dtype']}) has no path {name}")
     return row
 
 
@@ -72,9 +79,9 @@ def _back_ends() -> str:
         {
             "case": case["name"],
             **{backend: _ratio(case, backend) for backend in BACKENDS[:-1]},
-            "auto's configuration": _row(case, "auto")["config"],
-            "host µs, auto": f"{_row(case, 'auto')['host_us']:.1f}",
-            "host µs, bare": f"{fastest(case, 'yardstick')['host_us']:.1f}",
+            "auto's configuration": _row(case, "auto").get("config"),
+            "host µs, auto": report.formatted(_row(case, "auto").get("host_us"), ".1f"),
+            "host µs, bare": report.formatted(fastest(case, "yardstick").get("host_us"), ".1f"),
         }
         for case in _results("gemm-bfloat16")["cases"]
     ]
@@ -99,7 +106,8 @@ def _models() -> str:
         return row["p50_us"] / 1000 if row else None
 
     def peak(case: Case) -> str:
-        return " / ".join(f"{_row(case, name)['peak_mib']:.0f}" for name in ("eager", "optimize"))
+        peaks = [_row(case, name).get("peak_mib") for name in ("eager", "optimize")]
+        return " / ".join(report.formatted(each, ".0f") or "-" for each in peaks)
 
     rows = [
         {
@@ -139,7 +147,8 @@ def _against_torch(name: str, rival: str) -> str:
 
 
 def _cost_model() -> str:
-    lines = [json.loads(line) for line in (RESULTS / "cost-model.jsonl").read_text().splitlines()]
+    schema = {"name": TEXT, "shape": TEXT, "dtype": TEXT, "over_best": POSITIVE}
+    lines = json_lines.read(RESULTS / "cost-model.jsonl", schema)
     rows = []
     for dtype in dict.fromkeys(line["dtype"] for line in lines):
         ours = [line for line in lines if line["dtype"] == dtype]
@@ -174,14 +183,31 @@ TABLES: dict[str, Callable[[], str]] = {
 
 def with_current_tables(text: str) -> str:
     def replacement(match: re.Match[str]) -> str:
+        if match[1] not in TABLES:
+            raise CommandError(f"table {match[1]} is none of {', '.join(TABLES)}")
+        if "<!-- table:" in match[0][1:]:  # or the text up to the next table would be lost
+            raise CommandError(f"table {match[1]} lacks its <!-- end -->")
         return f"<!-- table: {match[1]} -->\n{TABLES[match[1]]()}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", replacement, text, flags=re.DOTALL)
 
 
-def main() -> None:
-    for page in PAGES:
-        page.write_text(with_current_tables(page.read_text()))
+def _rewritten(page: Path) -> str:
+    try:
+        return with_current_tables(page.read_text(encoding="utf-8"))
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{page} must be saved as UTF-8 ({error})") from error
+
+
+@console.command(result_file.ResultFileError)
+def main(argv: Sequence[str] | None = None) -> None:
+    Parser(prog="python -m benchmarks.publish", description=__doc__).parse_args(argv)
+    for path in sorted(RESULTS.glob("*.json")):
+        for case in result_file.load(path).get("skipped_cases") or ():
+            console.show(f"warning: {path} lacks {case['name']}: {case['reason']}", sys.stderr)
+    texts = {page: _rewritten(page) for page in PAGES}  # all first, so that a mistake changes no page
+    for page, text in texts.items():
+        write_atomically(page, text)
     for name, file_name in CHARTS.items():
         results = _results(name)
         title = f"{results['device']}, {results['cases'][0]['dtype']}"
@@ -189,4 +215,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

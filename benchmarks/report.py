@@ -38,7 +38,7 @@ def _rate(case: dict[str, Any], row: dict[str, Any]) -> dict[str, str | None]:
         return {"TFLOP/s": f"{case['flops'] / 1e6 / row['p50_us']:.1f}"}
     if case["bytes"]:  # a copy may move fewer bytes than the op does
         return {"GB/s": None if row["kind"] == "yardstick" else f"{case['bytes'] / 1e3 / row['p50_us']:.1f}"}
-    return {"peak MiB": formatted(row["peak_mib"], ".0f")}
+    return {"peak MiB": formatted(row.get("peak_mib"), ".0f")}
 
 
 def case_section(case: dict[str, Any]) -> str:
@@ -54,8 +54,8 @@ def case_section(case: dict[str, Any]) -> str:
             **_rate(case, row),
             "speed-up over eager": formatted((eager and eager["p50_us"] / row["p50_us"]) or None, ".2f", "×"),
             f"time over {yardstick['path']}": f"{over_yardstick(case, row):.3f}",
-            "launches": row["launches"],
-            "host µs": formatted(row["host_us"], ".1f"),
+            "launches": row.get("launches"),
+            "host µs": formatted(row.get("host_us"), ".1f"),
             "max abs error": formatted(row.get("max_abs_error"), ".1e"),
             "config": row.get("config"),
         }
@@ -68,6 +68,13 @@ def case_section(case: dict[str, Any]) -> str:
     facts = ", ".join(filter(None, [case["op"], case["shape"], case["dtype"], case["detail"]]))
     parts = [f"## {case['name']}: {facts}", table([cells(row) for row in case["paths"]]), "\n".join(notes)]
     return "\n\n".join(filter(None, parts))
+
+
+def skipped_section(results: Results) -> str:
+    lines = [
+        f"- Skipped {case['name']} ({case['dtype']}): {case['reason']}" for case in results["skipped_cases"]
+    ]
+    return "\n".join(["## Skipped cases\n", *lines])
 
 
 def registry_section(results: Results) -> str:

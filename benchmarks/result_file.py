@@ -6,6 +6,7 @@ import datetime
 import importlib.metadata
 import json
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,47 @@ import torch
 import fused_vendor
 from fused_vendor.build import BuildError, toolchain
 from fused_vendor.device import DeviceFacts
-from fused_vendor.files import read_versioned, write_atomically
+from fused_vendor.files import (
+    AMOUNT,
+    FLAG,
+    NUMBER,
+    OBJECT,
+    POSITIVE,
+    TEXT,
+    Kind,
+    read_versioned,
+    write_atomically,
+)
 from fused_vendor.tuning import usage
 
 FORMAT = "fused-vendor-benchmark"
 VERSION = 1
 
 Results = dict[str, Any]
+
+_PATH = {
+    "path": TEXT,
+    "kind": Kind('"ours", "peer" or "yardstick"', lambda value: value in ("ours", "peer", "yardstick")),
+    **dict.fromkeys(("p50_us", "p99_us", "samples?"), POSITIVE),
+    **dict.fromkeys(("host_us?", "launches?", "peak_mib?"), AMOUNT),
+    **dict.fromkeys(("backend?", "kernel?", "config?", "note?"), TEXT),
+    "max_abs_error?": NUMBER,
+}
+_CASE = {
+    **dict.fromkeys(("name", "op", "shape", "detail", "dtype"), TEXT),
+    **dict.fromkeys(("flops", "bytes"), AMOUNT),
+    **dict.fromkeys(("skipped", "wrong"), OBJECT),
+    "paths": [_PATH],
+}
+SCHEMA = {
+    "cases": [_CASE],
+    "skipped_cases?": [dict.fromkeys(("name", "dtype", "reason"), TEXT)],
+    "date": TEXT,
+    "device": TEXT,
+    "gpu": FLAG,
+    "versions": OBJECT,
+    "autotune_registry": [{"backend": TEXT}],
+}
 
 
 class ResultFileError(ValueError):
@@ -46,7 +81,9 @@ def _versions() -> dict[str, str | None]:
     return versions
 
 
-def assemble(device: DeviceFacts, cases: list[dict[str, Any]]) -> Results:
+def assemble(
+    device: DeviceFacts, cases: list[dict[str, Any]], skipped_cases: Sequence[dict[str, str]] = ()
+) -> Results:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -55,6 +92,7 @@ def assemble(device: DeviceFacts, cases: list[dict[str, Any]]) -> Results:
         "gpu": device.kind != "cpu",
         "versions": _versions(),
         "cases": cases,
+        "skipped_cases": list(skipped_cases),
         "autotune_registry": usage.entries(),
     }
 
@@ -64,7 +102,13 @@ def save(path: Path, results: Results) -> None:
 
 
 def load(path: Path) -> Results:
-    return read_versioned(path, FORMAT, VERSION, "a benchmark result", ResultFileError)
+    results = read_versioned(path, FORMAT, VERSION, "a benchmark result", ResultFileError, SCHEMA)
+    for index, case in enumerate(results["cases"]):
+        if not any(row["kind"] == "yardstick" for row in case["paths"]):
+            raise ResultFileError(f'{path}: cases[{index}].paths has none whose kind is "yardstick"')
+        if any(row["path"] == "auto" and not row.get("backend") for row in case["paths"]):
+            raise ResultFileError(f'{path}: cases[{index}].paths has an "auto" with no backend')
+    return results
 
 
 def path_named(case: dict[str, Any], name: str) -> dict[str, Any] | None:
@@ -73,7 +117,9 @@ def path_named(case: dict[str, Any], name: str) -> dict[str, Any] | None:
 
 
 def fastest(case: dict[str, Any], kind: str) -> dict[str, Any]:
-    return next(row for row in case["paths"] if row["kind"] == kind)
+    if not (rows := [row for row in case["paths"] if row["kind"] == kind]):
+        raise ResultFileError(f"the case {case['name']} ({case['dtype']}) has no path of kind {kind}")
+    return min(rows, key=lambda row: row["p50_us"])
 
 
 def over_yardstick(case: dict[str, Any], row: dict[str, Any]) -> float:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
-import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,11 +17,20 @@ from benchmarks.cases import Case, gemm_case
 from benchmarks.measure import Settings, build_ahead, measure
 from benchmarks.measure_models import measure_model
 from benchmarks.models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
+from fused_vendor import files
 from fused_vendor.backends import BUILD_NEEDS
-from fused_vendor.cli.arguments import DTYPES_BY_NAME, CommandError, parse_device, parse_shape
-from fused_vendor.device import missing_gpu
+from fused_vendor.checks import dtype_name
+from fused_vendor.cli import console
+from fused_vendor.cli.arguments import DTYPES_BY_NAME, parse_device, parse_shape
+from fused_vendor.cli.console import CommandError, show
+from fused_vendor.cli.parser import Parser, any_of, user_path
+from fused_vendor.device import DeviceFacts, missing_gpu
+from fused_vendor.tuning import memory
 
 END_TO_END = "end-to-end"
+NOT_REACHED = "the run ended before it"
+
+Job = tuple[Case | ModelCase, torch.dtype]
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -32,19 +42,23 @@ def _at_least(least: int) -> Callable[[str], int]:
     return count
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.run_all", description=__doc__)
+def _file_or_stdout(text: str) -> Path:
+    return user_path("/dev/stdout" if text == "-" else text)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="python -m benchmarks.run_all", description=__doc__)
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-    add("--dtype", choices=DTYPES_BY_NAME, nargs="+", help="default: float16, or all three for suite mlp")
-    add("--suite", choices=[*suites.SUITES, END_TO_END], nargs="+", action="extend")
+    add("--dtype", **any_of(DTYPES_BY_NAME), help="default: float16, or all three for suite mlp")
+    add("--suite", **any_of([*suites.SUITES, END_TO_END]))
     add("--shape", type=parse_shape, nargs="+", action="extend", metavar="MxNxK", help="as the headline case")
     add("--sizes", type=_at_least(1), nargs="+", action="extend", metavar="N", help="square shapes")
     add("--warmup", type=_at_least(0), help="replays before each round (default: half a round)")
     add("--iters", type=_at_least(1), help="samples per path (default: as many as fill 9 rounds)")
     add("--max-autotune", action="store_true", help="add torch.compile's max-autotune, up to a minute a case")
-    add("--json", type=Path, metavar="FILE", help="save the results")
-    add("--plot", type=Path, metavar="FILE", help=f"save a chart ({', '.join(plot.FORMATS)})")
+    add("--json", type=_file_or_stdout, metavar="FILE", help="save the results; - is standard output")
+    add("--plot", type=user_path, metavar="FILE", help=f"save a chart ({', '.join(plot.FORMATS)})")
     for backend in BUILD_NEEDS:
         add(f"--skip-{backend}", action="store_true")
     return parser
@@ -53,14 +67,14 @@ def _parser() -> argparse.ArgumentParser:
 def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
     """Before the run, so that a slip costs no measurements."""
     for path in filter(None, (json_path, plot_path)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise CommandError(f"{path} must be a file in a writable folder")
-    if json_path and json_path.exists() and json_path.stat().st_size:
+        files.check_writable(path)
+    if json_path and json_path.exists() and not files.is_stream(json_path) and json_path.stat().st_size:
         try:
             result_file.load(json_path)
         except result_file.ResultFileError as error:
             raise CommandError(f"--json replaces only earlier results: {error}") from error
-    if plot_path and (plot_path.suffix not in plot.FORMATS or plot_path == json_path):
+    is_shared = plot_path and json_path and plot_path.resolve() == json_path.resolve()
+    if plot_path and (plot_path.suffix.lower() not in plot.FORMATS or is_shared):
         raise CommandError(f"--plot must be a file of its own that ends in {' or '.join(plot.FORMATS)}")
     if plot_path and not importlib.util.find_spec("matplotlib"):
         raise CommandError("--plot needs matplotlib. Run: pip install matplotlib")
@@ -73,7 +87,7 @@ def _check_end_to_end(arguments: argparse.Namespace) -> None:
         raise CommandError(f"suite {END_TO_END} always takes `auto`, so it cannot skip a back end")
 
 
-def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[tuple[Case | ModelCase, torch.dtype]]:
+def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     shapes = [*(arguments.shape or ()), *[(size,) * 3 for size in arguments.sizes or ()]]
     names = arguments.suite or ([] if shapes else ["default"])
     cases: list[Case | ModelCase] = [
@@ -85,43 +99,97 @@ def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[tuple[Case | Mo
         gemm_case("x".join(map(str, each)), suites.headline_form(*each)) for each in dict.fromkeys(shapes)
     ]
     dtypes = arguments.dtype or (DTYPES_BY_NAME if arguments.suite == ["mlp"] else ["float16"])
-    return [(case, DTYPES_BY_NAME[dtype]) for dtype in dict.fromkeys(dtypes) for case in cases]
+    return [(case, DTYPES_BY_NAME[dtype]) for dtype in dtypes for case in cases]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _shortage(job: Job, device: DeviceFacts) -> str | None:
+    case, dtype = job
+    return memory.shortage(case.workload, dtype, device) if isinstance(case, Case) and case.workload else None
+
+
+def _measure(job: Job, settings: Settings) -> dict[str, Any]:
+    case, dtype = job
+    return measure(case, dtype, settings) if isinstance(case, Case) else measure_model(case, dtype, settings)
+
+
+def _run(
+    jobs: list[Job],
+    too_large: dict[Job, str],
+    settings: Settings,
+    json_path: Path | None,
+    plot_path: Path | None,
+) -> list[dict[str, Any]]:
+    """However the run ends, the finished cases are saved. With none, earlier results stay as they are."""
+    # JSON on standard output must stand alone, so that another program can read it.
+    output = sys.stderr if json_path and files.is_same_file(json_path, sys.stdout) else sys.stdout
+    cases: list[dict[str, Any]] = []
+    reasons = too_large | dict.fromkeys(jobs, NOT_REACHED)
+
+    def results() -> result_file.Results:
+        skipped = [
+            {"name": case.name, "dtype": dtype_name(dtype), "reason": reason}
+            for (case, dtype), reason in reasons.items()
+        ]
+        return result_file.assemble(settings.device, cases, skipped)
+
+    def print_section(text: str) -> None:
+        if not show(text, output, end="\n\n") and not (json_path or plot_path):
+            raise BrokenPipeError  # nobody is left to take the results
+
+    print_section(report.heading(results()))
+    try:
+        with console.stopping_as_on_ctrl_c():
+            for number, job in enumerate(jobs, 1):
+                show(f"[{number}/{len(jobs)}] {job[0].name}", sys.stderr)
+                try:
+                    cases.append(memory.run_if_it_fits(functools.partial(_measure, job, settings)))
+                except memory.DoesNotFit as reason:
+                    reasons[job] = str(reason)
+                    continue
+                del reasons[job]
+                if json_path and not files.is_stream(json_path):
+                    result_file.save(json_path, results())  # a crash or SIGKILL leaves no time to save
+                print_section(report.case_section(cases[-1]))
+    finally:
+        if json_path and cases:
+            result_file.save(json_path, results())
+        if plot_path and cases:
+            plot.save_chart(plot_path, cases, settings.device.name)
+        if reasons:
+            print_section(report.skipped_section(results()))
+    show(report.registry_section(results()), output)
+    return cases
+
+
+@console.command()
+def main(argv: Sequence[str] | None = None, *, only_paths: Sequence[str] = ()) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
     try:
-        device = parse_device(arguments.device or ("cpu" if missing_gpu() else "cuda"))
         _check_outputs(arguments.json, arguments.plot)
+        device = parse_device(arguments.device or ("cpu" if missing_gpu() else "cuda"))
         if END_TO_END in (arguments.suite or ()):
             _check_end_to_end(arguments)
-    except CommandError as error:
+    except (CommandError, OSError) as error:
         parser.error(str(error))
     if device.kind != "cpu":
         torch.cuda.set_device(device.index)
     skipped = [backend for backend in BUILD_NEEDS if getattr(arguments, f"skip_{backend}")]
-    settings = Settings(device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup)
-    jobs = _jobs(arguments, small=device.kind == "cpu")
+    settings = Settings(
+        device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup, only_paths
+    )
+    wanted = _jobs(arguments, small=device.kind == "cpu")
+    too_large = {job: reason for job in wanted if (reason := _shortage(job, device))}
+    if not (jobs := [job for job in wanted if job not in too_large]):
+        parser.error("; ".join(too_large.values()))
+    for reason in too_large.values():
+        show(f"warning: {reason}. It is skipped.", sys.stderr)
     build_ahead([(case, dtype) for case, dtype in jobs if isinstance(case, Case)], settings)
 
-    print(report.heading(result_file.assemble(device, [])), end="\n\n", flush=True)
-    cases = []
-    for number, (case, dtype) in enumerate(jobs, 1):
-        print(f"[{number}/{len(jobs)}] {case.name}", file=sys.stderr, flush=True)
-        cases.append(
-            measure(case, dtype, settings) if isinstance(case, Case) else measure_model(case, dtype, settings)
-        )
-        print(report.case_section(cases[-1]), end="\n\n", flush=True)
-    results = result_file.assemble(device, cases)
-    print(report.registry_section(results))
-    if arguments.json:
-        result_file.save(arguments.json, results)
-    if arguments.plot:
-        plot.save_chart(arguments.plot, cases, results["device"])
+    if not (cases := _run(jobs, too_large, settings, arguments.json, arguments.plot)):
+        raise CommandError("every case ran out of memory")
     if wrong := [f"{path} on {case['name']}" for case in cases for path in case["wrong"]]:
-        print(f"error: wrong results from {', '.join(wrong)}", file=sys.stderr)
-    return 1 if wrong else 0
+        raise CommandError(f"wrong results from {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

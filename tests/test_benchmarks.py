@@ -1,20 +1,28 @@
 """What run_all prints, saves and refuses. Nothing here asserts a speed."""
 
+import filecmp
+import io
 import json
+import os
+import shutil
+import signal
+import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from benchmarks import peers, report, result_file, run_all, suites
+from benchmarks import peers, publish, report, result_file, run_all, suites
+from benchmarks.cost_model import timings_file
 from benchmarks.measure import Settings, measure
 from fused_vendor import extras
+from fused_vendor.cli.console import CommandError
 from fused_vendor.device import facts_of
 from fused_vendor.registry import OPS
 from tests.support import ROOT, SHAPED_OPS
 
 QUICK = ["--device", "cpu", "--iters", "11", "--warmup", "0"]
-
-
+STORED = ROOT / "tests" / "stored" / "benchmark-v1.json"
 CORE_OPS = set(OPS) - set(extras.__all__)
 
 
@@ -74,7 +82,18 @@ def test_a_wrong_path_fails_the_run_and_is_not_ranked(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["--shape 8x8", "--sizes 0", "--iters 0", "--device tpu", "--json absent/a.json", "--plot a.txt"],
+    [
+        "--shape 8x8",
+        "--sizes 0",
+        "--iters 0",
+        "--device tpu",
+        "--json absent/a.json",
+        "--plot a.txt",
+        "--json /proc/run.json",
+        "--plot /proc/a.png",
+        "--sizes 9000000",
+        "--dtype int8",
+    ],
 )
 def test_bad_arguments_stop_the_run_before_it_starts(arguments, capsys):
     with pytest.raises(SystemExit):
@@ -93,9 +112,8 @@ def test_json_overwrites_nothing_but_its_own_results(tmp_path, content):
 
 
 def test_a_version_1_file_opens_whole():
-    stored = ROOT / "tests" / "stored" / "benchmark-v1.json"
-    results = result_file.load(stored)
-    assert results == json.loads(stored.read_text())
+    results = result_file.load(STORED)
+    assert results == json.loads(STORED.read_text())
     assert "auto (native)" in report.case_section(results["cases"][0])
     assert "heuristic" in report.registry_section(results)
 
@@ -108,3 +126,137 @@ def test_a_gpu_case_counts_launches_and_names_back_ends():
     assert [launches[name] for name in ("auto", "triton", "cublaslt", "eager")] == [1, 1, 2, 3]
     assert result_file.path_named(case, "native")["path"] == "auto"
     assert not case["wrong"]
+
+
+def run_three_sizes(monkeypatch, json_path, *, on_second):
+    """The exit status, the finished cases' names, and the reasons for the others by name."""
+
+    def measure_or_fail(case, *arguments):
+        if case.name == "16x16x16":
+            assert len(result_file.load(json_path)["cases"]) == 1  # in case the process is killed
+            on_second()
+        return measure(case, *arguments)
+
+    monkeypatch.setattr(run_all, "measure", measure_or_fail)
+    status = run_all.main([*QUICK, "--sizes", "8", "16", "24", "--json", str(json_path)])
+    results = result_file.load(json_path)
+    skipped = {case["name"]: case["reason"] for case in results["skipped_cases"]}
+    return status, [case["name"] for case in results["cases"]], skipped
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        Mock(side_effect=torch.OutOfMemoryError),
+        Mock(side_effect=RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")),
+        lambda: torch.empty(2**60, dtype=torch.uint8),
+    ],
+    ids=["GPU", "cuBLAS", "CPU"],
+)
+def test_a_case_that_runs_out_of_memory_is_skipped(tmp_path, monkeypatch, capsys, fail):
+    outcome = run_three_sizes(monkeypatch, tmp_path / "a.json", on_second=fail)
+    assert outcome == (0, ["8x8x8", "24x24x24"], {"16x16x16": "it ran out of memory"})
+    assert "Skipped 16x16x16 (float16): it ran out of memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_saves_its_finished_cases(tmp_path, monkeypatch, number):
+    def stop():
+        if number == signal.SIGINT:  # a background job ignores the real one
+            raise KeyboardInterrupt
+        signal.raise_signal(number)
+
+    outcome = run_three_sizes(monkeypatch, tmp_path / "a.json", on_second=stop)
+    assert outcome == (128 + number, ["8x8x8"], dict.fromkeys(["16x16x16", "24x24x24"], run_all.NOT_REACHED))
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory_and_keeps_earlier_results(tmp_path, monkeypatch):
+    earlier = shutil.copy(STORED, tmp_path)
+    monkeypatch.setattr(run_all, "measure", Mock(side_effect=RuntimeError("an illegal memory access")))
+    with pytest.raises(RuntimeError, match="illegal"):
+        run_all.main([*QUICK, "--sizes", "8", "--json", earlier])
+    assert filecmp.cmp(earlier, STORED, shallow=False)
+
+
+@pytest.mark.parametrize(("saves", "status"), [(True, 0), (False, 141)])
+def test_a_run_whose_reader_left_goes_on_only_to_save(tmp_path, monkeypatch, saves, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as stream:
+        monkeypatch.setattr(sys, "stdout", stream)
+        assert run_all.main([*QUICK, "--sizes", "8", "16", *[f"--json={tmp_path}/a.json"] * saves]) == status
+    assert [len(result_file.load(path)["cases"]) for path in tmp_path.iterdir()] == [2] * saves
+
+
+def test_json_on_standard_output_stands_alone(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    with open(writer, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        assert run_all.main([*QUICK, "--sizes", "8", "16", "--json", f"/dev/fd/{writer}"]) == 0
+    with open(reader) as stream:
+        assert len(json.load(stream)["cases"]) == 2
+    assert "# Benchmark" in capsys.readouterr().err
+
+
+def test_a_shape_that_cannot_fit_is_skipped_beside_others(tmp_path, capsys):
+    flags = f"--sizes 8 9000000 --dtype bf16 --dtype half --json {tmp_path}/a.json"
+    assert run_all.main([*QUICK, *flags.split()]) == 0
+    results = result_file.load(tmp_path / "a.json")
+    for cases in (results["cases"], results["skipped_cases"]):
+        assert [case["dtype"] for case in cases] == ["bfloat16", "float16"]
+    assert "9000000×9000000×9000000 is too large" in capsys.readouterr().err
+
+
+def test_the_report_prints_in_ascii(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run_all.main([*QUICK, "--sizes", "8"]) == 0
+    assert all(text in stream.buffer.getvalue() for text in (b"linear, 8x8x8", b"P50 us"))
+
+
+def test_a_caller_can_race_only_some_paths(tmp_path):
+    assert run_all.main([*QUICK, "--sizes", "8", f"--json={tmp_path}/a.json"], only_paths=["auto"]) == 0
+    (case,) = result_file.load(tmp_path / "a.json")["cases"]
+    assert {row["path"] for row in case["paths"]} == {"auto", "bare matmul"}
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("p50_us", value) for value in (None, "11.6", True, 0, float("nan"), float("inf"))],
+        ("host_us", "n/a"),
+        ("kind", "mine"),
+        ("path", 3),
+    ],
+)
+def test_a_bad_field_is_named_on_loading(tmp_path, field, value):
+    results = json.loads(STORED.read_text())
+    results["cases"][0]["paths"][1][field] = value
+    (tmp_path / "a.json").write_text(json.dumps(results))
+    with pytest.raises(result_file.ResultFileError, match=rf"cases\[0\].paths\[1\].{field} must be"):
+        result_file.load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<!-- table: mpl -->\n<!-- end -->", "table mpl is none of"),
+        ("<!-- table: mlp -->\nMy words.\n<!-- table: rows -->\n<!-- end -->", "lacks its <!-- end -->"),
+    ],
+)
+def test_publish_changes_no_page_if_one_has_a_mistake(tmp_path, monkeypatch, capsys, text, message):
+    pages = {tmp_path / "good.md": "<!-- table: mlp -->\n<!-- end -->", tmp_path / "bad.md": text}
+    for page, content in pages.items():
+        page.write_text(content)
+    monkeypatch.setattr(publish, "PAGES", pages)
+    assert publish.main([]) == 1
+    assert message in capsys.readouterr().err
+    assert {page: page.read_text() for page in pages} == pages
+
+
+def test_timings_open_as_windows_saves_them_and_a_bad_line_is_named(tmp_path):
+    line = '{"workload": {"m": 1, "n": 2, "k": 3}, "us": {"a": 1.5}}\r\n\r\n'
+    (path := tmp_path / "a.jsonl").write_bytes(line.encode("utf-8-sig"))
+    assert list(timings_file.read(path).values()) == [{"a": 1.5}]
+    path.write_text(line + line.replace("1.5", "null"))
+    with pytest.raises(CommandError, match="line 3: us must be"):
+        timings_file.read(path)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -14,8 +12,11 @@ from benchmarks.cost_model import timings_file
 from benchmarks.cost_model.shapes import sustained_workloads, training_workloads
 from benchmarks.cost_model.timings_file import Times
 from fused_vendor.backends.native import gemm_cost
+from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
+from fused_vendor.cli.parser import Parser, user_path
 from fused_vendor.device import DeviceFacts
+from fused_vendor.files import check_writable
 from fused_vendor.timing import Schedule
 from fused_vendor.tuning import tuner
 from fused_vendor.workloads import GemmWorkload
@@ -63,13 +64,15 @@ def _to_race(workload: GemmWorkload, device: DeviceFacts, stored: Times) -> list
     return untimed and untimed + anchors
 
 
+@console.command()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="gets the timings that it lacks")
+    parser = Parser(description=__doc__)
+    parser.add_argument("output", type=user_path, help="gets the timings that it lacks")
     parser.add_argument("--sustained", action="store_true", help="time large shapes at the power limit")
     arguments = parser.parse_args()
+    check_writable(arguments.output)
+    timings = timings_file.read(arguments.output) if arguments.output.is_file() else {}
     device, sustained = parse_device("cuda"), arguments.sustained
-    timings = timings_file.read(arguments.output) if arguments.output.exists() else {}
     workloads = (
         [each for each in sustained_workloads() if each not in timings] if sustained else training_workloads()
     )
@@ -84,16 +87,17 @@ def main() -> None:
         ]
     )
     try:
-        for workload, configs in tqdm(races.items()):
-            raced = (
-                _sustained(workload, device, configs)
-                if sustained
-                else _race(workload, device, configs, BRIEF)
-            )
-            timings[workload] = with_new_times(timings.get(workload, {}), raced)
+        with console.stopping_as_on_ctrl_c():
+            for workload, configs in tqdm(races.items()):
+                raced = (
+                    _sustained(workload, device, configs)
+                    if sustained
+                    else _race(workload, device, configs, BRIEF)
+                )
+                timings[workload] = with_new_times(timings.get(workload, {}), raced)
     finally:
         timings_file.write(arguments.output, timings)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

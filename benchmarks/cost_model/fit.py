@@ -18,6 +18,7 @@ from benchmarks.cost_model.collect import DTYPE
 from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
 from fused_vendor.backends.native.gemm_correction import TREES_FILE, Trees, feature_table
+from fused_vendor.cli import console
 from fused_vendor.device import KNOWN_GPUS
 from fused_vendor.files import write_atomically
 from fused_vendor.problems.gemm import GemmProblem
@@ -128,6 +129,7 @@ def regret(race: Race, coefficients: dict[str, float], trees: Trees) -> float:
     return race.times[winner] / race.times.min()
 
 
+@console.command()
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     races = read_races(TIMINGS_FILE)
@@ -146,4 +148,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -6,15 +6,26 @@ import dataclasses
 import json
 from pathlib import Path
 
-from fused_vendor.files import write_atomically
+from benchmarks import json_lines
+from fused_vendor.files import FLAG, POSITIVE, TEXT, Kind, write_atomically
 from fused_vendor.workloads import GemmWorkload
 
 Times = dict[str, float]  # microseconds, by configuration
 Timings = dict[GemmWorkload, Times]
 
+_FLAGS = [field.name for field in dataclasses.fields(GemmWorkload) if isinstance(field.default, bool)]
+_SIZE = Kind("a whole number above 0", lambda value: type(value) is int and value > 0)
+_SCHEMA = {
+    "workload": {**dict.fromkeys("mnk", _SIZE), "activation?": TEXT, **{f"{name}?": FLAG for name in _FLAGS}},
+    "us": Kind(
+        "an object of positive numbers",
+        lambda value: isinstance(value, dict) and all(map(POSITIVE.holds, value.values())),
+    ),
+}
+
 
 def read(path: Path) -> Timings:
-    lines = map(json.loads, path.read_text().splitlines())
+    lines = json_lines.read(path, _SCHEMA)
     return {GemmWorkload(**line["workload"]): line["us"] for line in lines}
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +14,11 @@ from benchmarks.cost_model.shapes import HELD_OUT
 from fused_vendor.backends import BACKENDS
 from fused_vendor.backends.native.gemm_cost import is_power_limited
 from fused_vendor.checks import dtype_name
+from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
+from fused_vendor.cli.parser import Parser, user_path
 from fused_vendor.device import DeviceFacts
+from fused_vendor.files import check_writable
 from fused_vendor.selection import Choice, choose_auto
 from fused_vendor.timing import Schedule
 from fused_vendor.tuning import tuner
@@ -52,10 +53,14 @@ def compare(
     }
 
 
+@console.command()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="a new file, with one line of JSON for each shape")
+    parser = Parser(description=__doc__)
+    parser.add_argument("output", type=user_path, help="a new file, with one line of JSON for each shape")
     arguments = parser.parse_args()
+    check_writable(arguments.output)
+    if arguments.output.exists():
+        raise console.CommandError(f"{arguments.output} exists, and the output must be a new file")
     device = parse_device("cuda")
     fields = {
         (name, dtype): tuner.candidates(workload, dtype, device, BACKENDS, exhaustive=True)
@@ -70,7 +75,7 @@ def main() -> None:
         ]
     )
     rows = []
-    with arguments.output.open("x") as stream:
+    with arguments.output.open("x", encoding="utf-8") as stream:
         for (name, dtype), field in fields.items():
             rows.append({"name": name, **compare(HELD_OUT[name], dtype, device, field)})
             print(json.dumps(rows[-1], ensure_ascii=False), file=stream, flush=True)
@@ -82,4 +87,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

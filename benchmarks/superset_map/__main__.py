@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from benchmarks import result_file
 from benchmarks.publish import RESULTS, ROOT
 from benchmarks.superset_map import export, graph, test_links
+from fused_vendor.cli import console
+from fused_vendor.cli.parser import Parser, user_path
 
 
+@console.command()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.superset_map", description=__doc__)
-    parser.add_argument("results", type=Path, nargs="*", help="benchmark JSON (default: benchmarks/results/)")
+    parser = Parser(prog="python -m benchmarks.superset_map", description=__doc__)
     parser.add_argument(
-        "--output", type=Path, default=ROOT / "graphs", metavar="FOLDER", help="default: graphs/"
+        "results", type=user_path, nargs="*", help="benchmark JSON (default: benchmarks/results/)"
+    )
+    parser.add_argument(
+        "--output", type=user_path, default=ROOT / "graphs", metavar="FOLDER", help="default: graphs/"
     )
     arguments = parser.parse_args(argv)
     try:
@@ -28,4 +31,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

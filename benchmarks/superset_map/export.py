@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.superset_map.graph import Graph
-from fused_vendor.files import read_versioned, write_atomically
+from fused_vendor.files import check_writable, read_versioned, write_atomically
 
 FORMAT = "fused-vendor-superset-map"
 VERSION = 1
@@ -24,6 +24,8 @@ class MapFileError(ValueError):
 
 
 def check_folder(folder: Path) -> None:
+    for name in FILES:
+        check_writable(folder / name, new_folders=True)
     if any((folder / name).exists() for name in FILES):
         try:
             read_versioned(folder / FILES[0], FORMAT, VERSION, "a superset map", MapFileError)

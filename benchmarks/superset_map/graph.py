@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.result_file import ResultFileError, Results, fastest, over_yardstick
+from benchmarks.result_file import Results, fastest, over_yardstick
 from benchmarks.superset_map.test_links import TestLinks
 from fused_vendor import catalog, coverage, extras
 from fused_vendor.backends import BACKENDS
@@ -66,11 +66,11 @@ def _add_case(graph: Graph, key: str, case: dict[str, Any], results: Results) ->
     if f"Op:{case['op']}" in graph.nodes:  # a whole model is no op
         graph.link(node, "MEASURES", f"Op:{case['op']}")
     for row in case["paths"]:
-        for backend in dict.fromkeys(row["backend"].split("+")) if "backend" in row else ():
+        for backend in dict.fromkeys(row["backend"].split("+")) if row.get("backend") else ():
             speed = {
                 "p50_us": row["p50_us"],
                 "over_yardstick": ratios[row["path"]],
-                "config": row["config"] or "",
+                "config": row.get("config") or "",
             }
             graph.link(node, "TIMED", graph.node("Backend", backend), path=row["path"], **speed)
 
@@ -81,10 +81,7 @@ def build(runs: Mapping[Path, Results], tests: TestLinks) -> Graph:
     for file, names_by_op in tests.items():
         for op, names in names_by_op.items():
             graph.link(graph.node("Test", file), "TESTS", f"Op:{op}", tests=", ".join(names))
-    for run, (path, results) in enumerate(runs.items()):
-        try:
-            for number, case in enumerate(results["cases"]):
-                _add_case(graph, f"{run}.{number}", case, results)
-        except (KeyError, StopIteration, TypeError, ZeroDivisionError) as error:
-            raise ResultFileError(f"{path} has a malformed case ({error!r})") from error
+    for run, results in enumerate(runs.values()):
+        for number, case in enumerate(results["cases"]):
+            _add_case(graph, f"{run}.{number}", case, results)
     return graph

@@ -34,7 +34,7 @@ def collect(root: Path) -> TestLinks:
             __name__,
             f"--links={output}",
         ]
-        done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
         if done.returncode:
             details = (done.stdout + done.stderr).strip()[-600:]
             raise CollectionError(f'the tests cannot be listed. Run: pip install ".[test]"\n{details}')
