@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,42 @@ import torch
 from fused_vendor.activations import ACTIVATIONS
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PLAIN_HANDLER = vars(torch.Tensor)["__torch_function__"].__func__
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary array of values."""
+    return tensor.layout == torch.strided and not tensor.is_nested and not is_causal_bias(tensor)
+
+
+def is_causal_bias(value: Any) -> bool:
+    """torch's causal masks are tensors in name only: their memory is never written."""
+    # Importing their module takes seconds, and whoever has such a mask has done so.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(value, module.CausalBias)
+
+
+def redefines_functions(tensor: torch.Tensor | None) -> bool:
+    """Such a subclass may mean other values than it stores, and knows torch's functions but not ours."""
+    kind: Any = type(tensor)
+    if tensor is None or kind is torch.Tensor or kind is torch.nn.Parameter:
+        return False
+    handler = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return handler is not _PLAIN_HANDLER and handler is not torch._C._disabled_torch_function_impl
+
+
 def check_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if is_causal_bias(tensor):
+        raise TypeError(
+            f"{name} must be a dense tensor, got a CausalBias, which only attention's mask may be"
+        )
+    if not is_dense(tensor):
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
         raise TypeError(f"{name} must be a dense tensor, got {kind}")
     if tensor.dtype not in dtypes:
@@ -94,11 +121,6 @@ def check_number(name: str, value: Any, least: float = -math.inf) -> None:
         raise ValueError(f"{name} must be finite, got {value}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
-def check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:

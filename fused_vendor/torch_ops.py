@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from fused_vendor.checks import redefines_functions
 from fused_vendor.planning import check_choice, check_out
-from fused_vendor.registry import BackendError, Op, Options, Tensors
+from fused_vendor.registry import BackendError, Decline, Op, Options, Tensors
 
 NAMESPACE = "fused_vendor"
 
@@ -113,6 +114,15 @@ def _needs_plain_torch() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def _in_plain_torch(op: Op[Any], tensors: Tensors, options: Options, backend: str, why: Decline) -> Any:
+    if backend not in ("auto", "torch"):
+        raise BackendError(why.reason, f"backend {backend!r} cannot run {why.message}")
+    if check_values := op.value_check(options):
+        check_values(*tensors)
+    with _without_autocast(tensors[0]):
+        return op.reference(*tensors, *options)
+
+
 def call(
     op: Op[Any],
     tensors: Tensors,
@@ -132,14 +142,12 @@ def call(
         from fused_vendor import sharding
 
         result = sharding.call(op, tensors, options, backend, config)
-    elif not _needs_plain_torch():
-        result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
-    elif backend in ("auto", "torch"):
-        if check_values := op.value_check(options):
-            check_values(*tensors)
-        result = op.reference(*tensors, *options)
+    elif any([redefines_functions(tensor) for tensor in tensors]):
+        why = Decline("tensor_subclass", "on a tensor subclass that has its own __torch_function__")
+        result = _in_plain_torch(op, tensors, options, backend, why)
+    elif _needs_plain_torch():
+        why = Decline("transformed", "under torch.func or forward-mode AD")
+        result = _in_plain_torch(op, tensors, options, backend, why)
     else:
-        raise BackendError(
-            "transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD"
-        )
+        result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
     return result if out is None else out.copy_(result)

@@ -53,8 +53,10 @@ def test_a_wrong_shape_or_device(op, name, device):
     arguments = good_arguments(op, device)
     op.function(**arguments)
     if name == "x":
-        with pytest.raises(ValueError, match=r"^x must have at least one dimension"):
-            op.function(**arguments | {"x": arguments["x"][0, 0]})
+        takes_scalars = op.name in ("bias_act", "masked_softmax", "log_softmax")
+        if not takes_scalars:
+            with pytest.raises(ValueError, match=r"^x must have at least one dimension"):
+                op.function(**arguments | {"x": arguments["x"][0, 0]})
         return
     with pytest.raises(ValueError, match=rf"^{name} must .*8\], got \[.*7\]"):
         op.function(**arguments | {name: arguments[name][..., :7]})
@@ -69,7 +71,7 @@ def test_a_wrong_option(op):
     op.function(**arguments)
     wrong = {
         "activation": ["swish", torch.relu, ["gelu"]],
-        "eps": [-1.0, float("nan"), "small", torch.tensor(1e-5)],
+        "eps": [-1.0, float("nan"), "small", torch.ones(2)],
         "scale": [float("inf"), None],
         "backend": ["cuda", None, ["auto"]],
         "config": ["fastest", 3],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -13,30 +13,20 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.layouts import Output, Strided, channels_last_order
+from fused_vendor.ops.arguments import ArrangedOp, integer, number
 from fused_vendor.ops.common import widened
 from fused_vendor.problems.gemm import tf32_is_allowed
 from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Op, Options, P, Tensors
+from fused_vendor.registry import Options, P, Tensors
 
 Coefficient = Tensor | float
 Sizes = int | Sequence[int]
-Arranged = tuple[Tensors, Options]
 
 
-class Extra(Op[P]):
-    """An op whose public function takes its arguments in torch's order and forms, not the registry's."""
-
-    # From the function's arguments, in order and without `backend` and `config`.
-    arrange: Callable[..., Arranged]
-
+class Extra(ArrangedOp[P]):
     def run(self, backend: str, config: str | None, *arguments: Any) -> Any:
         tensors, options = self.arrange(*arguments)
         return dispatch.call(self, tensors, options, backend, config)
-
-    def bind(self, *args: Any, **kwargs: Any) -> Arranged:
-        bound = inspect.signature(self.function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return self.arrange(*list(bound.arguments.values())[:-2])
 
     def is_slower_than_torch(self, problem: P) -> bool:
         """On an H100, whose answer stands for every NVIDIA GPU."""
@@ -78,26 +68,13 @@ class TensorOp(Extra[TensorProblem]):
         )
 
 
-def integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return value
-
-
 def per_dimension(name: str, value: Any, dims: int, least: int) -> tuple[int, ...]:
     if type(value) is int and value >= least:
-        return (value,) * dims
+        return (operator.index(value),) * dims
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, dims):
         raise ValueError(f"{name} must be one integer or {dims}, got {value!r}")
     return tuple([integer(name, each, least) for each in values]) * (dims // len(values))
-
-
-def flag(name: str, value: Any) -> bool:
-    checks.check_flag(name, value)
-    return value
 
 
 def split_coefficients(names: Sequence[str], values: Sequence[Any]) -> tuple[Tensors, tuple[float, ...]]:
@@ -105,15 +82,13 @@ def split_coefficients(names: Sequence[str], values: Sequence[Any]) -> tuple[Ten
     tensors: list[Tensor | None] = []
     numbers = []
     for name, value in zip(names, values, strict=True):
-        if isinstance(value, (int, float)):
-            checks.check_number(name, value)
-            tensors.append(None)
-            numbers.append(float(value))
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             tensors.append(value)
             numbers.append(0.0)
         else:
-            raise TypeError(f"{name} must be a tensor or a number, got {type(value).__name__}")
+            tensors.append(None)
+            numbers.append(number(name, value, "a tensor or a number"))
+            checks.check_number(name, numbers[-1])
     return tuple(tensors), tuple(numbers)
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.cells import TritonCell
-from fused_vendor.extras.base import Arranged, TensorOp
+from fused_vendor.extras.base import TensorOp
 from fused_vendor.layouts import Output
+from fused_vendor.ops.arguments import Arranged, bias_vector
 from fused_vendor.problems.tensors import TensorProblem
 from fused_vendor.registry import MakeTensor, Sample, Tensors
 
@@ -71,8 +72,10 @@ class RnnCell(Cell):
     option_schema = ("str nonlinearity",)
     implementations = (TritonCell(name, gates),)
 
-    def arrange(self, *arguments: Any) -> Arranged:
-        return arguments[:-1], arguments[-1:]
+    def arrange(
+        self, x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any, nonlinearity: str
+    ) -> Arranged:
+        return (x, h, w_ih, w_hh, bias_vector(b_ih, x, w_hh), bias_vector(b_hh, x, w_hh)), (nonlinearity,)
 
     def check(self, *arguments: Any) -> None:
         self.check_operands(*arguments[:-1])
@@ -95,10 +98,10 @@ class LstmCell(Cell):
     tensor_names = autocast_names = (*TENSOR_NAMES, "cx")
     implementations = (TritonCell(name, gates),)
 
-    def arrange(self, x: Tensor, state: Any, *parameters: Any) -> Arranged:
+    def arrange(self, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Arranged:
         if not isinstance(state, (tuple, list)) or len(state) != 2:
             raise TypeError(f"hx must be a pair of tensors (h, c), got {type(state).__name__}")
-        return (x, state[0], *parameters, state[1]), ()
+        return (x, state[0], w_ih, w_hh, bias_vector(b_ih, x, w_hh), bias_vector(b_hh, x, w_hh), state[1]), ()
 
     def check(self, *tensors: Any) -> None:
         self.check_operands(*tensors[:-1])

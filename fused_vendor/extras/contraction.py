@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from fused_vendor import checks, dispatch
 from fused_vendor.backends.native.contraction import NativeContraction
 from fused_vendor.backends.triton.contraction import TritonContraction
 from fused_vendor.device import DeviceFacts
-from fused_vendor.extras.base import Arranged, Extra
+from fused_vendor.extras.base import Extra
 from fused_vendor.layouts import Strided
+from fused_vendor.ops.arguments import Arranged
 from fused_vendor.problems.contraction import ContractionProblem, Labels, parse, sizes_of
 from fused_vendor.problems.gemm import tf32_is_allowed
 from fused_vendor.registry import Implementation, MakeTensor, Options, Sample, Tensors
@@ -118,9 +120,17 @@ class Einsum(Contraction):
     name = "einsum"
     option_schema = ("str equation",)
 
-    def arrange(self, equation: str, a: Tensor, b: Tensor) -> Arranged:
+    def arrange(self, equation: str, a: Any, b: Any) -> Arranged:
         if not isinstance(equation, str):
             raise TypeError(f"equation must be a string, got {type(equation).__name__}")
+        if b is None and isinstance(a, (list, tuple)):
+            if len(a) not in (1, 2):
+                raise ValueError(f"input must list one or two operands, got {len(a)}")
+            a, b = (*a, None)[:2]
+        if b is None and "," not in equation:  # a lone operand is multiplied by 1
+            checks.check_tensor("input", a, checks.DTYPES)
+            term, arrow, result = equation.partition("->")
+            b, equation = a.new_ones(()), f"{term},{arrow}{result}"
         return (a, b), (equation,)
 
     def labels(self, tensors: Tensors, options: Options) -> Labels:
@@ -161,9 +171,14 @@ def bmm(input: Tensor, mat2: Tensor, *, backend: str = "auto", config: str | Non
 
 
 def einsum(
-    equation: str, input: Tensor, other: Tensor, *, backend: str = "auto", config: str | None = None
+    equation: str,
+    input: Tensor | Sequence[Tensor],
+    other: Tensor | None = None,
+    *,
+    backend: str = "auto",
+    config: str | None = None,
 ) -> Tensor:
-    """As torch.einsum, with two operands."""
+    """As torch.einsum, with one or two operands, which may come as a list."""
     return EINSUM.run(backend, config, equation, input, other)
 
 

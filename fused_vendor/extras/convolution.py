@@ -14,8 +14,9 @@ from fused_vendor import checks, dispatch
 from fused_vendor.activations import activate
 from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.conv import TritonConv
-from fused_vendor.extras.base import Arranged, Sizes, TensorOp, integer, per_dimension, result_order
+from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
 from fused_vendor.layouts import Output, channels_last_order, has_matrix_form, in_order
+from fused_vendor.ops.arguments import Arranged, integer
 from fused_vendor.ops.common import residual_rewrite
 from fused_vendor.problems.convolution import Convolution, window_spans
 from fused_vendor.problems.tensors import TensorProblem

@@ -12,17 +12,15 @@ from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.tiles import GATE_COEFFICIENTS, TritonGate
 from fused_vendor.extras import tile_grid as grid
 from fused_vendor.extras.base import (
-    Arranged,
     Coefficient,
     TensorOp,
     check_coefficients,
-    flag,
-    integer,
     joined_coefficients,
     split_coefficients,
 )
 from fused_vendor.extras.tiles import TileOp
 from fused_vendor.layouts import Output
+from fused_vendor.ops.arguments import Arranged, flag, integer
 from fused_vendor.ops.common import widened
 from fused_vendor.registry import MakeTensor, Sample, Tensors
 

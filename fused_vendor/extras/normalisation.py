@@ -13,10 +13,19 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.activations import activate
 from fused_vendor.backends.triton.batch_norm import TritonBatchNorm
-from fused_vendor.extras.base import Arranged, TensorOp, flag, result_order
+from fused_vendor.extras.base import TensorOp, result_order
 from fused_vendor.layouts import Output, has_matrix_form, in_order
+from fused_vendor.ops.arguments import Arranged, flag, number
 from fused_vendor.ops.common import widened
 from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+
+
+def _channels(x: Tensor) -> int:
+    return x.shape[1] if x.dim() > 1 else 0
+
+
+def _order(x: Tensor) -> tuple[int, ...]:
+    return result_order(x, x.dim() - 2) if x.dim() > 1 else (0,)
 
 
 class BatchNorm(TensorOp):
@@ -28,18 +37,25 @@ class BatchNorm(TensorOp):
     implementations = (TritonBatchNorm(),)
 
     def arrange(self, *arguments: Any) -> Arranged:
-        return arguments[:5], (flag("training", arguments[5]), *arguments[6:])
+        training, momentum, eps, activation = arguments[5:]
+        return arguments[:5], (
+            flag("training", training),
+            number("momentum", momentum),
+            number("eps", eps),
+            activation,
+        )
 
     def check(self, x: Tensor, *arguments: Any) -> None:
         mean, var, _, _, training, momentum, eps, activation = arguments
         checks.check_tensor("input", x, checks.DTYPES)
-        checks.check_dims("input", x, "N, C", "N, C, L", "N, C, H, W", "N, C, D, H, W")
+        if x.dim() < 2 and x.numel() > 0:
+            raise ValueError(f"input must have shape [N, C, ...], got {list(x.shape)}")
         for name, vector in zip(self.tensor_names[1:], arguments, strict=False):
-            checks.check_vector(name, vector, x, x.shape[1], torch.float32)
+            checks.check_vector(name, vector, x, _channels(x), torch.float32)
         if (mean is None or var is None) and not (training and mean is var):
             missing = "running_mean" if mean is None else "running_var"
             raise ValueError(f"{missing} must be given, unless training is True and neither statistic is")
-        if training and x.shape[0] * math.prod(x.shape[2:]) < 2:
+        if training and x.shape[0] * math.prod(x.shape[2:]) == 1:
             raise ValueError(
                 f"input must have two values for each channel in training, got shape {list(x.shape)}"
             )
@@ -50,13 +66,15 @@ class BatchNorm(TensorOp):
     def reference(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         running, (weight, bias, training, momentum, eps, activation) = arguments[:2], arguments[2:]
         wide, count = widened(x), x.shape[0] * math.prod(x.shape[2:])
-        if training:
+        if training and x.numel() > 0:
             var, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
             statistics = [
                 batch if old is None else ((1 - momentum) * widened(old) + momentum * batch).to(old.dtype)
                 for old, batch in zip(running, (mean, var * (count / (count - 1))), strict=True)
             ]
         else:
+            if running[0] is None:  # an empty batch has no statistics, so these are a new layer's
+                running = wide.new_zeros(_channels(x)), wide.new_ones(_channels(x))
             mean, var = map(widened, running)
             statistics = [each.clone(memory_format=torch.contiguous_format) for each in running]
         statistics = [each.detach() for each in statistics]
@@ -64,7 +82,7 @@ class BatchNorm(TensorOp):
         gain = torch.rsqrt(var + eps) if weight is None else torch.rsqrt(var + eps) * weight
         normed = (wide - mean[along]) * gain[along]
         normed = normed if bias is None else normed + bias[along]
-        return in_order(activate(normed.to(x.dtype), activation), result_order(x, x.dim() - 2)), *statistics
+        return in_order(activate(normed.to(x.dtype), activation), _order(x)), *statistics
 
     def fused_in_torch(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         running, (training, momentum, eps, activation) = arguments[:2], arguments[4:]
@@ -82,18 +100,20 @@ class BatchNorm(TensorOp):
             for new, old in zip((mean, var), running, strict=True)
             if new is not None
         ]
-        return in_order(normed, result_order(x, x.dim() - 2)), *statistics
+        return in_order(normed, _order(x)), *statistics
 
     def results(self, x: Tensor, mean: Tensor | None, var: Tensor | None, *_: Any) -> list[Output]:
         statistics = [
-            Output(x.shape[1:2], torch.float32 if each is None else each.dtype) for each in (mean, var)
+            Output((_channels(x),), torch.float32 if each is None else each.dtype) for each in (mean, var)
         ]
-        return [Output(x.shape, x.dtype, result_order(x, x.dim() - 2)), *statistics]
+        return [Output(x.shape, x.dtype, _order(x)), *statistics]
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         x = tensors[0]
-        order = result_order(x, x.dim() - 2)
-        return {} if has_matrix_form(x, x.shape) else {0: lambda tensor: in_order(tensor, order)}
+        order = _order(x)
+        return (
+            {} if x.dim() < 2 or has_matrix_form(x, x.shape) else {0: lambda tensor: in_order(tensor, order)}
+        )
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def vectors(channels: int) -> list[Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.pool import TritonPool
-from fused_vendor.extras.base import Arranged, Sizes, TensorOp, flag, integer, per_dimension, result_order
+from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
 from fused_vendor.layouts import Output, in_order
+from fused_vendor.ops.arguments import Arranged, flag, integer
 from fused_vendor.problems.convolution import window_spans
 from fused_vendor.registry import MakeTensor, Options, Sample
 
@@ -22,7 +23,8 @@ def _window(size: Any, stride: Any, padding: Any, ceil_mode: Any) -> Options:
     size, padding = per_dimension("kernel_size", size, 2, 1), per_dimension("padding", padding, 2, 0)
     if 2 * padding[0] > size[0] or 2 * padding[1] > size[1]:
         raise ValueError(f"padding must be at most half of kernel_size {size}, got {padding}")
-    stride = size if stride is None else per_dimension("stride", stride, 2, 1)
+    is_omitted = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
+    stride = size if is_omitted else per_dimension("stride", stride, 2, 1)
     return size, stride, padding, flag("ceil_mode", ceil_mode)
 
 
@@ -66,8 +68,10 @@ class MaxPool(Pool):
     implementations = (TritonPool(takes_max=True),)
 
     def arrange(
-        self, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+        self, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any, indices: Any
     ) -> Arranged:
+        if indices:
+            raise ValueError("return_indices must be False: use torch's max_pool2d for the indices")
         return (x,), (*_window(size, stride, padding, ceil_mode), per_dimension("dilation", dilation, 2, 1))
 
     def dilation(self, options: Options) -> tuple[int, ...]:
@@ -90,7 +94,9 @@ class AvgPool(Pool):
 
     def arrange(self, x: Tensor, *arguments: Any) -> Arranged:
         include, divisor = arguments[4:]
-        divisor = None if divisor is None else integer("divisor_override", divisor, 1)
+        divisor = None if divisor is None else integer("divisor_override", divisor)
+        if divisor == 0:
+            raise ValueError("divisor_override must not be 0")
         return (x,), (*_window(*arguments[:4]), flag("count_include_pad", include), divisor)
 
     def reference(self, x: Tensor, *options: Any) -> Tensor:
@@ -112,12 +118,15 @@ def max_pool2d(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    return_indices: bool = False,
     *,
     backend: str = "auto",
     config: str | None = None,
 ) -> Tensor:
-    """As torch's, without the indices."""
-    return MAX_POOL.run(backend, config, input, kernel_size, stride, padding, dilation, ceil_mode)
+    """As torch's, except that `return_indices` must be False."""
+    return MAX_POOL.run(
+        backend, config, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    )
 
 
 def avg_pool2d(

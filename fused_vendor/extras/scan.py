@@ -12,7 +12,6 @@ from torch import Tensor
 from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, SHARES, TritonScan
 from fused_vendor.extras.base import (
-    Arranged,
     Coefficient,
     TensorOp,
     check_coefficients,
@@ -20,6 +19,7 @@ from fused_vendor.extras.base import (
     split_coefficients,
 )
 from fused_vendor.layouts import Output
+from fused_vendor.ops.arguments import Arranged
 from fused_vendor.ops.common import widened
 from fused_vendor.registry import MakeTensor, Sample
 

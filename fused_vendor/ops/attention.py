@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,21 +14,26 @@ from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
+from fused_vendor.ops.arguments import Arranged, ArrangedOp, flag, number
+from fused_vendor.ops.attention_operands import (
+    batch_copies,
+    broadcast,
+    check_rank,
+    from_causal_bias,
+    in_four_dims,
+    leading_shapes,
+)
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.softmax import MASKED_SOFTMAX
 from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.attention import AttentionProblem
 from fused_vendor.problems.gemm import tf32_is_allowed
-from fused_vendor.registry import MakeTensor, Op, Options, Sample, Tensors
+from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
 
 # SDPA's kernels put the batch and the heads on grid dimensions that end here.
 MAX_SDPA_GRID = 65535
 # Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
 SMALL_PRODUCT = 2**30
-
-
-def _with_heads(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
 
 
 def _result_order(q: Tensor) -> tuple[int, ...]:
@@ -63,7 +69,7 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
         and v.numel() > 0
         and (scale is None or scale > 0)
         and (mask is None or mask.dtype == torch.bool)  # SDPA does not promise what finfo.min gives
-        and all([size <= MAX_SDPA_GRID for size in q.shape[:-2]])
+        and all([size <= MAX_SDPA_GRID for size in (math.prod(q.shape[:-3]), *q.shape[-3:-2])])
     )
 
 
@@ -83,34 +89,44 @@ def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
     return blocks <= problem.device.sm_count
 
 
-class Attention(Op[AttentionProblem]):
+class Attention(ArrangedOp[AttentionProblem]):
     name = "attention"
     tensor_names = ("q", "k", "v", "mask")
     option_schema = ("bool causal", "float? scale")
     autocast_names = ("q", "k", "v")
     implementations = (TritonAttention(),)
 
+    def arrange(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: Any, scale: Any) -> Arranged:
+        causal = flag("causal", causal)
+        if mask is not None and type(mask) is not Tensor and checks.is_causal_bias(mask):
+            mask, causal = from_causal_bias(mask, q, k, causal)
+        return (q, k, v, mask), (causal, None if scale is None else number("scale", scale))
+
     def check(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
     ) -> None:
         checks.check_tensor("q", q, checks.DTYPES)
-        checks.check_dims("q", q, "B, H, S, D", "B, S, D")
         checks.check_operand("k", k, q)
         checks.check_operand("v", v, q)
-        checks.check_dims("k", k, "B, H, S, D" if q.dim() == 4 else "B, S, D")
-        checks.check_shape("k", k, (q.shape[0], *k.shape[1:-1], q.shape[-1]))
-        if q.dim() == 4 and k.shape[1] != q.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1]):
-            raise ValueError(f"k must have a number of heads that divides {q.shape[1]}, got {k.shape[1]}")
-        checks.check_shape("v", v, (*k.shape[:-1], *(v.shape[-1:] or k.shape[-1:])))
-        checks.check_broadcast("mask", mask, q, (*q.shape[:-1], k.shape[-2]), torch.bool, torch.float32)
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            check_rank(name, tensor)
+        checks.check_shape("k", k, (*k.shape[:-1], q.shape[-1]))
+        checks.check_shape("v", v, (*v.shape[:-2], k.shape[-2], v.shape[-1]))
+        logits = (*leading_shapes(q, k, v)[0], q.shape[-2], k.shape[-2])
+        checks.check_broadcast("mask", mask, q, logits, torch.bool, torch.float32)
+        if checks.redefines_functions(mask):  # its meaning may live in its own version of SDPA
+            raise TypeError(
+                f"mask must be a plain tensor or one of torch's causal masks, got {type(mask).__name__}"
+            )
         if scale is not None:
             checks.check_number("scale", scale)
 
     def reference(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
     ) -> Tensor:
-        if q.dim() == 4 and k.shape[1] != q.shape[1]:
-            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+        q, k, v = broadcast(q, k, v)
+        if q.dim() > 3 and k.shape[-3] != q.shape[-3]:
+            k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
         mask = _with_future_masked(mask, q, k) if causal else mask
         weights = MASKED_SOFTMAX.reference(widened(q) @ widened(k).mT, mask, _scale_of(q, scale))
         return in_order(weights.to(v.dtype) @ v, _result_order(q))
@@ -118,14 +134,16 @@ class Attention(Op[AttentionProblem]):
     def fused_in_torch(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
     ) -> Tensor:
+        q, k, v = broadcast(q, k, v)
         if not _suits_sdpa(q, v, mask, scale):
             return self.reference(q, k, v, mask, causal, scale)
-        operands = [_aligned(_with_heads(each)) for each in (q, k, v)]
+        operands = [_aligned(in_four_dims(each)) for each in (q, k, v)]
         is_grouped = bool(operands[0].shape[1] != operands[1].shape[1])
         sees_nothing = None
         if mask is not None:
             mask = _with_future_masked(mask, q, k) if causal else mask
-            mask = _with_heads(mask[(None,) * (q.dim() - mask.dim())])
+            mask = mask[(None,) * (q.dim() - mask.dim())]
+            mask = in_four_dims(mask.expand(*q.shape[:-3], -1, -1, -1) if q.dim() > 4 else mask)
             sees_nothing = ~mask.any(-1, keepdim=True)  # SDPA does not promise zeros there
             mask, causal = (mask | sees_nothing).expand(-1, -1, -1, k.shape[-2]).contiguous(), False
         result = F.scaled_dot_product_attention(
@@ -133,12 +151,13 @@ class Attention(Op[AttentionProblem]):
         )
         if sees_nothing is not None:
             result = result.masked_fill(sees_nothing, 0)
-        return in_order(result if q.dim() == 4 else result.squeeze(1), _result_order(q))
+        return in_order(result.reshape(*q.shape[:-1], v.shape[-1]), _result_order(q))
 
     def torch_runner(self, tensors: Tensors, options: Options) -> Callable[..., Tensor]:
         """The usual call needs no more than SDPA itself, and finding that out costs as much as SDPA."""
         (q, k, v, mask), (causal, scale) = tensors, options
         is_ready = all(_is_aligned(each) and alignment_of(each) == VECTOR_BYTES for each in (q, k, v))
+        is_ready &= (q.shape[:-2], k.shape[:-2]) == leading_shapes(q, k, v) and k.shape[:-2] == v.shape[:-2]
         if not (is_ready and q.dim() == 4 and mask is None and _suits_sdpa(q, v, mask, scale)):
             return super().torch_runner(tensors, options)
         order, is_grouped = _result_order(q), q.shape[1] != k.shape[1]
@@ -153,19 +172,23 @@ class Attention(Op[AttentionProblem]):
         return run
 
     def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
-        return (*tensors[0].shape[:-1], tensors[2].shape[-1])
+        q, k, v = tensors[:3]
+        return (*leading_shapes(q, k, v)[0], q.shape[-2], v.shape[-1])
+
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
+        return batch_copies(tensors)
 
     def describe(
         self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
     ) -> AttentionProblem:
-        q, k, v, mask = tensors
+        (q, k, v), mask = broadcast(*tensors[:3]), tensors[3]
         logits = (*q.shape[:-1], k.shape[-2])
         return AttentionProblem(
             device,
-            q=Strided.of(_with_heads(q)),
-            k=Strided.of(_with_heads(k)),
-            v=Strided.of(_with_heads(v)),
-            mask=None if mask is None else Strided.of(_with_heads(mask.expand(logits))),
+            q=Strided.of(in_four_dims(q)),
+            k=Strided.of(in_four_dims(k)),
+            v=Strided.of(in_four_dims(v)),
+            mask=None if mask is None else Strided.of(in_four_dims(mask.expand(logits))),
             out_shape=self.result_shape(tensors),
             out_order=_result_order(q),
             causal=options[0],
@@ -191,7 +214,7 @@ class Attention(Op[AttentionProblem]):
     def flops(self, tensors: Tensors) -> int:
         """With every key visible."""
         q, k, v = tensors[:3]
-        return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+        return 2 * math.prod(self.result_shape(tensors)[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(queries: int, keys: int, width: int = 64, k_heads: int = 2) -> tuple[Tensor, ...]:
@@ -222,13 +245,14 @@ def attention(
     backend: str = "auto",
     config: str | None = None,
 ) -> Tensor:
-    """softmax(scale * q @ k.mT) @ v, on [B, H, S, D] or [B, S, D], with the conventions of torch's SDPA.
+    """softmax(scale * q @ k.mT) @ v, on [..., H, S, D], [B, S, D] or [S, D], as torch's SDPA computes it.
 
-    k and v may have fewer heads than q, and another length. A boolean mask keeps where it is True, and a
-    float mask is added. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
+    Leading dimensions broadcast, and k and v may have fewer heads than q, and another length. A boolean mask
+    keeps where it is True, and a float mask is added. torch's `causal_upper_left` and `causal_lower_right`
+    are masks too. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
     """
-    checks.check_flag("causal", causal)  # a plan's key cannot tell 1 from True
-    return dispatch.call(ATTENTION, (q, k, v, mask), (causal, scale), backend, config)
+    tensors, options = ATTENTION.arrange(q, k, v, mask, causal, scale)
+    return dispatch.call(ATTENTION, tensors, options, backend, config)
 
 
 dispatch.register(ATTENTION, attention)

@@ -14,9 +14,10 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonBiasAct
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import vector_layout
+from fused_vendor.ops.arguments import Arranged, bias_vector
 from fused_vendor.ops.common import add_residual, residual_rewrite
-from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.problems.rows import RowProblem, describe_rows
+from fused_vendor.ops.rowwise import RowOp, row_problem
+from fused_vendor.problems.rows import RowProblem
 from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
 
 
@@ -26,9 +27,14 @@ class BiasAct(RowOp):
     option_schema = ("str? activation",)
     implementations = (TritonBiasAct(),)
 
+    def arrange(self, x: Tensor, bias: Any, activation: str | None, residual: Any) -> Arranged:
+        return (x, bias_vector(bias, x), residual), (activation,)
+
     def check(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> None:
-        checks.check_input(x)
-        checks.check_vector("bias", bias, x, x.shape[-1], torch.float32)
+        checks.check_tensor("x", x, checks.DTYPES)
+        if bias is not None:
+            checks.check_operand("bias", bias, x, torch.float32)
+            checks.check_shape("bias", bias, x.shape[-1:])
         checks.check_broadcast("residual", residual, x, x.shape, torch.float32)
         checks.check_activation(activation)
 
@@ -45,8 +51,8 @@ class BiasAct(RowOp):
         self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
     ) -> RowProblem:
         x, bias, residual = tensors
-        rows = describe_rows(x, residual)
-        return RowProblem(device, tuple(x.shape), *rows, bias=vector_layout(bias), activation=options[0])
+        bias = None if bias is None else torch.atleast_1d(bias)
+        return row_problem(device, x, residual, bias=vector_layout(bias), activation=options[0])
 
     def gradients(
         self,
@@ -58,7 +64,7 @@ class BiasAct(RowOp):
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None] | None:
         x, bias, _ = tensors
-        if not gradients.can_run(x, backend, options[0]):
+        if x.dim() == 0 or not gradients.can_run(x, backend, options[0]):
             return None
         return *gradients.bias_act(grads[0], x, bias, options[0]), grads[0]
 
@@ -85,9 +91,11 @@ def bias_act(
 ) -> Tensor:
     """activation(x + bias) + residual
 
-    `bias` lies along the last dimension. `residual` broadcasts to x; an fp32 one gives an fp32 result.
+    `bias` lies along the last dimension. `residual` broadcasts to x. An fp32 one gives an fp32 result, unless
+    it is 0-dimensional, which counts as a plain number, as in torch.
     """
-    return dispatch.call(BIAS_ACT, (x, bias, residual), (activation,), backend, config)
+    tensors, options = BIAS_ACT.arrange(x, bias, activation, residual)
+    return dispatch.call(BIAS_ACT, tensors, options, backend, config)
 
 
 dispatch.register(BIAS_ACT, bias_act)

@@ -38,4 +38,7 @@ def widened(x: torch.Tensor) -> torch.Tensor:
 
 def add_residual(result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     """Also makes the result contiguous, as a kernel's is."""
-    return (result if residual is None else result + residual).contiguous()
+    if residual is None:
+        return result.contiguous()
+    # Between two tensors with no dimensions, torch would take the wider dtype.
+    return (result + residual).to(result.dtype) if result.dim() == 0 else (result + residual).contiguous()

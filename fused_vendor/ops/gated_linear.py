@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,18 +15,24 @@ from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import dense_layout, layout_of, vector_layout
+from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector
 from fused_vendor.ops.common import dense_copies
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.problems.gemm import GemmProblem, tf32_is_allowed
-from fused_vendor.registry import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
 
 
-class GatedLinear(Op[GemmProblem]):
+class GatedLinear(ArrangedOp[GemmProblem]):
     name = "gated_linear"
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
     option_schema = ("str? activation",)
     autocast_names = tensor_names
     implementations = (NativeGemm(), TritonGemm("gated_gemm"))
+
+    def arrange(
+        self, x: Tensor, gate: Tensor, up: Tensor, gate_bias: Any, up_bias: Any, activation: str | None
+    ) -> Arranged:
+        return (x, gate, up, bias_vector(gate_bias, x, gate), bias_vector(up_bias, x, up)), (activation,)
 
     def check(
         self,
@@ -121,8 +128,8 @@ def gated_linear(
 
     Both weights are [N, K]. They may be separate tensors, or the halves of a packed one in either order.
     """
-    tensors = (x, gate_weight, up_weight, gate_bias, up_bias)
-    return dispatch.call(GATED_LINEAR, tensors, (activation,), backend, config)
+    tensors, options = GATED_LINEAR.arrange(x, gate_weight, up_weight, gate_bias, up_bias, activation)
+    return dispatch.call(GATED_LINEAR, tensors, options, backend, config)
 
 
 dispatch.register(GATED_LINEAR, gated_linear)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor import aliasing, checks, dispatch
+from fused_vendor import aliasing, checks, dispatch, torch_ops
 from fused_vendor.activations import ACTIVATIONS, activate
 from fused_vendor.backends.cublaslt.gemm import CublasLtGemm
 from fused_vendor.backends.cutlass.gemm import CutlassGemm
@@ -17,17 +18,34 @@ from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import dense_layout, layout_of, optional_layout, vector_layout
+from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector, may_broadcast
 from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
 from fused_vendor.problems.gemm import GemmProblem, tf32_is_allowed
-from fused_vendor.registry import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
 
 
-class Linear(Op[GemmProblem]):
+class Linear(ArrangedOp[GemmProblem]):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     option_schema = ("str? activation",)
     autocast_names = ("x", "weight", "bias", "output_scale")
     implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
+
+    def arrange(
+        self, x: Tensor, weight: Tensor, bias: Any, activation: str | None, scale: Any, residual: Any
+    ) -> Arranged:
+        if bias is not None and may_broadcast(bias):
+            bias = bias_vector(bias, x, weight)
+            if bias.ndim > 1 and activation is None and scale is None and residual is None:
+                return self._with_bias_as_residual(x, weight, bias), (None,)
+        return (x, weight, bias, scale, residual), (activation,)
+
+    def _with_bias_as_residual(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
+        """F.linear takes a bias that differs from row to row. Only a residual may do so in the kernels."""
+        x, weight, bias, _, _ = torch_ops.autocast(self, (x, weight, bias, None, None))
+        self.check(x, weight, None, None, None, None)
+        checks.check_broadcast("bias", bias, x, self.result_shape((x, weight)))
+        return x, weight, None, None, bias
 
     def check(
         self,
@@ -140,11 +158,11 @@ def linear(
     """residual + output_scale * activation(x @ weight.T + bias)
 
     `x` is [..., K] and `weight` is [N, K], possibly a transposed view. `output_scale` and `residual`
-    broadcast to the result. An fp32 residual gives an fp32 result. `out` may be the residual itself.
+    broadcast to the result. An fp32 residual gives an fp32 result, unless it is 0-dimensional, which counts
+    as a plain number, as in torch. `out` may be the residual itself.
     """
-    return dispatch.call(
-        LINEAR, (x, weight, bias, output_scale, residual), (activation,), backend, config, out
-    )
+    tensors, options = LINEAR.arrange(x, weight, bias, activation, output_scale, residual)
+    return dispatch.call(LINEAR, tensors, options, backend, config, out)
 
 
 dispatch.register(LINEAR, linear)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fused_vendor import checks, dispatch
 from fused_vendor.device import DeviceFacts
+from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector
 from fused_vendor.ops.common import dense_copies, residual_rewrite
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.problems.gemm import GemmProblem
@@ -29,12 +30,17 @@ class MlpProblem:
         return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
-class Mlp(Op[MlpProblem]):
+class Mlp(ArrangedOp[MlpProblem]):
     name = "mlp"
     tensor_names = ("x", "w1", "w2", "b1", "b2", "residual")
     option_schema = ("str? activation",)
     autocast_names = tensor_names[:-1]
     implementations: Sequence[Any] = LINEAR.implementations
+
+    def arrange(
+        self, x: Tensor, w1: Tensor, w2: Tensor, b1: Any, b2: Any, activation: str | None, residual: Any
+    ) -> Arranged:
+        return (x, w1, w2, bias_vector(b1, x, w1), bias_vector(b2, x, w2), residual), (activation,)
 
     def check(
         self,
@@ -123,7 +129,8 @@ def mlp(
 
     `config` is one name for both products, or two joined by "+".
     """
-    return dispatch.call(MLP, (x, w1, w2, b1, b2, residual), (activation,), backend, config)
+    tensors, options = MLP.arrange(x, w1, w2, b1, b2, activation, residual)
+    return dispatch.call(MLP, tensors, options, backend, config)
 
 
 dispatch.register(MLP, mlp)

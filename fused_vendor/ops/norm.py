@@ -16,10 +16,16 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonNorm
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import vector_layout
+from fused_vendor.ops.arguments import Arranged, number
 from fused_vendor.ops.common import add_residual, residual_rewrite, widened
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.problems.rows import RowProblem, describe_rows
 from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+
+
+def _rms_eps(eps: Any) -> float:
+    """For None, torch takes the epsilon of the dtype that it computes in, whatever x's is."""
+    return torch.finfo(torch.float32).eps if eps is None else number("eps", eps)
 
 
 class Norm(RowOp):
@@ -35,6 +41,12 @@ class Norm(RowOp):
             TritonNorm(centred=centred, adds=adds),
             NativeNorm(centred=centred, adds=adds),
         )
+
+    def arrange(self, *arguments: Any) -> Arranged:
+        """The four functions below spell this out, which saves them the slicing."""
+        if self.centred:
+            return arguments[:-2], (number("eps", arguments[-2]), arguments[-1])
+        return arguments[:-1], (_rms_eps(arguments[-1]),)
 
     def _in_full(self, arguments: tuple[Any, ...]) -> list[Any]:
         """x, residual, weight, bias, eps and activation, with None for those that this form lacks."""
@@ -129,19 +141,19 @@ def layer_norm(
     config: str | None = None,
 ) -> Tensor:
     """activation((x - mean) / sqrt(variance + eps) * weight + bias), over the last dimension."""
-    return dispatch.call(LAYER_NORM, (x, weight, bias), (eps, activation), backend, config)
+    return dispatch.call(LAYER_NORM, (x, weight, bias), (number("eps", eps), activation), backend, config)
 
 
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
     *,
     backend: str = "auto",
     config: str | None = None,
 ) -> Tensor:
-    """x / sqrt(mean(x ** 2) + eps) * weight, over the last dimension."""
-    return dispatch.call(RMS_NORM, (x, weight), (eps,), backend, config)
+    """x / sqrt(mean(x ** 2) + eps) * weight, over the last dimension. An eps of None is fp32's epsilon."""
+    return dispatch.call(RMS_NORM, (x, weight), (_rms_eps(eps),), backend, config)
 
 
 def add_layer_norm(
@@ -157,22 +169,24 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """(layer_norm(total), total), where total = x + residual.
 
-    With an fp32 residual the total is fp32. The normalised result always has x's dtype.
+    With an fp32 residual the total is fp32, unless the residual is 0-dimensional, which counts as a plain
+    number, as in torch. The normalised result always has x's dtype.
     """
-    return dispatch.call(ADD_LAYER_NORM, (x, residual, weight, bias), (eps, activation), backend, config)
+    tensors, options = (x, residual, weight, bias), (number("eps", eps), activation)
+    return dispatch.call(ADD_LAYER_NORM, tensors, options, backend, config)
 
 
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
     weight: Tensor | None = None,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
     *,
     backend: str = "auto",
     config: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(rms_norm(total), total), where total = x + residual. Dtypes are as in `add_layer_norm`."""
-    return dispatch.call(ADD_RMS_NORM, (x, residual, weight), (eps,), backend, config)
+    """(rms_norm(total), total), where total = x + residual. See `add_layer_norm` and `rms_norm`."""
+    return dispatch.call(ADD_RMS_NORM, (x, residual, weight), (_rms_eps(eps),), backend, config)
 
 
 dispatch.register(LAYER_NORM, layer_norm)

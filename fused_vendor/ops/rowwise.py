@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from fused_vendor.problems.rows import RowProblem
-from fused_vendor.registry import Op
+from torch import Tensor
+
+from fused_vendor.device import DeviceFacts
+from fused_vendor.ops.arguments import ArrangedOp
+from fused_vendor.problems.rows import RowProblem, describe_rows
 
 
-class RowOp(Op[RowProblem]):
+class _ScalarProblem(RowProblem):
+    """A tensor with no dimensions is one row of one element."""
+
+    @property
+    def width(self) -> int:
+        return 1
+
+
+def row_problem(device: DeviceFacts, x: Tensor, other: Tensor | None, **fields: Any) -> RowProblem:
+    if x.dim() == 0:
+        return _ScalarProblem(device, (), *describe_rows(x[None], other), **fields)
+    return RowProblem(device, tuple(x.shape), *describe_rows(x, other), **fields)
+
+
+class RowOp(ArrangedOp[RowProblem]):
     def widest_for_triton(self, problem: RowProblem) -> int:
         """A wider row crowds a Triton program's registers, and the cluster kernels win."""
         return 24576

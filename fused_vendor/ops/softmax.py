@@ -14,9 +14,10 @@ from fused_vendor.backends.native.rows import NativeSoftmax
 from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonSoftmax
 from fused_vendor.device import DeviceFacts
+from fused_vendor.ops.arguments import Arranged, number
 from fused_vendor.ops.common import widened
-from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.problems.rows import RowProblem, describe_rows
+from fused_vendor.ops.rowwise import RowOp, row_problem
+from fused_vendor.problems.rows import RowProblem
 from fused_vendor.registry import MakeTensor, Options, Sample, Tensors
 
 
@@ -27,8 +28,11 @@ class MaskedSoftmax(RowOp):
     kept_output = 0
     implementations = (TritonSoftmax(log=False), NativeSoftmax(log=False))
 
+    def arrange(self, x: Tensor, mask: Tensor | None, scale: Any) -> Arranged:
+        return (x, mask), (number("scale", scale),)
+
     def check(self, x: Tensor, mask: Tensor | None, scale: float) -> None:
-        checks.check_input(x)
+        checks.check_tensor("x", x, checks.DTYPES)
         checks.check_broadcast("mask", mask, x, x.shape, torch.bool, torch.float32)
         checks.check_number("scale", scale)
 
@@ -44,7 +48,7 @@ class MaskedSoftmax(RowOp):
     def describe(
         self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
     ) -> RowProblem:
-        return RowProblem(device, tuple(tensors[0].shape), *describe_rows(*tensors), scale=float(options[0]))
+        return row_problem(device, *tensors, scale=float(options[0]))
 
     def gradients(
         self,
@@ -55,7 +59,7 @@ class MaskedSoftmax(RowOp):
         grads: Tensors,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None] | None:
-        if not gradients.can_run(kept, backend):
+        if kept.dim() == 0 or not gradients.can_run(kept, backend):
             return None
         if not needed[1]:
             return gradients.softmax(grads[0], kept, options[0], False), None
@@ -82,8 +86,11 @@ class LogSoftmax(RowOp):
     kept_output = 0
     implementations = (TritonSoftmax(log=True), NativeSoftmax(log=True))
 
+    def arrange(self, x: Tensor) -> Arranged:
+        return (x,), ()
+
     def check(self, x: Tensor) -> None:
-        checks.check_input(x)
+        checks.check_tensor("x", x, checks.DTYPES)
 
     def reference(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1)
@@ -91,7 +98,7 @@ class LogSoftmax(RowOp):
     def describe(
         self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
     ) -> RowProblem:
-        return RowProblem(device, tuple(tensors[0].shape), *describe_rows(tensors[0], None))
+        return row_problem(device, tensors[0], None)
 
     def gradients(
         self,
@@ -102,7 +109,9 @@ class LogSoftmax(RowOp):
         grads: Tensors,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None] | None:
-        return [gradients.softmax(grads[0], kept, 1.0, True)] if gradients.can_run(kept, backend) else None
+        if kept.dim() == 0 or not gradients.can_run(kept, backend):
+            return None
+        return [gradients.softmax(grads[0], kept, 1.0, True)]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(3, 13, 200, scale=3),))
@@ -126,7 +135,8 @@ def masked_softmax(
     A boolean mask keeps where it is True; a float mask is added to the scaled x. Masked positions get exactly
     0, and so does all of a row that has nothing left.
     """
-    return dispatch.call(MASKED_SOFTMAX, (x, mask), (scale,), backend, config)
+    tensors, options = MASKED_SOFTMAX.arrange(x, mask, scale)
+    return dispatch.call(MASKED_SOFTMAX, tensors, options, backend, config)
 
 
 def log_softmax(x: Tensor, *, backend: str = "auto", config: str | None = None) -> Tensor:

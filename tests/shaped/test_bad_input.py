@@ -30,7 +30,9 @@ def test_a_wrong_type_dtype_device_or_rank(op, name):
     mistakes = [("text", TypeError), (tensor.double(), TypeError), (tensor.to_sparse(), TypeError)]
     if position > 0:
         mistakes.append((tensor.to("meta"), ValueError))
-    if op.name != "matmul" and not (op.name == "einsum" and position == 0):
+    if op.name in ("attention", "batch_norm") and name in ("q", "k", "v", "input"):
+        mistakes.append((tensor.flatten(), ValueError))
+    elif op.name != "matmul" and not (op.name == "einsum" and position == 0):
         mistakes.append((tensor[(None,) * 4], ValueError))
     for wrong, error in mistakes:
         args, kwargs = with_tensors(sample, lambda t, wrong=wrong: wrong if t is tensor else t)
@@ -42,6 +44,9 @@ MISTAKES = {
     "k must have shape [2, 4, 5, 8]": lambda: fv.attention(Q, Q[..., :7], Q),
     "k must have a number of heads that divides 4": lambda: fv.attention(Q, Q[:, :3], Q[:, :3]),
     "v must have shape [2, 4, 5, 8]": lambda: fv.attention(Q, Q, Q[:, :, :4]),
+    "k must broadcast with q's shape [2, 4, 5, 8]": lambda: fv.attention(Q, *z(2, 3, 4, 5, 8)),
+    "k must broadcast with q's shape [4, 5, 8]": lambda: fv.attention(Q[0], *z(2, 2, 5, 8)),
+    "v must broadcast with k's shape [2, 4, 5, 8]": lambda: fv.attention(Q, Q, Q[:, :2]),
     "mask must broadcast to shape [2, 4, 5, 5]": lambda: fv.attention(Q, Q, Q, z(2, 5)),
     "causal must be True or False": lambda: fv.attention(Q, Q, Q, causal="yes"),
     "scale must be finite": lambda: fv.attention(Q, Q, Q, scale=float("nan")),
@@ -50,6 +55,8 @@ MISTAKES = {
     "input must have at least one dimension": lambda: extras.matmul(z(()), z(3)),
     "mat2 must have shape [2, 4, 5]": lambda: extras.bmm(z(2, 3, 4), z(1, 4, 5)),
     "equation must have two operands": lambda: extras.einsum("ij->ji", z(2, 2), z(2, 2)),
+    "input must list one or two operands": lambda: extras.einsum("i,i,i", [z(2)] * 3),
+    "other must be a tensor, got NoneType": lambda: extras.einsum("i,i", z(2)),
     "equation must be a string": lambda: extras.einsum(z(2), z(2), z(2)),
     "equation must end in distinct labels": lambda: extras.einsum("i,j->ik", z(2), z(2)),
     "input must have the dimensions 'ij'": lambda: extras.einsum("ij,j", z(2), z(2)),
@@ -72,10 +79,11 @@ MISTAKES = {
     "input must have two values for each channel": lambda: extras.batch_norm(
         z(1, 3), None, None, training=True
     ),
-    "momentum must be a Python number": lambda: extras.batch_norm(MAP, z(3), z(3), momentum=None),
+    "momentum must be a number": lambda: extras.batch_norm(MAP, z(3), z(3), momentum=None),
     "padding must be at most half": lambda: extras.max_pool2d(MAP, 3, padding=2),
     "input must have a channel and room": lambda: extras.avg_pool2d(MAP, 9),
-    "divisor_override must be at least 1": lambda: extras.avg_pool2d(MAP, 2, divisor_override=0),
+    "divisor_override must not be 0": lambda: extras.avg_pool2d(MAP, 2, divisor_override=0),
+    "return_indices must be False": lambda: extras.max_pool2d(MAP, 2, return_indices=True),
     "w_hh must have shape [16, 4]": lambda: extras.lstm_cell(z(2, 8), (z(2, 4), z(2, 4)), z(16, 8), z(4, 4)),
     "hx must be a pair": lambda: extras.lstm_cell(z(2, 8), z(2, 4), z(16, 8), z(16, 4)),
     "nonlinearity must be one of": lambda: extras.rnn_cell(z(8), z(4), z(4, 8), z(4, 4), nonlinearity="gelu"),
