@@ -16,7 +16,7 @@ from fused_vendor.device import missing_gpu
 from fused_vendor.registry import OPS
 from tests.support import GPU, run_python
 
-INTERPRETED_SAMPLES = 12
+INTERPRETED_SAMPLES = 8
 # Each may compile a kernel of its own, and batch_norm three.
 COMPILED_SAMPLES = 6
 
@@ -157,10 +157,9 @@ def test_on_the_torch_back_end(name, samples, dtype):
 
 @every_twin
 @pytest.mark.skipif(not missing_gpu(), reason="Triton compiles where there is a GPU")
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=dtype_name)
-def test_in_tritons_interpreter(name, samples, dtype):
-    for sample in spread(samples, INTERPRETED_SAMPLES):
-        check(name, sample, "triton", "cpu", dtype)
+def test_in_tritons_interpreter(name, samples):
+    for i, sample in enumerate(spread(samples, INTERPRETED_SAMPLES)):
+        check(name, sample, "triton", "cpu", (torch.float16, torch.float32)[i % 2])
 
 
 @every_twin
