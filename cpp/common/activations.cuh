@@ -25,7 +25,8 @@ __device__ __forceinline__ float relu(float x) {
 #endif
 }
 
-// x * sigmoid(2 * half_logit)
+// x * sigmoid(2 * half_logit). The error of tanh.approx is absolute, so it shows in the tiny results of a
+// very negative x. Exp2 and a reciprocal would mend that, and cost large GEMMs 2 to 5%.
 template <bool kPrecise>
 __device__ __forceinline__ float sigmoid_gate(float x, float half_logit) {
   if constexpr (kPrecise) return x / (1.0f + expf(-2.0f * half_logit));
@@ -34,9 +35,9 @@ __device__ __forceinline__ float sigmoid_gate(float x, float half_logit) {
   return fmaf(half, half_logit, half);
 }
 
-// The coefficients come from scripts/fit_gelu.py. The clamp also keeps infinity from meeting zero.
+// The coefficients come from scripts/fit_gelu.py. The clamp keeps infinity from meeting zero.
 __device__ __forceinline__ float fast_gelu(float x) {
-  const float a = fminf(fabsf(x), 6.0f);
+  const float a = fminf(fabsf(x), 16.0f);
   float q = fmaf(a, -0.000376556622f, 0.00634520687f);
   q = fmaf(a, q, -0.049891863f);
   q = fmaf(a, q, -0.461995929f);

@@ -1,8 +1,8 @@
 // The fused GEMM for many rows: persistent, with one warp that loads by TMA and two warpgroups that multiply.
 //
 // The blocks of a cluster work on neighbouring tiles, and each loads a part of the operands that they share.
-// Accumulators start at the bias, so adding it costs nothing.
 
+#include "native_fused/tiled_bias.cuh"
 #include "native_fused/tiled_config.cuh"
 #include "native_fused/tiled_epilogue_general.cuh"
 #include "native_fused/tiled_epilogue_tma.cuh"
@@ -69,10 +69,7 @@ __device__ __forceinline__ void for_weight_boxes(const Block& block, int col, in
 __device__ __forceinline__ void warm_caches(const Block& block) {
   const Arguments& args = block.args;
   const Corner corner = block.corner(block.first_tile);
-  for (const T* bias : {args.pointers.bias, args.pointers.up_bias}) {
-    const int col = min(corner.col + lane_index() * kOutN / 31, args.params.n - 1);
-    if (bias != nullptr && args.bias_in_pairs) prefetch_to_l2(bias + col);
-  }
+  TileBias::prefetch(args, corner.col);
   if (!elect_one()) return;
   // Blocks that share an operand take turns at it.
   const int steps = min(args.prefetch_steps, block.k_steps);
@@ -123,37 +120,6 @@ __device__ __forceinline__ void produce(const Block& block) {
   }
 }
 
-// Sets kOutN columns of the accumulators, from number kFirst on.
-template <int kFirst>
-__device__ __forceinline__ void start_at_bias(Accumulators& accumulators, const Arguments& args,
-                                              const T* bias, int64_t stride, int tile_col) {
-  const auto fill = [&](auto pair_at) {
-#pragma unroll
-    for (int j = 0; j < kOutN / 8; ++j) {
-      const float2 pair = pair_at(tile_col + lane_index() % 4 * 2, 8 * j);
-#pragma unroll
-      for (auto& block : accumulators) {
-        float* values = block + kFirst + 4 * j;
-        values[0] = values[2] = pair.x;
-        values[1] = values[3] = pair.y;
-      }
-    }
-  };
-  const int n = args.params.n;
-  if (bias == nullptr) {
-    fill([](int, int) { return float2{}; });
-  } else if (args.bias_in_pairs) {
-    fill([&](int col, int step) {
-      return unpack_pair<T>(step < n - col ? *reinterpret_cast<const uint32_t*>(bias + col + step) : 0);
-    });
-  } else {
-    fill([&](int col, int step) {
-      const auto at = [&](int i) { return static_cast<float>(bias[min(i, n - 1) * stride]); };
-      return float2{at(col + step), at(col + step + 1)};
-    });
-  }
-}
-
 __device__ __forceinline__ void release_stage(const Block& block, int stage) {
   if constexpr (kClusterSize == 1) {
     if (lane_index() == 0) block.empty[stage].arrive();
@@ -179,12 +145,8 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
        tile += tile_step) {
     Corner corner = block.corner(tile);
     corner.row += group_row + warp % 4 * kWarpRows;
-    Accumulators accumulators;
-    start_at_bias<0>(accumulators, args, args.pointers.bias, args.params.bias.col_stride, corner.col);
-    if constexpr (kGated) {
-      start_at_bias<kOutN / 2>(accumulators, args, args.pointers.up_bias, args.params.up_bias.col_stride,
-                               corner.col);
-    }
+    const TileBias bias(args, corner.col);
+    Accumulators accumulators = {};
     for (auto& values : accumulators) pin_accumulators(values);
     if (kPingPong && tile != block.first_tile) sync_threads(kFirstTurnBarrier + group, 256);
 
@@ -213,13 +175,11 @@ __device__ __forceinline__ void consume(const Block& block, Epilogue epilogue, i
     if constexpr (kPingPong) {
       if (tile + block.tile_step < block.tiles) signal_threads(kFirstTurnBarrier + (group ^ 1), 256);
       ring.skip(block.k_steps, kStages);
-    } else if (args.bias_in_pairs && args.pointers.bias && tile + tile_step < block.tiles) {
-      const int col = block.corner(tile + tile_step).col + lane_index() * (kOutN / 32);
-      prefetch_to_l1(args.pointers.bias + min(col, args.params.n - 1));
     }
     mma_wait<0>();
     for (auto& values : accumulators) pin_accumulators(values);
     release_stage(block, previous_stage);
+    bias.add_to(accumulators);
     epilogue.run(accumulators, corner, tile + block.tile_step >= block.tiles);
   }
   epilogue.finish();
@@ -322,14 +282,9 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
                                kBlockK, fetch_ahead);
   args.weight_map = weight_map(args.pointers.weight, params.weight);
   if (kGated) args.up_weight_map = weight_map(args.pointers.up_weight, params.up_weight);
+  TileBias::describe(args);
   Epilogue::describe(args);
 
-  const auto in_pairs = [&](const T* bias, const Layout& layout) {
-    return !bias ||
-           (layout.col_stride == 1 && params.n % 2 == 0 && reinterpret_cast<uintptr_t>(bias) % 4 == 0);
-  };
-  args.bias_in_pairs =
-      in_pairs(args.pointers.bias, params.bias) && in_pairs(args.pointers.up_bias, params.up_bias);
   DependentLaunch(clusters * kClusterSize, kThreads, kClusterSize, kSharedBytes, stream)(tiled_gemm, args);
 }
 

@@ -87,14 +87,15 @@ class Epilogue {
     }
   }
 
-  // In rank order, so that the result does not depend on which block adds.
+  // In rank order, so that the result does not depend on which block adds. The bias comes last: large partial
+  // sums that later cancel would round it away.
   __device__ void sum(float (&values)[kBatch][4], const float* partials, const Quad<T>& bias) const {
     partials += token_ * kPartialPitch + tile_col_;
     const auto add = [](float (&total)[4], const float4& part) {
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     };
 #pragma unroll
-    for (auto& total : values) bias.unpack(total);
+    for (int i = 0; i < kBatch * 4; ++i) values[i / 4][i % 4] = 0;
     for (int first = 0; first < args_.all.splits; first += 2) {
       float4 parts[kBatch][2] = {};
 #pragma unroll
@@ -109,6 +110,10 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kBatch * 2; ++i) add(values[i / 2], parts[i / 2][i % 2]);
     }
+    float addends[4];
+    bias.unpack(addends);
+#pragma unroll
+    for (int i = 0; i < kBatch * 4; ++i) values[i / 4][i % 4] += addends[i % 4];
   }
 
   __device__ void finish(float (&values)[4], int index) const {
