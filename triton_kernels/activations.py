@@ -10,23 +10,22 @@ def relu(x):
 
 
 @triton.jit
-def sigmoid_gate(x, half_logit, PRECISE: tl.constexpr, PTX: tl.constexpr):
-    """x * sigmoid(2 * half_logit)"""
+def sigmoid_gate(x, logit, PRECISE: tl.constexpr, PTX: tl.constexpr):
+    """x * sigmoid(logit). tanh.approx would save an instruction, but is too rough for a very negative x."""
     if PTX and not PRECISE:
-        tanh = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [half_logit], dtype=tl.float32, is_pure=True, pack=1
-        )
-        half = 0.5 * x
-        result = half * tanh + half
+        result = x * tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f", [-1.44269504089 * logit], dtype=tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
     else:
-        result = x / (1.0 + tl.exp(-2.0 * half_logit))
+        result = x / (1.0 + tl.exp(-logit))
     return result
 
 
 @triton.jit
 def fast_gelu(x):
-    """The coefficients come from scripts/fit_gelu.py. The clamp also keeps infinity from meeting zero."""
-    a = tl.minimum(tl.abs(x), 6.0)
+    """The coefficients come from scripts/fit_gelu.py. The clamp keeps infinity from meeting zero."""
+    a = tl.minimum(tl.abs(x), 16.0)
     q = a * -0.000376556622 + 0.00634520687
     q = a * q - 0.049891863
     q = a * q - 0.461995929
@@ -44,11 +43,11 @@ def activate(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constex
         else:
             x = fast_gelu(x)
     elif ACTIVATION == "gelu_tanh":
-        x = sigmoid_gate(x, x * (x * x * 0.0356774081363 + 0.797884560803), PRECISE, PTX)
+        x = sigmoid_gate(x, x * (x * x * 0.0713548162726 + 1.59576912161), PRECISE, PTX)
     elif ACTIVATION == "quick_gelu":
-        x = sigmoid_gate(x, 0.851 * x, PRECISE, PTX)
+        x = sigmoid_gate(x, 1.702 * x, PRECISE, PTX)
     elif ACTIVATION == "silu":
-        x = sigmoid_gate(x, 0.5 * x, PRECISE, PTX)
+        x = sigmoid_gate(x, x, PRECISE, PTX)
     elif ACTIVATION == "relu":
         x = relu(x)
     return x

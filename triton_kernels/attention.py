@@ -41,15 +41,17 @@ def attend(
 ):  # fmt: skip
     """Takes in the keys from `start` to `end`. Only at the EDGE can some be absent or in the future.
 
-    If FOLDED, the scale waits for the exponent's multiply-add, and `peak` is in powers of two.
+    If FOLDED, the logits and `peak` stay unscaled, and the scale joins the exponent's factor. Either way the
+    peak is subtracted first. In one multiply-add with the scale, a large peak's rounding error would be left.
     """
+    rate = scale * LOG2_E if FOLDED else LOG2_E
     rows = row + tl.arange(0, sums.shape[0])[:, None]
     for col in range(start, end, BLOCK_N):
         col = tl.multiple_of(col, BLOCK_N)
         keys = load_positions(k, strides[1], batch, head, col, k_length, WIDTH, BLOCK_N, queries.shape[1])
         logits = tl.dot(queries, keys.T, input_precision=PRECISION)
         if not FOLDED:
-            logits *= scale
+            logits = tl.fma(logits, scale, 0.0)  # a plain product could be fused with the subtraction
         if mask is not None:
             along = (strides[3][2], strides[3][3])
             given = load_block(mask, along, row, col, q_length, k_length, MASK_ROWS, BLOCK_N)
@@ -63,18 +65,16 @@ def attend(
             if CAUSAL:
                 visible = visible & (cols <= rows)
             logits = tl.where(visible, logits, MASKED)
-        if FOLDED:
-            top = tl.maximum(peak, tl.max(logits, 1) * (scale * LOG2_E))
-            weights = tl.exp2(logits * (scale * LOG2_E) - finite(top)[:, None])
-            fading = tl.exp2(peak - finite(top))
-        else:  # a mask's finfo.min must not overflow
-            top = tl.maximum(peak, tl.max(logits, 1))
-            weights = tl.exp2((logits - finite(top)[:, None]) * LOG2_E)
-            fading = tl.exp2((peak - finite(top)) * LOG2_E)
+        top = tl.maximum(peak, tl.max(logits, 1))
+        weights = tl.exp2((logits - finite(top)[:, None]) * rate)
+        fading = tl.exp2((peak - finite(top)) * rate)
         total = total * fading + tl.sum(weights, 1)
         peak = top
         values = load_positions(v, strides[2], batch, head, col, k_length, V_WIDTH, BLOCK_N, sums.shape[1])
-        sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None], input_precision=PRECISION)
+        if values.dtype == tl.float32:  # one chain of additions through all the keys would lose too much
+            sums = tl.fma(sums, fading[:, None], tl.dot(weights, values, input_precision=PRECISION))
+        else:
+            sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None])
     return sums, total, peak
 
 
@@ -130,7 +130,7 @@ def attention(
 
 @triton.jit
 def merge_spans(
-    parts, out, strides, heads, q_length, spans,
+    parts, out, strides, heads, q_length, spans, scale,
     FOLDED: tl.constexpr, V_WIDTH: tl.constexpr, V_COLS: tl.constexpr, SPANS: tl.constexpr,
 ):  # fmt: skip
     """A program takes one query."""
@@ -140,7 +140,7 @@ def merge_spans(
     part = tl.arange(0, SPANS)[:, None]
     totals = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH, part < spans, 0.0)
     peaks = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH + 1, part < spans, MASKED)
-    fading = tl.exp2((peaks - finite(tl.max(peaks))) * (1.0 if FOLDED else LOG2_E))
+    fading = tl.exp2((peaks - finite(tl.max(peaks))) * (scale * LOG2_E if FOLDED else LOG2_E))
     total = tl.sum(totals * fading)
     result = tl.where(total == 0, 0.0, tl.sum(sums * fading, 0) * (1.0 / total))
     matrix = head_of(out, strides, index // heads, index % heads)

@@ -7,7 +7,7 @@ and `depths` has (size, stride in a, stride in b) for each such dimension that i
 import triton
 import triton.language as tl
 
-from fused_vendor.triton_kernels.gemm import add_product, store_block, tile_corner
+from fused_vendor.triton_kernels.gemm import add_product, no_sums, store_block, tile_corner
 
 
 @triton.jit
@@ -28,10 +28,12 @@ def batched_gemm(
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     batch = tl.program_id(0) // tiles
     row, col = tile_corner(tl.program_id(0) % tiles, m, n, BLOCK_M, BLOCK_N, BAND)
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    sums, dropped = no_sums(BLOCK_M, BLOCK_N)
     for depth in range(depth_count):
         index = tl.cast(depth, tl.int32)
         left = a + offset_of(batch, batches, 1) + offset_of(index, depths, 1)
         right = b + offset_of(batch, batches, 2) + offset_of(index, depths, 2)
-        sums = add_product(sums, left, right, strides, row, col, m, n, k, PRECISION, TRANSPOSED, BLOCK_K)
+        sums, dropped = add_product(
+            sums, dropped, left, right, strides, row, col, m, n, k, PRECISION, TRANSPOSED, BLOCK_K
+        )
     store_block(out + offset_of(batch, batches, 3), strides[2], row, col, m, n, sums)

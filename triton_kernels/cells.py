@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fused_vendor.triton_kernels.activations import relu
-from fused_vendor.triton_kernels.gemm import add_product, load_block, store_block, tile_corner
+from fused_vendor.triton_kernels.gemm import add_product, load_block, no_sums, store_block, tile_corner
 
 
 @triton.jit
@@ -23,10 +23,14 @@ def gate_sums(
     x, h, w_ih, w_hh, b_ih, b_hh, strides, row, col, m, n, k, hidden,
     PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    sums = add_product(sums, x, w_ih, (strides[0], strides[2]), row, col, m, n, k, PRECISION, False, BLOCK_K)
+    sums, dropped = no_sums(BLOCK_M, BLOCK_N)
+    sums, dropped = add_product(
+        sums, dropped, x, w_ih, (strides[0], strides[2]), row, col, m, n, k, PRECISION, False, BLOCK_K
+    )
     recurrent = (strides[1], strides[3])
-    sums = add_product(sums, h, w_hh, recurrent, row, col, m, n, hidden, PRECISION, False, BLOCK_K)
+    sums, dropped = add_product(
+        sums, dropped, h, w_hh, recurrent, row, col, m, n, hidden, PRECISION, False, BLOCK_K
+    )
     if b_ih is not None:
         sums += load_block(b_ih, strides[4], col, 0, n, 1, BLOCK_N, 1).T.to(tl.float32)
     if b_hh is not None:

@@ -8,7 +8,7 @@ with those of their first two dimensions.
 import triton
 import triton.language as tl
 
-from fused_vendor.triton_kernels.gemm import finish, load_block, store_block, tile_corner
+from fused_vendor.triton_kernels.gemm import accumulate, finish, load_block, no_sums, store_block, tile_corner
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def conv(
         rest //= out_sizes[d]
     windows += rest.to(tl.int64) * strides[0][0]
 
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    sums, dropped = no_sums(BLOCK_M, BLOCK_N)
     for step in range(tl.cdiv(K, BLOCK_K)):
         index = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         if CHANNELS_INSIDE:
@@ -60,7 +60,7 @@ def conv(
             tap //= TAPS[d]
         inputs = tl.load(windows + in_x, inside, 0.0)
         weights = tl.load(filters + in_weight, in_depth, 0.0)
-        sums = tl.dot(inputs, weights.T, sums, input_precision=PRECISION)
+        sums, dropped = accumulate(sums, dropped, inputs, weights.T, PRECISION)
     finish(sums, bias, scale, residual, out, strides, row, col, m, n, ACTIVATION, PRECISE, PTX)
 
 

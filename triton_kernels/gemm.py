@@ -65,16 +65,37 @@ def load_weights(
 
 
 @triton.jit
+def no_sums(ROWS: tl.constexpr, COLS: tl.constexpr):
+    """The pair that `accumulate` takes: the sums, and what rounding has dropped from them."""
+    return tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
+
+
+@triton.jit
+def accumulate(sums, dropped, left, right, PRECISION: tl.constexpr):
+    """Adds left @ right. In fp32, one chain of additions along K would lose several times what cuBLAS does.
+
+    So there each block is summed by itself, and what its addition drops is carried into the next.
+    """
+    if left.dtype == tl.float32 and PRECISION == "ieee":
+        block = tl.dot(left, right, dropped, input_precision=PRECISION)
+        total = sums + block
+        dropped = tl.where(tl.abs(total) < float("inf"), block - (total - sums), 0.0)
+    else:
+        total = tl.dot(left, right, sums, input_precision=PRECISION)
+    return total, dropped
+
+
+@triton.jit
 def add_product(
-    sums, x, weight, strides, row, col, m, n, k,
+    sums, dropped, x, weight, strides, row, col, m, n, k,
     PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     for step in range(tl.cdiv(k, BLOCK_K)):
         depth = step * BLOCK_K
         inputs = load_block(x, strides[0], row, depth, m, k, sums.shape[0], BLOCK_K)
         weights = load_weights(weight, strides[1], col, depth, n, k, TRANSPOSED, sums.shape[1], BLOCK_K)
-        sums = tl.dot(inputs, weights, sums, input_precision=PRECISION)
-    return sums
+        sums, dropped = accumulate(sums, dropped, inputs, weights, PRECISION)
+    return sums, dropped
 
 
 @triton.jit
@@ -109,8 +130,10 @@ def fused_gemm(
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, col = tile_corner(tile, m, n, BLOCK_M, BLOCK_N, BAND)
-        sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        sums = add_product(sums, x, weight, strides, row, col, m, n, k, PRECISION, TRANSPOSED, BLOCK_K)
+        sums, dropped = no_sums(BLOCK_M, BLOCK_N)
+        sums, dropped = add_product(
+            sums, dropped, x, weight, strides, row, col, m, n, k, PRECISION, TRANSPOSED, BLOCK_K
+        )
         if HALVES:
             left, right = sums.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
             finish(left, bias, scale, residual, out, strides, row, col, m, n, ACTIVATION, PRECISE, PTX)
@@ -130,13 +153,13 @@ def gated_gemm(
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, col = tile_corner(tile, m, n, BLOCK_M, BLOCK_N, BAND)
-        gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        gate, gate_dropped = no_sums(BLOCK_M, BLOCK_N)
+        up, up_dropped = no_sums(BLOCK_M, BLOCK_N)
         for depth in range(0, k, BLOCK_K):
             inputs = load_block(x, strides[0], row, depth, m, k, BLOCK_M, BLOCK_K)
             weights = load_weights(gate_weight, strides[1], col, depth, n, k, TRANSPOSED, BLOCK_N, BLOCK_K)
-            gate = tl.dot(inputs, weights, gate, input_precision=PRECISION)
+            gate, gate_dropped = accumulate(gate, gate_dropped, inputs, weights, PRECISION)
             weights = load_weights(up_weight, strides[2], col, depth, n, k, TRANSPOSED, BLOCK_N, BLOCK_K)
-            up = tl.dot(inputs, weights, up, input_precision=PRECISION)
+            up, up_dropped = accumulate(up, up_dropped, inputs, weights, PRECISION)
         gate = activate(add_bias(gate, gate_bias, strides[3], col, n), ACTIVATION, PRECISE, PTX)
         store_block(out, strides[5], row, col, m, n, gate * add_bias(up, up_bias, strides[4], col, n))

@@ -34,28 +34,30 @@ def load(matrix, offsets, inside):
     return tl.load(matrix + offsets, inside, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def bias_act_backward(
     grad, x, bias, x_grad, bias_parts, rows, width, ACTIVATION: tl.constexpr, COLS: tl.constexpr
 ):
-    """Each program takes one block of columns, in every num_programs(1)-th row."""
-    cols = tl.program_id(0) * COLS + tl.arange(0, COLS)
+    """Each program takes one block of columns, in every `parts`-th row."""
+    blocks = tl.cdiv(width, COLS)
+    part, parts = tl.program_id(0) // blocks, tl.num_programs(0) // blocks
+    cols = tl.program_id(0) % blocks * COLS + tl.arange(0, COLS)
     inside = cols < width
     addend = tl.zeros((COLS,), tl.float32)
     if bias is not None:
         addend = load(bias, cols, inside)
     total = tl.zeros((COLS,), tl.float32)
-    for row in range(tl.program_id(1), rows, tl.num_programs(1)):
+    for row in range(part, rows, parts):
         offsets = tl.cast(row, tl.int64) * width + cols
         values = through_activation(
             load(grad, offsets, inside), load(x, offsets, inside) + addend, ACTIVATION
         )
         tl.store(x_grad + offsets, values, inside)
         total += values
-    tl.store(bias_parts + tl.program_id(1).to(tl.int64) * width + cols, total, inside)
+    tl.store(bias_parts + part.to(tl.int64) * width + cols, total, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def norm_backward(
     grad, sum_grad, x, weight, bias, x_grad, weight_parts, bias_parts, rows, width, eps,
     CENTRED: tl.constexpr, ACTIVATION: tl.constexpr, COLS: tl.constexpr,

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from fused_vendor.backends.triton import gradients
+from fused_vendor.backends.triton.calls import Pointer
 from fused_vendor.coverage import HARDWARE
 from fused_vendor.registry import OPS
 from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
@@ -40,37 +42,34 @@ def calls_for(device):
     return calls
 
 
+def backward_calls():
+    half, single = Pointer(torch.bfloat16), Pointer(torch.float32)
+    pointers = {
+        "bias_act_backward": [half] * 4 + [single],
+        "norm_backward": [half] * 6 + [single] * 2,
+        "softmax_backward": [half] * 3,
+    }
+    scalars = {
+        "ACTIVATION": "gelu_tanh",
+        "CENTRED": True,
+        "LOG": False,
+        "COLS": 1024,
+        "eps": 1e-5,
+        "scale": 1.0,
+    }
+    return [gradients.kernel_call(name, 1, each, 64, 1000, **scalars) for name, each in pointers.items()]
+
+
 def compile_all(name):
-    import triton
     from triton.backends.compiler import GPUTarget
 
-    calls, target = calls_for(HARDWARE[name]), GPUTarget(*TARGETS[name])
+    from fused_vendor.backends.triton.compiler import compile_kernel
+
+    calls, target = calls_for(HARDWARE[name]) + backward_calls(), GPUTarget(*TARGETS[name])
     for call in calls:
-        kernel = triton.compile(call.source(), target=target, options=call.options)
-        assert kernel.metadata.shared <= HARDWARE[name].shared_bytes, call
-    compile_backward_kernels(target)
+        metadata = compile_kernel(call, target).metadata
+        assert metadata.shared <= HARDWARE[name].shared_bytes and metadata.enable_fp_fusion, call
     print(len(calls))
-
-
-def compile_backward_kernels(target):
-    import triton
-
-    from fused_vendor.triton_kernels import gradients
-
-    constants = {"ACTIVATION": "gelu_tanh", "CENTRED": True, "LOG": False, "COLS": 1024}
-    types = {
-        "rows": "i32",
-        "width": "i32",
-        "eps": "fp32",
-        "scale": "fp32",
-        **dict.fromkeys(constants, "constexpr"),
-    }
-    for kernel in (gradients.bias_act_backward, gradients.norm_backward, gradients.softmax_backward):
-        signature = {
-            name: types.get(name, "*fp32" if "parts" in name else "*bf16") for name in kernel.arg_names
-        }
-        given = {name: value for name, value in constants.items() if name in signature}
-        triton.compile(triton.compiler.ASTSource(kernel, signature, given), target=target)
 
 
 def count_kernels_over_row_counts():
@@ -81,13 +80,14 @@ def count_kernels_over_row_counts():
             tensors = [{"x": x, "residual": x, "mask": x > 0}.get(each) for each in op.tensor_names]
             options = {"bias_act": ("gelu",), "add_layer_norm": (1e-5, None), "masked_softmax": (1.0,)}[name]
             call = kernel_call(op, op.describe(H100, tuple(tensors), options, None))
-            sources.add((call.source().hash(), str(call.options)))
+            sources.add(str((call.signature(), call.options)))
         print(len(sources))
 
 
 def in_new_process(function, *arguments):
     script = f"from tests.build.test_triton_compiles import *; {function.__name__}(*{arguments})"
-    return run_python("-c", script, TRITON_INTERPRET=None).stdout.split()
+    # With the default off, as a coming Triton has it, each kernel must ask for fused multiply-adds.
+    return run_python("-c", script, TRITON_INTERPRET=None, TRITON_DEFAULT_FP_FUSION=0).stdout.split()
 
 
 @pytest.mark.compile

@@ -173,7 +173,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             programs=batch * heads * q_length,
             tensors=[Pointer.to(written), Pointer.to(out)],
             outputs=[out],
-            scalars={name: scalars[name] for name in ("heads", "q_length", "FOLDED", "V_WIDTH", "V_COLS")}
+            scalars=scalars
             | {"strides": scalars["strides"][-1], "spans": Integer(spans, bits=32), "SPANS": MAX_SPANS},
         )
         return [call, merge]

@@ -96,9 +96,8 @@ class KernelCall:
     def tensor_positions(self) -> list[int]:
         return [i for i, name in enumerate(self.function().arg_names) if name not in self.scalars]
 
-    def source(self) -> Any:
-        from triton.compiler import ASTSource
-
+    def signature(self) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
+        """For the compiler: the arguments' types, the constants, and what each number is a multiple of."""
         arguments = self.arguments()
         constants, attributes = {}, {}
         for path, leaf in _leaves(tuple(arguments)):
@@ -106,8 +105,8 @@ class KernelCall:
                 constants[path] = leaf
             elif (multiple := getattr(leaf, "alignment", getattr(leaf, "multiple_of", 1))) > 1:
                 attributes[path] = [["tt.divisibility", multiple]]
-        signature = dict(zip(self.function().arg_names, map(_type_of, arguments), strict=True))
-        return ASTSource(self.function(), signature, constants, attributes)
+        types = dict(zip(self.function().arg_names, map(_type_of, arguments), strict=True))
+        return types, constants, attributes
 
 
 def _leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -1,19 +1,20 @@
 """The backward kernels, as torch operators so that a compiled backward pass can hold them."""
 
-import contextlib
 import functools
-import importlib
 import math
 import os
 import shutil
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_vendor.backends import obstacle
-from fused_vendor.backends.triton.launch import decline_erf
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
+from fused_vendor.backends.triton.launch import Run, bind, decline_erf
 from fused_vendor.device import facts_of
+from fused_vendor.layouts import alignment_of
 from fused_vendor.problems import MAX_EXTENT, power_of_two_at_least
 
 # The norm's kernel holds five such rows in registers.
@@ -44,12 +45,24 @@ def can_run(x: Tensor, backend: str, activation: str | None = None) -> bool:
     )
 
 
-def _launch(name: str, grid: tuple[int, ...], cols: int, *arguments: Any, **constants: Any) -> None:
-    kernel = getattr(importlib.import_module("fused_vendor.triton_kernels.gradients"), name)
-    device = arguments[0].device
-    dense = [each.resolve_neg().contiguous() if isinstance(each, Tensor) else each for each in arguments]
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        kernel[grid](*dense, **constants, COLS=cols, num_warps=min(16, max(1, cols // 256)))
+def kernel_call(
+    kernel: str, programs: int, pointers: Sequence[Pointer | None], rows: int, width: int, **scalars: Any
+) -> KernelCall:
+    scalars |= {"rows": Integer(rows, bits=32), "width": Integer.aligned(width, bits=32)}
+    warps = min(16, max(1, scalars["COLS"] // 256))
+    return KernelCall("gradients", kernel, programs, pointers, (), scalars, {"num_warps": warps})
+
+
+@functools.lru_cache(256)
+def _bound(device: torch.device, *arguments: Any, **scalars: Any) -> Run:
+    return bind(kernel_call(*arguments, **scalars), facts_of(device))
+
+
+def _launch(kernel: str, programs: int, grad: Tensor, *others: Tensor | None, **scalars: Any) -> None:
+    dense = [None if each is None else each.resolve_neg().contiguous() for each in (grad, *others)]
+    pointers = tuple(None if each is None else Pointer(each.dtype, alignment_of(each)) for each in dense)
+    width = grad.shape[-1]
+    _bound(grad.device, kernel, programs, pointers, grad.numel() // width, width, **scalars)(*dense)
 
 
 def _parts(x: Tensor) -> Tensor:
@@ -71,20 +84,8 @@ def bias_act(grad: Tensor, x: Tensor, bias: Tensor | None, activation: str | Non
     """The gradients of x and of the bias."""
     width, x_grad, parts = x.shape[-1], _like(x), _parts(x)
     cols = min(1024, power_of_two_at_least(width))
-    grid = (math.ceil(width / cols), len(parts))
-    _launch(
-        "bias_act_backward",
-        grid,
-        cols,
-        grad,
-        x,
-        bias,
-        x_grad,
-        parts,
-        x.numel() // width,
-        width,
-        ACTIVATION=activation,
-    )
+    programs = math.ceil(width / cols) * len(parts)
+    _launch("bias_act_backward", programs, grad, x, bias, x_grad, parts, ACTIVATION=activation, COLS=cols)
     return x_grad, parts.sum(0)
 
 
@@ -102,35 +103,20 @@ def norm(
     """The gradients of what was normalised, of the weight and of the bias."""
     width, x_grad, parts = x.shape[-1], _like(x), (_parts(x), _parts(x))
     tensors = (grad, sum_grad, x, weight, bias, x_grad, *parts)
-    cols = power_of_two_at_least(width)
-    _launch(
-        "norm_backward",
-        (len(parts[0]),),
-        cols,
-        *tensors,
-        x.numel() // width,
-        width,
-        eps,
-        CENTRED=centred,
-        ACTIVATION=activation,
-    )
+    constants: dict[str, Any] = {
+        "CENTRED": centred,
+        "ACTIVATION": activation,
+        "COLS": power_of_two_at_least(width),
+    }
+    _launch("norm_backward", len(parts[0]), *tensors, eps=float(eps), **constants)
     return x_grad, parts[0].sum(0), parts[1].sum(0)
 
 
 @torch.library.custom_op("fused_vendor::softmax_backward", mutates_args=())
 def softmax(grad: Tensor, result: Tensor, scale: float, log: bool) -> Tensor:
     width, x_grad = result.shape[-1], _like(result)
-    _launch(
-        "softmax_backward",
-        (result.numel() // width,),
-        power_of_two_at_least(width),
-        grad,
-        result,
-        x_grad,
-        width,
-        scale,
-        LOG=log,
-    )
+    rows, cols = result.numel() // width, power_of_two_at_least(width)
+    _launch("softmax_backward", rows, grad, result, x_grad, scale=float(scale), LOG=log, COLS=cols)
     return x_grad
 
 

@@ -15,6 +15,7 @@ import torch
 
 from fused_vendor.backends.triton.calls import Descriptor, KernelCall
 from fused_vendor.build import BuildError
+from fused_vendor.contexts import ensure_context
 from fused_vendor.device import DeviceFacts
 from fused_vendor.layouts import Output
 from fused_vendor.registry import Decline, Implementation, Launch, P
@@ -22,17 +23,13 @@ from fused_vendor.registry import Decline, Implementation, Launch, P
 Run = Callable[..., Any]
 
 _compiling = threading.Lock()
-_compiled: dict[tuple[str, int], Any] = {}
+_loaded: dict[tuple[str, int], Any] = {}
 
 
 def _launcher(kernel: Any, programs: int, device_index: int) -> Run:
     """As `kernel[grid]`, without the launch hooks, which cost the host more than the launch does."""
-    run = kernel.run  # this loads the kernel
-    function, metadata, current_stream = (
-        kernel.function,
-        kernel.packed_metadata,
-        torch._C._cuda_getCurrentRawStream,
-    )
+    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    current_stream = torch._C._cuda_getCurrentRawStream
 
     def launch(*arguments: Any) -> None:
         run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
@@ -43,15 +40,19 @@ def _launcher(kernel: Any, programs: int, device_index: int) -> Run:
 def _compile(call: KernelCall, device: DeviceFacts) -> Run:
     import triton
 
+    from fused_vendor.backends.triton import compiler
+
     with _compiling, torch.cuda.device(device.index):
-        try:
-            source = call.source()
-            key = (f"{source.hash()}{source.constants}{call.options}", device.index)
-            if key not in _compiled:
-                _compiled[key] = triton.compile(source, options=call.options)
-            return _launcher(_compiled[key], call.programs, device.index)
-        except (triton.TritonError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
-            raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
+        key = (f"{compiler.source_of(call).hash()}{call.options}", device.index)
+        if key not in _loaded:
+            try:
+                kernel = compiler.compile_kernel(call)
+                # This loads it. Only the first try raises if it does not fit, so such a kernel is not kept.
+                _ = kernel.run
+            except (triton.TritonError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
+                raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
+            _loaded[key] = kernel
+        return _launcher(_loaded[key], call.programs, device.index)
 
 
 def _addresses(tensors: Sequence[Any]) -> list[Any]:
@@ -59,7 +60,8 @@ def _addresses(tensors: Sequence[Any]) -> list[Any]:
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _argument_maker(call: KernelCall, *, interpreted: bool) -> Callable[[Sequence[Any]], list[Any]]:
+def _argument_maker(call: KernelCall, device: DeviceFacts) -> Callable[[Sequence[Any]], list[Any]]:
+    interpreted = device.kind == "cpu"
     descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
     if interpreted or not descriptors:
         return list if interpreted else _addresses
@@ -69,6 +71,7 @@ def _argument_maker(call: KernelCall, *, interpreted: bool) -> Callable[[Sequenc
 
     def with_descriptors(tensors: Sequence[Any]) -> list[Any]:
         """A descriptor's own checks cost as much as a launch, and hold for every call of a plan."""
+        ensure_context(device.index)  # Triton encodes descriptors before it sees to that itself
         arguments = _addresses(tensors)
         for i, each in descriptors.items():
             if i not in fields:
@@ -98,7 +101,7 @@ def bind(call: KernelCall, device: DeviceFacts) -> Run:
     arrange = operator.itemgetter(
         *[positions.index(i) if i in positions else count + i for i in range(len(scalars))]
     )
-    arguments_of = _argument_maker(call, interpreted=interpreted)
+    arguments_of = _argument_maker(call, device)
     allocators = [_allocator(output, device) for output in call.outputs]
     index, current_device = device.index, getattr(torch._C, "_cuda_getDevice", int)
 
