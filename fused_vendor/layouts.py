@@ -117,6 +117,25 @@ def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return tensor.permute(*order).contiguous().permute(*[order.index(dim) for dim in range(len(order))])
 
 
+def is_scattered(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether a tensor's elements are spread thinly over more bytes than 32 bits can count.
+
+    cuBLAS and SDPA allow for large dense tensors, but hold strides and the offsets within a tile in 32 bits.
+    """
+    if 0 in shape:
+        return False
+    reach = sum(max(1, size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return reach * dtype.itemsize >= 2**31 and reach > 4 * math.prod(shape)
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with no gaps, and with the same order of dimensions. What is broadcast stays so."""
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    stored = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    copy = torch.empty_permuted(stored.shape, order, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(stored).expand(tensor.shape)
+
+
 @dataclass(frozen=True)
 class Strided:
     """A tensor of any rank without its data."""
@@ -143,6 +162,10 @@ class Strided:
 
     def matrix(self) -> Layout:
         return replace(layout_of(self.meta()), alignment=self.alignment)
+
+    @property
+    def is_scattered(self) -> bool:
+        return is_scattered(self.shape, self.strides, self.dtype)
 
     def has_aligned_rows(self) -> bool:
         starts = [self.alignment, *[each * self.dtype.itemsize for each in self.broadcast(self.shape)[:-1]]]

@@ -12,8 +12,9 @@ import torch
 from fused_vendor import aliasing, checks
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build import BuildError
+from fused_vendor.contexts import relaxed_capture
 from fused_vendor.device import facts_of
-from fused_vendor.layouts import row_levels
+from fused_vendor.layouts import is_scattered, packed, row_levels
 from fused_vendor.registry import BackendError, Decline, Launch, Op, Options, Rewrite, Tensors, rewritten
 from fused_vendor.selection import Choice, choose_auto, choose_named, require_usable
 
@@ -115,7 +116,7 @@ def _plan_problem(op: Op[Any], problem: Any, in_torch: Launch, backend: str, con
     def prepared(choice: Choice, passed_over: dict[str, Decline]) -> Plan:
         try:
             launch = choice.implementation.prepare(problem, choice.config)
-        except BackendError:
+        except (BackendError, BuildError):
             if choice.source != "tuned":
                 raise
             # What won on one problem may not fit another in its bucket.
@@ -197,8 +198,30 @@ def _warn_once(backend: str, decline: Decline) -> None:
 
 
 def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: torch.Tensor | None) -> Launch:
-    run = op.torch_runner(tensors, options)
-    return Launch(run if out is None else _into_last(run), "torch", None)
+    on_nvidia = tensors[0].is_cuda and not torch.version.hip
+    copies: dict[int, Rewrite] = {
+        i: packed
+        for i, each in enumerate(tensors)
+        if each is not None and each.is_cuda and is_scattered(each.shape, each.stride(), each.dtype)
+    }
+    launch = Launch(op.torch_runner(rewritten(tensors, copies), options), "torch", None)
+    if copies:
+        launch = replace(launch.after(copies, "an operand's strides need a copy"), launches=None)
+    run = _capturable(launch.run) if on_nvidia else launch.run
+    return replace(launch, run=run if out is None else _into_last(run))
+
+
+def _capturable(run: Callable[..., Any]) -> Callable[..., Any]:
+    """cuBLAS and cuDNN set themselves up on a thread's first call, which a capture would otherwise forbid."""
+    is_capturing = torch._C._cuda_isCurrentStreamCapturing
+
+    def guarded(*tensors: Any) -> Any:
+        if not is_capturing():
+            return run(*tensors)
+        with relaxed_capture():
+            return run(*tensors)
+
+    return guarded
 
 
 def _rewrites(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewrite]:

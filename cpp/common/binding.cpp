@@ -8,6 +8,7 @@
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <cuda.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
@@ -32,12 +33,17 @@ struct OutputSpec {
 };
 
 // A new thread has no CUDA context until the runtime needs one, but kernels may first call the driver, to
-// encode a tensor map for example.
+// encode a tensor map for example. A context that is current already may be a green one, and must stay.
 void bind_context(c10::DeviceIndex device) {
-  thread_local c10::DeviceIndex bound = -1;
-  if (bound == device) return;
-  C10_CUDA_CHECK(cudaSetDevice(device));
-  bound = device;
+  // Looked up at run time, so that the binding loads where there is no driver.
+  static const auto get_current = [] {
+    void* function = nullptr;
+    C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuCtxGetCurrent)>(function);
+  }();
+  CUcontext current = nullptr;
+  get_current(&current);
+  if (current == nullptr) C10_CUDA_CHECK(cudaSetDevice(device));
 }
 
 struct Launcher {

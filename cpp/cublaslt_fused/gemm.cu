@@ -23,12 +23,10 @@ struct Params {
   int32_t tf32;
   int32_t fuse_bias, fuse_gelu, fuse_residual;
   int32_t finish, finish_aligned, product_in_workspace, fp32_product;
-  int32_t alignments[4];  // of the weight, x, the residual and the product, in bytes
-  int64_t algorithm_bytes;
+  int32_t alignments[4];    // of the weight, x, the residual and the product, in bytes
+  int64_t algorithm_bytes;  // before planning, the most that the algorithm may take
   cublasLtMatmulAlgo_t algorithm;
 };
-
-constexpr size_t kWorkspaceLimit = 32 << 20;
 
 void check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -97,12 +95,13 @@ struct Descriptors {
 // it can run this problem.
 bool plan(Params& all, int rows, int rank) {
   const RelaxedCapture relaxed;
+  const size_t workspace_limit = all.algorithm_bytes;
   cublasLtMatmulPreferenceOpaque_t preference;
   check(cublasLtMatmulPreferenceInit(&preference));
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
   };
-  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceLimit);
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_limit);
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, all.alignments[0]);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, all.alignments[1]);
@@ -127,7 +126,7 @@ bool plan(Params& all, int rows, int rank) {
     const cublasStatus_t fits =
         cublasLtMatmulAlgoCheck(current_handle(), &real.operation, &real.weight, &real.x, &real.residual,
                                 &real.product, &all.algorithm, &result);
-    if (fits != CUBLAS_STATUS_SUCCESS || result.workspaceSize > kWorkspaceLimit) return false;
+    if (fits != CUBLAS_STATUS_SUCCESS || result.workspaceSize > workspace_limit) return false;
   }
   all.algorithm_bytes = ceil_div(result.workspaceSize, 256) * 256;
   return true;

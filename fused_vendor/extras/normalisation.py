@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_vendor import checks, dispatch
@@ -94,7 +93,10 @@ class BatchNorm(TensorOp):
             None if each is None else each.to(torch.float32, copy=i < 2).contiguous()
             for i, each in enumerate((*running, *arguments[2:4]))
         ]
-        normed = activate(F.batch_norm(x, mean, var, weight, bias, training, momentum, eps), activation)
+        # F.batch_norm may take cuDNN, whose variance of a 16-bit batch cancels if the values hardly differ.
+        normed = activate(
+            torch.native_batch_norm(x, weight, bias, mean, var, training, momentum, eps)[0], activation
+        )
         statistics = [
             new.to(old.dtype, copy=True)
             for new, old in zip((mean, var), running, strict=True)

@@ -197,17 +197,18 @@ class Attention(ArrangedOp[AttentionProblem]):
         )
 
     def rank(self, problem: AttentionProblem) -> Sequence[str]:
-        """With no mask, SDPA has cuDNN's kernels."""
+        """With no mask, SDPA has cuDNN's kernels. Its fp32 kernel builds each product from three in TF32."""
         sdpa_is_faster = (
             problem.device.kind == "cuda"
             and problem.mask is None
             and not _is_slow_in_cudnn(problem)
             and problem.has_aligned_inputs
+            and not any(each.is_scattered for each in (problem.q, problem.k, problem.v))
             and problem.scale > 0
             and problem.q.shape[3] == problem.v.shape[3]
             and problem.widest % 8 == 0
             and max(problem.q.shape[:2]) <= MAX_SDPA_GRID
-            and (problem.dtype.itemsize == 2 or problem.q.shape[1] == problem.k.shape[1])
+            and (problem.dtype.itemsize == 2 or (problem.tf32 and problem.q.shape[1] == problem.k.shape[1]))
         )
         return () if sdpa_is_faster else ("triton",)
 

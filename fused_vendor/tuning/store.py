@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_vendor.build import cache_dir
+from fused_vendor.build.sources import KERNEL_ROOT
 from fused_vendor.checks import dtype_name
 from fused_vendor.device import DeviceFacts
 from fused_vendor.files import TEXT, check_writable, is_stream, read_versioned, write_atomically
@@ -21,7 +22,7 @@ from fused_vendor.tuning.spellings import name_among
 
 FORMAT = "fused-vendor-tuning"
 VERSION = 1
-PACKAGE = Path(__file__).resolve().parents[1]
+
 VARIABLE = "FUSED_VENDOR_TUNING_FILE"
 
 
@@ -45,7 +46,7 @@ def kernel_version(op: Op[Any]) -> str:
     patterns = sorted({pattern for each in op.implementations for pattern in each.sources})
     digest = hashlib.sha256()
     for pattern in patterns:
-        for path in sorted(PACKAGE.glob(pattern)):
+        for path in sorted(KERNEL_ROOT.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 

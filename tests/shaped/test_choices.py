@@ -39,6 +39,7 @@ CALLS = {
     "large_cell": (rnn(256, 4096), "torch"),
     "short_attention": (attention(1, 128, 128), "triton"),
     "long_attention": (attention(1, 1024, 1024), "torch"),
+    "fp32_attention": (("attention", Sample("", (*make(3, 1, 32, 1024, 128).float(),))), "triton"),
     "few_queries": (attention(1, 16, 8192), "triton"),
     "masked_decode": (attention(1, 1, 4096, make(4096) > 0), "triton"),
 }

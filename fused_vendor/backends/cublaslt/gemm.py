@@ -6,9 +6,11 @@ It adds a residual before the activation, its only GELU is the tanh one, and its
 from __future__ import annotations
 
 import ctypes
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -16,13 +18,15 @@ from fused_vendor import build
 from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import CLayout, GemmParams, fields, gemm_launcher
 from fused_vendor.checks import DTYPES
-from fused_vendor.layouts import dense_layout
+from fused_vendor.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
 from fused_vendor.problems import MAX_EXTENT
 from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import BackendError, Decline, Implementation, Launch
+from fused_vendor.registry import BackendError, Decline, Implementation, Launch, Rewrite
 
 HEURISTICS = 8
-MAX_FP32_PRODUCT_BYTES = 4 * 2**20
+# The algorithm and an fp32 product share the workspace, and either may take most of it.
+WORKSPACE_BYTES = 36 * 2**20
+MAX_SHARE_BYTES = 32 * 2**20
 # The heuristic's choice of that rank for that many rows. It names one algorithm, whatever the real M.
 _CONFIG = re.compile(r"heuristic([0-7])_m([1-9][0-9]*)")
 
@@ -39,6 +43,30 @@ class CublasLtParams(ctypes.Structure):
     )
 
 
+def _is_blas_matrix(layout: Layout, rows: int, cols: int) -> bool:
+    """Whether cuBLASLt can address it: row-major or column-major, and with no offset that overflows."""
+    return (layout.is_row_major(cols) or layout.transposed().is_row_major(rows)) and not is_scattered(
+        (rows, cols), (layout.row_stride, layout.col_stride), layout.dtype
+    )
+
+
+def _with_copies(problem: GemmProblem) -> tuple[GemmProblem, dict[int, Rewrite]]:
+    """The problem after dense copies of the inputs that cuBLASLt cannot read, and those copies by position.
+
+    A bias that was left to the second launch would be added after a rounding, so it is copied too.
+    """
+    copies = {
+        name: dense_layout(problem.dtype, problem.k)
+        for name, rows in (("x", problem.m), ("weight", problem.n))
+        if not _is_blas_matrix(getattr(problem, name), rows, problem.k)
+    }
+    if problem.bias and not problem.bias.has_aligned_rows():
+        copies["bias"] = Layout(problem.dtype, VECTOR_BYTES, 0, 1)
+    dense = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    changes: dict[str, Any] = copies
+    return replace(problem, **changes), {("x", "weight", "bias").index(name): dense for name in copies}
+
+
 @dataclass(frozen=True)
 class Split:
     """Which parts of the epilogue cuBLASLt takes, and which are left to the second launch."""
@@ -52,36 +80,50 @@ class Split:
 
     @classmethod
     def of(cls, problem: GemmProblem, *, fuse: bool = True) -> Split:
-        fuse = fuse and problem.out.is_row_major(problem.n)
-        bias = bool(fuse and not problem.has_fp32_out and problem.bias and problem.bias.has_aligned_rows())
+        out = problem.out
+        # Given an unaligned result, cuBLASLt takes older kernels, which round before they add the bias.
+        is_direct = _is_blas_matrix(out, problem.m, problem.n) and out.is_row_major(problem.n)
+        is_direct &= out.matrix_alignment >= dense_layout(out.dtype, problem.n).matrix_alignment
+        bias = bool(fuse and not problem.has_fp32_out and problem.bias)
         bias_done = fuse and (bias or problem.bias is None)
         # Its GELU is too rough for fp32.
         gelu = bias_done and problem.activation == "gelu_tanh" and problem.dtype != torch.float32
-        only_a_sum = bias_done and problem.activation is None and problem.scale is None
-        residual = bool(only_a_sum and problem.residual and problem.residual.is_row_major(problem.n))
+        only_a_sum = bias_done and is_direct and problem.activation is None and problem.scale is None
+        residual = bool(
+            only_a_sum
+            and problem.residual
+            and problem.residual.is_row_major(problem.n)
+            and problem.residual.matrix_alignment >= out.matrix_alignment
+            and _is_blas_matrix(problem.residual, problem.m, problem.n)
+        )
         left = {
             "bias": problem.bias and not bias,
             str(problem.activation): problem.activation and not gelu,
             "output_scale": problem.scale,
             "residual": problem.residual and not residual,
-            "the strided store": not problem.out.is_row_major(problem.n),
+            "the strided store": not is_direct,
         }
-        in_workspace = bool(left["the strided store"] or (problem.in_place and left["residual"]))
-        return cls(bias, gelu, residual, tuple(filter(left.get, left)), in_workspace, problem.out.dtype)
+        in_workspace = bool(not is_direct or (problem.in_place and left["residual"]))
+        return cls(bias, gelu, residual, tuple(filter(left.get, left)), in_workspace, out.dtype)
 
     @classmethod
     def options(cls, problem: GemmProblem) -> list[Split]:
         """The best first. For some layouts cuBLASLt has a plain product but no epilogue."""
         fused, plain = cls.of(problem), cls.of(problem, fuse=False)
-        is_aligned = problem.has_aligned_inputs and problem.has_aligned_output
-        # On unaligned operands it can round before adding the bias, which shows in a small result.
-        keeps_fp32 = fused.left and not is_aligned and problem.m * problem.n * 4 <= MAX_FP32_PRODUCT_BYTES
-        exact = [replace(plain, product_in_workspace=True, product_dtype=torch.float32)] if keeps_fp32 else []
-        return list(dict.fromkeys([*exact, fused, plain]))
+        exact = []
+        if plain.left and problem.dtype != torch.float32 and problem.m * problem.n * 4 <= MAX_SHARE_BYTES:
+            exact = [replace(plain, product_in_workspace=True, product_dtype=torch.float32)]
+        matrices = (problem.x, problem.weight, dense_layout(problem.dtype, problem.n))
+        rounds_once = all(each.matrix_alignment == VECTOR_BYTES for each in matrices)
+        return list(dict.fromkeys([*[fused] * rounds_once, *exact, fused, plain]))
 
     @property
     def epilogue(self) -> str:
         return "_".join(["GELU"] * self.gelu + ["BIAS"] * self.bias) or "DEFAULT"
+
+
+def _room_beside_fp32(problem: GemmProblem) -> int:
+    return min(MAX_SHARE_BYTES, (WORKSPACE_BYTES - problem.m * problem.n * 4) // 256 * 256)
 
 
 def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
@@ -101,6 +143,7 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
         split.product_in_workspace,
         split.product_dtype == torch.float32,
         alignments,
+        MAX_SHARE_BYTES if split.product_dtype == problem.out.dtype else _room_beside_fp32(problem),
     )
 
 
@@ -120,9 +163,6 @@ class CublasLtGemm(Implementation[GemmProblem]):
         for layout, rows in ((problem.x, problem.m), (problem.weight, problem.n)):
             if not (layout.is_row_major(problem.k) or layout.transposed().is_row_major(rows)):
                 return Decline("unsupported_strides", "x and the weight must be row-major or column-major")
-        matrices = (problem.x, problem.weight, problem.out, problem.residual)
-        if any(max(layout.row_stride, layout.col_stride) > MAX_EXTENT for layout in matrices if layout):
-            return Decline("too_large", f"strides must be at most {MAX_EXTENT}")
         return decline_extents(problem.m, problem.n, problem.k)
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
@@ -140,6 +180,7 @@ class CublasLtGemm(Implementation[GemmProblem]):
         (spec,) = self.builds(problem, config)
         match = _CONFIG.fullmatch(config)
         assert match is not None
+        problem, copies = _with_copies(problem)
         for split in Split.options(problem):
             params = _params(problem, split)
             if _plan(spec, params, problem.device.index, rows=int(match[2]), rank=int(match[1])):
@@ -147,12 +188,13 @@ class CublasLtGemm(Implementation[GemmProblem]):
         else:
             raise BackendError("no_algorithm", f"cuBLASLt has no algorithm {config} for this problem")
         product_bytes = problem.m * problem.n * split.product_dtype.itemsize * split.product_in_workspace
-        return Launch(
+        launch = Launch(
             gemm_launcher(spec, params, problem, params.algorithm_bytes + product_bytes),
             f"cublasLtMatmul({split.epilogue})" + "+finish_epilogue" * bool(split.left),
             launches=1 + bool(split.left),
             note=f"a second launch applies {', '.join(split.left)}" if split.left else None,
         )
+        return launch.after(copies, "an operand's layout needs a copy") if copies else launch
 
 
 def _plan(spec: build.BuildSpec, params: CublasLtParams, device_index: int, *, rows: int, rank: int) -> bool:
