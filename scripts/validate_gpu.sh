@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, compute-sanitizer and the benchmarks. It fails if a GPU test is skipped.
+# Runs the GPU tests, compute-sanitizer, the fuzzer and the benchmarks. It fails if a GPU test is skipped.
 #   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
 set -euo pipefail
-stages=(tests sanitizer gemm-bfloat16 gemm-float16 mlp rows awkward attention extras end-to-end cost-model)
+stages=(tests sanitizer fuzz gemm-bfloat16 gemm-float16 mlp rows awkward attention extras end-to-end cost-model)
 if [[ $# == 0 ]]; then
   echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2
   exit 2
@@ -32,6 +32,10 @@ run_stage() {
       # Without torch's allocator, a stray access leaves its allocation and is seen.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
         "${pytest[@]}" -m sanitize --numprocesses auto --maxprocesses 8
+      ;;
+    fuzz)
+      python -m tests.fuzz --backend triton --seconds "${FUZZ_SECONDS:-240}" --least-calls 5000 &&
+        python -m tests.fuzz --backend native cutlass cublaslt auto torch --seconds "$((${FUZZ_SECONDS:-240} / 2))"
       ;;
     gemm-*) benchmark --suite gemm --dtype "${stage#gemm-}" ;;
     cost-model) python -m benchmarks.cost_model.validate "$output/$stage.jsonl" ;;

@@ -1,0 +1,100 @@
+"""A few cases of every op on every back end, and proof that the fuzzer sees planted faults."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fused_vendor.backends.triton.calls import Integer
+from fused_vendor.device import missing_gpu
+from fused_vendor.registry import OPS
+from tests.fuzz.arguments import operands_in
+from tests.fuzz.calls import Case, backends_of, draw
+from tests.fuzz.trial import run_case
+from tests.support import GPU, H100, run_python
+
+TRITON_DEVICE = "cpu" if missing_gpu() else GPU
+
+
+def pairs():
+    for op in OPS.values():
+        for backend in backends_of(op):
+            yield pytest.param(op.name, backend, GPU, marks=pytest.mark.gpu)
+        yield op.name, "torch", "cpu"
+        if missing_gpu():
+            yield op.name, "triton", "cpu"
+
+
+@pytest.mark.parametrize(("op", "backend", "device"), list(pairs()))
+def test_random_calls(op, backend, device):
+    count = 1 if backend == "cutlass" else 2  # each of its variants takes a minute to build
+    outcomes = [run_case(Case(op, backend, number), device, build_cutlass=True) for number in range(count)]
+    assert not [f"{each.case}  # {each.failure}; {each.call}" for each in outcomes if each.failure]
+    assert sum(each.calls for each in outcomes) > 0
+    assert backend in ("auto", "torch") or any(each.kernels for each in outcomes)
+
+
+def test_draws_repeat_and_between_them_use_every_argument_and_config():
+    calls = [draw(Case("linear", "triton", number), H100) for number in range(60)]
+    assert str(calls[7]) == str(draw(Case("linear", "triton", 7), H100))
+    for name in ("bias", "activation", "output_scale", "residual"):
+        assert {call.arguments[name] is None for call in calls} == {True, False}
+    assert len({call.config for call in calls}) >= 5
+    assert len({call.arguments["x"].dtype for call in calls}) == 3
+    assert any(call.out for call in calls)
+    operands = [each for call in calls for each in operands_in(call.arguments)]
+    assert any(each.offset for each in operands) and any(0 in each.strides for each in operands)
+
+
+def failures(op, backend, device):
+    return " ".join(str(run_case(Case(op, backend, number), device).failure) for number in range(3))
+
+
+def reading_past_the_end(x):
+    return x.log_softmax(-1) + 0 * x.as_strided((), (), x.storage_offset() - 1)
+
+
+def changing_its_input(x):
+    result = x.log_softmax(-1)
+    x[(0,) * x.dim()] = 77
+    return result
+
+
+@pytest.mark.parametrize(
+    ("faulty", "message"),
+    [
+        (lambda x: x.log_softmax(-1) * 1.01, "worst element is off"),
+        (reading_past_the_end, "off by inf"),
+        (changing_its_input, "changed an input"),
+        (lambda x: x.log_softmax(-1) + torch.rand(()), "other bits"),
+    ],
+)
+def test_a_planted_fault_is_found(faulty, message, monkeypatch):
+    monkeypatch.setattr(OPS["log_softmax"], "fused_in_torch", faulty, raising=False)
+    assert message in failures("log_softmax", "torch", "cpu")
+
+
+@pytest.mark.parametrize(("rows", "message"), [(1, "wrote outside a result"), (-1, "off by inf")])
+def test_a_kernel_that_writes_a_row_too_many_or_too_few_is_found(rows, message, monkeypatch):
+    triton = OPS["log_softmax"].implementation("triton")
+    real = triton.kernel_calls
+
+    def kernel_calls(problem, config):
+        (call,) = real(problem, config)
+        return [replace(call, scalars=call.scalars | {"row_count": Integer(problem.rows + rows, bits=32)})]
+
+    monkeypatch.setattr(triton, "kernel_calls", kernel_calls)
+    monkeypatch.setattr("tests.fuzz.operands.MARGIN", 2**17)
+    assert message in failures("log_softmax", "triton", TRITON_DEVICE)
+
+
+def test_a_cases_line_runs_it_again():
+    report = run_python(*str(Case("bias_act", "triton", 5)).split()[1:]).stdout
+    assert [cell.strip() for cell in report.splitlines()[-1].split("|")[1:-1]] == [
+        "triton",
+        "1",
+        "4",
+        "0",
+        "1",
+        "0",
+    ]

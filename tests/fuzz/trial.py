@@ -1,0 +1,234 @@
+"""Runs one drawn call on several ranges of values, and holds each result to the documented guarantees."""
+
+import contextlib
+import hashlib
+import random
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import fused_vendor as fv
+from fused_vendor import accuracy, build, dispatch
+from fused_vendor.backends.triton import launch
+from fused_vendor.build import cache
+from fused_vendor.build.recipe import Recipe
+from fused_vendor.device import facts_of
+from fused_vendor.layouts import Output
+from fused_vendor.registry import OPS
+from tests.fuzz.calls import Case, draw
+from tests.fuzz.operands import VALUE_RANGES, Guarded, Operand
+from tests.support import assert_same_strides
+
+RANGES_PER_CALL = 4
+# Where a result rests on few roundings, luck can favour eager torch. So one that misses a limit is joined by
+# more from the same call and range, and they are judged as one batch. A fault stays in the batch.
+BATCHES = (1, 8, 64, 256)
+BEYOND_LUCK = 16
+# The torch back end is eager torch itself, whose fused operators round otherwise than the formula does.
+TORCH_SLACK = 2
+
+
+@dataclass
+class Outcome:
+    case: Case
+    call: str = ""
+    calls: int = 0  # that were judged, not counting those that only enlarged a batch
+    batched: int = 0  # how many of those passed only as a batch
+    kernels: set = field(default_factory=set)
+    failure: str | None = None
+    lost_context: bool = False
+
+
+class Watch:
+    """Gives every kernel guarded outputs that are full of NaN, and notes which kernels there are."""
+
+    def __init__(self, device, kernels):
+        self.device, self.kernels, self.outputs = device, kernels, []
+
+    def allocate(self, output):
+        operand = Operand(tuple(output.shape), output.dtype, strides=output.strides)
+        self.outputs.append(Guarded(operand, self.device, is_output=True))
+        return self.outputs[-1].tensor
+
+    @contextlib.contextmanager
+    def installed(self):
+        real_bind, real_launcher = launch.bind, build.launcher
+
+        def bind(call, device):
+            digest = hashlib.sha256(repr((call.signature(), call.options)).encode()).hexdigest()
+            self.kernels.add(f"{call.kernel}-{digest[:12]}")
+            return real_bind(call, device)
+
+        def launcher(spec, params, *, inputs, outputs, **options):
+            self.kernels.add(spec.name)
+            run = real_launcher(spec, params, inputs=inputs, outputs=outputs, **options)
+            return lambda *given: run(
+                *given, *[self.allocate(Output(*each)) for each in outputs[len(given) - inputs :]]
+            )
+
+        with (
+            mock.patch.object(launch, "bind", bind),
+            mock.patch.object(launch, "_allocator", lambda output, _: lambda: self.allocate(output)),
+            mock.patch.object(build, "launcher", launcher),
+        ):
+            dispatch.forget_plans()
+            try:
+                yield
+            finally:
+                dispatch.forget_plans()
+
+
+@contextlib.contextmanager
+def tf32_allowed(allowed):
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+class Trial:
+    def __init__(self, call, device, watch):
+        self.call, self.op, self.watch, self.inputs = call, OPS[call.case.op], watch, []
+        self.generator = torch.Generator(device).manual_seed(call.case.number)
+        self.rng = random.Random(call.case.number)
+
+        def guarded(operand):
+            self.inputs.append(Guarded(operand, device))
+            return self.inputs[-1].tensor
+
+        self.arguments = tree_map_only(Operand, guarded, call.arguments)
+        self.out = Guarded(call.out, device, is_output=True) if isinstance(call.out, Operand) else None
+        if call.out == "residual":
+            self.out = next(each for each in self.inputs if each.tensor is self.arguments["residual"])
+
+    def fill(self, value_range):
+        """Returns whether the op takes the values."""
+        indices = [each for each in self.inputs if each.tensor.dtype in (torch.int32, torch.int64)]
+        for each in self.inputs:
+            if each not in indices:
+                each.fill(each.operand.values(value_range, each is self.inputs[0], self.generator))
+        tensors, options = self.op.bind(**self.arguments)
+        check_values = self.op.value_check(options)
+        # Only the op knows how far its indices may go, so they shrink until it agrees.
+        for bound in (4000, 500, 60, 12, 4, 1)[self.rng.randrange(4) :]:
+            for each in indices:
+                count = each.tensor.numel()
+                values = torch.randperm(
+                    max(bound, count), generator=self.generator, device=self.generator.device
+                )
+                each.fill(values[:count].view(each.tensor.shape) % bound - int(check_values is None))
+            with contextlib.suppress(ValueError):
+                if check_values:
+                    check_values(*tensors)
+                return True
+        return False
+
+    def expected(self):
+        """The exact results and eager torch's, or None if these values overflow the dtype."""
+        tensors, options = self.op.bind(**self.arguments)
+        exact = accuracy.as_tuple(accuracy.in_fp64(self.op.reference, (*tensors, *options)))
+        # On odd layouts eager torch rounds more often. That is no excuse for our kernels.
+        if self.call.case.backend not in ("auto", "torch"):
+            tensors = [each if each is None else each.clone() for each in tensors]
+        if self.call.tf32:  # eager torch may make no use of the permission
+            tensors = [_in_tf32(each) for each in tensors]
+        eager = accuracy.as_tuple(self.op.reference(*tensors, *options))
+        fits = all((2 * each.double()).to(each.dtype).isfinite().all() for each in eager)
+        return (exact, eager) if fits and all(each.isfinite().all() for each in exact) else None
+
+    def run(self):
+        """The results. It asserts the guarantees other than accuracy."""
+        case, before = self.call.case, [each.buffer.clone() for each in self.inputs]
+        options = {"backend": case.backend, "config": self.call.config}
+        options |= {"out": self.out.tensor} if self.out else {}
+        runs = []
+        for _ in range(2):
+            self.watch.outputs.clear()
+            run = fv.explain(self.op.function, **self.arguments, **options)
+            assert case.backend in ("auto", run.backend), f"it ran on {run.backend}"
+            runs.append([each.clone() for each in accuracy.as_tuple(run.output)])
+            written = [*self.watch.outputs, *filter(None, [self.out])]
+            assert all(each.guards_are_intact() for each in written), "it wrote outside a result"
+            for each, old in zip(self.inputs, before, strict=True):
+                assert each is self.out or _same_bits(each.buffer, old), "it changed an input"
+                each.buffer.copy_(old)
+        assert all(map(_same_bits, *runs)), "a second run gave other bits"
+        if not self.out:
+            tensors, options = self.op.bind(**self.arguments)
+            traced = [each if each is None else _as_meta(each) for each in tensors]
+            assert_same_strides(run.output, self.op.fake_results(*traced, *options))
+        return runs[0]
+
+    def judge(self, value_range):
+        """The size of the batch that passed, or 0 if there are no fit values in this range."""
+        batch, dtype = [], self.inputs[0].tensor.dtype
+        for size in BATCHES:
+            for _ in range(size - len(batch)):
+                if self.fill(value_range) and (expected := self.expected()):
+                    results = self.run()
+                    assert [each.shape for each in results] == [each.shape for each in expected[0]], (
+                        "wrong shapes"
+                    )
+                    batch.append((*expected, results))
+            if not batch:
+                return 0
+            exact, eager, results = (
+                [*map(torch.stack, zip(*part, strict=True))] for part in zip(*batch, strict=True)
+            )
+            yardsticks = [accuracy.Yardstick(*pair, dtype) for pair in zip(exact, eager, strict=True)]
+            pairs = list(zip(yardsticks, results, strict=True))
+            slack = TORCH_SLACK if self.call.case.backend == "torch" else 1
+            violation = next(filter(None, [each.violation(result, slack) for each, result in pairs]), None)
+            if violation is None:
+                return size
+            is_gross = size > 1 and any(each.violation(result, BEYOND_LUCK) for each, result in pairs)
+            if is_gross or results[0].numel() > 2**21:
+                break
+        raise AssertionError(f"on {value_range} values, {violation}")
+
+
+def _as_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _in_tf32(tensor):
+    if tensor is None or tensor.dtype != torch.float32:
+        return tensor
+    return (tensor.view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+def _same_bits(a, b):
+    return torch.equal(*[each.contiguous().flatten().view(torch.uint8) for each in (a, b)])
+
+
+def _needs_slow_build(call):
+    specs = [spec for each, problem, config in call.stages for spec in each.builds(problem, config)]
+    return any(
+        "cutlass" in spec.needs and not cache.library_path(Recipe.of(spec)).is_file() for spec in specs
+    )
+
+
+def run_case(case, device, build_cutlass=False):
+    outcome, device = Outcome(case), torch.empty(0, device=device).device
+    watch = Watch(device, outcome.kernels)
+    try:
+        call = draw(case, facts_of(device))
+        outcome.call = str(call)
+        if not build_cutlass and _needs_slow_build(call):
+            return outcome
+        with watch.installed(), tf32_allowed(call.tf32), torch.no_grad():
+            trial = Trial(call, device, watch)
+            for value_range in ("usual", *trial.rng.sample(VALUE_RANGES[1:], RANGES_PER_CALL - 1)):
+                size = trial.judge(value_range)
+                outcome.calls += size > 0
+                outcome.batched += size > 1
+    except Exception as error:
+        # A pinned rank of cuBLASLt's algorithms may not exist, which only a GPU can tell.
+        if getattr(error, "reason", None) != "no_algorithm":
+            outcome.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+            outcome.lost_context = not isinstance(error, AssertionError)
+    return outcome
