@@ -85,3 +85,19 @@ def test_a_long_fp32_sum_is_as_good_as_cublass(target, m):
     target.check(fv.gated_linear, x, weight, weight.flip(0))
     target.check(extras.bmm, x[None], weight.T[None])
     target.check(fv.attention, target.make(8, m, 64), *target.make(2, 8, 20000, 64))
+
+
+@on_triton(HALF_DTYPES)
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_a_boolean_mask_hides_a_key_however_large_its_logit(target, backend):
+    q, k, v = target.full((2, 2, 64, 64), 200), target.make(2, 2, 256, 64), target.make(2, 2, 256, 64)
+    k[:, :, :200] = 200
+    only = torch.arange(256, device=target.device) == 230
+    assert torch.equal(fv.attention(q, k, v, only, backend=backend), v[:, :, 230:231].expand_as(q))
+
+
+@on_triton((torch.float16,))
+@pytest.mark.parametrize("restride", ["dense", "transposed", "odd_rows"])
+def test_batch_statistics_of_values_that_hardly_differ_in_torch(target, restride):
+    x = RESTRIDES[restride](target.make(4, 6, 20, 20, scale=0.01) + 8)
+    Target("torch", target.device, target.dtype).check(extras.batch_norm, x, None, None, training=True)

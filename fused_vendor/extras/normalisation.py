@@ -93,10 +93,10 @@ class BatchNorm(TensorOp):
             None if each is None else each.to(torch.float32, copy=i < 2).contiguous()
             for i, each in enumerate((*running, *arguments[2:4]))
         ]
-        # F.batch_norm may take cuDNN, whose variance of a 16-bit batch cancels if the values hardly differ.
-        normed = activate(
-            torch.native_batch_norm(x, weight, bias, mean, var, training, momentum, eps)[0], activation
-        )
+        # Of a 16-bit batch, cuDNN's variance can cancel, and torch's kernel for odd strides rounds the mean.
+        dense = in_order(x, _order(x)) if x.dim() in (4, 5) else x.contiguous()
+        normed = torch.native_batch_norm(dense, weight, bias, mean, var, training, momentum, eps)[0]
+        normed = activate(normed, activation)
         statistics = [
             new.to(old.dtype, copy=True)
             for new, old in zip((mean, var), running, strict=True)

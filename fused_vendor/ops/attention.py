@@ -145,7 +145,9 @@ class Attention(ArrangedOp[AttentionProblem]):
             mask = mask[(None,) * (q.dim() - mask.dim())]
             mask = in_four_dims(mask.expand(*q.shape[:-3], -1, -1, -1) if q.dim() > 4 else mask)
             sees_nothing = ~mask.any(-1, keepdim=True)  # SDPA does not promise zeros there
-            mask, causal = (mask | sees_nothing).expand(-1, -1, -1, k.shape[-2]).contiguous(), False
+            visible, causal = (mask | sees_nothing).expand(-1, -1, -1, k.shape[-2]), False
+            # For cuDNN, SDPA would turn False into a finite number, which a large logit outweighs.
+            mask = q.new_full(visible.shape, -math.inf).masked_fill(visible, 0)
         result = F.scaled_dot_product_attention(
             operands[0], operands[1], operands[2], mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
         )

@@ -78,9 +78,9 @@ def summary(outcomes, name, group_of):
 def main():
     arguments = parse_arguments()
     device, usable = "cuda", ["auto", *BACKENDS]
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")  # the workers' warnings would bury the failures
     if missing_gpu():
         os.environ["TRITON_INTERPRET"] = "1"
-        os.environ["PYTHONWARNINGS"] = "ignore::RuntimeWarning"  # it computes masked lanes too
         device, usable = "cpu", ["triton", "torch"]
     pairs = [
         (name, backend)

@@ -56,6 +56,8 @@ def bind_meta(op, arguments):
 class Walk:
     def __init__(self, op, dtype, rng, limits, aligned):
         self.op, self.rng, self.limits, self.aligned = op, rng, limits, aligned
+        # With small sizes loops unroll and indices narrow, so the compiler makes quite different code.
+        self.is_small = not aligned and rng.random() < 0.5
         self.samples = samples_of(op, dtype)
         self.arguments = rng.choice(self.samples)
 
@@ -96,6 +98,8 @@ class Walk:
         rng = self.rng
         if rng.random() < 0.004:
             return 0
+        if self.is_small and rng.random() < 0.85:
+            return rng.choice([1, 2, 3, 3, 3, 4, 5, 5, 6, 7, 9])
         tile = 2 ** rng.randint(3, 9)
         if self.aligned and rng.random() < 0.85:
             return rng.choice([8 * rng.randint(1, 40), tile, tile + 8, tile * rng.randint(1, 130)])

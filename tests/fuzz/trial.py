@@ -18,7 +18,7 @@ from fused_vendor.device import facts_of
 from fused_vendor.layouts import Output
 from fused_vendor.registry import OPS
 from tests.fuzz.calls import Case, draw
-from tests.fuzz.operands import VALUE_RANGES, Guarded, Operand
+from tests.fuzz.operands import INTEGERS, VALUE_RANGES, Guarded, Operand
 from tests.support import assert_same_strides
 
 RANGES_PER_CALL = 4
@@ -202,7 +202,7 @@ def _in_tf32(tensor):
 
 
 def _same_bits(a, b):
-    return torch.equal(*[each.contiguous().flatten().view(torch.uint8) for each in (a, b)])
+    return torch.equal(*[each.view(INTEGERS[each.element_size()]) for each in (a, b)])
 
 
 def _needs_slow_build(call):
