@@ -45,8 +45,8 @@ def tool(name):
     return getattr(triton.knobs.nvidia, name)
 
 
-def machine_code(cubin, *flags):
-    return subprocess.check_output([tool("nvdisasm").path, "--print-code", *flags, cubin], text=True)
+def machine_code(cubin):
+    return subprocess.check_output([tool("nvdisasm").path, "--print-code", cubin], text=True)
 
 
 def assembled(body, folder):
@@ -81,12 +81,15 @@ def test_a_packed_sum_keeps_its_constant(tmp_path):
 
 def test_descriptors_of_two_layouts_keep_their_address(tmp_path):
     def reads_an_unwritten_register(body):
-        """Then a uniform register is live at the first instruction."""
-        lines = machine_code(assembled(body, tmp_path), "-plr", "-lrm", "count").splitlines()
-        names, counts = (
-            next(line for line in lines if mark in line).split("|") for mark in ("UGPR", "/*0000*/")
-        )
-        return bool(counts[[name.strip() for name in names].index("UGPR")].strip())
+        """The code has no branch, and an instruction's first operand is what it writes."""
+        written = set()
+        for name, first, rest in re.findall(
+            r"\*/\s+(\S+) UR(\d+),(.*);", machine_code(assembled(body, tmp_path))
+        ):
+            if not written >= set(map(int, re.findall(r"UR(\d+)", rest))):
+                return True
+            written |= {int(first), int(first) + name.endswith(".64")}
+        return False
 
     assert not reads_an_unwritten_register(ptx.mended(TWO_LAYOUTS))
     assert reads_an_unwritten_register(TWO_LAYOUTS) == (ptxas_version() <= (12, 8))
