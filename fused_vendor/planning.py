@@ -204,9 +204,12 @@ def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: torch.Te
         for i, each in enumerate(tensors)
         if each is not None and each.is_cuda and is_scattered(each.shape, each.stride(), each.dtype)
     }
-    launch = Launch(op.torch_runner(rewritten(tensors, copies), options), "torch", None)
     if copies:
+        # Most plans never run this launch, so nothing is copied yet.
+        launch = Launch(lambda *given: op.in_torch(*given, *options), "torch")
         launch = replace(launch.after(copies, "an operand's strides need a copy"), launches=None)
+    else:
+        launch = Launch(op.torch_runner(tensors, options), "torch", None)
     run = _capturable(launch.run) if on_nvidia else launch.run
     return replace(launch, run=run if out is None else _into_last(run))
 

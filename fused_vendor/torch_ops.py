@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from fused_vendor.checks import redefines_functions
 from fused_vendor.planning import check_choice, check_out
-from fused_vendor.registry import BackendError, Decline, Op, Options, Tensors
+from fused_vendor.registry import BackendError, Op, Options, Tensors
 
 NAMESPACE = "fused_vendor"
 
@@ -114,13 +114,11 @@ def _needs_plain_torch() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def _in_plain_torch(op: Op[Any], tensors: Tensors, options: Options, backend: str, why: Decline) -> Any:
-    if backend not in ("auto", "torch"):
-        raise BackendError(why.reason, f"backend {backend!r} cannot run {why.message}")
+def _in_plain_torch(op: Op[Any], function: Callable[..., Any], tensors: Tensors, options: Options) -> Any:
     if check_values := op.value_check(options):
         check_values(*tensors)
     with _without_autocast(tensors[0]):
-        return op.reference(*tensors, *options)
+        return function(*tensors, *options)
 
 
 def call(
@@ -142,12 +140,14 @@ def call(
         from fused_vendor import sharding
 
         result = sharding.call(op, tensors, options, backend, config)
-    elif any([redefines_functions(tensor) for tensor in tensors]):
-        why = Decline("tensor_subclass", "on a tensor subclass that has its own __torch_function__")
-        result = _in_plain_torch(op, tensors, options, backend, why)
     elif _needs_plain_torch():
-        why = Decline("transformed", "under torch.func or forward-mode AD")
-        result = _in_plain_torch(op, tensors, options, backend, why)
+        if backend not in ("auto", "torch"):
+            raise BackendError(
+                "transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD"
+            )
+        result = _in_plain_torch(op, op.reference, tensors, options)
+    elif backend in ("auto", "torch") and any([redefines_functions(tensor) for tensor in tensors]):
+        result = _in_plain_torch(op, op.in_torch, tensors, options)
     else:
         result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
     return result if out is None else out.copy_(result)

@@ -35,7 +35,8 @@ run_stage() {
       ;;
     fuzz)
       python -m tests.fuzz --backend triton --seconds "${FUZZ_SECONDS:-240}" --least-calls 5000 &&
-        python -m tests.fuzz --backend native cutlass cublaslt auto torch --seconds "$((${FUZZ_SECONDS:-240} / 2))"
+        python -m tests.fuzz --backend native cutlass cublaslt auto torch --least-calls 500 --build-cutlass \
+          --seconds "$((${FUZZ_SECONDS:-240} / 2))"
       ;;
     gemm-*) benchmark --suite gemm --dtype "${stage#gemm-}" ;;
     cost-model) python -m benchmarks.cost_model.validate "$output/$stage.jsonl" ;;

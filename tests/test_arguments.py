@@ -355,10 +355,23 @@ def test_a_subclass_that_redefines_torchs_functions_keeps_its_meaning(device):
     halved = (weight / 2).as_subclass(Halved)
     assert_close(fv.linear(x, halved, activation="relu"), F.linear(x, weight).relu())
     assert_close(fv.gated_linear(x, halved, halved, activation=None), F.linear(x, weight) ** 2)
-    with pytest.raises(fv.BackendError, match="__torch_function__"):
-        fv.linear(x, halved, backend="triton")
-    with pytest.raises(TypeError, match=r"^mask must be a plain tensor .* got Halved"):
-        fv.attention(x, x, x, halved)
+
+
+class Watched(torch.Tensor):
+    """Holds its values, and only passes torch's functions on."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@on_triton()
+def test_a_subclass_that_passes_functions_on_works_on_any_back_end(target):
+    q, mask = target.make(2, 8, 16), target.make(8, 8) > -1
+    for backend in ("auto", "triton"):
+        result = fv.attention(q.as_subclass(Watched), q, q, mask.as_subclass(Watched), backend=backend)
+        expected = F.scaled_dot_product_attention(q, q, q, mask)
+        torch.testing.assert_close(result.as_subclass(torch.Tensor), expected, rtol=2**-6, atol=2**-6)
 
 
 @on_triton()

@@ -88,3 +88,12 @@ def test_the_first_operand_of_every_op(op, backend):
         args, kwargs = with_tensors(sample, lambda tensor, far=far: far if tensor is x else tensor)
         result = target.run(op.function, *args, **kwargs)
         torch.testing.assert_close(result, expected, rtol=2**-7, atol=2**-7)
+
+
+@on_gpu
+def test_our_own_kernel_copies_nothing(cold_plans):
+    q, k = Target("triton", GPU, torch.bfloat16).make(2, 2, 2, 64, 64)
+    k = spread(k, 0, 2**30)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    assert fv.explain(fv.attention, q, k, k).backend == "triton"
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1

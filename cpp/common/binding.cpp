@@ -9,6 +9,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda.h>
+#include <dlfcn.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
@@ -36,13 +37,10 @@ struct OutputSpec {
 // encode a tensor map for example. A context that is current already may be a green one, and must stay.
 void bind_context(c10::DeviceIndex device) {
   // Looked up at run time, so that the binding loads where there is no driver.
-  static const auto get_current = [] {
-    void* function = nullptr;
-    C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuCtxGetCurrent)>(function);
-  }();
+  static const auto get_current = reinterpret_cast<decltype(&cuCtxGetCurrent)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuCtxGetCurrent"));
   CUcontext current = nullptr;
-  get_current(&current);
+  if (get_current != nullptr) get_current(&current);
   if (current == nullptr) C10_CUDA_CHECK(cudaSetDevice(device));
 }
 

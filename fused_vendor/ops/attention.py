@@ -114,10 +114,6 @@ class Attention(ArrangedOp[AttentionProblem]):
         checks.check_shape("v", v, (*v.shape[:-2], k.shape[-2], v.shape[-1]))
         logits = (*leading_shapes(q, k, v)[0], q.shape[-2], k.shape[-2])
         checks.check_broadcast("mask", mask, q, logits, torch.bool, torch.float32)
-        if checks.redefines_functions(mask):  # its meaning may live in its own version of SDPA
-            raise TypeError(
-                f"mask must be a plain tensor or one of torch's causal masks, got {type(mask).__name__}"
-            )
         if scale is not None:
             checks.check_number("scale", scale)
 

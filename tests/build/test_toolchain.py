@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fused_vendor.build import BuildError, BuildSpec, builder, ensure, toolchain
+from fused_vendor.build import BINDING, BuildError, BuildSpec, builder, ensure, toolchain
 
 find_cutlass, find_toolkit = toolchain.find_cutlass.__wrapped__, toolchain.find_toolkit.__wrapped__
 
@@ -88,6 +88,6 @@ def test_an_old_nvcc_is_refused_for_just_the_kernels_that_it_cannot_build(tmp_pa
     monkeypatch.setattr(builder, "_build_all", lambda missing: started.extend(missing) or [])
     sources = {"tiled": "native_fused/gemm_tiled.cu", "cublaslt": "cublaslt_fused/gemm.cu"}
     with pytest.raises(BuildError, match=rf"is {version}, .* Install CUDA toolkit 12\.5 or") as caught:
-        ensure([BuildSpec(name, source, "sm_90a") for name, source in sources.items()])
+        ensure([BINDING, *[BuildSpec(name, source, "sm_90a") for name, source in sources.items()]])
     assert caught.value.reason == "nvcc_too_old"
-    assert [recipe.spec.name for recipe, _ in started] == ["cublaslt"]
+    assert [recipe.spec.name for recipe, _ in started] == [BINDING.name, "cublaslt"]

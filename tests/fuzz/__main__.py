@@ -33,7 +33,7 @@ def parse_arguments():
     parser.add_argument("--case", type=int, help="run only this case, as a failure names it")
     parser.add_argument("--processes", type=int, default=min(16, usable_cores()))
     parser.add_argument("--build-cutlass", action="store_true", help="else only its cached variants run")
-    parser.add_argument("--least-calls", type=int, default=1, help="fail if fewer were judged")
+    parser.add_argument("--least-calls", type=int, default=1, help="fail with fewer, or if an op has none")
     return parser.parse_args()
 
 
@@ -109,6 +109,9 @@ def main():
         sys.exit(1)
     if (calls := sum(outcome.calls for outcome in outcomes)) < arguments.least_calls:
         sys.exit(f"Only {calls} calls were judged. Give it more --seconds.")
+    missed = set(pairs) - {(each.case.op, each.case.backend) for each in outcomes if each.calls}
+    if missed and arguments.least_calls > 1:
+        sys.exit(f"No call was judged for {sorted(missed)}. Give it more --seconds.")
 
 
 if __name__ == "__main__":

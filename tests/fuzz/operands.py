@@ -10,7 +10,7 @@ from fused_vendor.layouts import dense_strides
 # Elements on each side of a tensor. It is a multiple of 16, so it keeps the alignment.
 MARGIN = 4096
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-VALUE_RANGES = ("usual", "small", "large", "one_sign", "offset", "outliers", "integers")
+VALUE_RANGES = ("usual", "small", "large", "huge", "one_sign", "offset", "outliers", "integers")
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,9 @@ class Operand:
             return torch.where(draw(torch.rand) < 0.01, 30 * values, values)
         if value_range == "small":
             return values / 64
-        if value_range == "large":
-            return values * (6 if self.dtype == torch.float16 else 300)
+        if value_range in ("large", "huge"):
+            large, huge = (6, 50) if self.dtype == torch.float16 else (300, 1e5)
+            return values * (large if value_range == "large" else huge)
         return values - 8 * (value_range == "offset" and is_first)
 
 

@@ -111,7 +111,7 @@ class Split:
         """The best first. For some layouts cuBLASLt has a plain product but no epilogue."""
         fused, plain = cls.of(problem), cls.of(problem, fuse=False)
         exact = []
-        if plain.left and problem.dtype != torch.float32 and problem.m * problem.n * 4 <= MAX_SHARE_BYTES:
+        if plain.left and problem.out.dtype != torch.float32 and problem.m * problem.n * 4 <= MAX_SHARE_BYTES:
             exact = [replace(plain, product_in_workspace=True, product_dtype=torch.float32)]
         matrices = (problem.x, problem.weight, dense_layout(problem.dtype, problem.n))
         rounds_once = all(each.matrix_alignment == VECTOR_BYTES for each in matrices)
