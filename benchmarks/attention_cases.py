@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.cases import Case, Inputs
-from fused_vendor.registry import OPS, MakeTensor, Sample
+from fused_vendor.core.op import OPS, MakeTensor, Sample
 
 SDPA = "SDPA"
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fused_vendor.registry import OPS, MakeTensor, Op, Sample
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.op import OPS, MakeTensor, Op, Sample
+from fused_vendor.tools.workloads import GemmWorkload
 
 BARE_MATMUL = "bare matmul"
 COPY = "copy"

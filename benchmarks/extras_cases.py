@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 from benchmarks.cases import BARE_MATMUL, COPY, Case, Inputs
 from fused_vendor import extras
-from fused_vendor.layouts import channels_last_order, in_order
-from fused_vendor.registry import OPS, MakeTensor, Sample
+from fused_vendor.core.layouts import channels_last_order, in_order
+from fused_vendor.core.op import OPS, MakeTensor, Sample
 
 Shape = tuple[int, ...]
 MAP = (8, 128, 256, 256)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_vendor.cli.console import CommandError
-from fused_vendor.files import bad_fields
+from fused_vendor.core.files import bad_fields
 
 
 def read(path: Path, schema: dict[str, Any]) -> list[dict[str, Any]]:

@@ -12,13 +12,12 @@ import torch
 import fused_vendor as fv
 from benchmarks import peers
 from benchmarks.cases import Case
-from fused_vendor import accuracy, timing
-from fused_vendor.checks import dtype_name
-from fused_vendor.device import DeviceFacts
-from fused_vendor.registry import Sample, Work
-from fused_vendor.selection import Choice, choose_auto, choose_named
-from fused_vendor.tuning import tuner
-from fused_vendor.workloads import problem_of, tensor_maker
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import Sample, Work
+from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
+from fused_vendor.tools import accuracy, timing, tuner
+from fused_vendor.tools.workloads import problem_of, tensor_maker
 
 # Peers may round more often than eager does, and did not sign our contract.
 PEER_SLACK = 2.0

@@ -13,9 +13,9 @@ from torch import nn
 import fused_vendor as fv
 from benchmarks.measure import Settings, timing_fields
 from benchmarks.models import ModelCase
-from fused_vendor import accuracy, timing
-from fused_vendor.checks import dtype_name
-from fused_vendor.registry import Work
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.op import Work
+from fused_vendor.tools import accuracy, timing
 
 # Rounding errors add up differently through many layers, so the bound is looser than an op's.
 ERROR_OVER_EAGER = 1.5

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fused_vendor import extras
-from fused_vendor.registry import Op
+from fused_vendor.core.op import Op
 
 Function = Callable[..., Any]
 SDPA_BACKENDS = {

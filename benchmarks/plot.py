@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.result_file import fastest, over_yardstick
-from fused_vendor.files import write_atomically
+from fused_vendor.core.files import write_atomically
 
 FORMATS = (".png", ".svg", ".pdf")
 COLOURS = {

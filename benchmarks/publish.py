@@ -15,12 +15,12 @@ from typing import Any
 
 from benchmarks import json_lines, plot, report, result_file
 from benchmarks.result_file import fastest, over_yardstick, path_named
-from fused_vendor import coverage
 from fused_vendor.backends import BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import Parser
-from fused_vendor.files import POSITIVE, TEXT, write_atomically
+from fused_vendor.core.files import POSITIVE, TEXT, write_atomically
+from fused_vendor.tools import coverage
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"

@@ -14,8 +14,8 @@ import torch
 
 import fused_vendor
 from fused_vendor.build import BuildError, toolchain
-from fused_vendor.device import DeviceFacts
-from fused_vendor.files import (
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.files import (
     AMOUNT,
     FLAG,
     NUMBER,
@@ -26,7 +26,7 @@ from fused_vendor.files import (
     read_versioned,
     write_atomically,
 )
-from fused_vendor.tuning import usage
+from fused_vendor.runtime import usage
 
 FORMAT = "fused-vendor-benchmark"
 VERSION = 1

@@ -17,15 +17,15 @@ from benchmarks.cases import Case, gemm_case
 from benchmarks.measure import Settings, build_ahead, measure
 from benchmarks.measure_models import measure_model
 from benchmarks.models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
-from fused_vendor import files
 from fused_vendor.backends import BUILD_NEEDS
-from fused_vendor.checks import dtype_name
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, parse_device, parse_shape
 from fused_vendor.cli.console import CommandError, show
 from fused_vendor.cli.parser import Parser, any_of, user_path
-from fused_vendor.device import DeviceFacts, missing_gpu
-from fused_vendor.tuning import memory
+from fused_vendor.core import files
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.device import DeviceFacts, missing_gpu
+from fused_vendor.tools import memory
 
 END_TO_END = "end-to-end"
 NOT_REACHED = "the run ended before it"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from benchmarks import attention_cases, extras_cases
 from benchmarks.cases import Case, gemm_case, mlp_case, row_case
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.tools.workloads import GemmWorkload
 
 
 def headline_form(m: int, n: int, k: int) -> GemmWorkload:

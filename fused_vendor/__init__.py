@@ -2,7 +2,7 @@
 
 from fused_vendor.backends import availability
 from fused_vendor.build.sources import KERNEL_ROOT as _KERNEL_ROOT
-from fused_vendor.dispatch import KernelRunResult, explain
+from fused_vendor.core.reasons import BackendError
 from fused_vendor.models import optimize, restore
 from fused_vendor.ops.attention import attention
 from fused_vendor.ops.bias_act import bias_act
@@ -11,7 +11,7 @@ from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
 from fused_vendor.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fused_vendor.ops.softmax import log_softmax, masked_softmax
-from fused_vendor.registry import BackendError
+from fused_vendor.runtime.dispatch import KernelRunResult, explain
 
 # Lets `fused_vendor.triton_kernels` be imported where that folder lies beside the package.
 if not (_KERNEL_ROOT / "__init__.py").exists():

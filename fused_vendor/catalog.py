@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from fused_vendor import checks, extras  # noqa: F401 (importing the extras registers them)
+from fused_vendor import extras  # noqa: F401 (importing the extras registers them)
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build.sources import KERNEL_ROOT
-from fused_vendor.registry import OPS
+from fused_vendor.core import checks
+from fused_vendor.core.op import OPS
 
 __all__ = ["Kernel", "kernels", "operators"]
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_vendor import dispatch
-from fused_vendor.device import missing_gpu
+from fused_vendor.core.device import missing_gpu
+from fused_vendor.runtime import dispatch
 from tests.gpu_runs import RunRecorder
 
 # Triton reads this when a kernel is defined.
@@ -15,7 +15,7 @@ if missing_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping the GPU tests")
-    parser.addoption("--record-runs", type=Path, help="write a new fused_vendor/gpu_runs.json here")
+    parser.addoption("--record-runs", type=Path, help="write a new fused_vendor/tools/gpu_runs.json here")
 
 
 def pytest_configure(config):

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from fused_vendor import coverage
+from fused_vendor.tools import coverage
 
 
 class RunRecorder:

@@ -11,11 +11,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fused_vendor as fv
-from fused_vendor import accuracy, extras
-from fused_vendor.checks import DTYPES, dtype_name
-from fused_vendor.device import KNOWN_GPUS, facts_of, missing_gpu
-from fused_vendor.layouts import broadcast_strides
-from fused_vendor.registry import OPS
+from fused_vendor import extras
+from fused_vendor.core.checks import DTYPES, dtype_name
+from fused_vendor.core.device import KNOWN_GPUS, facts_of, missing_gpu
+from fused_vendor.core.layouts import broadcast_strides
+from fused_vendor.core.op import OPS
+from fused_vendor.tools import accuracy
 
 ROOT = Path(__file__).resolve().parents[1]
 GPU = "cuda"

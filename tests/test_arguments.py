@@ -12,9 +12,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map, tree_map_only
 
 import fused_vendor as fv
-from fused_vendor import accuracy, extras
-from fused_vendor.registry import OPS
-from fused_vendor.workloads import tensor_maker
+from fused_vendor import extras
+from fused_vendor.core.op import OPS
+from fused_vendor.tools import accuracy
+from fused_vendor.tools.workloads import tensor_maker
 from tests.support import GPU, on_gemm_targets, on_row_targets, on_triton
 
 SDPA = F.scaled_dot_product_attention

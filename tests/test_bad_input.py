@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.registry import OPS
+from fused_vendor.core.op import OPS
 from tests.support import GPU, SHAPED_OPS
 
 FEATURE_OPS = {name: op for name, op in OPS.items() if name not in SHAPED_OPS}

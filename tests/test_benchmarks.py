@@ -17,8 +17,8 @@ from benchmarks.cost_model import timings_file
 from benchmarks.measure import Settings, measure
 from fused_vendor import extras
 from fused_vendor.cli.console import CommandError
-from fused_vendor.device import facts_of
-from fused_vendor.registry import OPS
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.op import OPS
 from tests.support import ROOT, SHAPED_OPS
 
 QUICK = ["--device", "cpu", "--iters", "11", "--warmup", "0"]

@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
-from fused_vendor import catalog, cli, coverage
-from fused_vendor.registry import OPS
-from fused_vendor.workloads import problem_of, tensor_maker
+from fused_vendor import catalog, cli
+from fused_vendor.core.op import OPS
+from fused_vendor.tools import coverage
+from fused_vendor.tools.workloads import problem_of, tensor_maker
 from tests.support import H100
 
 

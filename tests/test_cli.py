@@ -12,8 +12,8 @@ from fused_vendor import build, cli
 from fused_vendor.backends import BACKENDS
 from fused_vendor.cli.arguments import parse_shape
 from fused_vendor.cli.build import specs_for
-from fused_vendor.device import missing_gpu
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.device import missing_gpu
+from fused_vendor.tools.workloads import GemmWorkload
 from tests.support import H100, run_python
 
 

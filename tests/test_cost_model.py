@@ -8,7 +8,7 @@ import pytest
 from benchmarks.cost_model import collect, timings_file
 from benchmarks.cost_model.shapes import HELD_OUT
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.tools.workloads import GemmWorkload
 from tests.support import H100
 
 

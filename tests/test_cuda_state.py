@@ -5,7 +5,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.backends.triton import attention
-from fused_vendor.registry import OPS
+from fused_vendor.core.op import OPS
 from tests.support import GPU, Target, run_python
 
 pytestmark = pytest.mark.gpu
@@ -91,7 +91,7 @@ def test_a_kernel_that_does_not_fit_is_passed_over_every_time(monkeypatch, cold_
     too_deep = attention.Config("tma", 64, 64, 4, 20)
     monkeypatch.setitem(attention.CONFIGS, too_deep.name, too_deep)
     monkeypatch.setattr(OPS["attention"].implementation("triton"), "default_config", lambda _: too_deep.name)
-    monkeypatch.setattr("fused_vendor.planning._warned", set())
+    monkeypatch.setattr("fused_vendor.runtime.planning._warned", set())
     target = Target("triton", GPU, torch.bfloat16)
     with pytest.warns(RuntimeWarning, match="out of resource"):
         for batch in (2, 3, 4):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor import backends, build, planning
-from fused_vendor.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.registry import OPS, Launch
-from fused_vendor.tuning import usage
-from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
+from fused_vendor import backends, build
+from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
+from fused_vendor.core.op import OPS, Launch
+from fused_vendor.runtime import planning, usage
+from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, run_python
 
 A100 = KNOWN_GPUS["sm_80"]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.layouts import is_scattered, packed
-from fused_vendor.registry import OPS
+from fused_vendor.core.layouts import is_scattered, packed
+from fused_vendor.core.op import OPS
 from tests.support import GEMM_BACKENDS, GPU, Target, sample_names, sample_of, with_tensors
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fused_vendor import files
+from fused_vendor.core import files
 
 
 def test_a_replaced_file_keeps_its_mode_and_the_link_to_it(tmp_path):

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 import fused_vendor as fv
-from fused_vendor import accuracy, extras
-from fused_vendor.checks import DTYPES, dtype_name
-from fused_vendor.device import missing_gpu
-from fused_vendor.registry import OPS
+from fused_vendor import extras
+from fused_vendor.core.checks import DTYPES, dtype_name
+from fused_vendor.core.device import missing_gpu
+from fused_vendor.core.op import OPS
+from fused_vendor.tools import accuracy
 from tests.support import GPU, run_python
 
 INTERPRETED_SAMPLES = 8

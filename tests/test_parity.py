@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fused_vendor.registry import OPS
+from fused_vendor.core.op import OPS
 from tests.support import GPU, sample_names, sample_of, targets
 
 GEMM_OPS = ("linear", "gated_linear", "mlp", "matmul", "einsum")

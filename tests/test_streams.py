@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor import dispatch
-from fused_vendor.registry import OPS
+from fused_vendor.core.op import OPS
+from fused_vendor.runtime import dispatch
 from tests.support import GEMM_BACKENDS, GPU, Target, on_gemm_targets, on_row_targets, run_python
 
 pytestmark = pytest.mark.gpu

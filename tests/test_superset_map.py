@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from benchmarks.superset_map import __main__ as command
-from fused_vendor.registry import OPS
+from fused_vendor.core.op import OPS
 from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("superset_map")

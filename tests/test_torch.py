@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import fused_vendor as fv
-from fused_vendor import dispatch
-from fused_vendor.accuracy import as_tuple
-from fused_vendor.registry import OPS
-from fused_vendor.workloads import tensor_maker
+from fused_vendor.core.op import OPS
+from fused_vendor.runtime import dispatch
+from fused_vendor.tools.accuracy import as_tuple
+from fused_vendor.tools.workloads import tensor_maker
 from tests.support import GPU, run_python
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])

@@ -13,11 +13,12 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor import build, cli
-from fused_vendor.activations import ACTIVATIONS
-from fused_vendor.selection import choose_auto
-from fused_vendor.tuning import store, tuner
-from fused_vendor.tuning.entries import understood
-from fused_vendor.workloads import GemmWorkload, tensor_maker
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.runtime.selection import choose_auto
+from fused_vendor.runtime.tuning import store
+from fused_vendor.runtime.tuning.entries import understood
+from fused_vendor.tools import tuner
+from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
 from tests.support import GPU, H100, ROOT
 
 WORKLOAD = GemmWorkload(4096, 4096, 4096, "gelu")

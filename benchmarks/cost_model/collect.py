@@ -15,11 +15,11 @@ from fused_vendor.backends.native import gemm_cost
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
 from fused_vendor.cli.parser import Parser, user_path
-from fused_vendor.device import DeviceFacts
-from fused_vendor.files import check_writable
-from fused_vendor.timing import Schedule
-from fused_vendor.tuning import tuner
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.files import check_writable
+from fused_vendor.tools import tuner
+from fused_vendor.tools.timing import Schedule
+from fused_vendor.tools.workloads import GemmWorkload
 
 DTYPE = torch.bfloat16
 # Short rounds, so that all configurations meet the same clock.

@@ -19,10 +19,10 @@ from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
 from fused_vendor.backends.native.gemm_correction import TREES_FILE, Trees, feature_table
 from fused_vendor.cli import console
-from fused_vendor.device import KNOWN_GPUS
-from fused_vendor.files import write_atomically
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.core.files import write_atomically
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.tools.workloads import GemmWorkload
 
 TIMINGS_FILE = Path(__file__).with_name("timings.jsonl")
 SUSTAINED_TIMINGS_FILE = Path(__file__).with_name("sustained-timings.jsonl")

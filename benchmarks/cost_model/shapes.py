@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.suites import GEMM_WORKLOADS
 from fused_vendor.backends.native.gemm_cost import is_power_limited
-from fused_vendor.device import KNOWN_GPUS
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.tools.workloads import GemmWorkload
 
 MAX_FLOPS = 3e11
 MAX_WEIGHTS = 1.5e8

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from benchmarks import json_lines
-from fused_vendor.files import FLAG, POSITIVE, TEXT, Kind, write_atomically
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.files import FLAG, POSITIVE, TEXT, Kind, write_atomically
+from fused_vendor.tools.workloads import GemmWorkload
 
 Times = dict[str, float]  # microseconds, by configuration
 Timings = dict[GemmWorkload, Times]

@@ -13,16 +13,16 @@ from benchmarks.cost_model.collect import SUSTAINED
 from benchmarks.cost_model.shapes import HELD_OUT
 from fused_vendor.backends import BACKENDS
 from fused_vendor.backends.native.gemm_cost import is_power_limited
-from fused_vendor.checks import dtype_name
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
 from fused_vendor.cli.parser import Parser, user_path
-from fused_vendor.device import DeviceFacts
-from fused_vendor.files import check_writable
-from fused_vendor.selection import Choice, choose_auto
-from fused_vendor.timing import Schedule
-from fused_vendor.tuning import tuner
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.files import check_writable
+from fused_vendor.runtime.selection import Choice, choose_auto
+from fused_vendor.tools import tuner
+from fused_vendor.tools.timing import Schedule
+from fused_vendor.tools.workloads import GemmWorkload
 
 DTYPES = (torch.bfloat16, torch.float16)
 # The least of many rough timings is too low, so the leaders are timed again.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.superset_map.graph import Graph
-from fused_vendor.files import check_writable, read_versioned, write_atomically
+from fused_vendor.core.files import check_writable, read_versioned, write_atomically
 
 FORMAT = "fused-vendor-superset-map"
 VERSION = 1

@@ -9,8 +9,9 @@ from typing import Any
 
 from benchmarks.result_file import Results, fastest, over_yardstick
 from benchmarks.superset_map.test_links import TestLinks
-from fused_vendor import catalog, coverage, extras
+from fused_vendor import catalog, extras
 from fused_vendor.backends import BACKENDS
+from fused_vendor.tools import coverage
 
 
 @dataclass

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from fused_vendor import build
-from fused_vendor.device import DeviceFacts, facts_of, missing_gpu
-from fused_vendor.problems import MAX_EXTENT
-from fused_vendor.registry import Decline
+from fused_vendor.core.device import DeviceFacts, facts_of, missing_gpu
+from fused_vendor.core.problems import MAX_EXTENT
+from fused_vendor.core.reasons import Decline
 
 BACKENDS = ("native", "cutlass", "cublaslt", "triton", "torch")
 BUILD_NEEDS = {"native": (), "cutlass": ("cutlass",), "cublaslt": ("cublaslt",)}

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fused_vendor import build
-from fused_vendor.activations import ACTIVATIONS
 from fused_vendor.backends import decline_extents
-from fused_vendor.layouts import Layout
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.layouts import Layout
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 GEMM_OPERANDS = ("x", "weight", "up_weight", "bias", "up_bias", "scale", "residual", "out")
 GEMM_INPUTS = 5

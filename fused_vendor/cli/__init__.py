@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fused_vendor.build import BuildError
 from fused_vendor.cli import build, console, info, ops, tune
 from fused_vendor.cli.parser import Parser
-from fused_vendor.tuning.store import TuningFileError
+from fused_vendor.runtime.tuning.store import TuningFileError
 
 COMMANDS = {"info": info, "ops": ops, "build": build, "tune": tune}
 

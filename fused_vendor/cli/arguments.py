@@ -8,14 +8,14 @@ import re
 
 import torch
 
-from fused_vendor.activations import ACTIVATIONS
-from fused_vendor.checks import DTYPES, dtype_name
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import any_of, one_of
-from fused_vendor.device import DeviceFacts, facts_of, missing_gpu
-from fused_vendor.tuning import memory
-from fused_vendor.tuning.spellings import shape_of
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.checks import DTYPES, dtype_name
+from fused_vendor.core.device import DeviceFacts, facts_of, missing_gpu
+from fused_vendor.core.spellings import shape_of
+from fused_vendor.tools import memory
+from fused_vendor.tools.workloads import GemmWorkload
 
 DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}
 # torch cannot describe much larger tensors, even with no memory behind them.

@@ -17,11 +17,11 @@ from fused_vendor.build import cache
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import any_of, user_path
-from fused_vendor.device import KNOWN_GPUS, DeviceFacts, missing_gpu
-from fused_vendor.files import check_writable
+from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
+from fused_vendor.core.files import check_writable
+from fused_vendor.core.op import OPS, Implementation, Op, Sample
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.registry import OPS, Implementation, Op, Sample
-from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
+from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
 

@@ -13,8 +13,8 @@ from tabulate import tabulate
 import fused_vendor
 from fused_vendor.backends import availability
 from fused_vendor.build import BuildError, cache, toolchain
-from fused_vendor.device import facts_of, missing_gpu
-from fused_vendor.tuning import store
+from fused_vendor.core.device import facts_of, missing_gpu
+from fused_vendor.runtime.tuning import store
 
 Rows = Iterator[tuple[str, object]]
 

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fused_vendor import coverage  # it imports the extras, which no other command needs
+    from fused_vendor.tools import coverage  # it imports the extras, which no other command needs
 
     if len(backends := arguments.backend or [None]) == 1:
         print(coverage.table(backends[0]))

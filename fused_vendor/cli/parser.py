@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_vendor.cli.console import show
-from fused_vendor.tuning.spellings import name_among
+from fused_vendor.core.spellings import name_among
 
 
 class _StoreLast(argparse.Action):

@@ -13,7 +13,8 @@ from fused_vendor.backends import BACKENDS
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
 from fused_vendor.cli.console import CommandError, show
 from fused_vendor.cli.parser import any_of, user_path
-from fused_vendor.tuning import memory, store, tuner
+from fused_vendor.runtime.tuning import store
+from fused_vendor.tools import memory, tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

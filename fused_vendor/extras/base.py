@@ -10,14 +10,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
-from fused_vendor.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.layouts import Output, Strided, channels_last_order
+from fused_vendor.core import checks
+from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
+from fused_vendor.core.layouts import Output, Strided, channels_last_order
+from fused_vendor.core.op import Options, P, Tensors
+from fused_vendor.core.problems.gemm import tf32_is_allowed
+from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.ops.arguments import ArrangedOp, integer, number
 from fused_vendor.ops.common import widened
-from fused_vendor.problems.gemm import tf32_is_allowed
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Options, P, Tensors
+from fused_vendor.runtime import dispatch
 
 Coefficient = Tensor | float
 Sizes = int | Sequence[int]

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
 from fused_vendor.backends.native.contraction import NativeContraction
 from fused_vendor.backends.triton.contraction import TritonContraction
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core import checks
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Strided
+from fused_vendor.core.op import Implementation, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.problems.contraction import ContractionProblem, Labels, parse, sizes_of
+from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.extras.base import Extra
-from fused_vendor.layouts import Strided
 from fused_vendor.ops.arguments import Arranged
-from fused_vendor.problems.contraction import ContractionProblem, Labels, parse, sizes_of
-from fused_vendor.problems.gemm import tf32_is_allowed
-from fused_vendor.registry import Implementation, MakeTensor, Options, Sample, Tensors
+from fused_vendor.runtime import dispatch
 
 
 class Contraction(Extra[ContractionProblem]):

@@ -10,17 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
-from fused_vendor.activations import activate
 from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.conv import TritonConv
+from fused_vendor.core import checks
+from fused_vendor.core.activations import activate
+from fused_vendor.core.layouts import Output, channels_last_order, has_matrix_form, in_order
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems.convolution import Convolution, window_spans
+from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
-from fused_vendor.layouts import Output, channels_last_order, has_matrix_form, in_order
 from fused_vendor.ops.arguments import Arranged, integer
 from fused_vendor.ops.common import residual_rewrite
-from fused_vendor.problems.convolution import Convolution, window_spans
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.runtime import dispatch
 
 TRITON = TritonConv()
 

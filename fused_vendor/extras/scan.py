@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, SHARES, TritonScan
+from fused_vendor.core import checks
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.extras.base import (
     Coefficient,
     TensorOp,
@@ -18,10 +20,9 @@ from fused_vendor.extras.base import (
     joined_coefficients,
     split_coefficients,
 )
-from fused_vendor.layouts import Output
 from fused_vendor.ops.arguments import Arranged
 from fused_vendor.ops.common import widened
-from fused_vendor.registry import MakeTensor, Sample
+from fused_vendor.runtime import dispatch
 
 REVERSED = {"forward": (False,), "backward": (True,), "both": (False, True)}
 

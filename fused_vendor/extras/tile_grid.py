@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor import checks
-from fused_vendor.layouts import Output
+from fused_vendor.core import checks
+from fused_vendor.core.layouts import Output
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 UNCOVERED = -1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fused_vendor import KernelRunResult, checks, explain, linear
+from fused_vendor import KernelRunResult, explain, linear
+from fused_vendor.core import checks
 
 
 def fused_gemm_bias_gelu(

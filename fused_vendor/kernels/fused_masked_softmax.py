@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fused_vendor import KernelRunResult, checks, explain, masked_softmax
+from fused_vendor import KernelRunResult, explain, masked_softmax
+from fused_vendor.core import checks
 
 
 def fused_masked_softmax(x: Tensor, mask: Tensor | None = None, *, backend: str = "auto") -> KernelRunResult:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fused_vendor.activations import ACTIVATIONS
+from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import activation_of_call
 

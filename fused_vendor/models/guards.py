@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as torch_module
 
-from fused_vendor.checks import DTYPES
+from fused_vendor.core.checks import DTYPES
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fused_vendor.activations import ACTIVATIONS, activate
+from fused_vendor.core.activations import ACTIVATIONS, activate
 
 # Modules from these packages have no side effects, so it is safe to try them.
 _LIBRARIES = ("torch.nn.modules.", "transformers.activations", "timm.layers.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.checks import DTYPES
+from fused_vendor.core.checks import DTYPES
 from fused_vendor.models.guards import can_multiply, is_plain
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from fused_vendor.checks import DTYPES, dtype_name
+from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.models import discovery, encoder_layer, kinds
 from fused_vendor.models.blocks import BlockFusion, role_of
 from fused_vendor.models.families import Family, embeds_patches, family_of

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor.checks import is_dense
-from fused_vendor.registry import Op, Options, P, Tensors
+from fused_vendor.core.checks import is_dense
+from fused_vendor.core.op import Op, Options, P, Tensors
 
 Arranged = tuple[Tensors, Options]
 

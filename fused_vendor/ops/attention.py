@@ -10,10 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
 from fused_vendor.backends.triton.attention import TritonAttention
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
+from fused_vendor.core import checks
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.attention import AttentionProblem
+from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.ops.arguments import Arranged, ArrangedOp, flag, number
 from fused_vendor.ops.attention_operands import (
     batch_copies,
@@ -25,10 +29,7 @@ from fused_vendor.ops.attention_operands import (
 )
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.softmax import MASKED_SOFTMAX
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.attention import AttentionProblem
-from fused_vendor.problems.gemm import tf32_is_allowed
-from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.runtime import dispatch
 
 # SDPA's kernels put the batch and the heads on grid dimensions that end here.
 MAX_SDPA_GRID = 65535

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor import checks
-from fused_vendor.layouts import row_levels
-from fused_vendor.registry import Rewrite, Tensors
+from fused_vendor.core import checks
+from fused_vendor.core.layouts import row_levels
+from fused_vendor.core.op import Rewrite, Tensors
 
 Shape = tuple[int, ...]
 

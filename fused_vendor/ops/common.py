@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fused_vendor.layouts import row_levels
-from fused_vendor.registry import Rewrite, Tensors
+from fused_vendor.core.layouts import row_levels
+from fused_vendor.core.op import Rewrite, Tensors
 
 
 def dense_copies(tensors: Tensors, limits: dict[int, tuple[Sequence[int], int]]) -> dict[int, Rewrite]:

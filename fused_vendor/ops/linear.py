@@ -10,18 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor import aliasing, checks, dispatch, torch_ops
-from fused_vendor.activations import ACTIVATIONS, activate
 from fused_vendor.backends.cublaslt.gemm import CublasLtGemm
 from fused_vendor.backends.cutlass.gemm import CutlassGemm
 from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import dense_layout, layout_of, optional_layout, vector_layout
+from fused_vendor.core import aliasing, checks
+from fused_vendor.core.activations import ACTIVATIONS, activate
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
 from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector, may_broadcast
 from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
-from fused_vendor.problems.gemm import GemmProblem, tf32_is_allowed
-from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.runtime import dispatch, torch_ops
 
 
 class Linear(ArrangedOp[GemmProblem]):

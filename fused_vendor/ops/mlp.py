@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core import checks
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector
 from fused_vendor.ops.common import dense_copies, residual_rewrite
 from fused_vendor.ops.linear import LINEAR
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.runtime import dispatch
 
 
 @dataclass(frozen=True)

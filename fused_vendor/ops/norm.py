@@ -9,18 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor import checks, dispatch
-from fused_vendor.activations import ACTIVATIONS, activate
 from fused_vendor.backends.native.rows import NativeNorm
 from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonNorm
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import vector_layout
+from fused_vendor.core import checks
+from fused_vendor.core.activations import ACTIVATIONS, activate
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import vector_layout
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems.rows import RowProblem, describe_rows
 from fused_vendor.ops.arguments import Arranged, number
 from fused_vendor.ops.common import add_residual, residual_rewrite, widened
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.problems.rows import RowProblem, describe_rows
-from fused_vendor.registry import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.runtime import dispatch
 
 
 def _rms_eps(eps: Any) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.problems.rows import RowProblem, describe_rows
 from fused_vendor.ops.arguments import ArrangedOp
-from fused_vendor.problems.rows import RowProblem, describe_rows
 
 
 class _ScalarProblem(RowProblem):

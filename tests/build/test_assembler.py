@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from fused_vendor.backends.triton import ptx
-from fused_vendor.registry import OPS, Sample
-from fused_vendor.workloads import problem_of
+from fused_vendor.core.op import OPS, Sample
+from fused_vendor.tools.workloads import problem_of
 from tests.support import H100, run_python
 
 pytestmark = pytest.mark.compile

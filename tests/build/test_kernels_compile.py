@@ -13,10 +13,10 @@ from fused_vendor.backends.cutlass.gemm import CutlassParams
 from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams, TiledParams
 from fused_vendor.backends.native.realign import RealignParams
 from fused_vendor.backends.native.rows import RowParams
-from fused_vendor.coverage import HARDWARE
+from fused_vendor.core.op import OPS
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.registry import OPS
-from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
+from fused_vendor.tools.coverage import HARDWARE
+from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, HALF_DTYPES
 
 pytestmark = pytest.mark.compile

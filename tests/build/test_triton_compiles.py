@@ -5,9 +5,9 @@ import torch
 
 from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.calls import Pointer
-from fused_vendor.coverage import HARDWARE
-from fused_vendor.registry import OPS
-from fused_vendor.workloads import GemmWorkload, problem_of, tensor_maker
+from fused_vendor.core.op import OPS
+from fused_vendor.tools.coverage import HARDWARE
+from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, run_python
 
 TARGETS = {

@@ -15,8 +15,8 @@ from tabulate import tabulate
 
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build.jobs import usable_cores
-from fused_vendor.device import missing_gpu
-from fused_vendor.registry import OPS
+from fused_vendor.core.device import missing_gpu
+from fused_vendor.core.op import OPS
 from tests.fuzz.calls import Case, backends_of
 from tests.fuzz.trial import Outcome, run_case
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from fused_vendor.accuracy import as_tuple
+from fused_vendor.tools.accuracy import as_tuple
 from tests.fuzz.operands import Operand
 
 PRIMES = (2, 3, 5, 7, 11, 13, 31, 47, 61, 107, 193, 251, 509, 769, 1021, 4099, 50257)

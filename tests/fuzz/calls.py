@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_map_only
 
-from fused_vendor.aliasing import may_overlap_itself
-from fused_vendor.registry import OPS, rewritten
+from fused_vendor.core.aliasing import may_overlap_itself
+from fused_vendor.core.op import OPS, rewritten
 from tests.fuzz.arguments import Limits, Walk, bind_meta
 from tests.fuzz.operands import Operand
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fused_vendor.backends.triton.calls import Integer
-from fused_vendor.device import missing_gpu
-from fused_vendor.registry import OPS
+from fused_vendor.core.device import missing_gpu
+from fused_vendor.core.op import OPS
 from tests.fuzz.arguments import operands_in
 from tests.fuzz.calls import Case, backends_of, draw
 from tests.fuzz.trial import run_case

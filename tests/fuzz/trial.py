@@ -10,13 +10,15 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fused_vendor as fv
-from fused_vendor import accuracy, build, dispatch
+from fused_vendor import build
 from fused_vendor.backends.triton import launch
 from fused_vendor.build import cache
 from fused_vendor.build.recipe import Recipe
-from fused_vendor.device import facts_of
-from fused_vendor.layouts import Output
-from fused_vendor.registry import OPS
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.op import OPS
+from fused_vendor.runtime import dispatch
+from fused_vendor.tools import accuracy
 from tests.fuzz.calls import Case, draw
 from tests.fuzz.operands import VALUE_RANGES, Guarded, Operand
 from tests.support import assert_same_strides

@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import fused_vendor as fv
-from fused_vendor.activations import ACTIVATIONS
+from fused_vendor.core.activations import ACTIVATIONS
 from tests.support import GPU, RESTRIDES, Target, on_gemm_targets, shifted
 
 UNALIGNED = {"native": "unaligned", "cutlass": "unaligned"}

@@ -1,6 +1,6 @@
 import pytest
 
-from fused_vendor import dispatch
+from fused_vendor.runtime import dispatch
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_vendor as fv
 from fused_vendor import catalog
-from fused_vendor.device import KNOWN_GPUS
-from fused_vendor.registry import OPS, Sample
-from fused_vendor.workloads import problem_of
+from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.core.op import OPS, Sample
+from fused_vendor.tools.workloads import problem_of
 
 
 def public(name):

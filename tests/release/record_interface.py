@@ -11,8 +11,8 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor import kernels
-from fused_vendor.registry import OPS, Sample
-from fused_vendor.workloads import GemmWorkload, tensor_maker
+from fused_vendor.core.op import OPS, Sample
+from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
 from tests.release import probes
 
 COMMANDS = ("fused_vendor", "benchmarks.run_all", "benchmarks.superset_map")

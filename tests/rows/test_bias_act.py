@@ -3,7 +3,7 @@ import torch
 import triton.language
 
 import fused_vendor as fv
-from fused_vendor.activations import ACTIVATIONS, activate
+from fused_vendor.core.activations import ACTIVATIONS, activate
 from tests.support import HALF_DTYPES, all_values, assert_within_one_ulp, on_row_targets
 
 TRITON = ["triton"]

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fused_vendor import torch_ops
-from fused_vendor.accuracy import as_tuple
+from fused_vendor.core.op import OPS
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.registry import OPS
+from fused_vendor.runtime import torch_ops
+from fused_vendor.tools.accuracy import as_tuple
 from tests.support import on_row_targets, sample_names, sample_of
 
 ROW_OPS = [op for op in OPS.values() if isinstance(op, RowOp)]

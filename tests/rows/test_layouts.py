@@ -6,9 +6,9 @@ import torch
 from hypothesis import strategies as st
 
 import fused_vendor as fv
-from fused_vendor.accuracy import as_tuple
+from fused_vendor.core.op import OPS
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.registry import OPS
+from fused_vendor.tools.accuracy import as_tuple
 from tests.support import RESTRIDES, shifted, targets
 
 ROW_OPS = [op for op in OPS.values() if isinstance(op, RowOp)]

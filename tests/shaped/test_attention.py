@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_vendor as fv
-from fused_vendor import accuracy
-from fused_vendor.checks import DTYPES
-from fused_vendor.registry import OPS
+from fused_vendor.core.checks import DTYPES
+from fused_vendor.core.op import OPS
+from fused_vendor.tools import accuracy
 from tests.support import HALF_DTYPES, on_triton
 
 REFERENCE = OPS["attention"].reference

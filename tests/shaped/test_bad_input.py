@@ -7,8 +7,8 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor import extras
-from fused_vendor.registry import OPS
-from fused_vendor.workloads import tensor_maker
+from fused_vendor.core.op import OPS
+from fused_vendor.tools.workloads import tensor_maker
 from tests.support import SHAPED_OPS, with_tensors
 
 z = torch.zeros

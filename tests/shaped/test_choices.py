@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fused_vendor.coverage import HARDWARE
-from fused_vendor.registry import OPS, Sample
-from fused_vendor.workloads import problem_of, tensor_maker
+from fused_vendor.core.op import OPS, Sample
+from fused_vendor.tools.coverage import HARDWARE
+from fused_vendor.tools.workloads import problem_of, tensor_maker
 from tests.support import H100
 
 make = tensor_maker(torch.bfloat16, "meta")

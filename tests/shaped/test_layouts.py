@@ -5,8 +5,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fused_vendor as fv
-from fused_vendor import accuracy, extras
-from fused_vendor.registry import OPS
+from fused_vendor import extras
+from fused_vendor.core.op import OPS
+from fused_vendor.tools import accuracy
 from tests.support import RESTRIDES, SHAPED_OPS, assert_same_strides, on_triton, shifted, with_tensors
 
 every_op = pytest.mark.parametrize("op", [OPS[name] for name in SHAPED_OPS], ids=SHAPED_OPS)

@@ -8,8 +8,8 @@ from torch import nn
 
 import fused_vendor as fv
 from fused_vendor import extras
-from fused_vendor.layouts import channels_last_order, in_order
-from fused_vendor.registry import OPS
+from fused_vendor.core.layouts import channels_last_order, in_order
+from fused_vendor.core.op import OPS
 from tests.support import RESTRIDES, on_triton
 
 drawn = hypothesis.settings(derandomize=True, deadline=None, max_examples=20, database=None)

@@ -17,11 +17,12 @@ import torch
 from fused_vendor import build
 from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import CLayout, GemmParams, fields, gemm_launcher
-from fused_vendor.checks import DTYPES
-from fused_vendor.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
-from fused_vendor.problems import MAX_EXTENT
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import BackendError, Decline, Implementation, Launch, Rewrite
+from fused_vendor.core.checks import DTYPES
+from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
+from fused_vendor.core.op import Implementation, Launch, Rewrite
+from fused_vendor.core.problems import MAX_EXTENT
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import BackendError, Decline
 
 HEURISTICS = 8
 # The algorithm and an fp32 product share the workspace, and either may take most of it.

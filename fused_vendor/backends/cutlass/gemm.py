@@ -7,13 +7,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fused_vendor.activations import ACTIVATIONS
 from fused_vendor.backends.abi import GemmParams, decline_for_tensor_cores, defines, fields, gemm_launcher
 from fused_vendor.build import BuildSpec
-from fused_vendor.checks import dtype_name
-from fused_vendor.layouts import Layout
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline, Implementation, Launch
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.layouts import Layout
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 MAX_GRID_YZ = 65535
 # An epilogue that nothing hides takes as long as this much more K.

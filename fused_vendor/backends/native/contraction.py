@@ -8,9 +8,10 @@ from dataclasses import replace
 from fused_vendor.backends.abi import decline_for_tensor_cores
 from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.build import BuildSpec
-from fused_vendor.problems.contraction import ContractionProblem
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline, Implementation, Launch
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.contraction import ContractionProblem
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 GEMM = NativeGemm()
 

@@ -9,8 +9,9 @@ from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import CONFIGS
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline, Implementation, Launch
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 CANDIDATES = 10
 

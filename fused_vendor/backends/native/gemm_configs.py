@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from fused_vendor.backends.abi import GemmParams, defines, fields
 from fused_vendor.build import BuildSpec
-from fused_vendor.checks import dtype_name
-from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.problems.gemm import GemmProblem
 
 BLOCK_K = 64
 ROW_BYTES = 2 * BLOCK_K

@@ -21,7 +21,7 @@ from fused_vendor.backends.native.gemm_configs import (
     needs_general_epilogue,
     straddles_lines,
 )
-from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.core.problems.gemm import GemmProblem
 
 TREES_FILE = Path(__file__).with_suffix(".jsonl")
 DEPTH = 5

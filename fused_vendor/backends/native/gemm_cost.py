@@ -26,8 +26,8 @@ from fused_vendor.backends.native.gemm_configs import (
     straddles_lines,
 )
 from fused_vendor.backends.native.gemm_correction import feature_table, shipped_trees
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.gemm import GemmProblem
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.gemm import GemmProblem
 
 COEFFICIENTS_FILE = Path(__file__).with_suffix(".json")
 # The order of the norm that stands for "the longest of": they overlap, though not perfectly.

@@ -14,9 +14,9 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends.abi import fields
-from fused_vendor.layouts import VECTOR_BYTES, Layout, dense_layout
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Launch
+from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout
+from fused_vendor.core.op import Launch
+from fused_vendor.core.problems.gemm import GemmProblem
 
 COPY_SPEC = build.BuildSpec("native_realign", "native_fused/realign.cu", "sm_90a")
 OPERANDS = ("x", "weight", "up_weight")

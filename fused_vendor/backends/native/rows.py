@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import torch
 
 from fused_vendor import build
-from fused_vendor.activations import ACTIVATIONS
 from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import defines, fields
-from fused_vendor.checks import dtype_name
-from fused_vendor.problems.rows import RowOperand, RowProblem
-from fused_vendor.registry import Decline, Implementation, Launch
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.rows import RowOperand, RowProblem
+from fused_vendor.core.reasons import Decline
 
 LEVELS = 4
 STATISTICS_BYTES = 256

@@ -19,10 +19,10 @@ from fused_vendor.backends.triton.calls import (
 )
 from fused_vendor.backends.triton.gemm import dot_precision
 from fused_vendor.backends.triton.launch import Run, TritonImplementation
-from fused_vendor.layouts import Output, Strided
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.attention import AttentionProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Output, Strided
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.attention import AttentionProblem
+from fused_vendor.core.reasons import Decline
 
 MAX_HEAD_SIZE = 256
 # Causal heads run in bands, so that long blocks start early while the band's keys stay in L2.

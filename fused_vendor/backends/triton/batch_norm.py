@@ -21,9 +21,9 @@ from fused_vendor.backends.triton.tensors import (
     strides,
     tile_count,
 )
-from fused_vendor.layouts import Output
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 MERGE_TILE = Tile(512, 4, 4)  # its rows are the most spans there can be
 SPANS_PER_SM = 6

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from fused_vendor.backends.triton.gemm import Config
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core.device import DeviceFacts
 
 LAUNCH_MICROSECONDS = 2.0
 BYTES_PER_MICROSECOND = 2.8e6

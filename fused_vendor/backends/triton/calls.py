@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from fused_vendor.layouts import Layout, Output, Strided
-from fused_vendor.problems.rows import RowOperand
+from fused_vendor.core.layouts import Layout, Output, Strided
+from fused_vendor.core.problems.rows import RowOperand
 
 _TYPE_NAMES = {
     torch.float16: "fp16",

@@ -11,8 +11,8 @@ from fused_vendor.backends.triton.block_cost import BlockCost
 from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
 from fused_vendor.backends.triton.gemm import Config, matrix_strides
 from fused_vendor.backends.triton.tensors import TritonTensors, pointers
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 # Fitted on 46 cells.
 COSTS = {

@@ -9,8 +9,8 @@ from fused_vendor.backends import decline_extents
 from fused_vendor.backends.triton import gemm
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import TritonImplementation
-from fused_vendor.problems.contraction import ContractionProblem, Dim
-from fused_vendor.registry import Decline
+from fused_vendor.core.problems.contraction import ContractionProblem, Dim
+from fused_vendor.core.reasons import Decline
 
 CONFIGS = {name: config for name, config in gemm.CONFIGS.items() if config.loads != "tma"}
 

@@ -17,10 +17,10 @@ from fused_vendor.backends.triton.gemm import Config, matrix_strides
 from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
 from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.backends.triton.tensors import TritonTensors, by_position, extents, pointers, tile_count
-from fused_vendor.layouts import Output, Strided, channels_last_order, has_matrix_form, vector_layout
-from fused_vendor.problems.convolution import Convolution
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Output, Strided, channels_last_order, has_matrix_form, vector_layout
+from fused_vendor.core.problems.convolution import Convolution
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 # Fitted on 145 convolutions. The last block is for 16 filters or fewer.
 BLOCKS = {

@@ -18,10 +18,10 @@ from fused_vendor.backends.triton.calls import (
     stride_arguments,
 )
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout, Output
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout, Output
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 BAND_ROWS = 2048
 

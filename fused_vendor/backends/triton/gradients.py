@@ -13,9 +13,9 @@ from torch import Tensor
 from fused_vendor.backends import obstacle
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import Run, bind, decline_erf
-from fused_vendor.device import facts_of
-from fused_vendor.layouts import alignment_of
-from fused_vendor.problems import MAX_EXTENT, power_of_two_at_least
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.layouts import alignment_of
+from fused_vendor.core.problems import MAX_EXTENT, power_of_two_at_least
 
 # The norm's kernel holds five such rows in registers.
 MAX_WIDTH = 8192

@@ -15,10 +15,11 @@ import torch
 
 from fused_vendor.backends.triton.calls import Descriptor, KernelCall
 from fused_vendor.build import BuildError
-from fused_vendor.contexts import ensure_context
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Output
-from fused_vendor.registry import Decline, Implementation, Launch, P
+from fused_vendor.core.contexts import ensure_context
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.op import Implementation, Launch, P
+from fused_vendor.core.reasons import Decline
 
 Run = Callable[..., Any]
 

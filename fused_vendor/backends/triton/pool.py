@@ -17,9 +17,9 @@ from fused_vendor.backends.triton.tensors import (
     position_tile,
     tile_count,
 )
-from fused_vendor.layouts import Strided
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Strided
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 MAX_UNROLLED_LOADS = 16
 

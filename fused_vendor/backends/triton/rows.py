@@ -13,10 +13,10 @@ import torch
 from fused_vendor.backends import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
-from fused_vendor.layouts import Layout, Output
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.rows import RowOperand, RowProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Layout, Output
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.rows import RowOperand, RowProblem
+from fused_vendor.core.reasons import Decline
 
 MAX_ROW_IN_REGISTERS = 32768
 MAX_CHUNKS = 8

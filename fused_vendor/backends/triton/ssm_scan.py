@@ -13,9 +13,9 @@ from fused_vendor.backends import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
 from fused_vendor.backends.triton.launch import Run
 from fused_vendor.backends.triton.tensors import TritonTensors, coefficients, pointers, strides
-from fused_vendor.layouts import Output
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 COEFFICIENTS = ("decay", "input_gain", "state_bias", "output_gain", "gate")
 SHARES = {"sum": 1, "average": 0.5, "gate": None}

@@ -9,9 +9,9 @@ from typing import Any
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
 from fused_vendor.backends.triton.launch import TritonImplementation
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.layouts import Layout, Output, Strided
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.tensors import TensorProblem
+from fused_vendor.core.layouts import Layout, Output, Strided
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.tensors import TensorProblem
 
 
 def pointers(problem: TensorProblem, *names: str) -> list[Pointer | None]:

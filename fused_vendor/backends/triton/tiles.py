@@ -20,10 +20,10 @@ from fused_vendor.backends.triton.tensors import (
     strides,
     tile_count,
 )
-from fused_vendor.layouts import Output
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 GATE_COEFFICIENTS = ("boundary_weight", "uncertainty_weight", "bias")
 WINNERS_BLOCK = 1024

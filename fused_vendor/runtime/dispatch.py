@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from fused_vendor import aliasing, torch_ops
-from fused_vendor.planning import Plan, check_out_alone, make_plan
-from fused_vendor.registry import OPS, Op, Options, Tensors
-from fused_vendor.tuning import usage
+from fused_vendor.core import aliasing
+from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.runtime import torch_ops, usage
+from fused_vendor.runtime.planning import Plan, check_out_alone, make_plan
 
 MAX_PLANS = 4096
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 import psutil
 import torch
 
-from fused_vendor.device import DeviceFacts
-from fused_vendor.workloads import GemmWorkload
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.tools.workloads import GemmWorkload
 
 Result = TypeVar("Result")
 # torch's CPU allocator, the CUDA runtime, cuBLAS and cuDNN raise a plain RuntimeError.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.activations import ACTIVATIONS
+from fused_vendor.core.activations import ACTIVATIONS
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_HANDLER = vars(torch.Tensor)["__torch_function__"].__func__

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Output, Strided
-from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Output, Strided
+from fused_vendor.core.problems import power_of_two_at_least
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from fused_vendor.activations import activate
-from fused_vendor.planning import stage_configs
-from fused_vendor.registry import OPS, Op, Options, Tensors
+from fused_vendor.core.activations import activate
+from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.runtime.planning import stage_configs
 
 GEMM_OPS = ("linear", "gated_linear", "mlp")
 

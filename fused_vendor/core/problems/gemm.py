@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout
-from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout
+from fused_vendor.core.problems import power_of_two_at_least
 
 
 @dataclass(frozen=True)

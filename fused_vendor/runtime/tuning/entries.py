@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from fused_vendor.activations import ACTIVATIONS
-from fused_vendor.checks import DTYPES, dtype_name
-from fused_vendor.files import TEXT
-from fused_vendor.problems.gemm import rows_bucket
-from fused_vendor.registry import OPS
-from fused_vendor.tuning.spellings import name_among, shape_of
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.checks import DTYPES, dtype_name
+from fused_vendor.core.files import TEXT
+from fused_vendor.core.op import OPS
+from fused_vendor.core.problems.gemm import rows_bucket
+from fused_vendor.core.spellings import name_among, shape_of
 
 Entry = dict[str, Any]
 Key = tuple[str, ...]

@@ -13,12 +13,12 @@ from typing import Any
 
 from fused_vendor.build import cache_dir
 from fused_vendor.build.sources import KERNEL_ROOT
-from fused_vendor.checks import dtype_name
-from fused_vendor.device import DeviceFacts
-from fused_vendor.files import TEXT, check_writable, is_stream, read_versioned, write_atomically
-from fused_vendor.registry import Op
-from fused_vendor.tuning.entries import SCHEMA, Entry, Key, key, understood
-from fused_vendor.tuning.spellings import name_among
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.files import TEXT, check_writable, is_stream, read_versioned, write_atomically
+from fused_vendor.core.op import Op
+from fused_vendor.core.spellings import name_among
+from fused_vendor.runtime.tuning.entries import SCHEMA, Entry, Key, key, understood
 
 FORMAT = "fused-vendor-tuning"
 VERSION = 1

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout, Output, Strided
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout, Output, Strided
 
 # A letter, or for the dimensions under an ellipsis, how far each is from its end.
 Label = str | int

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fused_vendor.device import DeviceFacts
-from fused_vendor.registry import Work
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import Work
 
 Key = TypeVar("Key")
 # Runs the job on the input set with the given number.

@@ -10,8 +10,8 @@ from tabulate import tabulate
 
 from fused_vendor import catalog
 from fused_vendor.backends import unsupported_device
-from fused_vendor.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.registry import OPS
+from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
+from fused_vendor.core.op import OPS
 
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
 # By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Strided
-from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Strided
+from fused_vendor.core.problems import power_of_two_at_least
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from fused_vendor import aliasing, checks
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build import BuildError
-from fused_vendor.contexts import relaxed_capture
-from fused_vendor.device import facts_of
-from fused_vendor.layouts import is_scattered, packed, row_levels
-from fused_vendor.registry import BackendError, Decline, Launch, Op, Options, Rewrite, Tensors, rewritten
-from fused_vendor.selection import Choice, choose_auto, choose_named, require_usable
+from fused_vendor.core import aliasing, checks
+from fused_vendor.core.contexts import relaxed_capture
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.layouts import is_scattered, packed, row_levels
+from fused_vendor.core.op import Launch, Op, Options, Rewrite, Tensors, rewritten
+from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
 
 # These mean that the user has lost a back end that the GPU could run, which is worth one warning.
 _MISSING_TOOLS = ("_not_found", "_not_installed", "_too_old", "_mismatch")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from fused_vendor.checks import dtype_name
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout, alignment_of, broadcast_strides
-from fused_vendor.problems import power_of_two_at_least
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout, alignment_of, broadcast_strides
+from fused_vendor.core.problems import power_of_two_at_least
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fused_vendor.checks import dtype_name
+from fused_vendor.core.checks import dtype_name
 
 if TYPE_CHECKING:
-    from fused_vendor.planning import Plan
+    from fused_vendor.runtime.planning import Plan
 
 _FIELDS = ("op", "bucket", "dtype", "backend", "config", "source")
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fused_vendor.layouts import Strided
-from fused_vendor.problems.tensors import TensorProblem
+from fused_vendor.core.layouts import Strided
+from fused_vendor.core.problems.tensors import TensorProblem
 
 
 def window_spans(taps: Sequence[int], dilation: Sequence[int]) -> list[int]:

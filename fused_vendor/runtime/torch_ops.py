@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from fused_vendor.checks import redefines_functions
-from fused_vendor.planning import check_choice, check_out
-from fused_vendor.registry import BackendError, Decline, Op, Options, Tensors
+from fused_vendor.core.checks import redefines_functions
+from fused_vendor.core.op import Op, Options, Tensors
+from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.runtime.planning import check_choice, check_out
 
 NAMESPACE = "fused_vendor"
 
@@ -139,7 +140,7 @@ def call(
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
             raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
     if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
-        from fused_vendor import sharding
+        from fused_vendor.runtime import sharding
 
         result = sharding.call(op, tensors, options, backend, config)
     elif any([redefines_functions(tensor) for tensor in tensors]):

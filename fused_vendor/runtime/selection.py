@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fused_vendor.backends import obstacle
-from fused_vendor.registry import BackendError, Decline, Implementation, Op
-from fused_vendor.tuning import store
+from fused_vendor.core.op import Implementation, Op
+from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.runtime.tuning import store
 
 CONFIGS_SHOWN = 12
 

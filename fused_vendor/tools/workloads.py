@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import MakeTensor, Op, Sample
 from fused_vendor.ops.gated_linear import GATED_LINEAR
 from fused_vendor.ops.linear import LINEAR
-from fused_vendor.registry import MakeTensor, Op, Sample
 
 
 def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:

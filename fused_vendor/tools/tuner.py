@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from fused_vendor import accuracy, build, timing
+from fused_vendor import build
 from fused_vendor.backends import obstacle
-from fused_vendor.device import DeviceFacts
-from fused_vendor.registry import BackendError, Implementation
-from fused_vendor.tuning import store
-from fused_vendor.tuning.entries import KEY_FIELDS, Entry
-from fused_vendor.workloads import GemmWorkload, tensor_maker
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import Implementation
+from fused_vendor.core.reasons import BackendError
+from fused_vendor.runtime.tuning import store
+from fused_vendor.runtime.tuning.entries import KEY_FIELDS, Entry
+from fused_vendor.tools import accuracy, timing
+from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
 
 Candidate = tuple[Implementation[Any], str]
 SCHEDULE = timing.Schedule(rounds=7, round_ms=20)

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import torch
 
 from fused_vendor.build import BuildSpec
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.reasons import Decline
 
 Tensors = tuple[Any, ...]  # each a tensor or None
 Options = tuple[Any, ...]
@@ -33,25 +34,6 @@ class Problem(Protocol):
 
 
 P = TypeVar("P", bound=Problem)
-
-
-@dataclass(frozen=True)
-class Decline:
-    """Why a back end cannot take a problem."""
-
-    reason: str  # a stable code, such as "unaligned"
-    message: str
-
-
-class BackendError(RuntimeError):
-    """A back end that was asked for by name cannot run the call. `reason` is a short code."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(reason, message)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"{self.args[1]} ({self.reason})"
 
 
 @dataclass(frozen=True)

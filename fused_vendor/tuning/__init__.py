@@ -1,1 +1,0 @@
-"""Optional tuning: racing configurations, storing the winners, and counting what calls use."""
