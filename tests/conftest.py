@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fused_vendor.core.device import missing_gpu
-from fused_vendor.runtime import dispatch
+from fused_vendor.runtime import plan_cache
 from tests.gpu_runs import RunRecorder
 
 # Triton reads this when a kernel is defined.
@@ -60,6 +60,6 @@ def _memory_returned(request):
 
 @pytest.fixture
 def cold_plans():
-    dispatch.forget_plans()
+    plan_cache.forget_plans()
     yield
-    dispatch.forget_plans()
+    plan_cache.forget_plans()

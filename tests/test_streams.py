@@ -7,7 +7,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.core.op import OPS
-from fused_vendor.runtime import dispatch
+from fused_vendor.runtime import plan_cache
 from tests.support import GEMM_BACKENDS, GPU, Target, on_gemm_targets, on_row_targets, run_python
 
 pytestmark = pytest.mark.gpu
@@ -109,7 +109,7 @@ def test_threads_on_two_streams_match_a_serial_run(target, cold_plans):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(work, range(8)))
     torch.cuda.synchronize()
-    dispatch.forget_plans()
+    plan_cache.forget_plans()
     for x, repeats in zip(inputs, results, strict=True):
         expected = target.check(fv.linear, x, weight)
         assert all(torch.equal(result, expected) for result in repeats)

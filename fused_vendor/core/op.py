@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 
-from fused_vendor.build import BuildSpec
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.reasons import Decline
 
@@ -85,7 +84,8 @@ class Implementation(ABC, Generic[P]):
         """The configurations that are worth timing."""
         return self.configs(problem)
 
-    def builds(self, problem: P, config: str) -> Sequence[BuildSpec]:
+    def builds(self, problem: P, config: str) -> Sequence[Any]:
+        """The `BuildSpec` of each C++ library that `prepare` would load."""
         return ()
 
     @abstractmethod

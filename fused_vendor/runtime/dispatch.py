@@ -1,4 +1,4 @@
-"""The path of every call: find the plan for its signature, and run it."""
+"""The start of every call: it picks the shortest way down that autograd, autocast and tracers allow."""
 
 from __future__ import annotations
 
@@ -8,27 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from fused_vendor.core import aliasing
 from fused_vendor.core.op import OPS, Op, Options, Tensors
-from fused_vendor.runtime import torch_ops, usage
-from fused_vendor.runtime.planning import Plan, check_out_alone, make_plan
+from fused_vendor.runtime import plan_cache, torch_ops
+from fused_vendor.runtime.observers import observer_of
+from fused_vendor.runtime.planning import Plan, check_choice, check_out, check_out_alone
 
-MAX_PLANS = 4096
-
-_Tensor = torch.Tensor
-_Parameter = torch.nn.Parameter
-_is_compiling = torch.compiler.is_compiling
-_is_grad_enabled = torch.is_grad_enabled
-_is_autocasting = torch._C._is_any_autocast_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transforming = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
-
-_plans: dict[tuple[Any, ...], tuple[Callable[..., Any], usage.Record, Plan]] = {}
-# The plans that ran under each thread's `explain`.
-_observers: dict[int, list[Plan]] = {}
+_run_plan = plan_cache.run
 
 
 @dataclass(frozen=True)
@@ -48,7 +34,7 @@ class KernelRunResult:
 def register(op: Op[Any], function: Callable[..., Any]) -> None:
     op.function = function
     OPS[op.name] = op
-    torch_ops.define(op, _run_unobserved)
+    torch_ops.define(op)
 
 
 def call(
@@ -60,94 +46,32 @@ def call(
     out: torch.Tensor | None = None,
 ) -> Any:
     """Runs an op. It goes through torch's dispatcher, which is slower, only if that has work to do."""
-    if _is_compiling() or _dispatch_modes() or _is_transforming():
-        return torch_ops.call(op, tensors, options, backend, config, out)
-    is_observed = _is_tracing() or forward_ad._current_level >= 0
-    grad = _is_grad_enabled()
-    for t in tensors if out is None else (*tensors, out):
-        if t is not None:
-            if type(t) is not _Tensor and type(t) is not _Parameter:
-                return torch_ops.call(op, tensors, options, backend, config, out)
-            if grad and t.requires_grad:
-                is_observed = True
-    if not (is_observed or _is_autocasting()):
-        return _run_unobserved(op, tensors, options, backend, config, out)
+    observer = observer_of(tensors if out is None else (*tensors, out))
+    if observer is None:
+        return _run_plan(op, tensors, options, backend, config, out)
 
-    if out is not None:  # what follows may work on copies, which would hide an overlap
+    if out is not None and observer != "tracer":  # what follows may work on copies, which hide an overlap
         check_out_alone(out)
-        _writes_in_place(op, tensors, out)
-    if is_observed:
-        return torch_ops.call(op, tensors, options, backend, config, out)
+        plan_cache.writes_in_place(op, tensors, out)
+    if observer == "autocast":
+        tensors = torch_ops.autocast(op, tensors)
+        with torch._C._DisableAutocast():
+            return _run_plan(op, tensors, options, backend, config, out)
+
+    check_choice(backend, config)
     tensors = torch_ops.autocast(op, tensors)
-    with torch._C._DisableAutocast():
-        return _run_unobserved(op, tensors, options, backend, config, out)
-
-
-def _run_unobserved(
-    op: Op[Any],
-    tensors: Tensors,
-    options: Options,
-    backend: str,
-    config: str | None,
-    out: torch.Tensor | None = None,
-) -> Any:
-    """Runs on real tensors, out of sight of autograd and tracers."""
-    operands = tensors if out is None else (*tensors, out)
-    try:
-        key: tuple[Any, ...] = (
-            op,
-            options,
-            backend,
-            config,
-            tensors[0].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
-            out is not None and _writes_in_place(op, tensors, out),
-            *[
-                None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
-                for t in operands
-            ],
-        )
-        entry = _plans.get(key)
-    except (AttributeError, RuntimeError, TypeError):
-        make_plan(op, tensors, options, backend, config, out)  # its checks give the clearer error
-        raise
-    if entry is None:
-        plan = make_plan(op, tensors, options, backend, config, out)
-        entry = (plan.launch.run, usage.note_miss(op.name, tensors[0].dtype, plan), plan)
-        if len(_plans) >= MAX_PLANS:
-            _plans.clear()
-        _plans[key] = entry
-    entry[1].calls += 1
-    if _observers:
-        _observers.get(threading.get_ident(), []).append(entry[2])
+    op.check(*tensors, *options)
     if out is not None:
-        if out.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError("out must be a normal tensor outside inference_mode, got an inference tensor")
-        torch.autograd.graph.increment_version(out)
-    return entry[0](*operands)
+        check_out(op, tensors, out)
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
+            raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
+    if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
+        from fused_vendor.runtime import sharding
 
-
-def _writes_in_place(op: Op[Any], tensors: Tensors, out: torch.Tensor) -> bool:
-    """Whether `out` is the residual. Any other overlap with an input is an error."""
-    in_place = False
-    storage = out.untyped_storage()
-    start = storage.data_ptr()
-    end = start + storage.nbytes()
-    for name, tensor in zip(op.tensor_names, tensors, strict=True):
-        if tensor is None or out.is_meta:
-            continue
-        other = tensor.untyped_storage()
-        if (other_start := other.data_ptr()) >= end or other_start + other.nbytes() <= start:
-            continue
-        if name == "residual" and (tensor is out or aliasing.same_elements(out, tensor)):
-            in_place = True
-        elif aliasing.may_overlap(out, tensor):
-            allowed = ", unless it is the very same view" if name == "residual" else ""
-            raise ValueError(f"out must not overlap {name}{allowed}")
-    return in_place
-
-
-def forget_plans() -> None:
-    _plans.clear()
+        result = sharding.call(op, tensors, options, backend, config)
+    else:
+        result = torch_ops.call(op, tensors, options, backend, config)
+    return result if out is None else out.copy_(result)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> KernelRunResult:
@@ -156,11 +80,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Kerne
         raise TypeError(f"function must be an op such as fused_vendor.linear, got {function!r}")
     thread = threading.get_ident()
     seen: list[Plan] = []
-    _observers[thread] = seen
+    plan_cache.explained[thread] = seen
     try:
         output = function(*args, **kwargs)
     finally:
-        _observers.pop(thread, None)
+        plan_cache.explained.pop(thread, None)
     if not seen:
         meta = dict.fromkeys(("kernel", "config", "config_source", "launches", "note"))
         return KernelRunResult(output, "torch", "traced", {**meta, "passed_over": {}})

@@ -13,9 +13,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from fused_vendor.core.activations import activate
 from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.runtime import plan_cache, torch_ops
+from fused_vendor.runtime.observers import observer_of
 from fused_vendor.runtime.planning import stage_configs
 
 GEMM_OPS = ("linear", "gated_linear", "mlp")
+Choice = tuple[str, str | None]  # a back end and a config
 
 
 class _Split:
@@ -88,31 +91,36 @@ class _Split:
         return self._joined(result, self.result)
 
 
-def _linear(tensors: Tensors, activation: str | None, choice: dict[str, Any]) -> DTensor:
-    linear, split = OPS["linear"].function, _Split(*tensors[:2])
+def _on_shards(name: str, tensors: Tensors, activation: str | None, choice: Choice) -> torch.Tensor:
+    run = torch_ops.call if observer_of(tensors) else plan_cache.run
+    return run(OPS[name], tensors, (activation,), *choice)
+
+
+def _summed_product(split: _Split, x: torch.Tensor, weight: torch.Tensor, choice: Choice) -> torch.Tensor:
+    return split.reduced(_on_shards("linear", (x, weight, None, None, None), None, choice))
+
+
+def _linear(tensors: Tensors, activation: str | None, choice: Choice) -> DTensor:
+    split = _Split(*tensors[:2])
     x, weight = split.local_x(tensors[0]), split.local_weight(tensors[1])
     bias, scale, residual = [split.local_operand(each) for each in tensors[2:]]
     if not split.is_reduced:
-        return split.whole(
-            linear(x, weight, bias, activation=activation, output_scale=scale, residual=residual, **choice)
-        )
-    bias_act, sums = OPS["bias_act"].function, split.reduced(linear(x, weight, **choice))
+        return split.whole(_on_shards("linear", (x, weight, bias, scale, residual), activation, choice))
+    sums = _summed_product(split, x, weight, choice)
     if scale is None:
-        return split.whole(bias_act(sums, bias, activation=activation, residual=residual))
-    scaled = bias_act(sums, bias, activation=activation) * scale
+        return split.whole(_on_shards("bias_act", (sums, bias, residual), activation, ("auto", None)))
+    scaled = _on_shards("bias_act", (sums, bias, None), activation, ("auto", None)) * scale
     return split.whole(scaled if residual is None else scaled + residual)
 
 
-def _gated_linear(tensors: Tensors, activation: str | None, choice: dict[str, Any]) -> DTensor:
+def _gated_linear(tensors: Tensors, activation: str | None, choice: Choice) -> DTensor:
     x, gate_weight, up_weight, gate_bias, up_bias = tensors
     split = _Split(x, gate_weight)
     x, weights = split.local_x(x), [split.local_weight(gate_weight), split.local_weight(up_weight)]
     biases = [split.local_operand(gate_bias), split.local_operand(up_bias)]
     if not split.is_reduced:
-        return split.whole(
-            OPS["gated_linear"].function(x, *weights, *biases, activation=activation, **choice)
-        )
-    sums = [split.reduced(OPS["linear"].function(x, weight, **choice)) for weight in weights]
+        return split.whole(_on_shards("gated_linear", (x, *weights, *biases), activation, choice))
+    sums = [_summed_product(split, x, weight, choice) for weight in weights]
     gate, up = [each if bias is None else each + bias for each, bias in zip(sums, biases, strict=True)]
     return split.whole(activate(gate, activation) * up)
 
@@ -128,10 +136,9 @@ def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: 
             raise TypeError(f"{name} must be a DTensor, as another argument is, got {type(tensor).__name__}")
         if tensor is not None and tensor.device_mesh != tensors[0].device_mesh:
             raise ValueError(f"{name} must be on x's mesh, got {tensor.device_mesh}")
-    choice = {"backend": backend, "config": config}
     if op.name != "mlp":
-        return (_linear if op.name == "linear" else _gated_linear)(tensors, options[0], choice)
+        return (_linear if op.name == "linear" else _gated_linear)(tensors, options[0], (backend, config))
     x, w1, w2, b1, b2, residual = tensors
     first, second = stage_configs(config, 2)
-    hidden = _linear((x, w1, b1, None, None), options[0], choice | {"config": first})
-    return _linear((hidden, w2, b2, None, residual), None, choice | {"config": second})
+    hidden = _linear((x, w1, b1, None, None), options[0], (backend, first))
+    return _linear((hidden, w2, b2, None, residual), None, (backend, second))

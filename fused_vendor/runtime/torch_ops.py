@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +10,12 @@ from torch.autograd import forward_ad
 from fused_vendor.core.checks import redefines_functions
 from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.reasons import BackendError, Decline
-from fused_vendor.runtime.planning import check_choice, check_out
+from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
 
 
-def define(op: Op[Any], run: Callable[..., Any]) -> None:
+def define(op: Op[Any]) -> None:
     name = f"{NAMESPACE}::{op.name}"
     count = len(op.tensor_names)
     parameters = [f"Tensor? {tensor}" for tensor in op.tensor_names]
@@ -26,7 +25,7 @@ def define(op: Op[Any], run: Callable[..., Any]) -> None:
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
         with _without_autocast(arguments[0]), torch._C._AutoDispatchBelowADInplaceOrView():
-            return run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
+            return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
         arguments = (*arguments[:count], *_options(arguments[count:-2]))
@@ -115,40 +114,17 @@ def _needs_plain_torch() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def _in_plain_torch(op: Op[Any], tensors: Tensors, options: Options, backend: str, why: Decline) -> Any:
+def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> Any:
+    """Runs the registered operator on checked arguments, or plain torch where that operator will not do."""
+    if any([redefines_functions(tensor) for tensor in tensors]):
+        why = Decline("tensor_subclass", "on a tensor subclass that has its own __torch_function__")
+    elif _needs_plain_torch():
+        why = Decline("transformed", "under torch.func or forward-mode AD")
+    else:
+        return getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
     if backend not in ("auto", "torch"):
         raise BackendError(why.reason, f"backend {backend!r} cannot run {why.message}")
     if check_values := op.value_check(options):
         check_values(*tensors)
     with _without_autocast(tensors[0]):
         return op.reference(*tensors, *options)
-
-
-def call(
-    op: Op[Any],
-    tensors: Tensors,
-    options: Options,
-    backend: str,
-    config: str | None,
-    out: torch.Tensor | None,
-) -> Any:
-    check_choice(backend, config)
-    tensors = autocast(op, tensors)
-    op.check(*tensors, *options)
-    if out is not None:
-        check_out(op, tensors, out)
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
-            raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
-    if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
-        from fused_vendor.runtime import sharding
-
-        result = sharding.call(op, tensors, options, backend, config)
-    elif any([redefines_functions(tensor) for tensor in tensors]):
-        why = Decline("tensor_subclass", "on a tensor subclass that has its own __torch_function__")
-        result = _in_plain_torch(op, tensors, options, backend, why)
-    elif _needs_plain_torch():
-        why = Decline("transformed", "under torch.func or forward-mode AD")
-        result = _in_plain_torch(op, tensors, options, backend, why)
-    else:
-        result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
-    return result if out is None else out.copy_(result)

@@ -1,16 +1,14 @@
-"""The autotune registry: which configuration each kind of call got, from where, and how often."""
+"""Counts which configuration each kind of call got. Benchmarks report this as the autotune registry."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fused_vendor.core.checks import dtype_name
-
-if TYPE_CHECKING:
-    from fused_vendor.runtime.planning import Plan
+from fused_vendor.runtime.planning import Plan
 
 _FIELDS = ("op", "bucket", "dtype", "backend", "config", "source")
 

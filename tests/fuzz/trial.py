@@ -17,7 +17,7 @@ from fused_vendor.build.recipe import Recipe
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import OPS
-from fused_vendor.runtime import dispatch
+from fused_vendor.runtime import plan_cache
 from fused_vendor.tools import accuracy
 from tests.fuzz.calls import Case, draw
 from tests.fuzz.operands import VALUE_RANGES, Guarded, Operand
@@ -75,11 +75,11 @@ class Watch:
             mock.patch.object(launch, "_allocator", lambda output, _: lambda: self.allocate(output)),
             mock.patch.object(build, "launcher", launcher),
         ):
-            dispatch.forget_plans()
+            plan_cache.forget_plans()
             try:
                 yield
             finally:
-                dispatch.forget_plans()
+                plan_cache.forget_plans()
 
 
 @contextlib.contextmanager
