@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.torch_private import DISABLED_TORCH_FUNCTION
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_HANDLER = vars(torch.Tensor)["__torch_function__"].__func__
@@ -37,7 +38,7 @@ def redefines_functions(tensor: torch.Tensor | None) -> bool:
     if tensor is None or kind is torch.Tensor or kind is torch.nn.Parameter:
         return False
     handler = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
-    return handler is not _PLAIN_HANDLER and handler is not torch._C._disabled_torch_function_impl
+    return handler is not _PLAIN_HANDLER and handler is not DISABLED_TORCH_FUNCTION
 
 
 def check_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from fused_vendor.core.torch_private import has_global_hooks
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import Deferred, settle
 from fused_vendor.models.families import entry_of
-from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, has_global_hooks
+from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply
 from fused_vendor.models.patching import Forward
 
 

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fused_vendor.core.torch_private import has_global_hooks, is_autocasting
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import activation_of_call
 from fused_vendor.models.guards import (
     approximation_of,
     can_be_bypassed,
     can_multiply,
-    has_global_hooks,
     is_plain,
 )
 from fused_vendor.models.patching import Forward
@@ -79,7 +79,7 @@ class EncoderLayerFusion:
         return f"linear1 with {self.activation}; self_attn.out_proj, linear2 with residual"
 
     def _applies(self, layer: Any, x: Any) -> bool:
-        if layer.training or has_global_hooks() or torch._C._is_any_autocast_enabled():
+        if layer.training or has_global_hooks() or is_autocasting():
             return False
         if not all([can_be_bypassed(getattr(layer, name), cls) for name, cls in BYPASSED.items()]):
             return False

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.modules import module as torch_module
 
 from fused_vendor.core.checks import DTYPES
+from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
-_PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -47,13 +45,4 @@ def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
     )

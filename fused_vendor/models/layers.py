@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core.checks import DTYPES
+from fused_vendor.core.torch_private import is_autocasting
 from fused_vendor.models.guards import can_multiply, is_plain
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
@@ -72,7 +73,7 @@ def can_normalise(x: Any, weight: Any) -> bool:
         return False
     if weight is not None and not (is_plain(weight) and weight.dtype == x.dtype):
         return False
-    return x.dtype == torch.float32 or not torch._C._is_any_autocast_enabled()
+    return x.dtype == torch.float32 or not is_autocasting()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.core.torch_private import disable_autocast
 from fused_vendor.runtime import plan_cache, torch_ops
 from fused_vendor.runtime.observers import observer_of
 from fused_vendor.runtime.planning import Plan, check_choice, check_out, check_out_alone
@@ -55,7 +56,7 @@ def call(
         plan_cache.writes_in_place(op, tensors, out)
     if observer == "autocast":
         tensors = torch_ops.autocast(op, tensors)
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             return _run_plan(op, tensors, options, backend, config, out)
 
     check_choice(backend, config)

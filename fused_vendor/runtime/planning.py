@@ -17,6 +17,7 @@ from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import is_scattered, packed, row_levels
 from fused_vendor.core.op import Launch, Op, Options, Rewrite, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
 
 # These mean that the user has lost a back end that the GPU could run, which is worth one warning.
@@ -214,10 +215,9 @@ def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: torch.Te
 
 def _capturable(run: Callable[..., Any]) -> Callable[..., Any]:
     """cuBLAS and cuDNN set themselves up on a thread's first call, which a capture would otherwise forbid."""
-    is_capturing = torch._C._cuda_isCurrentStreamCapturing
 
     def guarded(*tensors: Any) -> Any:
-        if not is_capturing():
+        if not is_stream_capturing():
             return run(*tensors)
         with relaxed_capture():
             return run(*tensors)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from fused_vendor.core.checks import redefines_functions
 from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.core.torch_private import disable_view_tracking, forward_ad_level, is_transforming
 from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
@@ -24,7 +24,7 @@ def define(op: Op[Any]) -> None:
 
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
-        with _without_autocast(arguments[0]), torch._C._AutoDispatchBelowADInplaceOrView():
+        with _without_autocast(arguments[0]), disable_view_tracking():
             return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
@@ -111,7 +111,7 @@ def _needs_plain_torch() -> bool:
     """Forward-mode AD and torch.func transforms cannot see through a registered op."""
     if torch.compiler.is_compiling():
         return False
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad_level() >= 0 or is_transforming()
 
 
 def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> Any:

@@ -15,6 +15,7 @@ import torch
 
 from fused_vendor.backends.triton.calls import Descriptor, KernelCall
 from fused_vendor.build import BuildError
+from fused_vendor.core import torch_private
 from fused_vendor.core.contexts import ensure_context
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Output
@@ -30,7 +31,7 @@ _loaded: dict[tuple[str, int], Any] = {}
 def _launcher(kernel: Any, programs: int, device_index: int) -> Run:
     """As `kernel[grid]`, without the launch hooks, which cost the host more than the launch does."""
     run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_stream = torch_private.current_raw_stream
 
     def launch(*arguments: Any) -> None:
         run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
@@ -87,8 +88,7 @@ def _argument_maker(call: KernelCall, device: DeviceFacts) -> Callable[[Sequence
 
 def _allocator(output: Output, device: DeviceFacts) -> Callable[[], torch.Tensor]:
     """It allocates on the current GPU, as Inductor's code does, in half the time of torch.empty."""
-    guards: Any = torch._C._dynamo.guards
-    allocate = guards._empty_strided_cpu if device.kind == "cpu" else guards._empty_strided_cuda
+    allocate = torch_private.empty_strided_cpu if device.kind == "cpu" else torch_private.empty_strided_cuda
     return functools.partial(allocate, tuple(output.shape), output.strides, output.dtype)
 
 
@@ -104,7 +104,7 @@ def bind(call: KernelCall, device: DeviceFacts) -> Run:
     )
     arguments_of = _argument_maker(call, device)
     allocators = [_allocator(output, device) for output in call.outputs]
-    index, current_device = device.index, getattr(torch._C, "_cuda_getDevice", int)
+    index, current_device = device.index, torch_private.current_cuda_device
 
     def run(*tensors: Any) -> Any:
         if not interpreted and current_device() != index:

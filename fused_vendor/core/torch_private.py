@@ -1,0 +1,44 @@
+"""Every private name of torch's that the package uses. When torch changes one, only this file changes.
+
+Most are plain aliases, since every call pays for them.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+_C: Any = torch._C
+
+TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
+DISABLED_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+is_autocasting = _C._is_any_autocast_enabled
+is_jit_tracing = _C._is_tracing
+is_transforming = _C._are_functorch_transforms_active
+dispatch_mode_count = _C._len_torch_dispatch_stack
+forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD
+
+disable_autocast = _C._DisableAutocast
+disable_view_tracking = _C._AutoDispatchBelowADInplaceOrView
+
+empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu
+empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda
+
+# A torch that was built without CUDA lacks these.
+current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+is_stream_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
