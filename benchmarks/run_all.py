@@ -17,7 +17,7 @@ from benchmarks.cases import Case, gemm_case
 from benchmarks.measure import Settings, build_ahead, measure
 from benchmarks.measure_models import measure_model
 from benchmarks.models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
-from fused_vendor.backends import BUILD_NEEDS
+from fused_vendor.backends import CPP_BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, parse_device, parse_shape
 from fused_vendor.cli.console import CommandError, show
@@ -59,7 +59,7 @@ def _parser() -> Parser:
     add("--max-autotune", action="store_true", help="add torch.compile's max-autotune, up to a minute a case")
     add("--json", type=_file_or_stdout, metavar="FILE", help="save the results; - is standard output")
     add("--plot", type=user_path, metavar="FILE", help=f"save a chart ({', '.join(plot.FORMATS)})")
-    for backend in BUILD_NEEDS:
+    for backend in CPP_BACKENDS:
         add(f"--skip-{backend}", action="store_true")
     return parser
 
@@ -83,7 +83,7 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
 def _check_end_to_end(arguments: argparse.Namespace) -> None:
     if not importlib.util.find_spec("transformers"):
         raise CommandError(f"suite {END_TO_END} needs transformers. Run: pip install transformers")
-    if any(getattr(arguments, f"skip_{backend}") for backend in BUILD_NEEDS):
+    if any(getattr(arguments, f"skip_{backend}") for backend in CPP_BACKENDS):
         raise CommandError(f"suite {END_TO_END} always takes `auto`, so it cannot skip a back end")
 
 
@@ -174,7 +174,7 @@ def main(argv: Sequence[str] | None = None, *, only_paths: Sequence[str] = ()) -
         parser.error(str(error))
     if device.kind != "cpu":
         torch.cuda.set_device(device.index)
-    skipped = [backend for backend in BUILD_NEEDS if getattr(arguments, f"skip_{backend}")]
+    skipped = [backend for backend in CPP_BACKENDS if getattr(arguments, f"skip_{backend}")]
     settings = Settings(
         device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup, only_paths
     )

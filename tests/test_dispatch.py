@@ -70,7 +70,7 @@ def test_a_missing_compiler_is_recorded_and_warns_once(explain_on, monkeypatch):
         result = explain_on(H100, LARGE)
     assert (result.backend, result.fallback_reason) == ("triton", "nvcc_not_found")
     assert set(result.meta["passed_over"]) == {"native", "cutlass", "cublaslt"}
-    monkeypatch.setattr(backends, "triton_is_installed", lambda: False)
+    monkeypatch.setattr(backends.triton, "is_installed", lambda: False)
     with pytest.warns(RuntimeWarning) as caught:
         result = explain_on(H100, replace(LARGE, m=5))
     assert result.backend == "torch"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fused_vendor import build
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems.gemm import GemmProblem

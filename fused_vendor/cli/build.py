@@ -11,15 +11,14 @@ from typing import Any
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends import BUILD_NEEDS, unsupported_device
-from fused_vendor.backends.native.realign import COPY_SPEC
+from fused_vendor.backends import CPP_BACKENDS, KERNEL_BACKENDS
 from fused_vendor.build import cache
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
-from fused_vendor.core.op import OPS, Implementation, Op, Sample
+from fused_vendor.core.op import OPS, Op, Sample
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
@@ -33,18 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--arch", **any_of(KNOWN_GPUS), help="default: this machine's GPU, or else sm_90")
     parser.add_argument("--dtype", **any_of(DTYPES_BY_NAME), default=["bfloat16", "float16"])
-    parser.add_argument("--backend", **any_of(BUILD_NEEDS), help="default: all")
+    parser.add_argument("--backend", **any_of(CPP_BACKENDS), help="default: all")
     parser.add_argument("--export", type=user_path, metavar="FOLDER", help="also copy them here, for a wheel")
     add_workload_arguments(parser, required=False)
 
 
-def _default_builds(implementation: Implementation[Any], problem: Any) -> Sequence[build.BuildSpec]:
-    if unsupported_device(implementation.backend, problem.device) or implementation.decline(problem):
-        return ()
-    return implementation.builds(problem, implementation.default_config(problem))
-
-
-def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
+def _every_gemm(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
     # A width that is no multiple of 8 selects the general epilogue.
     forms = [GemmWorkload(4096, 4096, 4096, transposed_weight=each) for each in (False, True)]
     forms += [replace(each, gated=True) for each in forms] + [
@@ -56,10 +49,8 @@ def _every_native_gemm(dtype: torch.dtype, device: DeviceFacts) -> Iterator[buil
         residual = {"residual": whole.kwargs["residual"][:, :width]} if workload.fp32_residual else {}
         sample = Sample("", (x, *[each[:width] for each in others]), residual)
         problem = problem_of(workload.op, sample, device)
-        native = workload.op.implementation("native")
-        assert native is not None
-        if not native.decline(problem):
-            yield from (spec for config in native.configs(problem) for spec in native.builds(problem, config))
+        if (gemm := workload.op.implementation(backend)) and not gemm.decline(problem):
+            yield from (spec for config in gemm.configs(problem) for spec in gemm.builds(problem, config))
 
 
 def _row_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
@@ -75,18 +66,20 @@ def specs_for(
     backend: str, dtype: torch.dtype, device: DeviceFacts, workloads: Sequence[GemmWorkload]
 ) -> Iterator[build.BuildSpec]:
     """With no workloads, the back end's usual kernels."""
+    if KERNEL_BACKENDS[backend].unsupported_device(device):
+        return
     problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
-    if not workloads and backend == "native" and device.is_hopper:
-        yield from _every_native_gemm(dtype, device)
-        yield COPY_SPEC
+    if not workloads and KERNEL_BACKENDS[backend].builds_every_config:
+        yield from _every_gemm(backend, dtype, device)
+        yield from KERNEL_BACKENDS[backend].helper_builds
         row_ops: list[Op[Any]] = [
             op for op in OPS.values() if isinstance(op, RowOp) and op.implementation(backend)
         ]
         for op in row_ops:
             problems += [(op, problem_of(op, sample, device)) for sample in _row_samples(op, dtype)]
     for op, problem in problems:
-        if implementation := op.implementation(backend):
-            yield from _default_builds(implementation, problem)
+        if (implementation := op.implementation(backend)) and not implementation.decline(problem):
+            yield from implementation.builds(problem, implementation.default_config(problem))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -96,10 +89,12 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.export:
         check_writable(arguments.export / "library.so", new_folders=True)
-    backends = arguments.backend or list(BUILD_NEEDS)
-    if not arguments.backend and not build.missing_tool() and (missing := build.missing_tool(["cutlass"])):
-        print(f"Skipping cutlass. {missing}")
-        backends.remove("cutlass")
+    backends = arguments.backend or list(CPP_BACKENDS)
+    if not arguments.backend and not build.missing_tool():
+        for backend in KERNEL_BACKENDS.values():
+            if backend.is_optional and (missing := build.missing_tool(backend.build_needs or ())):
+                print(f"Skipping {backend.name}. {missing}")
+                backends.remove(backend.name)
     workloads = workloads_from(arguments)
     specs: dict[build.BuildSpec, None] = {}
     for device in devices:

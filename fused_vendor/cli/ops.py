@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from fused_vendor.backends import BACKENDS
+from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.cli.parser import any_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", **any_of(BACKENDS[:-1]), help="a table for each of these back ends")
+    parser.add_argument("--backend", **any_of(KERNEL_BACKENDS), help="a table for each of these back ends")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fused_vendor.backends import obstacle
+from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.op import Implementation, Op
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.runtime.tuning import store
@@ -24,7 +24,7 @@ class Choice:
 def _unusable(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
     if op.implementation(backend) is None:
         return Decline("not_implemented", f"it has no kernel for {op.name}")
-    return obstacle(backend, problem.device, named=named)
+    return KERNEL_BACKENDS[backend].obstacle(problem.device, named=named)
 
 
 def _decline(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:

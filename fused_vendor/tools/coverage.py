@@ -9,7 +9,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fused_vendor import catalog
-from fused_vendor.backends import unsupported_device
+from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.core.op import OPS
 
@@ -31,7 +31,7 @@ def _runs() -> dict[str, dict[str, list[str]]]:
 
 
 def status(op: str, backend: str, hardware: str) -> str:
-    if OPS[op].implementation(backend) is None or unsupported_device(backend, HARDWARE[hardware]):
+    if not OPS[op].implementation(backend) or KERNEL_BACKENDS[backend].unsupported_device(HARDWARE[hardware]):
         return REFERENCE
     return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
 

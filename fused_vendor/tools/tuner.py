@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends import obstacle
+from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.op import Implementation
 from fused_vendor.core.reasons import BackendError
@@ -34,7 +34,8 @@ def candidates(
     return [
         (each, config)
         for each in workload.op.implementations
-        if each.backend in backends and not (obstacle(each.backend, device) or each.decline(problem))
+        if each.backend in backends
+        and not (KERNEL_BACKENDS[each.backend].obstacle(device) or each.decline(problem))
         for config in (each.configs if exhaustive else each.candidates)(problem)
     ]
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import CLayout, GemmParams, fields, gemm_launcher
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
 from fused_vendor.core.op import Implementation, Launch, Rewrite

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import defines, fields
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.op import Implementation, Launch

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,

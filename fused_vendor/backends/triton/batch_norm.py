@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall
 from fused_vendor.backends.triton.gemm import matrix_strides
 from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf

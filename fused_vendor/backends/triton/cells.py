@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.block_cost import BlockCost
 from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
 from fused_vendor.backends.triton.gemm import Config, matrix_strides

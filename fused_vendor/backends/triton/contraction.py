@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton import gemm
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import TritonImplementation

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor.backends import obstacle
+from fused_vendor.backends.triton import Triton
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import Run, bind, decline_erf
 from fused_vendor.core.device import facts_of
@@ -40,7 +40,7 @@ def can_run(x: Tensor, backend: str, activation: str | None = None) -> bool:
     if backend == "auto" and not _has_c_compiler():
         return False
     return not (
-        obstacle("triton", facts_of(x.device), named=backend == "triton")
+        Triton().obstacle(facts_of(x.device), named=backend == "triton")
         or decline_erf(activation, torch.float32)
     )
 

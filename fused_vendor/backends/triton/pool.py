@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
 from fused_vendor.backends.triton.gemm import matrix_strides
 from fused_vendor.backends.triton.rows import Tile

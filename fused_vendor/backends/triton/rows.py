@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
 from fused_vendor.core.layouts import Layout, Output

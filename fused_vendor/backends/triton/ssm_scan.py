@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
 from fused_vendor.backends.triton.launch import Run
 from fused_vendor.backends.triton.tensors import TritonTensors, coefficients, pointers, strides

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall
 from fused_vendor.backends.triton.launch import Run
 from fused_vendor.backends.triton.rows import Tile
