@@ -1,6 +1,7 @@
 """Tuning files, and the command that writes them."""
 
 import contextlib
+import hashlib
 import json
 import os
 import warnings
@@ -13,7 +14,9 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor import build, cli
+from fused_vendor.build.sources import files_behind
 from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.op import OPS
 from fused_vendor.runtime.selection import choose_auto
 from fused_vendor.runtime.tuning import store
 from fused_vendor.runtime.tuning.entries import understood
@@ -50,6 +53,21 @@ def test_a_result_applies_to_its_bucket_alone(path):
     assert first_choice() == first_choice(replace(WORKLOAD, m=4000)) == ("cublaslt", "heuristic1_m4096")
     others = [replace(WORKLOAD, m=2048), replace(WORKLOAD, n=4104), replace(WORKLOAD, residual=True)]
     assert {*map(first_choice, others), first_choice(dtype=torch.float16)} == {("native", "heuristic")}
+
+
+def test_every_op_has_a_kernel_version():
+    assert hashlib.sha256().hexdigest()[:12] not in map(store.kernel_version, OPS.values())
+
+
+@pytest.mark.parametrize(
+    "file, used, unused",
+    [
+        ("cpp/native_fused/gemm_tiled.cu", "cpp/common/activations.cuh", "cpp/native_fused/rows.cuh"),
+        ("triton_kernels/conv.py", "triton_kernels/activations.py", "triton_kernels/softmax.py"),
+    ],
+)
+def test_a_kernel_version_covers_what_the_kernel_includes(file, used, unused):
+    assert files_behind(file) & {file, used, unused} == {file, used}
 
 
 def test_results_for_other_kernel_versions_are_ignored_and_kept(path):

@@ -63,9 +63,8 @@ class Implementation(ABC, Generic[P]):
     """One back end's way to run an op. Only `prepare` compiles or touches the device."""
 
     backend: ClassVar[str]
-    # Paths are relative to the package.
-    entries: tuple[tuple[str, str], ...]  # the file and the name of each kernel that it may launch
-    sources: tuple[str, ...] = ()  # patterns for the files that version its tuning results
+    # Each kernel that it may launch: its file, relative to the package, and its name.
+    entries: tuple[tuple[str, str], ...]
 
     @abstractmethod
     def decline(self, problem: P) -> Decline | None: ...

@@ -154,7 +154,6 @@ class CublasLtGemm(Implementation[GemmProblem]):
         ("cpp/cublaslt_fused/gemm.cu", "cublasLtMatmul"),
         ("cpp/cublaslt_fused/finish.cuh", "finish_epilogue"),
     )
-    sources = ("cpp/cublaslt_fused/*.cu*", "cpp/common/activations.cuh")
 
     def decline(self, problem: GemmProblem) -> Decline | None:
         if problem.k == 0:

@@ -63,7 +63,6 @@ def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
 class CutlassGemm(Implementation[GemmProblem]):
     backend = "cutlass"
     entries = (("cpp/cutlass_fused/gemm_sm90.cu", "Kernel"), ("cpp/cutlass_fused/gemm_sm80.cu", "Kernel"))
-    sources = ("cpp/cutlass_fused/*.cu*", "cpp/common/activations.cuh")
 
     def decline(self, problem: GemmProblem) -> Decline | None:
         if decline := decline_for_tensor_cores(problem):

@@ -23,12 +23,6 @@ class NativeGemm(Implementation[GemmProblem]):
         ("cpp/native_fused/gemm_streaming.cu", "streaming_gemm"),
         ("cpp/native_fused/realign.cu", "realign"),
     )
-    sources = (
-        "cpp/native_fused/gemm_*.cu",
-        "cpp/native_fused/*.cuh",
-        "backends/native/gemm_configs.py",
-        "cpp/common/activations.cuh",
-    )
 
     def decline(self, problem: GemmProblem) -> Decline | None:
         return decline_for_tensor_cores(realigned(problem))

@@ -147,9 +147,8 @@ def _spec(source: str, **values: object) -> build.BuildSpec:
 
 
 class NativeNorm(NativeRows):
-    sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/norm.cu")
     kernel = "cluster_norm"
-    entries = ((sources[1], kernel),)
+    entries = (("cpp/native_fused/norm.cu", kernel),)
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
@@ -178,9 +177,8 @@ class NativeNorm(NativeRows):
 
 
 class NativeSoftmax(NativeRows):
-    sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/softmax.cu")
     kernel = "cluster_softmax"
-    entries = ((sources[1], kernel),)
+    entries = (("cpp/native_fused/softmax.cu", kernel),)
 
     def __init__(self, *, log: bool) -> None:
         self.log = log

@@ -116,11 +116,9 @@ def largest_that_fills(
 
 
 class TritonGemm(TritonImplementation[GemmProblem]):
-    sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
-
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
-        self.entries = ((self.sources[0], kernel),)
+        self.entries = (("triton_kernels/gemm.py", kernel),)
 
     def decline(self, problem: GemmProblem) -> Decline | None:
         return decline_erf(problem.activation, problem.dtype) or decline_extents(

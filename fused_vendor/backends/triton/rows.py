@@ -131,7 +131,6 @@ class TritonRows(TritonImplementation[RowProblem]):
 
 class TritonBiasAct(TritonRows):
     entries = (("triton_kernels/bias_act.py", "bias_act"),)
-    sources = ("triton_kernels/bias_act.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
     holds_rows = False
 
     def tile_widths(self, problem: RowProblem) -> list[int]:
@@ -147,7 +146,6 @@ class TritonBiasAct(TritonRows):
 
 class TritonNorm(TritonRows):
     entries = (("triton_kernels/norm.py", "norm"),)
-    sources = ("triton_kernels/norm.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
@@ -163,7 +161,6 @@ class TritonNorm(TritonRows):
 
 class TritonSoftmax(TritonRows):
     entries = (("triton_kernels/softmax.py", "softmax"),)
-    sources = ("triton_kernels/softmax.py", "triton_kernels/rows.py")
 
     def __init__(self, *, log: bool) -> None:
         self.log = log

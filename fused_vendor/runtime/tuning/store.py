@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_vendor.build import cache_dir
-from fused_vendor.build.sources import KERNEL_ROOT
+from fused_vendor.build.sources import KERNEL_ROOT, files_behind
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.files import TEXT, check_writable, is_stream, read_versioned, write_atomically
@@ -42,13 +42,10 @@ def gpu_name(device: DeviceFacts) -> str:
 
 @functools.cache
 def kernel_version(op: Op[Any]) -> str:
-    """A digest of the op's kernel sources: timings of other code say nothing about these."""
-    patterns = sorted({pattern for each in op.implementations for pattern in each.sources})
-    digest = hashlib.sha256()
-    for pattern in patterns:
-        for path in sorted(KERNEL_ROOT.glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
+    """A hash of the source of the op's kernels: timings of other code say nothing about these."""
+    files = {name for each in op.implementations for file, _ in each.entries for name in files_behind(file)}
+    source = b"".join((KERNEL_ROOT / name).read_bytes() for name in sorted(files))
+    return hashlib.sha256(source).hexdigest()[:12]
 
 
 def key_of(op: Op[Any], problem: Any) -> Key:
