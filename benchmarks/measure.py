@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.cases import Case
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Sample, Work
+from fused_vendor.core.op import Sample, stages_of
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
 from fused_vendor.tools import accuracy, timing, tuner
 from fused_vendor.tools.workloads import problem_of, tensor_maker
@@ -49,7 +49,7 @@ class Path:
 def _first_choices(case: Case, dtype: torch.dtype, device: DeviceFacts, backend: str) -> Iterator[Any]:
     """(problem, choice) for each stage that `backend` can run."""
     whole = problem_of(case.op, case.make_inputs(tensor_maker(dtype, "meta"))[0], device)
-    for op, problem in case.op.stages(whole) or [(case.op, whole)]:
+    for op, problem in stages_of(case.op, whole):
         try:
             named = backend != "auto"
             outcomes = (
@@ -166,12 +166,15 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     inputs = [case.make_inputs(make)]
     tensors, options = op.bind(*inputs[0][0].args, **inputs[0][0].kwargs)
     inputs += [
-        case.make_inputs(make) for _ in range(timing.input_set_count(op.work(tensors, ()).bytes, device) - 1)
+        case.make_inputs(make)
+        for _ in range(timing.input_set_count(timing.work_of(op, tensors).bytes, device) - 1)
     ]
     samples = [sample for sample, _ in inputs]
     calls = [sum(op.bind(*sample.args, **sample.kwargs), ()) for sample in samples]
-    work = op.work(tensors, accuracy.as_tuple(op.reference(*tensors, *options)))
-    work = Work(case.flops or work.flops, case.elements * dtype.itemsize if case.elements else work.bytes)
+    work = timing.work_of(op, tensors, accuracy.as_tuple(op.reference(*tensors, *options)))
+    work = timing.Work(
+        case.flops or work.flops, case.elements * dtype.itemsize if case.elements else work.bytes
+    )
 
     skipped: dict[str, str] = {}
     wrong: dict[str, str] = {}

@@ -14,13 +14,12 @@ import fused_vendor as fv
 from benchmarks.measure import Settings, timing_fields
 from benchmarks.models import ModelCase
 from fused_vendor.core.checks import dtype_name
-from fused_vendor.core.op import Work
 from fused_vendor.tools import accuracy, timing
 
 # Rounding errors add up differently through many layers, so the bound is looser than an op's.
 ERROR_OVER_EAGER = 1.5
 # One call is long enough for a graph, and the weights alone overflow L2.
-ONE_CALL_PER_GRAPH = Work(flops=10**13, bytes=0)
+ONE_CALL_PER_GRAPH = timing.Work(flops=10**13, bytes=0)
 
 
 def _call(model: Callable[..., Any], inputs: Callable[[], dict[str, Any]], _: int = 0) -> torch.Tensor:

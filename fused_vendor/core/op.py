@@ -15,6 +15,7 @@ from fused_vendor.core.reasons import Decline
 
 Tensors = tuple[Any, ...]  # each a tensor or None
 Options = tuple[Any, ...]
+Arranged = tuple[Tensors, Options]
 Rewrite = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -92,14 +93,6 @@ class Implementation(ABC, Generic[P]):
 
 
 @dataclass(frozen=True)
-class Work:
-    """The least that a call must do."""
-
-    flops: int
-    bytes: int
-
-
-@dataclass(frozen=True)
 class Sample:
     """Arguments for an op's public function."""
 
@@ -119,7 +112,6 @@ class Op(ABC, Generic[P]):
     tensor_names: tuple[str, ...]
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
     outputs: int = 1
-    kept_output: int | None = None  # the one that `gradients` needs
     constant_outputs: tuple[int, ...] = ()  # those that pass on no gradient
     # Under autocast, these tensors are cast to its dtype.
     autocast_names: tuple[str, ...] = ()
@@ -127,6 +119,7 @@ class Op(ABC, Generic[P]):
     function: Callable[..., Any]
 
     # Ops narrow `*arguments` to named parameters, which only a plain Callable allows.
+    arrange: Callable[..., Arranged]  # from `function`'s arguments, less `out`, `backend` and `config`
     check: Callable[..., None]
     reference: Callable[..., Any]
 
@@ -172,14 +165,43 @@ class Op(ABC, Generic[P]):
         """The back ends that are faster than torch, fastest first."""
         return [implementation.backend for implementation in self.implementations]
 
+    @abstractmethod
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        """Small calls that between them use every argument."""
+
+    def flops(self, tensors: Tensors) -> int:
+        """Of the matrix products alone."""
+        return 0
+
+    def bind(self, *args: Any, **kwargs: Any) -> Arranged:
+        """The tensors and options of a call to the public function."""
+        bound = inspect.signature(self.function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        skipped = ("out", "backend", "config")
+        return self.arrange(*[value for name, value in bound.arguments.items() if name not in skipped])
+
+    def implementation(self, backend: str) -> Implementation[P] | None:
+        return next((each for each in self.implementations if each.backend == backend), None)
+
+
+class ChainedOp(Op[P]):
+    """An op that runs other ops in turn. Each of those stages is planned by itself."""
+
+    @abstractmethod
     def stages(self, problem: P) -> Sequence[tuple[Op[Any], Any]]:
-        """If the op is a chain of others, those and their problems. Each is planned by itself."""
-        return ()
+        """Each stage's op and problem."""
 
+    @abstractmethod
     def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-        """Joins what runs each of the `stages`."""
-        raise NotImplementedError(f"{self.name} has no stages")
+        """Joins what runs each stage."""
 
+
+class OpWithBackwardKernel(Op[P]):
+    """Any other op gets its gradients by differentiating plain torch."""
+
+    kept_output: int | None = None  # the one that `gradients` needs
+
+    @abstractmethod
     def gradients(
         self,
         tensors: Tensors,
@@ -193,30 +215,11 @@ class Op(ABC, Generic[P]):
 
         `kept` is output number `kept_output`. Autograd sums and casts each gradient to fit its tensor.
         """
-        return None
 
-    @abstractmethod
-    def samples(self, make: MakeTensor) -> Iterator[Sample]:
-        """Small calls that between them use every argument."""
 
-    def flops(self, tensors: Tensors) -> int:
-        """Of the matrix products alone."""
-        return 0
-
-    def work(self, tensors: Tensors, results: Sequence[torch.Tensor]) -> Work:
-        moved = [tensor for tensor in (*tensors, *results) if tensor is not None]
-        return Work(self.flops(tensors), sum(tensor.numel() * tensor.element_size() for tensor in moved))
-
-    def bind(self, *args: Any, **kwargs: Any) -> tuple[Tensors, Options]:
-        """The tensors and options of a call to the public function."""
-        bound = inspect.signature(self.function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return tuple(bound.arguments[name] for name in self.tensor_names), tuple(
-            bound.arguments[name] for name in self.option_names
-        )
-
-    def implementation(self, backend: str) -> Implementation[P] | None:
-        return next((each for each in self.implementations if each.backend == backend), None)
+def stages_of(op: Op[Any], problem: Any) -> Sequence[tuple[Op[Any], Any]]:
+    """An op that is no chain is its own only stage."""
+    return op.stages(problem) if isinstance(op, ChainedOp) else [(op, problem)]
 
 
 OPS: dict[str, Op[Any]] = {}

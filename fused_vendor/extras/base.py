@@ -13,10 +13,10 @@ from torch import Tensor
 from fused_vendor.core import checks
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.core.layouts import Output, Strided, channels_last_order
-from fused_vendor.core.op import Options, P, Tensors
+from fused_vendor.core.op import Op, Options, P, Tensors
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.ops.arguments import ArrangedOp, integer, number
+from fused_vendor.ops.arguments import integer, number
 from fused_vendor.ops.common import widened
 from fused_vendor.runtime import dispatch
 
@@ -24,7 +24,7 @@ Coefficient = Tensor | float
 Sizes = int | Sequence[int]
 
 
-class Extra(ArrangedOp[P]):
+class Extra(Op[P]):
     def run(self, backend: str, config: str | None, *arguments: Any) -> Any:
         tensors, options = self.arrange(*arguments)
         return dispatch.call(self, tensors, options, backend, config)

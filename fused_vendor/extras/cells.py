@@ -14,10 +14,10 @@ from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.cells import TritonCell
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import MakeTensor, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Sample, Tensors
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.extras.base import TensorOp
-from fused_vendor.ops.arguments import Arranged, bias_vector
+from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.runtime import dispatch
 
 TENSOR_NAMES = ("input", "hx", "w_ih", "w_hh", "b_ih", "b_hh")

@@ -14,11 +14,10 @@ from fused_vendor.backends.triton.contraction import TritonContraction
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided
-from fused_vendor.core.op import Implementation, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import Arranged, Implementation, MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.contraction import ContractionProblem, Labels, parse, sizes_of
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.extras.base import Extra
-from fused_vendor.ops.arguments import Arranged
 from fused_vendor.runtime import dispatch
 
 

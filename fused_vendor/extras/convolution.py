@@ -15,11 +15,11 @@ from fused_vendor.backends.triton.conv import TritonConv
 from fused_vendor.core import checks
 from fused_vendor.core.activations import activate
 from fused_vendor.core.layouts import Output, channels_last_order, has_matrix_form, in_order
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.convolution import Convolution, window_spans
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
-from fused_vendor.ops.arguments import Arranged, integer
+from fused_vendor.ops.arguments import integer
 from fused_vendor.ops.common import residual_rewrite
 from fused_vendor.runtime import dispatch
 

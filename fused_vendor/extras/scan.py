@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, SHARES, TritonScan
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import MakeTensor, Sample
+from fused_vendor.core.op import Arranged, MakeTensor, Sample
 from fused_vendor.extras.base import (
     Coefficient,
     TensorOp,
@@ -20,7 +20,6 @@ from fused_vendor.extras.base import (
     joined_coefficients,
     split_coefficients,
 )
-from fused_vendor.ops.arguments import Arranged
 from fused_vendor.ops.common import widened
 from fused_vendor.runtime import dispatch
 

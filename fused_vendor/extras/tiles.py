@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_vendor.backends.triton.tiles import TritonPackOpUnpack, TritonTilePack, TritonTileUnpack
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Options, Sample, Tensors
 from fused_vendor.extras import tile_grid as grid
 from fused_vendor.extras.base import (
     Coefficient,
@@ -20,7 +20,7 @@ from fused_vendor.extras.base import (
     joined_coefficients,
     split_coefficients,
 )
-from fused_vendor.ops.arguments import Arranged, flag, integer
+from fused_vendor.ops.arguments import flag, integer
 from fused_vendor.ops.common import widened
 from fused_vendor.runtime import dispatch
 

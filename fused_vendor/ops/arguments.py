@@ -6,31 +6,13 @@ True, so a later check would pass or fail by what happened to be cached.
 
 from __future__ import annotations
 
-import inspect
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_vendor.core.checks import is_dense
-from fused_vendor.core.op import Op, Options, P, Tensors
-
-Arranged = tuple[Tensors, Options]
-
-
-class ArrangedOp(Op[P]):
-    """An op whose public function takes its arguments in torch's order and forms, not the registry's."""
-
-    # From the function's arguments, in order and without `out`, `backend` and `config`.
-    arrange: Callable[..., Arranged]
-
-    def bind(self, *args: Any, **kwargs: Any) -> Arranged:
-        bound = inspect.signature(self.function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        skipped = ("out", "backend", "config")
-        return self.arrange(*[value for name, value in bound.arguments.items() if name not in skipped])
 
 
 def _unwrapped(name: str, value: Any) -> Any:

@@ -14,11 +14,11 @@ from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.attention import AttentionProblem
 from fused_vendor.core.problems.gemm import tf32_is_allowed
-from fused_vendor.ops.arguments import Arranged, ArrangedOp, flag, number
+from fused_vendor.ops.arguments import flag, number
 from fused_vendor.ops.attention_operands import (
     batch_copies,
     broadcast,
@@ -90,7 +90,7 @@ def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
     return blocks <= problem.device.sm_count
 
 
-class Attention(ArrangedOp[AttentionProblem]):
+class Attention(Op[AttentionProblem]):
     name = "attention"
     tensor_names = ("q", "k", "v", "mask")
     option_schema = ("bool causal", "float? scale")

@@ -14,9 +14,9 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import vector_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem
-from fused_vendor.ops.arguments import Arranged, bias_vector
+from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import add_residual, residual_rewrite
 from fused_vendor.ops.rowwise import RowOp, row_problem
 from fused_vendor.runtime import dispatch

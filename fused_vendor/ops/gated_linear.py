@@ -15,15 +15,15 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import dense_layout, layout_of, vector_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
-from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector
+from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import dense_copies
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.runtime import dispatch
 
 
-class GatedLinear(ArrangedOp[GemmProblem]):
+class GatedLinear(Op[GemmProblem]):
     name = "gated_linear"
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
     option_schema = ("str? activation",)

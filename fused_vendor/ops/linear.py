@@ -18,14 +18,14 @@ from fused_vendor.core import aliasing, checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
-from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector, may_broadcast
+from fused_vendor.ops.arguments import bias_vector, may_broadcast
 from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
 from fused_vendor.runtime import dispatch, torch_ops
 
 
-class Linear(ArrangedOp[GemmProblem]):
+class Linear(Op[GemmProblem]):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     option_schema = ("str? activation",)

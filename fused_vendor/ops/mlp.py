@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, ChainedOp, MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
-from fused_vendor.ops.arguments import Arranged, ArrangedOp, bias_vector
+from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import dense_copies, residual_rewrite
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.runtime import dispatch
@@ -31,7 +31,7 @@ class MlpProblem:
         return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
-class Mlp(ArrangedOp[MlpProblem]):
+class Mlp(ChainedOp[MlpProblem]):
     name = "mlp"
     tensor_names = ("x", "w1", "w2", "b1", "b2", "residual")
     option_schema = ("str? activation",)

@@ -16,9 +16,9 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import vector_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem, describe_rows
-from fused_vendor.ops.arguments import Arranged, number
+from fused_vendor.ops.arguments import number
 from fused_vendor.ops.common import add_residual, residual_rewrite, widened
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.runtime import dispatch

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import OpWithBackwardKernel
 from fused_vendor.core.problems.rows import RowProblem, describe_rows
-from fused_vendor.ops.arguments import ArrangedOp
 
 
 class _ScalarProblem(RowProblem):
@@ -26,7 +26,7 @@ def row_problem(device: DeviceFacts, x: Tensor, other: Tensor | None, **fields: 
     return RowProblem(device, tuple(x.shape), *describe_rows(x, other), **fields)
 
 
-class RowOp(ArrangedOp[RowProblem]):
+class RowOp(OpWithBackwardKernel[RowProblem]):
     def widest_for_triton(self, problem: RowProblem) -> int:
         """A wider row crowds a Triton program's registers, and the cluster kernels win."""
         return 24576

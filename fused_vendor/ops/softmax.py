@@ -14,9 +14,9 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonSoftmax
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import Arranged, MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem
-from fused_vendor.ops.arguments import Arranged, number
+from fused_vendor.ops.arguments import number
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.rowwise import RowOp, row_problem
 from fused_vendor.runtime import dispatch

@@ -15,7 +15,7 @@ from fused_vendor.core import aliasing, checks
 from fused_vendor.core.contexts import relaxed_capture
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import is_scattered, packed, row_levels
-from fused_vendor.core.op import Launch, Op, Options, Rewrite, Tensors, rewritten
+from fused_vendor.core.op import ChainedOp, Launch, Op, Options, Rewrite, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
@@ -103,9 +103,10 @@ def _plan_call(
         launch = replace(in_torch, kernel="none", launches=0, note="the result is empty")
         return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
 
-    plan = _plan_stages(op, problem, in_torch, backend, config) or _plan_problem(
-        op, problem, in_torch, backend, config
-    )
+    if isinstance(op, ChainedOp):
+        plan = _plan_stages(op, problem, in_torch, backend, config)
+    else:
+        plan = _plan_problem(op, problem, in_torch, backend, config)
     if plan.backend == "torch":
         return plan
     if rewrites or copy_out:
@@ -158,12 +159,10 @@ def stage_configs(config: str | None, stages: int) -> list[str | None]:
 
 
 def _plan_stages(
-    op: Op[Any], problem: Any, in_torch: Launch, backend: str, config: str | None
-) -> Plan | None:
+    op: ChainedOp[Any], problem: Any, in_torch: Launch, backend: str, config: str | None
+) -> Plan:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
-    if not stages:
-        return None
     configs = stage_configs(config, len(stages))
     runs: list[Callable[..., Any]] = []
     plans = []

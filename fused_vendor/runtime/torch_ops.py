@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core.checks import redefines_functions
-from fused_vendor.core.op import Op, Options, Tensors
+from fused_vendor.core.op import Op, Options, OpWithBackwardKernel, Tensors
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import disable_view_tracking, forward_ad_level, is_transforming
 from fused_vendor.runtime import plan_cache
@@ -21,6 +21,7 @@ def define(op: Op[Any]) -> None:
     parameters = [f"Tensor? {tensor}" for tensor in op.tensor_names]
     parameters += [*op.option_schema, "str backend", "str? config"]
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
+    kept_output = op.kept_output if isinstance(op, OpWithBackwardKernel) else None
 
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
@@ -36,19 +37,17 @@ def define(op: Op[Any]) -> None:
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = (output,) if op.outputs == 1 else output
-        ctx.save_for_backward(*inputs[:count], None if op.kept_output is None else outputs[op.kept_output])
+        ctx.save_for_backward(*inputs[:count], None if kept_output is None else outputs[kept_output])
         ctx.mark_non_differentiable(*[outputs[i] for i in op.constant_outputs])
         ctx.options, ctx.backend = _options(inputs[count:-2]), inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *tensors, kept = ctx.saved_tensors
         needed = ctx.needs_input_grad[:count]
-        # The kernels cannot be differentiated in their turn.
-        found = (
-            None
-            if torch.is_grad_enabled()
-            else op.gradients(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed)
-        )
+        found = None
+        # A backward kernel cannot be differentiated in its turn.
+        if isinstance(op, OpWithBackwardKernel) and not torch.is_grad_enabled():
+            found = op.gradients(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed)
         if found is None:
             found = _gradients(op, tuple(tensors), ctx.options, needed, grads)
         found = [each if need else None for each, need in zip(found, needed, strict=True)]

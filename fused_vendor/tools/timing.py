@@ -9,14 +9,14 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Work
+from fused_vendor.core.op import Op, Tensors
 
 Key = TypeVar("Key")
 # Runs the job on the input set with the given number.
@@ -25,6 +25,19 @@ Path = Callable[[int], Any]
 MAX_INPUT_SETS = 256
 MAX_CALLS_PER_GRAPH = 128
 GRAPH_MICROSECONDS = 500  # long enough to hide the cost of starting a replay
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that a call must do."""
+
+    flops: int
+    bytes: int
+
+
+def work_of(op: Op[Any], tensors: Tensors, results: Sequence[torch.Tensor] = ()) -> Work:
+    moved = [tensor for tensor in (*tensors, *results) if tensor is not None]
+    return Work(op.flops(tensors), sum(tensor.numel() * tensor.element_size() for tensor in moved))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def measure(
 
     first, options = new_inputs()
     (yardstick,) = accuracy.yardsticks(op.reference, (*first, *options))
-    count = timing.input_set_count(op.work(first, ()).bytes, device)
+    count = timing.input_set_count(timing.work_of(op, first).bytes, device)
     sets = [first, *[new_inputs()[0] for _ in range(count - 1)]]
     paths: dict[tuple[str, str], timing.Path] = {}
     for implementation, config in field:
@@ -76,7 +76,7 @@ def measure(
         if violation := yardstick.violation(run(*first)):
             raise RuntimeError(f"{implementation.backend} {config} is wrong on {workload.shape}: {violation}")
         paths[implementation.backend, config] = lambda i, run=run: run(*sets[i])  # type: ignore[misc]
-    work = op.work(first, [torch.empty(problem.out_shape, dtype=problem.out.dtype, device="meta")])
+    work = timing.work_of(op, first, [torch.empty(problem.out_shape, dtype=problem.out.dtype, device="meta")])
     del yardstick
     timings = timing.race(paths, count, work, device, schedule)
     return dict(sorted(((key, each.p50) for key, each in timings.items()), key=lambda pair: pair[1]))

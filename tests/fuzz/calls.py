@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fused_vendor.core.aliasing import may_overlap_itself
-from fused_vendor.core.op import OPS, rewritten
+from fused_vendor.core.op import OPS, rewritten, stages_of
 from tests.fuzz.arguments import Limits, Walk, bind_meta
 from tests.fuzz.operands import Operand
 
@@ -119,5 +119,5 @@ def _stages(op, backend, arguments, out, device):
     problem = op.describe(
         device, rewritten(tensors, op.rewrites(tensors, options)), options, out and out.meta()
     )
-    stages = [(each.implementation(backend), part) for each, part in op.stages(problem) or [(op, problem)]]
+    stages = [(each.implementation(backend), part) for each, part in stages_of(op, problem)]
     return None if any(each.decline(part) for each, part in stages) else stages
