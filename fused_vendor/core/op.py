@@ -196,25 +196,26 @@ class ChainedOp(Op[P]):
         """Joins what runs each stage."""
 
 
+@dataclass(frozen=True)
+class Backward:
+    """What autograd knows when it asks for the gradients of one call."""
+
+    tensors: Tensors
+    options: Options
+    backend: str
+    kept: Any  # the op's output number `kept_output`, or None
+    grads: Tensors  # of each output
+    needed: Sequence[bool]  # for each tensor, whether its gradient is wanted
+
+
 class OpWithBackwardKernel(Op[P]):
     """Any other op gets its gradients by differentiating plain torch."""
 
     kept_output: int | None = None  # the one that `gradients` needs
 
     @abstractmethod
-    def gradients(
-        self,
-        tensors: Tensors,
-        options: Options,
-        backend: str,
-        kept: torch.Tensor | None,
-        grads: Tensors,
-        needed: Sequence[bool],
-    ) -> Sequence[torch.Tensor | None] | None:
-        """From a backward kernel, one for each tensor, or None to have the reference differentiated.
-
-        `kept` is output number `kept_output`. Autograd sums and casts each gradient to fit its tensor.
-        """
+    def gradients(self, call: Backward) -> Sequence[torch.Tensor | None] | None:
+        """One for each tensor, which autograd sums and casts to fit. None if the kernel cannot run."""
 
 
 def stages_of(op: Op[Any], problem: Any) -> Sequence[tuple[Op[Any], Any]]:

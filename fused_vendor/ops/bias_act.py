@@ -14,7 +14,7 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import vector_layout
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, Backward, MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import add_residual, residual_rewrite
@@ -55,19 +55,11 @@ class BiasAct(RowOp):
         bias = None if bias is None else torch.atleast_1d(bias)
         return row_problem(device, x, residual, bias=vector_layout(bias), activation=options[0])
 
-    def gradients(
-        self,
-        tensors: Tensors,
-        options: Options,
-        backend: str,
-        kept: Any,
-        grads: Tensors,
-        needed: Sequence[bool],
-    ) -> Sequence[Tensor | None] | None:
-        x, bias, _ = tensors
-        if x.dim() == 0 or not gradients.can_run(x, backend, options[0]):
+    def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
+        x, bias, _ = call.tensors
+        if x.dim() == 0 or not gradients.can_run(x, call.backend, call.options[0]):
             return None
-        return *gradients.bias_act(grads[0], x, bias, options[0]), grads[0]
+        return *gradients.bias_act(call.grads[0], x, bias, call.options[0]), call.grads[0]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         for activation in ACTIVATIONS:

@@ -16,7 +16,7 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import vector_layout
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Arranged, Backward, MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem, describe_rows
 from fused_vendor.ops.arguments import number
 from fused_vendor.ops.common import add_residual, residual_rewrite, widened
@@ -91,21 +91,13 @@ class Norm(RowOp):
             device, tuple(x.shape), *describe_rows(x, residual), *vectors, activation, float(eps)
         )
 
-    def gradients(
-        self,
-        tensors: Tensors,
-        options: Options,
-        backend: str,
-        kept: Any,
-        grads: Tensors,
-        needed: Sequence[bool],
-    ) -> Sequence[Tensor | None] | None:
-        x, _, weight, bias, eps, activation = self._in_full((*tensors, *options))
-        if not gradients.can_run(x, backend, activation):
+    def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
+        x, _, weight, bias, eps, activation = self._in_full((*call.tensors, *call.options))
+        if not gradients.can_run(x, call.backend, activation):
             return None
-        sum_grad, total = (grads[1], kept) if self.adds else (None, x)
+        sum_grad, total = (call.grads[1], call.kept) if self.adds else (None, x)
         of_total, *of_parameters = gradients.norm(
-            grads[0], sum_grad, total, weight, bias, eps, activation, self.centred
+            call.grads[0], sum_grad, total, weight, bias, eps, activation, self.centred
         )
         return [of_total] * (1 + self.adds) + of_parameters[: 1 + self.centred]
 

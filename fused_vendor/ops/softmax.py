@@ -14,7 +14,7 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonSoftmax
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import Arranged, Backward, MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem
 from fused_vendor.ops.arguments import number
 from fused_vendor.ops.common import widened
@@ -51,21 +51,13 @@ class MaskedSoftmax(RowOp):
     ) -> RowProblem:
         return row_problem(device, *tensors, scale=float(options[0]))
 
-    def gradients(
-        self,
-        tensors: Tensors,
-        options: Options,
-        backend: str,
-        kept: Any,
-        grads: Tensors,
-        needed: Sequence[bool],
-    ) -> Sequence[Tensor | None] | None:
-        if kept.dim() == 0 or not gradients.can_run(kept, backend):
+    def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
+        if call.kept.dim() == 0 or not gradients.can_run(call.kept, call.backend):
             return None
-        if not needed[1]:
-            return gradients.softmax(grads[0], kept, options[0], False), None
-        of_logits = gradients.softmax(grads[0], kept, 1.0, False)
-        return of_logits * options[0], of_logits
+        if not call.needed[1]:
+            return gradients.softmax(call.grads[0], call.kept, call.options[0], False), None
+        of_logits = gradients.softmax(call.grads[0], call.kept, 1.0, False)
+        return of_logits * call.options[0], of_logits
 
     def widest_for_triton(self, problem: RowProblem) -> int:
         return 8192 if problem.other else super().widest_for_triton(problem)
@@ -101,18 +93,10 @@ class LogSoftmax(RowOp):
     ) -> RowProblem:
         return row_problem(device, tensors[0], None)
 
-    def gradients(
-        self,
-        tensors: Tensors,
-        options: Options,
-        backend: str,
-        kept: Any,
-        grads: Tensors,
-        needed: Sequence[bool],
-    ) -> Sequence[Tensor | None] | None:
-        if kept.dim() == 0 or not gradients.can_run(kept, backend):
+    def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
+        if call.kept.dim() == 0 or not gradients.can_run(call.kept, call.backend):
             return None
-        return [gradients.softmax(grads[0], kept, 1.0, True)]
+        return [gradients.softmax(call.grads[0], call.kept, 1.0, True)]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(3, 13, 200, scale=3),))

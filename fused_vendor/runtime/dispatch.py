@@ -13,7 +13,7 @@ from fused_vendor.core.op import OPS, Op, Options, Tensors
 from fused_vendor.core.torch_private import disable_autocast
 from fused_vendor.runtime import plan_cache, torch_ops
 from fused_vendor.runtime.observers import observer_of
-from fused_vendor.runtime.planning import Plan, check_choice, check_out, check_out_alone
+from fused_vendor.runtime.planning import Plan, check_call, check_out_alone
 
 _run_plan = plan_cache.run
 
@@ -54,18 +54,15 @@ def call(
     if out is not None and observer != "tracer":  # what follows may work on copies, which hide an overlap
         check_out_alone(out)
         plan_cache.writes_in_place(op, tensors, out)
+    tensors = torch_ops.autocast(op, tensors)
     if observer == "autocast":
-        tensors = torch_ops.autocast(op, tensors)
         with disable_autocast():
             return _run_plan(op, tensors, options, backend, config, out)
 
-    check_choice(backend, config)
-    tensors = torch_ops.autocast(op, tensors)
-    op.check(*tensors, *options)
-    if out is not None:
-        check_out(op, tensors, out)
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
-            raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
+    check_call(op, tensors, options, backend, config, out)
+    may_record_out = out is not None and torch.is_grad_enabled()
+    if may_record_out and any(t is not None and t.requires_grad for t in (*tensors, out)):
+        raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
     if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
         from fused_vendor.runtime import sharding
 

@@ -35,15 +35,15 @@ class Plan:
     passed_over: dict[str, Decline] = field(default_factory=dict)
 
 
-def check_choice(backend: Any, config: Any) -> None:
+def check_call(op: Op[Any], tensors: Tensors, options: Options, backend: Any, config: Any, out: Any) -> None:
     checks.check_choice("backend", backend, ("auto", *BACKENDS))
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config must be a string, got {type(config).__name__}")
     if config is not None and backend in ("auto", "torch"):
         raise ValueError(f"config needs a named backend that has configurations, got backend={backend!r}")
-
-
-def check_out(op: Op[Any], tensors: Tensors, out: Any) -> None:
+    op.check(*tensors, *options)
+    if out is None:
+        return
     x, residual = tensors[0], tensors[op.tensor_names.index("residual")]
     dtype = checks.result_dtype(x, residual)
     if isinstance(out, torch.Tensor) and out.dtype != dtype:
@@ -66,10 +66,8 @@ def make_plan(
     config: str | None,
     out: torch.Tensor | None,
 ) -> Plan:
-    check_choice(backend, config)
-    op.check(*tensors, *options)
+    check_call(op, tensors, options, backend, config, out)
     if out is not None:
-        check_out(op, tensors, out)
         check_out_alone(out)
     plan = _plan_call(op, tensors, options, backend, config, out)
     if (check_values := op.value_check(options)) is None:

@@ -21,47 +21,36 @@ class Choice:
     source: str  # "pinned", "tuned" or "heuristic"
 
 
-def _unusable(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
-    if op.implementation(backend) is None:
+def _usable(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Implementation[Any] | Decline:
+    if (implementation := op.implementation(backend)) is None:
         return Decline("not_implemented", f"it has no kernel for {op.name}")
-    return KERNEL_BACKENDS[backend].obstacle(problem.device, named=named)
+    return KERNEL_BACKENDS[backend].obstacle(problem.device, named=named) or implementation
 
 
-def _decline(op: Op[Any], problem: Any, backend: str, *, named: bool) -> Decline | None:
-    if unusable := _unusable(op, problem, backend, named=named):
-        return unusable
-    implementation = op.implementation(backend)
-    assert implementation is not None
-    return implementation.decline(problem)
+def _refusal(op: Op[Any], backend: str, why: Decline) -> BackendError:
+    return BackendError(why.reason, f"backend {backend!r} cannot run this {op.name}: {why.message}")
 
 
-def _raise_if(decline: Decline | None, op: Op[Any], backend: str) -> None:
-    if decline:
-        raise BackendError(
-            decline.reason, f"backend {backend!r} cannot run this {op.name}: {decline.message}"
-        )
-
-
-def require_usable(op: Op[Any], problem: Any, backend: str) -> None:
+def require_usable(op: Op[Any], problem: Any, backend: str) -> Implementation[Any]:
     """Raises unless the back end has this op, on this device."""
-    _raise_if(_unusable(op, problem, backend, named=True), op, backend)
+    if isinstance(found := _usable(op, problem, backend, named=True), Decline):
+        raise _refusal(op, backend, found)
+    return found
 
 
-def _configured(op: Op[Any], problem: Any, backend: str) -> Choice:
-    implementation = op.implementation(backend)
-    assert implementation is not None
-    tuned = store.lookup(op, problem).get(backend)
+def _configured(op: Op[Any], problem: Any, implementation: Implementation[Any]) -> Choice:
+    tuned = store.lookup(op, problem).get(implementation.backend)
     if tuned is not None and implementation.accepts(problem, tuned):
         return Choice(implementation, tuned, "tuned")
     return Choice(implementation, implementation.default_config(problem), "heuristic")
 
 
 def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) -> Choice:
-    _raise_if(_decline(op, problem, backend, named=True), op, backend)
+    implementation = require_usable(op, problem, backend)
+    if decline := implementation.decline(problem):
+        raise _refusal(op, backend, decline)
     if config is None:
-        return _configured(op, problem, backend)
-    implementation = op.implementation(backend)
-    assert implementation is not None
+        return _configured(op, problem, implementation)
     if not implementation.accepts(problem, config):
         valid = list(implementation.configs(problem))
         shown = ", ".join(valid[:CONFIGS_SHOWN]) + (", ..." if len(valid) > CONFIGS_SHOWN else "")
@@ -73,6 +62,8 @@ def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) ->
 
 def choose_auto(op: Op[Any], problem: Any) -> Iterator[tuple[str, Choice | Decline]]:
     """Each back end in order of preference, with its choice or why it has none."""
-    ranked = list(dict.fromkeys([*store.lookup(op, problem), *op.rank(problem)]))
-    for backend in ranked:
-        yield backend, _decline(op, problem, backend, named=False) or _configured(op, problem, backend)
+    for backend in dict.fromkeys([*store.lookup(op, problem), *op.rank(problem)]):
+        if isinstance(found := _usable(op, problem, backend, named=False), Decline):
+            yield backend, found
+        else:
+            yield backend, found.decline(problem) or _configured(op, problem, found)

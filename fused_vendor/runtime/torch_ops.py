@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core.checks import redefines_functions
-from fused_vendor.core.op import Op, Options, OpWithBackwardKernel, Tensors
+from fused_vendor.core.op import Backward, Op, Options, OpWithBackwardKernel, Tensors
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import disable_view_tracking, forward_ad_level, is_transforming
 from fused_vendor.runtime import plan_cache
@@ -47,7 +47,7 @@ def define(op: Op[Any]) -> None:
         found = None
         # A backward kernel cannot be differentiated in its turn.
         if isinstance(op, OpWithBackwardKernel) and not torch.is_grad_enabled():
-            found = op.gradients(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed)
+            found = op.gradients(Backward(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed))
         if found is None:
             found = _gradients(op, tuple(tensors), ctx.options, needed, grads)
         found = [each if need else None for each, need in zip(found, needed, strict=True)]
