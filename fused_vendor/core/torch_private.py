@@ -3,7 +3,6 @@
 Most are plain aliases, since every call pays for them.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ is_autocasting = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
 is_transforming = _C._are_functorch_transforms_active
 dispatch_mode_count = _C._len_torch_dispatch_stack
-forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD
 
 disable_autocast = _C._DisableAutocast
 disable_view_tracking = _C._AutoDispatchBelowADInplaceOrView
@@ -33,6 +31,10 @@ empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda
 current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_stream_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def is_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def has_global_hooks() -> bool:

@@ -7,8 +7,8 @@ import torch
 from fused_vendor.core.op import Tensors
 from fused_vendor.core.torch_private import (
     dispatch_mode_count,
-    forward_ad_level,
     is_autocasting,
+    is_forward_ad,
     is_jit_tracing,
     is_transforming,
 )
@@ -23,7 +23,7 @@ def observer_of(tensors: Tensors) -> Literal["tracer", "recorder", "autocast"] |
     """Under a tracer the tensors may hold no real values. A recorder, such as autograd, sees real ones."""
     if _is_compiling() or dispatch_mode_count() or is_transforming():
         return "tracer"
-    is_recorded = is_jit_tracing() or forward_ad_level() >= 0
+    is_recorded = is_jit_tracing() or is_forward_ad()
     grad = _is_grad_enabled()
     for t in tensors:
         if t is not None:

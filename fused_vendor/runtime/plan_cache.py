@@ -18,6 +18,7 @@ from fused_vendor.runtime.planning import Plan, make_plan
 
 MAX_PLANS = 4096
 
+_float32 = torch.float32
 _plans: dict[tuple[Any, ...], tuple[Callable[..., Any], usage.Record, Plan]] = {}
 # For each thread that is inside `explain`, the plans that have run there.
 explained: dict[int, list[Plan]] = {}
@@ -39,7 +40,7 @@ def run(
             options,
             backend,
             config,
-            tensors[0].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+            tensors[0].dtype is _float32 and torch.backends.cuda.matmul.fp32_precision,
             out is not None and writes_in_place(op, tensors, out),
             *[
                 None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())

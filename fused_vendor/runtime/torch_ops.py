@@ -9,7 +9,7 @@ import torch
 from fused_vendor.core.checks import redefines_functions
 from fused_vendor.core.op import Backward, Op, Options, OpWithBackwardKernel, Tensors
 from fused_vendor.core.reasons import BackendError, Decline
-from fused_vendor.core.torch_private import disable_view_tracking, forward_ad_level, is_transforming
+from fused_vendor.core.torch_private import disable_view_tracking, is_forward_ad, is_transforming
 from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
@@ -110,7 +110,7 @@ def _needs_plain_torch() -> bool:
     """Forward-mode AD and torch.func transforms cannot see through a registered op."""
     if torch.compiler.is_compiling():
         return False
-    return forward_ad_level() >= 0 or is_transforming()
+    return is_forward_ad() or is_transforming()
 
 
 def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> Any:
