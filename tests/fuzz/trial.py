@@ -10,13 +10,15 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fused_vendor as fv
-from fused_vendor import accuracy, build, dispatch
+from fused_vendor import build
 from fused_vendor.backends.triton import launch
 from fused_vendor.build import cache
 from fused_vendor.build.recipe import Recipe
-from fused_vendor.device import facts_of
-from fused_vendor.layouts import Output
-from fused_vendor.registry import OPS
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.layouts import Output
+from fused_vendor.core.op import OPS
+from fused_vendor.runtime import plan_cache
+from fused_vendor.tools import accuracy
 from tests.fuzz.calls import Case, draw
 from tests.fuzz.operands import INTEGERS, VALUE_RANGES, Guarded, Operand
 from tests.support import assert_same_strides
@@ -73,11 +75,11 @@ class Watch:
             mock.patch.object(launch, "_allocator", lambda output, _: lambda: self.allocate(output)),
             mock.patch.object(build, "launcher", launcher),
         ):
-            dispatch.forget_plans()
+            plan_cache.forget_plans()
             try:
                 yield
             finally:
-                dispatch.forget_plans()
+                plan_cache.forget_plans()
 
 
 @contextlib.contextmanager

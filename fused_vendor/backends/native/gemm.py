@@ -9,8 +9,9 @@ from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import CONFIGS
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline, Implementation, Launch
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 CANDIDATES = 10
 
@@ -21,12 +22,6 @@ class NativeGemm(Implementation[GemmProblem]):
         ("cpp/native_fused/gemm_tiled.cu", "tiled_gemm"),
         ("cpp/native_fused/gemm_streaming.cu", "streaming_gemm"),
         ("cpp/native_fused/realign.cu", "realign"),
-    )
-    sources = (
-        "cpp/native_fused/gemm_*.cu",
-        "cpp/native_fused/*.cuh",
-        "backends/native/gemm_configs.py",
-        "cpp/common/activations.cuh",
     )
 
     def decline(self, problem: GemmProblem) -> Decline | None:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import torch
 
 from fused_vendor import build
-from fused_vendor.activations import ACTIVATIONS
-from fused_vendor.backends import decline_extents
 from fused_vendor.backends.abi import defines, fields
-from fused_vendor.checks import dtype_name
-from fused_vendor.problems.rows import RowOperand, RowProblem
-from fused_vendor.registry import Decline, Implementation, Launch
+from fused_vendor.backends.backend import decline_extents
+from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.rows import RowOperand, RowProblem
+from fused_vendor.core.reasons import Decline
 
 LEVELS = 4
 STATISTICS_BYTES = 256
@@ -146,9 +147,8 @@ def _spec(source: str, **values: object) -> build.BuildSpec:
 
 
 class NativeNorm(NativeRows):
-    sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/norm.cu")
     kernel = "cluster_norm"
-    entries = ((sources[1], kernel),)
+    entries = (("cpp/native_fused/norm.cu", kernel),)
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
@@ -177,9 +177,8 @@ class NativeNorm(NativeRows):
 
 
 class NativeSoftmax(NativeRows):
-    sources = ("cpp/native_fused/rows.cuh", "cpp/native_fused/softmax.cu")
     kernel = "cluster_softmax"
-    entries = ((sources[1], kernel),)
+    entries = (("cpp/native_fused/softmax.cu", kernel),)
 
     def __init__(self, *, log: bool) -> None:
         self.log = log

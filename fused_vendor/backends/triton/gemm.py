@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,
@@ -18,10 +18,10 @@ from fused_vendor.backends.triton.calls import (
     stride_arguments,
 )
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
-from fused_vendor.device import DeviceFacts
-from fused_vendor.layouts import Layout, Output
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout, Output
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
 
 BAND_ROWS = 2048
 
@@ -116,11 +116,9 @@ def largest_that_fills(
 
 
 class TritonGemm(TritonImplementation[GemmProblem]):
-    sources = ("triton_kernels/gemm.py", "triton_kernels/activations.py")
-
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
-        self.entries = ((self.sources[0], kernel),)
+        self.entries = (("triton_kernels/gemm.py", kernel),)
 
     def decline(self, problem: GemmProblem) -> Decline | None:
         return decline_erf(problem.activation, problem.dtype) or decline_extents(

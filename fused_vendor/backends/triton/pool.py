@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
 from fused_vendor.backends.triton.gemm import matrix_strides
 from fused_vendor.backends.triton.rows import Tile
@@ -17,9 +17,9 @@ from fused_vendor.backends.triton.tensors import (
     position_tile,
     tile_count,
 )
-from fused_vendor.layouts import Strided
-from fused_vendor.problems.tensors import TensorProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Strided
+from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.reasons import Decline
 
 MAX_UNROLLED_LOADS = 16
 

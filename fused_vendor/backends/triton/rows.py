@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends import decline_extents
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
 from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
-from fused_vendor.layouts import Layout, Output
-from fused_vendor.problems import power_of_two_at_least
-from fused_vendor.problems.rows import RowOperand, RowProblem
-from fused_vendor.registry import Decline
+from fused_vendor.core.layouts import Layout, Output
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.rows import RowOperand, RowProblem
+from fused_vendor.core.reasons import Decline
 
 MAX_ROW_IN_REGISTERS = 32768
 MAX_CHUNKS = 8
@@ -131,7 +131,6 @@ class TritonRows(TritonImplementation[RowProblem]):
 
 class TritonBiasAct(TritonRows):
     entries = (("triton_kernels/bias_act.py", "bias_act"),)
-    sources = ("triton_kernels/bias_act.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
     holds_rows = False
 
     def tile_widths(self, problem: RowProblem) -> list[int]:
@@ -147,7 +146,6 @@ class TritonBiasAct(TritonRows):
 
 class TritonNorm(TritonRows):
     entries = (("triton_kernels/norm.py", "norm"),)
-    sources = ("triton_kernels/norm.py", "triton_kernels/rows.py", "triton_kernels/activations.py")
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
@@ -163,7 +161,6 @@ class TritonNorm(TritonRows):
 
 class TritonSoftmax(TritonRows):
     entries = (("triton_kernels/softmax.py", "softmax"),)
-    sources = ("triton_kernels/softmax.py", "triton_kernels/rows.py")
 
     def __init__(self, *, log: bool) -> None:
         self.log = log

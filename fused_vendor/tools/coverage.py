@@ -9,9 +9,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fused_vendor import catalog
-from fused_vendor.backends import unsupported_device
-from fused_vendor.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.registry import OPS
+from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
+from fused_vendor.core.op import OPS
 
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
 # By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.
@@ -31,7 +31,7 @@ def _runs() -> dict[str, dict[str, list[str]]]:
 
 
 def status(op: str, backend: str, hardware: str) -> str:
-    if OPS[op].implementation(backend) is None or unsupported_device(backend, HARDWARE[hardware]):
+    if not OPS[op].implementation(backend) or KERNEL_BACKENDS[backend].unsupported_device(HARDWARE[hardware]):
         return REFERENCE
     return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
 

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 
-from fused_vendor.build import BuildSpec
-from fused_vendor.device import DeviceFacts
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.reasons import Decline
 
 Tensors = tuple[Any, ...]  # each a tensor or None
 Options = tuple[Any, ...]
+Arranged = tuple[Tensors, Options]
 Rewrite = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -33,25 +34,6 @@ class Problem(Protocol):
 
 
 P = TypeVar("P", bound=Problem)
-
-
-@dataclass(frozen=True)
-class Decline:
-    """Why a back end cannot take a problem."""
-
-    reason: str  # a stable code, such as "unaligned"
-    message: str
-
-
-class BackendError(RuntimeError):
-    """A back end that was asked for by name cannot run the call. `reason` is a short code."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(reason, message)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"{self.args[1]} ({self.reason})"
 
 
 @dataclass(frozen=True)
@@ -82,9 +64,8 @@ class Implementation(ABC, Generic[P]):
     """One back end's way to run an op. Only `prepare` compiles or touches the device."""
 
     backend: ClassVar[str]
-    # Paths are relative to the package.
-    entries: tuple[tuple[str, str], ...]  # the file and the name of each kernel that it may launch
-    sources: tuple[str, ...] = ()  # patterns for the files that version its tuning results
+    # Each kernel that it may launch: its file, relative to the package, and its name.
+    entries: tuple[tuple[str, str], ...]
 
     @abstractmethod
     def decline(self, problem: P) -> Decline | None: ...
@@ -103,19 +84,12 @@ class Implementation(ABC, Generic[P]):
         """The configurations that are worth timing."""
         return self.configs(problem)
 
-    def builds(self, problem: P, config: str) -> Sequence[BuildSpec]:
+    def builds(self, problem: P, config: str) -> Sequence[Any]:
+        """The `BuildSpec` of each C++ library that `prepare` would load."""
         return ()
 
     @abstractmethod
     def prepare(self, problem: P, config: str) -> Launch: ...
-
-
-@dataclass(frozen=True)
-class Work:
-    """The least that a call must do."""
-
-    flops: int
-    bytes: int
 
 
 @dataclass(frozen=True)
@@ -138,7 +112,6 @@ class Op(ABC, Generic[P]):
     tensor_names: tuple[str, ...]
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
     outputs: int = 1
-    kept_output: int | None = None  # the one that `gradients` needs
     constant_outputs: tuple[int, ...] = ()  # those that pass on no gradient
     # Under autocast, these tensors are cast to its dtype.
     autocast_names: tuple[str, ...] = ()
@@ -146,6 +119,7 @@ class Op(ABC, Generic[P]):
     function: Callable[..., Any]
 
     # Ops narrow `*arguments` to named parameters, which only a plain Callable allows.
+    arrange: Callable[..., Arranged]  # from `function`'s arguments, less `out`, `backend` and `config`
     check: Callable[..., None]
     reference: Callable[..., Any]
 
@@ -191,29 +165,6 @@ class Op(ABC, Generic[P]):
         """The back ends that are faster than torch, fastest first."""
         return [implementation.backend for implementation in self.implementations]
 
-    def stages(self, problem: P) -> Sequence[tuple[Op[Any], Any]]:
-        """If the op is a chain of others, those and their problems. Each is planned by itself."""
-        return ()
-
-    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-        """Joins what runs each of the `stages`."""
-        raise NotImplementedError(f"{self.name} has no stages")
-
-    def gradients(
-        self,
-        tensors: Tensors,
-        options: Options,
-        backend: str,
-        kept: torch.Tensor | None,
-        grads: Tensors,
-        needed: Sequence[bool],
-    ) -> Sequence[torch.Tensor | None] | None:
-        """From a backward kernel, one for each tensor, or None to have the reference differentiated.
-
-        `kept` is output number `kept_output`. Autograd sums and casts each gradient to fit its tensor.
-        """
-        return None
-
     @abstractmethod
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """Small calls that between them use every argument."""
@@ -222,20 +173,54 @@ class Op(ABC, Generic[P]):
         """Of the matrix products alone."""
         return 0
 
-    def work(self, tensors: Tensors, results: Sequence[torch.Tensor]) -> Work:
-        moved = [tensor for tensor in (*tensors, *results) if tensor is not None]
-        return Work(self.flops(tensors), sum(tensor.numel() * tensor.element_size() for tensor in moved))
-
-    def bind(self, *args: Any, **kwargs: Any) -> tuple[Tensors, Options]:
+    def bind(self, *args: Any, **kwargs: Any) -> Arranged:
         """The tensors and options of a call to the public function."""
         bound = inspect.signature(self.function).bind(*args, **kwargs)
         bound.apply_defaults()
-        return tuple(bound.arguments[name] for name in self.tensor_names), tuple(
-            bound.arguments[name] for name in self.option_names
-        )
+        skipped = ("out", "backend", "config")
+        return self.arrange(*[value for name, value in bound.arguments.items() if name not in skipped])
 
     def implementation(self, backend: str) -> Implementation[P] | None:
         return next((each for each in self.implementations if each.backend == backend), None)
+
+
+class ChainedOp(Op[P]):
+    """An op that runs other ops in turn. Each of those stages is planned by itself."""
+
+    @abstractmethod
+    def stages(self, problem: P) -> Sequence[tuple[Op[Any], Any]]:
+        """Each stage's op and problem."""
+
+    @abstractmethod
+    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+        """Joins what runs each stage."""
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What autograd knows when it asks for the gradients of one call."""
+
+    tensors: Tensors
+    options: Options
+    backend: str
+    kept: Any  # the op's output number `kept_output`, or None
+    grads: Tensors  # of each output
+    needed: Sequence[bool]  # for each tensor, whether its gradient is wanted
+
+
+class OpWithBackwardKernel(Op[P]):
+    """Any other op gets its gradients by differentiating plain torch."""
+
+    kept_output: int | None = None  # the one that `gradients` needs
+
+    @abstractmethod
+    def gradients(self, call: Backward) -> Sequence[torch.Tensor | None] | None:
+        """One for each tensor, which autograd sums and casts to fit. None if the kernel cannot run."""
+
+
+def stages_of(op: Op[Any], problem: Any) -> Sequence[tuple[Op[Any], Any]]:
+    """An op that is no chain is its own only stage."""
+    return op.stages(problem) if isinstance(op, ChainedOp) else [(op, problem)]
 
 
 OPS: dict[str, Op[Any]] = {}

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from fused_vendor.checks import redefines_functions
-from fused_vendor.planning import check_choice, check_out
-from fused_vendor.registry import BackendError, Op, Options, Tensors
+from fused_vendor.core.checks import redefines_functions
+from fused_vendor.core.op import Backward, Op, Options, OpWithBackwardKernel, Tensors
+from fused_vendor.core.reasons import BackendError
+from fused_vendor.core.torch_private import disable_view_tracking, is_forward_ad, is_transforming
+from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
 
 
-def define(op: Op[Any], run: Callable[..., Any]) -> None:
+def define(op: Op[Any]) -> None:
     name = f"{NAMESPACE}::{op.name}"
     count = len(op.tensor_names)
     parameters = [f"Tensor? {tensor}" for tensor in op.tensor_names]
     parameters += [*op.option_schema, "str backend", "str? config"]
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
+    kept_output = op.kept_output if isinstance(op, OpWithBackwardKernel) else None
 
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
-        with _without_autocast(arguments[0]), torch._C._AutoDispatchBelowADInplaceOrView():
-            return run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
+        with _without_autocast(arguments[0]), disable_view_tracking():
+            return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
         arguments = (*arguments[:count], *_options(arguments[count:-2]))
@@ -36,19 +37,17 @@ def define(op: Op[Any], run: Callable[..., Any]) -> None:
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = (output,) if op.outputs == 1 else output
-        ctx.save_for_backward(*inputs[:count], None if op.kept_output is None else outputs[op.kept_output])
+        ctx.save_for_backward(*inputs[:count], None if kept_output is None else outputs[kept_output])
         ctx.mark_non_differentiable(*[outputs[i] for i in op.constant_outputs])
         ctx.options, ctx.backend = _options(inputs[count:-2]), inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *tensors, kept = ctx.saved_tensors
         needed = ctx.needs_input_grad[:count]
-        # The kernels cannot be differentiated in their turn.
-        found = (
-            None
-            if torch.is_grad_enabled()
-            else op.gradients(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed)
-        )
+        found = None
+        # A backward kernel cannot be differentiated in its turn.
+        if isinstance(op, OpWithBackwardKernel) and not torch.is_grad_enabled():
+            found = op.gradients(Backward(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed))
         if found is None:
             found = _gradients(op, tuple(tensors), ctx.options, needed, grads)
         found = [each if need else None for each, need in zip(found, needed, strict=True)]
@@ -111,43 +110,23 @@ def _needs_plain_torch() -> bool:
     """Forward-mode AD and torch.func transforms cannot see through a registered op."""
     if torch.compiler.is_compiling():
         return False
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return is_forward_ad() or is_transforming()
 
 
-def _in_plain_torch(op: Op[Any], function: Callable[..., Any], tensors: Tensors, options: Options) -> Any:
+def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> Any:
+    """Runs the registered operator on checked arguments, or plain torch where that operator will not do."""
+    may_take_torch = backend in ("auto", "torch")
+    if _needs_plain_torch():
+        if not may_take_torch:
+            raise BackendError(
+                "transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD"
+            )
+        function = op.reference
+    elif may_take_torch and any([redefines_functions(tensor) for tensor in tensors]):
+        function = op.in_torch
+    else:
+        return getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
     if check_values := op.value_check(options):
         check_values(*tensors)
     with _without_autocast(tensors[0]):
         return function(*tensors, *options)
-
-
-def call(
-    op: Op[Any],
-    tensors: Tensors,
-    options: Options,
-    backend: str,
-    config: str | None,
-    out: torch.Tensor | None,
-) -> Any:
-    check_choice(backend, config)
-    tensors = autocast(op, tensors)
-    op.check(*tensors, *options)
-    if out is not None:
-        check_out(op, tensors, out)
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*tensors, out)):
-            raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
-    if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
-        from fused_vendor import sharding
-
-        result = sharding.call(op, tensors, options, backend, config)
-    elif _needs_plain_torch():
-        if backend not in ("auto", "torch"):
-            raise BackendError(
-                "transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD"
-            )
-        result = _in_plain_torch(op, op.reference, tensors, options)
-    elif backend in ("auto", "torch") and any([redefines_functions(tensor) for tensor in tensors]):
-        result = _in_plain_torch(op, op.in_torch, tensors, options)
-    else:
-        result = getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
-    return result if out is None else out.copy_(result)

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from fused_vendor import aliasing, checks
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build import BuildError
-from fused_vendor.contexts import relaxed_capture
-from fused_vendor.device import facts_of
-from fused_vendor.layouts import is_scattered, packed, row_levels
-from fused_vendor.registry import BackendError, Decline, Launch, Op, Options, Rewrite, Tensors, rewritten
-from fused_vendor.selection import Choice, choose_auto, choose_named, require_usable
+from fused_vendor.core import aliasing, checks
+from fused_vendor.core.contexts import relaxed_capture
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.layouts import is_scattered, packed, row_levels
+from fused_vendor.core.op import ChainedOp, Launch, Op, Options, Rewrite, Tensors, rewritten
+from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.core.torch_private import is_stream_capturing
+from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
 
 # These mean that the user has lost a back end that the GPU could run, which is worth one warning.
 _MISSING_TOOLS = ("_not_found", "_not_installed", "_too_old", "_mismatch")
@@ -33,15 +35,15 @@ class Plan:
     passed_over: dict[str, Decline] = field(default_factory=dict)
 
 
-def check_choice(backend: Any, config: Any) -> None:
+def check_call(op: Op[Any], tensors: Tensors, options: Options, backend: Any, config: Any, out: Any) -> None:
     checks.check_choice("backend", backend, ("auto", *BACKENDS))
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config must be a string, got {type(config).__name__}")
     if config is not None and backend in ("auto", "torch"):
         raise ValueError(f"config needs a named backend that has configurations, got backend={backend!r}")
-
-
-def check_out(op: Op[Any], tensors: Tensors, out: Any) -> None:
+    op.check(*tensors, *options)
+    if out is None:
+        return
     x, residual = tensors[0], tensors[op.tensor_names.index("residual")]
     dtype = checks.result_dtype(x, residual)
     if isinstance(out, torch.Tensor) and out.dtype != dtype:
@@ -64,10 +66,8 @@ def make_plan(
     config: str | None,
     out: torch.Tensor | None,
 ) -> Plan:
-    check_choice(backend, config)
-    op.check(*tensors, *options)
+    check_call(op, tensors, options, backend, config, out)
     if out is not None:
-        check_out(op, tensors, out)
         check_out_alone(out)
     plan = _plan_call(op, tensors, options, backend, config, out)
     if (check_values := op.value_check(options)) is None:
@@ -101,9 +101,10 @@ def _plan_call(
         launch = replace(in_torch, kernel="none", launches=0, note="the result is empty")
         return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
 
-    plan = _plan_stages(op, problem, in_torch, backend, config) or _plan_problem(
-        op, problem, in_torch, backend, config
-    )
+    if isinstance(op, ChainedOp):
+        plan = _plan_stages(op, problem, in_torch, backend, config)
+    else:
+        plan = _plan_problem(op, problem, in_torch, backend, config)
     if plan.backend == "torch":
         return plan
     if rewrites or copy_out:
@@ -156,12 +157,10 @@ def stage_configs(config: str | None, stages: int) -> list[str | None]:
 
 
 def _plan_stages(
-    op: Op[Any], problem: Any, in_torch: Launch, backend: str, config: str | None
-) -> Plan | None:
+    op: ChainedOp[Any], problem: Any, in_torch: Launch, backend: str, config: str | None
+) -> Plan:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
-    if not stages:
-        return None
     configs = stage_configs(config, len(stages))
     runs: list[Callable[..., Any]] = []
     plans = []
@@ -216,10 +215,9 @@ def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: torch.Te
 
 def _capturable(run: Callable[..., Any]) -> Callable[..., Any]:
     """cuBLAS and cuDNN set themselves up on a thread's first call, which a capture would otherwise forbid."""
-    is_capturing = torch._C._cuda_isCurrentStreamCapturing
 
     def guarded(*tensors: Any) -> Any:
-        if not is_capturing():
+        if not is_stream_capturing():
             return run(*tensors)
         with relaxed_capture():
             return run(*tensors)

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from fused_vendor import accuracy, build, timing
-from fused_vendor.backends import obstacle
-from fused_vendor.device import DeviceFacts
-from fused_vendor.registry import BackendError, Implementation
-from fused_vendor.tuning import store
-from fused_vendor.tuning.entries import KEY_FIELDS, Entry
-from fused_vendor.workloads import GemmWorkload, tensor_maker
+from fused_vendor import build
+from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.op import Implementation
+from fused_vendor.core.reasons import BackendError
+from fused_vendor.runtime.tuning import store
+from fused_vendor.runtime.tuning.entries import KEY_FIELDS, Entry
+from fused_vendor.tools import accuracy, timing
+from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
 
 Candidate = tuple[Implementation[Any], str]
 SCHEDULE = timing.Schedule(rounds=7, round_ms=20)
@@ -32,7 +34,8 @@ def candidates(
     return [
         (each, config)
         for each in workload.op.implementations
-        if each.backend in backends and not (obstacle(each.backend, device) or each.decline(problem))
+        if each.backend in backends
+        and not (KERNEL_BACKENDS[each.backend].obstacle(device) or each.decline(problem))
         for config in (each.configs if exhaustive else each.candidates)(problem)
     ]
 
@@ -62,7 +65,7 @@ def measure(
 
     first, options = new_inputs()
     (yardstick,) = accuracy.yardsticks(op.reference, (*first, *options))
-    count = timing.input_set_count(op.work(first, ()).bytes, device)
+    count = timing.input_set_count(timing.work_of(op, first).bytes, device)
     sets = [first, *[new_inputs()[0] for _ in range(count - 1)]]
     paths: dict[tuple[str, str], timing.Path] = {}
     for implementation, config in field:
@@ -73,7 +76,7 @@ def measure(
         if violation := yardstick.violation(run(*first)):
             raise RuntimeError(f"{implementation.backend} {config} is wrong on {workload.shape}: {violation}")
         paths[implementation.backend, config] = lambda i, run=run: run(*sets[i])  # type: ignore[misc]
-    work = op.work(first, [torch.empty(problem.out_shape, dtype=problem.out.dtype, device="meta")])
+    work = timing.work_of(op, first, [torch.empty(problem.out_shape, dtype=problem.out.dtype, device="meta")])
     del yardstick
     timings = timing.race(paths, count, work, device, schedule)
     return dict(sorted(((key, each.p50) for key, each in timings.items()), key=lambda pair: pair[1]))

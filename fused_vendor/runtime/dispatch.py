@@ -1,0 +1,102 @@
+"""The start of every call: it picks the shortest way down that autograd, autocast and tracers allow."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.core.torch_private import disable_autocast
+from fused_vendor.runtime import plan_cache, torch_ops
+from fused_vendor.runtime.observers import observer_of
+from fused_vendor.runtime.planning import Plan, check_call, check_out_alone
+
+_run_plan = plan_cache.run
+
+
+@dataclass(frozen=True)
+class KernelRunResult:
+    """An op's result, with how it was computed.
+
+    `fallback_reason` is the code for why `auto` passed over its first choice, if it did. `meta` holds
+    `kernel`, `config`, `config_source`, `launches`, `note` and `passed_over`.
+    """
+
+    output: Any
+    backend: str
+    fallback_reason: str | None
+    meta: dict[str, Any]
+
+
+def register(op: Op[Any], function: Callable[..., Any]) -> None:
+    op.function = function
+    OPS[op.name] = op
+    torch_ops.define(op)
+
+
+def call(
+    op: Op[Any],
+    tensors: Tensors,
+    options: Options,
+    backend: str,
+    config: str | None,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Runs an op. It goes through torch's dispatcher, which is slower, only if that has work to do."""
+    observer = observer_of(tensors if out is None else (*tensors, out))
+    if observer is None:
+        return _run_plan(op, tensors, options, backend, config, out)
+
+    if out is not None and observer != "tracer":  # what follows may work on copies, which hide an overlap
+        check_out_alone(out)
+        plan_cache.writes_in_place(op, tensors, out)
+    tensors = torch_ops.autocast(op, tensors)
+    if observer == "autocast":
+        with disable_autocast():
+            return _run_plan(op, tensors, options, backend, config, out)
+
+    check_call(op, tensors, options, backend, config, out)
+    may_record_out = out is not None and torch.is_grad_enabled()
+    if may_record_out and any(t is not None and t.requires_grad for t in (*tensors, out)):
+        raise ValueError("out cannot be used while an argument requires grad: use torch.no_grad()")
+    if any([type(tensor).__name__ == "DTensor" for tensor in tensors]):
+        from fused_vendor.runtime import sharding
+
+        result = sharding.call(op, tensors, options, backend, config)
+    else:
+        result = torch_ops.call(op, tensors, options, backend, config)
+    return result if out is None else out.copy_(result)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> KernelRunResult:
+    """Runs one of this library's ops, and tells which back end and kernel it took, and why."""
+    if not any(function is op.function for op in OPS.values()):
+        raise TypeError(f"function must be an op such as fused_vendor.linear, got {function!r}")
+    thread = threading.get_ident()
+    seen: list[Plan] = []
+    plan_cache.explained[thread] = seen
+    try:
+        output = function(*args, **kwargs)
+    finally:
+        plan_cache.explained.pop(thread, None)
+    if not seen:
+        meta = dict.fromkeys(("kernel", "config", "config_source", "launches", "note"))
+        return KernelRunResult(output, "torch", "traced", {**meta, "passed_over": {}})
+    plan = seen[-1]
+    return KernelRunResult(
+        output,
+        plan.backend,
+        next((decline.reason for decline in plan.passed_over.values()), None),
+        {
+            "kernel": plan.launch.kernel,
+            "config": plan.config,
+            "config_source": plan.config_source,
+            "launches": plan.launch.launches,
+            "note": plan.launch.note,
+            "passed_over": {name: f"{why.reason}: {why.message}" for name, why in plan.passed_over.items()},
+        },
+    )
