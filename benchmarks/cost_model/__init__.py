@@ -1,1 +1,1 @@
-"""Collects timings, fits the native GEMM's cost model to them, and validates it. See docs/tuning.md."""
+"""Collects timings, and fits, scores and validates the native GEMM's cost model. See docs/tuning.md."""

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from benchmarks.cost_model import timings_file
 from benchmarks.cost_model.shapes import sustained_workloads, training_workloads
 from benchmarks.cost_model.timings_file import Times
-from fused_vendor.backends.native import gemm_cost
+from fused_vendor.backends.native import gemm_choice
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
 from fused_vendor.cli.parser import Parser, user_path
@@ -58,7 +58,7 @@ def with_new_times(stored: Times, raced: Times) -> Times:
 
 
 def _to_race(workload: GemmWorkload, device: DeviceFacts, stored: Times) -> list[str]:
-    contenders = [config.name for config in gemm_cost.contenders(workload.problem(DTYPE, device))]
+    contenders = [config.name for config in gemm_choice.ranked(workload.problem(DTYPE, device))]
     untimed = [config for config in contenders if config not in stored]
     anchors = sorted(set(contenders) & set(stored), key=stored.__getitem__)[:ANCHORS]
     return untimed and untimed + anchors

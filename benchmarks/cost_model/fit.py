@@ -1,150 +1,101 @@
-"""Fits the native GEMM's cost model to the timings beside this file, and writes it into the package."""
+"""Fits the cost model's constants to the stored timings that are not held out, and prints them."""
 
 from __future__ import annotations
 
 import argparse
-import functools
-import json
-import statistics
 from dataclasses import dataclass
-from pathlib import Path
-from typing import cast
+from typing import Any
 
 import numpy as np
-from scipy import optimize, sparse
+from scipy import optimize
 
-from benchmarks.cost_model import boosting, timings_file
-from benchmarks.cost_model.collect import DTYPE
-from fused_vendor.backends.native import gemm_cost
-from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
-from fused_vendor.backends.native.gemm_correction import TREES_FILE, Trees, feature_table
+from benchmarks.cost_model import score
+from benchmarks.cost_model.timings_file import Timings
+from benchmarks.suites import GEMM_WORKLOADS
+from fused_vendor.backends.native import gemm_choice
+from fused_vendor.backends.native.gemm_choice import COLUMNS
+from fused_vendor.backends.native.gemm_cost import Constants, Layer
 from fused_vendor.cli import console
-from fused_vendor.device import KNOWN_GPUS
-from fused_vendor.files import write_atomically
-from fused_vendor.problems.gemm import GemmProblem
-from fused_vendor.workloads import GemmWorkload
 
-TIMINGS_FILE = Path(__file__).with_name("timings.jsonl")
-SUSTAINED_TIMINGS_FILE = Path(__file__).with_name("sustained-timings.jsonl")
-FOLDS = 5
 # How much of a shape's mean error is forgiven. The clock differs from shape to shape, and only order matters.
 FORGIVEN = 0.8
-PULL_TOWARDS_ONE = 1e-3
+# The weight of choosing well, beside that of estimating well.
+CHOICE_WEIGHT = 1.5
+# Sustained timings are few, and steadier than brief ones.
+SUSTAINED_WEIGHT = 2
+# The benchmark's weights are those of common models, and the other shapes are random.
+BENCHMARK_WEIGHT = 2
+# Keeps a constant that the timings hardly settle near its present value.
+PULL = 0.05
 
 
 @dataclass(frozen=True)
-class Race:
-    """The contenders on one shape, and their measured times."""
+class Races:
+    """A row for each shape, and a column for each configuration."""
 
-    problem: GemmProblem
-    configs: list[Config]
+    layers: Layer  # each field is a column vector
+    m: np.ndarray
+    contends: np.ndarray
+    is_timed: np.ndarray
     times: np.ndarray
+    importance: np.ndarray
+    is_sustained: bool
 
-    @functools.cached_property
-    def terms(self) -> list[gemm_cost.Terms]:
-        return [gemm_cost.terms(config, self.problem) for config in self.configs]
-
-    def estimates(self, coefficients: dict[str, float]) -> np.ndarray:
-        return np.array([terms.microseconds(coefficients) for terms in self.terms])
-
-
-def read_races(path: Path) -> list[Race]:
-    races = []
-    for workload, microseconds in timings_file.read(path).items():
-        problem = workload.problem(DTYPE, KNOWN_GPUS["sm_90"])
-        times = {CONFIGS[name]: time for name, time in microseconds.items() if name in CONFIGS}
-        races.append(Race(problem, [*times], np.array([*times.values()])))
-    return races
-
-
-def coefficient_names() -> list[str]:
-    problem = GemmWorkload(512, 512, 512).problem(DTYPE, KNOWN_GPUS["sm_90"])
-    every = [gemm_cost.terms(config, problem) for config in CONFIGS.values()]
-    return sorted({name for terms in every for part in (terms.serial, *terms.overlapping) for name in part})
-
-
-def fit_formula(races: list[Race]) -> dict[str, float]:
-    names = coefficient_names()
-    rows = [(terms.serial, *terms.overlapping) for race in races for terms in race.terms]
-    serial, *overlapping = (
-        sparse.csr_array([[amounts.get(name, 0.0) for name in names] for amounts in part])
-        for part in zip(*rows, strict=True)
-    )
-    measured = np.concatenate([race.times for race in races])
-    shape_of = np.repeat(np.arange(len(races)), [len(race.times) for race in races])
-    # A configuration that is far behind need only be predicted to lose.
-    weight = (np.array([race.times.min() for race in races])[shape_of] / measured) ** 2
-    order = gemm_cost.OVERLAP
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        means = np.bincount(shape_of, weight * values) / np.bincount(shape_of, weight)
-        return values - FORGIVEN * means[shape_of]
-
-    def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
-        times = [part @ x for part in overlapping]
-        overlapped = sum(time**order for time in times) ** (1 / order)
-        predicted = overlapped + serial @ x
-        errors = centred(np.log(predicted / measured))
-        slope = 2 * weight * centred(errors) / predicted
-        gradient = serial.T @ slope + sum(
-            part.T @ (slope * (time / overlapped) ** (order - 1))
-            for part, time in zip(overlapping, times, strict=True)
+    @classmethod
+    def of(cls, timings: Timings, *, is_sustained: bool) -> Races:
+        problems = [score.problem_of(each) for each in timings]
+        fields: Any = np.array([Layer.of(each) for each in problems], dtype=float).T[:, :, None]
+        m = np.array([[gemm_choice.rounded_rows(each.m)] for each in problems], dtype=float)
+        common = {(each.n, each.k) for each in GEMM_WORKLOADS.values()}
+        return cls(
+            Layer(*fields),
+            m,
+            np.vstack([gemm_choice.contending(each, m[[i]]) for i, each in enumerate(problems)]),
+            np.array([[config.name in times for config in COLUMNS] for times in timings.values()]),
+            np.array(
+                [[score.time_of(config.name, times) for config in COLUMNS] for times in timings.values()]
+            ),
+            np.array([BENCHMARK_WEIGHT if (each.n, each.k) in common else 1 for each in timings]),
+            is_sustained,
         )
-        pull = PULL_TOWARDS_ONE * (x - 1)
-        return weight @ errors**2 + pull @ (x - 1), gradient + 2 * pull
 
-    bounds = [(0.001, None)] * len(names)
-    found = optimize.minimize(loss_and_gradient, np.ones(len(names)), jac=True, bounds=bounds)
-    return {name: round(float(value), 3) for name, value in zip(names, found.x, strict=True)}
+    def residuals(self, constants: Constants) -> np.ndarray:
+        """The errors of the estimates, and then what the choices lose."""
+        estimated = np.log(gemm_choice.estimates(self.layers, self.m, self.is_sustained, constants))
+        behind = np.log(self.times / self.times.min(axis=1, keepdims=True))
 
+        # A configuration that is far behind need only be predicted to lose.
+        counts = self.contends & self.is_timed
+        weights, errors = np.exp(-4 * behind) * counts, estimated - np.log(self.times)
+        errors -= FORGIVEN * np.average(errors, axis=1, weights=weights, keepdims=True)
 
-def fit(races: list[Race]) -> tuple[dict[str, float], Trees]:
-    coefficients, examples = fit_formula(races), []
-    for race in races:
-        estimates = race.estimates(coefficients)
-        examples.append((feature_table(race.configs, race.problem, estimates), estimates, race.times))
-    return coefficients, boosting.grow(examples)
-
-
-def fit_sustained(races: list[Race], coefficients: dict[str, float]) -> dict[str, float]:
-    """Least squares on the differences between the configurations of each shape."""
-    amounts, targets = [], []
-    for race in races:
-        briefs = race.estimates(coefficients)
-        rows = [
-            gemm_cost.sustained_terms(cast(Tiled, config), race.problem, brief)
-            for config, brief in zip(race.configs, briefs, strict=True)
-        ]
-        table, logarithms = np.array([[*row.values()] for row in rows]), np.log(race.times)
-        amounts.append(table - table.mean(0))
-        targets.append(logarithms - logarithms.mean())
-    weights, _ = optimize.nnls(np.vstack(amounts), np.concatenate(targets))
-    return {name: round(float(weight), 3) for name, weight in zip(rows[0], weights, strict=True)}
+        # A choice has no slope, so near ties are taken as a lottery.
+        near = 0.01 if self.is_sustained else 0.02
+        costs = np.where(self.contends, estimated, np.inf)
+        chances = np.exp((costs.min(axis=1, keepdims=True) - costs) / near)
+        lost = np.sqrt(np.average(behind, axis=1, weights=chances) + 1e-3)
+        return np.concatenate([(np.sqrt(weights) * errors)[counts], CHOICE_WEIGHT * self.importance * lost])
 
 
-def regret(race: Race, coefficients: dict[str, float], trees: Trees) -> float:
-    """The time of the predicted winner over that of the real one."""
-    estimates = race.estimates(coefficients)
-    winner = (estimates * trees.factors(feature_table(race.configs, race.problem, estimates))).argmin()
-    return race.times[winner] / race.times.min()
+def fit(brief: Races, sustained: Races, start: Constants) -> Constants:
+    def scaled(logarithms: np.ndarray) -> Constants:
+        return Constants(*np.exp(logarithms) * start)
+
+    def residuals(logarithms: np.ndarray) -> np.ndarray:
+        constants = scaled(logarithms)
+        parts = brief.residuals(constants), SUSTAINED_WEIGHT * sustained.residuals(constants)
+        return np.concatenate([*parts, PULL * logarithms])
+
+    return scaled(optimize.least_squares(residuals, np.zeros(len(start)), ftol=1e-4).x)
 
 
 @console.command()
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    races = read_races(TIMINGS_FILE)
-    coefficients, trees = fit(races)
-    coefficients |= fit_sustained(read_races(SUSTAINED_TIMINGS_FILE), coefficients)
-    write_atomically(gemm_cost.COEFFICIENTS_FILE, json.dumps(coefficients, indent=0) + "\n")
-    write_atomically(TREES_FILE, boosting.as_text(trees))
-    unseen = []
-    for fold in range(FOLDS):
-        model = fit([race for i, race in enumerate(races) if i % FOLDS != fold])
-        unseen += [regret(race, *model) for race in races[fold::FOLDS]]
-    mean = statistics.geometric_mean(unseen)
-    print(
-        f"Cross-validated time over the best, on {len(races)} shapes: {mean:.4f}, at worst {max(unseen):.2f}"
-    )
+    brief = Races.of(score.stored(score.BRIEF_FILE, held_out=False), is_sustained=False)
+    sustained = Races.of(score.stored(score.SUSTAINED_FILE, held_out=False), is_sustained=True)
+    for name, value in fit(brief, sustained, gemm_choice.SHIPPED)._asdict().items():
+        print(f"{name}: float = {value:.3g}")
 
 
 if __name__ == "__main__":

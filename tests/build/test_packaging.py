@@ -14,7 +14,7 @@ from fused_vendor.build import cache
 from tests.support import ROOT, run_python
 
 KERNEL_FOLDERS = ("cpp", "triton_kernels")
-DISTRIBUTIONS = {"cuda": "cuda-bindings", "sklearn": "scikit-learn"}
+DISTRIBUTIONS = {"cuda": "cuda-bindings"}
 USE_THE_KERNELS = """
 import fused_vendor.triton_kernels.norm
 from fused_vendor import build, catalog

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
-from fused_vendor.backends.native import gemm_cost
+from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_configs import CONFIGS
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
@@ -40,10 +40,10 @@ class NativeGemm(Implementation[GemmProblem]):
         return config in CONFIGS and CONFIGS[config].suits(realigned(problem))
 
     def default_config(self, problem: GemmProblem) -> str:
-        return self.candidates(problem)[0]
+        return gemm_choice.fastest(realigned(problem)).name
 
     def candidates(self, problem: GemmProblem) -> Sequence[str]:
-        return [config.name for config in gemm_cost.ranked(realigned(problem))[:CANDIDATES]]
+        return [config.name for config in gemm_choice.ranked(realigned(problem))[:CANDIDATES]]
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
         aligned = realigned(problem)

@@ -1,192 +1,280 @@
-"""Predicts each native configuration's time, so that the fastest is chosen with no tuning.
+"""Estimates the time of each native GEMM configuration from its tile and the GPU's facts.
 
-A call takes a fixed cost, plus its exposed epilogues, plus the longest of three times: the busiest SM's,
-L2's and DRAM's. The coefficients in gemm_cost.json are fitted to timings by benchmarks/cost_model/fit.py,
-and gemm_correction.py takes on the errors that remain.
+A call pays for its start and its epilogues, and for the slowest of what feeds its main loop: the SMs, L2 and
+DRAM. No constant belongs to one configuration, so a new tile needs no new fit. docs/tuning.md has the terms.
+
+Everything works on arrays, with a row for each row count and a column for each configuration.
 """
 
 from __future__ import annotations
 
-import functools
-import json
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from fused_vendor.backends.native.gemm_configs import (
     BLOCK_K,
-    CONFIGS,
-    Config,
-    Streaming,
-    Tiled,
+    ROW_BYTES,
+    STREAMING,
+    TILED,
     needs_general_epilogue,
     straddles_lines,
 )
-from fused_vendor.backends.native.gemm_correction import feature_table, shipped_trees
-from fused_vendor.problems import power_of_two_at_least
 from fused_vendor.problems.gemm import GemmProblem
 
-COEFFICIENTS_FILE = Path(__file__).with_suffix(".json")
-# The order of the norm that stands for "the longest of": they overlap, though not perfectly.
-OVERLAP = 3
-DRAM_BYTES_PER_MICROSECOND = 3e6
-L2_BYTES_PER_MICROSECOND = 7e6
-SM_FLOPS_PER_MICROSECOND = 6e6
+# As in cpp/native_fused/gemm_tiled.cu and tiled_config.cuh.
+MMA_ROWS = 64
+BAND_ROWS = 2048
+BYTES_BESIDE_STAGES = 17 * 1024
 # Clusters of more than two blocks leave gaps when they are packed: 132 SMs hold 120 blocks.
-LARGE_CLUSTER_WASTE = 1.1
+LARGE_CLUSTER_FILL = 120 / 132
+# Limits overlap, though not perfectly, so they combine as a norm. These are the whole orders that fit best.
+TILED_OVERLAP = 3
+STREAMING_OVERLAP = 2
 
 
-@dataclass(frozen=True)
-class Terms:
-    """Amounts by the name of their coefficient, scaled so that most coefficients are near 1."""
+class Constants(NamedTuple):
+    """Fitted to H100 timings by `python -m benchmarks.cost_model.fit`. Times are in µs, and rates per µs.
 
-    serial: dict[str, float]
-    overlapping: tuple[dict[str, float], ...]
+    A rate is what its resource would reach if nothing else held it up, so it lies above the data sheet's.
+    """
 
-    def microseconds(self, coefficients: Mapping[str, float]) -> float:
-        serial, *times = (
-            sum(coefficients[name] * amount for name, amount in part.items())
-            for part in (self.serial, *self.overlapping)
+    # Decode on 8192×8192 weights reads 3.1e6, with its start and epilogue counted in.
+    dram_bytes: float = 3.7e6
+    # What all SMs together can receive. Multicast saves little of this time: each SM still gets its copy.
+    l2_bytes: float = 1.36e7
+    # What one SM can receive, and so what a few streaming blocks are bound by.
+    sm_load_bytes: float = 1.35e5
+    # With few SMs at work, a step of a 128×128 tile takes 0.28 µs, which is 7.6e6.
+    sm_flops: float = 8.83e6
+    # Every 64 rows of a tile read all its weights again, which binds narrow tiles.
+    sm_shared_bytes: float = 3.59e5
+    # A stage is refilled only after it is used, so a large tile with few stages waits for its loads.
+    load_latency: float = 0.961
+    # The clock falls as more SMs work. With L2's share, a 128×128 tile's step grows from 0.28 to 0.42 µs.
+    busy_slowdown: float = 0.197
+    # For each row beyond the matrix that TMA fills with zeros. On 64×64 tiles with N near 4096, a step takes
+    # 0.30 µs with 73 rows and 0.20 µs with 128.
+    padded_row: float = 4.83e-5
+    # The extra DRAM time when several blocks fetch the same weights, each at its own moment.
+    refetch_share: float = 0.166
+
+    # The shortest calls take about 2.2 µs in all. A cluster's blocks must first meet at a barrier.
+    start: float = 1.4
+    cluster_start: float = 0.433
+    # The tensor cores drain and refill between a block's tiles.
+    next_tile: float = 0.373
+    # With over half of the SMs taken, only some blocks of the next launch find room to start early and
+    # prefetch. That costs a fixed time, and a share of the DRAM time.
+    crowded_start: float = 1.08
+    crowded_share: float = 0.181
+
+    # The tiled epilogue's time for 128×128 results, and what each of its options adds.
+    epilogue: float = 1.45
+    activation: float = 0.736
+    residual: float = 0.425
+    general_epilogue: float = 2.78
+    # The extra share when a cluster is one tile wide. With a GELU and a residual, 4096×4096×4096 is 6%
+    # slower on 128×256 tiles in 2×1 clusters than on 256×128 in 1×2, and with no epilogue they tie.
+    narrow_store_share: float = 0.038
+    # Ping-pong leaves a block's last epilogue to one warpgroup, and hides only part of the others.
+    pingpong_last_epilogue: float = 1.22
+    pingpong_exposed_share: float = 0.368
+
+    # The streaming epilogue's time for 64×64 results, and what each further split of K adds to the sum.
+    streaming_epilogue: float = 1.6
+    split: float = 0.223
+    # Streaming blocks are not persistent, so each further round of them starts with an empty pipeline.
+    next_round: float = 0.644
+    # At 16×2048×2048, 96 blocks take 4.8 µs, and 128, of which some must share an SM, take 7.1 µs.
+    shared_sm: float = 0.583
+    # The share of an uneven last round's idle time in which DRAM idles too.
+    imbalance_share: float = 0.284
+
+    # At the power limit a stall is partly repaid as a higher clock, so only this share of the time counts,
+    sustained_share: float = 0.923
+    # and energy costs time: for a byte read from L2, a byte that enters an SM, and a µs of epilogue.
+    l2_byte_energy: float = 2.55e-8
+    sm_byte_energy: float = 3.46e-9
+    epilogue_energy: float = 0.46
+
+
+class Layer(NamedTuple):
+    """All that an estimate reads from a problem, but for its row count."""
+
+    sm_count: int
+    l2_bytes: int
+    shared_bytes: int
+    n: int
+    k: int
+    weights: int
+    out_itemsize: int
+    has_activation: bool
+    has_residual: bool
+    has_general_epilogue: bool
+    straddles_lines: bool
+
+    @classmethod
+    def of(cls, problem: GemmProblem) -> Layer:
+        device = problem.device
+        return cls(
+            device.sm_count,
+            device.l2_bytes,
+            device.shared_bytes,
+            problem.n,
+            problem.k,
+            1 + problem.gated,
+            problem.out.dtype.itemsize,
+            problem.activation is not None,
+            problem.residual is not None,
+            needs_general_epilogue(problem),
+            straddles_lines(problem),
         )
-        return serial + sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
 
 
-def contenders(problem: GemmProblem) -> list[Config]:
-    """The configurations with any chance to win. The model is fitted on these, and asked about no others."""
-    m, sms = problem.m, problem.device.sm_count
-    waves = math.ceil(m / 128) * math.ceil(problem.n * len(problem.weights) / 128) / sms
-
-    def contends(config: Config) -> bool:
-        if isinstance(config, Streaming):
-            tokens = max(16, power_of_two_at_least(m))
-            is_narrow = min(128, tokens) // 4 <= config.tokens <= tokens and (m <= 128 or waves < 0.4)
-            is_one_wave = config.splits == 1 and config.tokens <= tokens and config.blocks(problem) <= sms
-            return (is_one_wave and m <= 256) or (
-                is_narrow and (config.splits == 1 or config.blocks(problem) <= 5 * sms)
-            )
-        if config.cluster_size > 2:
-            # They relieve L2, in one round that fills much of the GPU.
-            return m > 128 and 0.4 * sms < config.blocks(problem) <= round(sms / LARGE_CLUSTER_WASTE)
-        if m <= 128:
-            return m > 16 and config.tile_m * config.cluster_m <= max(64, power_of_two_at_least(m))
-        return min(128 * 128, 3072 * waves) <= config.tile_area <= 128 * 128 * max(1, 3 * waves)
-
-    return [config for config in CONFIGS.values() if config.suits(problem) and contends(config)]
+TILE_M, TILE_N, CLUSTER_M, CLUSTER_N, IS_PINGPONG = np.array(
+    [
+        (each.tile_m, each.tile_n, each.cluster_m, each.cluster_n, each.schedule == "pingpong")
+        for each in TILED
+    ],
+    dtype=float,
+).T
+CLUSTER_SIZE = CLUSTER_M * CLUSTER_N
+TOKENS, WEIGHT_ROWS, SPLITS = np.array(
+    [(each.tokens, each.weight_rows, each.splits) for each in STREAMING], dtype=float
+).T
 
 
-def _dram_microseconds(problem: GemmProblem) -> float:
-    inputs = 2 * problem.k * (problem.m + problem.n * len(problem.weights))
-    outputs = problem.m * problem.n * problem.out.dtype.itemsize * (2 if problem.residual else 1)
-    return (inputs + outputs) / DRAM_BYTES_PER_MICROSECOND
-
-
-def _tiled_terms(config: Tiled, problem: GemmProblem) -> Terms:
-    name, schedule = config.name, config.schedule
-    load = config.blocks(problem) / problem.device.sm_count
-    rounds = math.ceil(load)
-    depth = BLOCK_K * math.ceil(problem.k / BLOCK_K)
-    tile = 2 * config.tile_area * depth / SM_FLOPS_PER_MICROSECOND
-    # Rows beyond the matrix are not fetched.
-    rows = problem.m / math.ceil(problem.m / config.tile_m)
-    fetched = (
-        2 * depth * (rows / config.cluster_n + config.tile_n / config.cluster_m) * config.blocks(problem)
-    )
-    outputs = config.tile_m * config.out_width(problem) / 128**2
-    exposed = outputs * (rounds if schedule == "cooperative" else 1)
-    dram = _dram_microseconds(problem)
-    serial = {
-        f"{name} start": 3,
-        f"{name} epilogue": outputs * (rounds - 1) / 2,
-        f"{schedule} activation": exposed * (problem.activation is not None) / 2,
-        f"{schedule} residual": exposed * (problem.residual is not None) / 2,
-        f"{schedule} general": outputs * rounds * needs_general_epilogue(problem),
-        f"{schedule} fp32": outputs * rounds * problem.has_fp32_out,
-    }
-    # An idle SM leaves its power to the others, so a partial round costs less than a whole one.
-    sm = {f"{name} rounds": tile * rounds / 2, f"{name} load": tile * load / 2}
-    l2 = {
-        f"{name} l2": fetched / L2_BYTES_PER_MICROSECOND,
-        "tiled straddling": fetched / L2_BYTES_PER_MICROSECOND * straddles_lines(problem),
-    }
-    return Terms(serial, (sm, l2, {f"{name} dram": dram, "tiled rounds": dram * (rounds > 1) / 10}))
-
-
-def _streaming_terms(config: Streaming, problem: GemmProblem) -> Terms:
-    kind = "whole" if config.splits == 1 else "split"
-    name = f"streaming_{config.tokens}x{config.weight_rows} {kind}"
-    load = (
-        config.blocks(problem) / problem.device.sm_count * (LARGE_CLUSTER_WASTE if config.splits > 2 else 1)
-    )
-    rounds = math.ceil(load / config.blocks_per_sm(problem))
-    steps = math.ceil(problem.k / (BLOCK_K * config.splits))
-    block = steps * (config.tokens + config.weight_rows) / 1000
-    rows = problem.m / math.ceil(problem.m / config.tokens)
-    fetched = 2 * BLOCK_K * steps * (rows + config.weight_rows) * config.blocks(problem)
-    dram = _dram_microseconds(problem)
-    serial = {
-        f"{name} start": 2,
-        f"{name} restart": rounds - 1,
-        f"streaming k{config.splits} start": 0.5,
-        # The next launch prefetches only where it finds room.
-        f"streaming {kind} half full": float(load > 0.5),
-        f"streaming {kind} full": float(load > 1),
-        f"streaming {kind} tokens": min(problem.m, config.tokens) * rounds / 64,
-    }
-    sm = {
-        f"{name} shared": block * min(2, math.ceil(load * 1.5)) * rounds / 4,
-        f"{name} load": block * math.ceil(load) / 4,
-        f"{name} rounds": block * rounds / 2,
-    }
-    l2 = {f"{name} l2": fetched / L2_BYTES_PER_MICROSECOND}
-    tail = (rounds * config.blocks_per_sm(problem) / load - 1) * (rounds > 1)
-    memory = {
-        f"{name} dram": dram,
-        f"streaming {kind} tail": dram * tail / 10,
-        f"streaming k{config.splits} crowding": dram * min(load, 2) / 20,
-    }
-    return Terms(serial, (sm, l2, memory))
-
-
-def terms(config: Config, problem: GemmProblem) -> Terms:
-    return _tiled_terms(config, problem) if isinstance(config, Tiled) else _streaming_terms(config, problem)
-
-
-@functools.cache
-def _coefficients() -> dict[str, float]:
-    return json.loads(COEFFICIENTS_FILE.read_text())
+def reaches_power_limit(m: np.ndarray | int, n: int, k: int) -> np.ndarray:
+    return np.logical_and(m >= 512, m >= 4e9 / np.maximum(1, n * k))
 
 
 def is_power_limited(problem: GemmProblem) -> bool:
-    return problem.m >= 512 and problem.m * problem.n * problem.k >= 4e9
+    return bool(reaches_power_limit(problem.m, problem.n, problem.k))
 
 
-def sustained_terms(config: Tiled, problem: GemmProblem, brief: float) -> dict[str, float]:
-    """Their weighted sum is the logarithm of the time at the power limit, up to a constant.
-
-    There a stall is partly repaid as a higher clock, while every byte that enters an SM costs time.
-    """
-    width = config.out_width(problem)
-    covered = math.ceil(problem.m / config.tile_m) * config.tile_m * math.ceil(problem.n / width) * width
-    return {
-        "sustained brief": math.log(brief),
-        "sustained loads": 30 * (1 / config.tile_m + 1 / config.tile_n),
-        "sustained padding": 1 - problem.m * problem.n / covered,
-    }
+def resident_blocks(layer: Layer, cluster_size: np.ndarray) -> np.ndarray:
+    """How many blocks run at once, at one to an SM."""
+    return np.round(layer.sm_count * np.where(cluster_size > 2, LARGE_CLUSTER_FILL, 1))
 
 
-def ranked(problem: GemmProblem) -> list[Config]:
-    """The contenders, fastest first."""
-    configs = contenders(problem)
-    # At a clock that does not depend on the configuration.
-    costs = np.array([terms(config, problem).microseconds(_coefficients()) for config in configs])
-    tiled = [config for config in configs if isinstance(config, Tiled)]
-    if is_power_limited(problem) and tiled == configs:
-        # The trees learn from brief timings, and mislead at the power limit.
-        every = [sustained_terms(config, problem, brief) for config, brief in zip(tiled, costs, strict=True)]
-        costs = np.array([sum(_coefficients()[name] * each[name] for name in each) for each in every])
-    else:
-        costs *= shipped_trees().factors(feature_table(configs, problem, costs))
-    return [configs[i] for i in costs.argsort(kind="stable")]
+def tiled_grid(layer: Layer, m: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The output's height and width, counted in clusters."""
+    return np.ceil(m / (TILE_M * CLUSTER_M)), np.ceil(layer.n * layer.weights / (TILE_N * CLUSTER_N))
+
+
+def streaming_blocks(layer: Layer, m: np.ndarray) -> np.ndarray:
+    return np.ceil(m / TOKENS) * np.ceil(layer.n * layer.weights / WEIGHT_ROWS) * SPLITS
+
+
+def _weight_share_of_l2(layer: Layer) -> float:
+    """L2 has two halves, and what SMs on both sides read is kept in each."""
+    return 2 * layer.n * layer.k * layer.weights / (layer.l2_bytes / 2)
+
+
+def _dram_microseconds(layer: Layer, m: np.ndarray, constants: Constants) -> np.ndarray:
+    # Weights that L2 cannot keep are read again for each band of rows.
+    passes = np.where(_weight_share_of_l2(layer) > 1, np.ceil(m / BAND_ROWS), 1)
+    inputs = 2 * layer.k * (m + passes * layer.n * layer.weights)
+    outputs = m * layer.n * layer.out_itemsize * (1 + layer.has_residual)
+    return (inputs + outputs) / constants.dram_bytes
+
+
+def _overlapped(order: int, *times: np.ndarray) -> np.ndarray:
+    return np.power(sum(time**order for time in times), 1 / order)
+
+
+def _tile_epilogue(layer: Layer, constants: Constants) -> np.ndarray:
+    square = (
+        constants.epilogue
+        + constants.activation * layer.has_activation
+        + constants.residual * layer.has_residual
+        + constants.general_epilogue * layer.has_general_epilogue
+    )
+    squares = TILE_M * TILE_N / layer.weights / 128**2
+    return square * squares * (1 + constants.narrow_store_share * (CLUSTER_N == 1))
+
+
+def _tile_step(busy: np.ndarray, constants: Constants) -> np.ndarray:
+    """One SM's time for one step of K, if its loads are there. `busy` is the share of SMs that work."""
+    multiplying = 2 * TILE_M * TILE_N * BLOCK_K / constants.sm_flops
+    written, read = TILE_M + TILE_N, TILE_M / MMA_ROWS * (MMA_ROWS + TILE_N)
+    moving = (written + read) * ROW_BYTES / constants.sm_shared_bytes
+    return np.maximum(multiplying * (1 + constants.busy_slowdown * busy**2), moving)
+
+
+def tiled_microseconds(
+    layer: Layer, m: np.ndarray, is_sustained: np.ndarray | bool, constants: Constants
+) -> np.ndarray:
+    """`is_sustained` says which rows to estimate at the power limit."""
+    high, wide = tiled_grid(layer, m)
+    tiles, steps, columns = high * wide * CLUSTER_SIZE, np.ceil(layer.k / BLOCK_K), layer.n * layer.weights
+    rounds = np.ceil(tiles / resident_blocks(layer, CLUSTER_SIZE))
+    busy = tiles / rounds / layer.sm_count
+    crowding = np.where(busy > 0.5, 2 * (1 - busy), 0)
+
+    # A cluster reads an operand from L2 once, and each of its blocks receives it.
+    x_read, weight_read = steps * ROW_BYTES * m * wide, steps * ROW_BYTES * columns * high
+    received = x_read * CLUSTER_N + weight_read * CLUSTER_M
+    second_lines = (x_read + weight_read) * layer.straddles_lines
+    padding = (high * TILE_M * CLUSTER_M - m) * wide + (wide * TILE_N * CLUSTER_N - columns) * high
+    l2 = (received + second_lines) / constants.l2_bytes + steps * padding * constants.padded_row
+
+    stage_bytes = (TILE_M + TILE_N) * ROW_BYTES
+    stages = np.maximum(1, (layer.shared_bytes - BYTES_BESIDE_STAGES) // stage_bytes)
+    dram_factor = 1 + constants.crowded_share * crowding + constants.refetch_share * (high > 1)
+    main_loop = _overlapped(
+        TILED_OVERLAP,
+        np.maximum(rounds * steps * _tile_step(busy, constants), l2),
+        rounds * steps * constants.load_latency / stages,
+        _dram_microseconds(layer, m, constants) * dram_factor,
+    )
+
+    epilogue = _tile_epilogue(layer, constants)
+    # The general epilogue is too slow for ping-pong to hide any of it.
+    exposed = np.where(layer.has_general_epilogue, 1, constants.pingpong_exposed_share)
+    in_pingpong = constants.pingpong_last_epilogue + (rounds - 1) * exposed
+    ends = epilogue * np.where(IS_PINGPONG, in_pingpong, rounds) + (rounds - 1) * constants.next_tile
+    start = (
+        constants.start + constants.cluster_start * (CLUSTER_SIZE > 1) + constants.crowded_start * crowding
+    )
+    brief = start + main_loop + ends
+
+    # Small weights stay near the SMs that use them, so reading them again costs little energy.
+    far_reads = x_read + weight_read * np.minimum(1, _weight_share_of_l2(layer)) + second_lines
+    energy = (
+        far_reads * constants.l2_byte_energy
+        + tiles * steps * stage_bytes * constants.sm_byte_energy
+        + tiles / layer.sm_count * epilogue * constants.epilogue_energy
+    )
+    return np.where(is_sustained, constants.sustained_share * brief + energy, brief)
+
+
+def streaming_microseconds(layer: Layer, m: np.ndarray, constants: Constants) -> np.ndarray:
+    blocks, steps = streaming_blocks(layer, m), np.ceil(layer.k / (BLOCK_K * SPLITS))
+    # Large clusters that would fit exactly are measured to share SMs already.
+    load = blocks / (resident_blocks(layer, SPLITS) - (SPLITS > 2))
+    on_busiest_sm = np.ceil(load)
+    # As in Streaming.blocks_per_sm.
+    is_crowded = (SPLITS == 1) & (load > 0.5) & (load <= 1)
+    rounds = np.ceil(load / np.where((SPLITS > 1) | is_crowded, 2, 1))
+
+    block_bytes = steps * (TOKENS + WEIGHT_ROWS) * ROW_BYTES
+    dram_factor = (
+        1
+        + constants.crowded_share * is_crowded
+        + constants.refetch_share * (m > TOKENS)
+        + constants.imbalance_share * (on_busiest_sm / load - 1) * (load > 1)
+    )
+    main_loop = _overlapped(
+        STREAMING_OVERLAP,
+        on_busiest_sm * block_bytes / constants.sm_load_bytes,
+        blocks * block_bytes / constants.l2_bytes,
+        _dram_microseconds(layer, m, constants) * dram_factor,
+    )
+
+    # A cluster's blocks share the epilogue, yet each stores all its partial sums: 8 splits halve the time.
+    squares = np.minimum(m, TOKENS) * WEIGHT_ROWS / layer.weights / 64**2
+    epilogues = rounds * squares * constants.streaming_epilogue / np.cbrt(SPLITS)
+    splitting = (SPLITS - 1) * constants.split + constants.shared_sm * ((SPLITS > 1) & (load > 1))
+    return constants.start + (rounds - 1) * constants.next_round + main_loop + epilogues + splitting
