@@ -85,9 +85,7 @@ def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
         or max(queries, keys) <= 64
     ):
         return True
-    if problem.causal:
-        return problem.widest == 256 and queries >= 1024
-    return blocks <= problem.device.sm_count
+    return not problem.causal and blocks <= problem.device.sm_count
 
 
 class Attention(Op[AttentionProblem]):
