@@ -101,3 +101,8 @@ def test_a_boolean_mask_hides_a_key_however_large_its_logit(target, backend):
 def test_batch_statistics_of_values_that_hardly_differ_in_torch(target, restride):
     x = RESTRIDES[restride](target.make(4, 6, 20, 20, scale=0.01) + 8)
     Target("torch", target.device, target.dtype).check(extras.batch_norm, x, None, None, training=True)
+
+
+@on_triton((torch.float32,), interpreted=False)
+def test_a_small_batch_mean_is_as_exact_as_torchs(target):
+    target.check(extras.batch_norm, target.make(300000, 64), None, None, training=True)

@@ -28,6 +28,9 @@ def span_moments(x, means, squares, pivots, strides, m, n, span, ROWS: tl.conste
     end = part * span + tl.minimum(span, m - part * span)
     leading = load_block(x, strides, 0, col, m, n, ROWS, COLS).to(tl.float32)
     pivot = tl.sum(leading, 0, keep_dims=True) / tl.minimum(m, ROWS)
+    # Where the values spread further than their mean, a pivot would only add a rounding to that small mean.
+    power = tl.sum(leading * leading, 0, keep_dims=True) / tl.minimum(m, ROWS)
+    pivot = tl.where(2 * pivot * pivot > power, pivot, 0.0)
     count = tl.zeros((ROWS, 1), tl.float32)
     mean = tl.zeros((ROWS, COLS), tl.float32)
     square = tl.zeros((ROWS, COLS), tl.float32)

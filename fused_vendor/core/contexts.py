@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import threading
 from collections.abc import Iterator
 
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
+
 _thread = threading.local()
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    """cuda.bindings would first probe for every function that it knows, which compute-sanitizer reports."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def ensure_context(device_index: int) -> None:
@@ -16,22 +26,21 @@ def ensure_context(device_index: int) -> None:
     """
     if getattr(_thread, "has_context", False):
         return
-    from cuda.bindings import driver
-
-    if not int(driver.cuCtxGetCurrent()[1]):
-        driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(device_index)[1])[1])
+    context, device = ctypes.c_void_p(), ctypes.c_int()
+    _driver().cuCtxGetCurrent(ctypes.byref(context))
+    if not context:
+        _driver().cuDeviceGet(ctypes.byref(device), device_index)
+        _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        _driver().cuCtxSetCurrent(context)
     _thread.has_context = True
 
 
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Lets this thread allocate without ending a graph's capture, as a library does to set itself up."""
-    from cuda.bindings import driver
-
-    _, mode = driver.cuThreadExchangeStreamCaptureMode(
-        driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    )
+    mode = ctypes.c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:
         yield
     finally:
-        driver.cuThreadExchangeStreamCaptureMode(mode)
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
