@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
@@ -190,11 +191,12 @@ def test_a_run_whose_reader_left_goes_on_only_to_save(tmp_path, monkeypatch, sav
 
 def test_json_on_standard_output_stands_alone(monkeypatch, capsys):
     reader, writer = os.pipe()
-    with open(writer, "w") as stream, monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", stream)
-        assert run_all.main([*QUICK, "--sizes", "8", "16", "--json", f"/dev/fd/{writer}"]) == 0
-    with open(reader) as stream:
-        assert len(json.load(stream)["cases"]) == 2
+    with open(reader) as received, ThreadPoolExecutor(1) as thread:
+        results = thread.submit(json.load, received)  # the JSON may be more than a pipe holds
+        with open(writer, "w") as stream, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", stream)
+            assert run_all.main([*QUICK, "--sizes", "8", "16", "--json", f"/dev/fd/{writer}"]) == 0
+        assert len(results.result()["cases"]) == 2
     assert "# Benchmark" in capsys.readouterr().err
 
 

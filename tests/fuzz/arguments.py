@@ -64,8 +64,10 @@ class Walk:
     def run(self):
         """The arguments and the results' meta tensors, or None if the call has grown too costly."""
         changes = [self.resize] * 3 + [self.resize_some, self.rescale, self.borrow, self.refit, self.vary] * 2
-        for _ in range(self.rng.choice(CHANGES)):
-            changed = self.rng.choice(changes)()
+        # Faults hide in combinations of options, such as a stride with padding, so most options get a turn.
+        steps = [functools.partial(self.vary, name) for name in self.arguments if self.rng.random() < 0.7]
+        for step in steps + self.rng.choices(changes, k=self.rng.choice(CHANGES)):
+            changed = step()
             if changed != self.arguments and self.is_valid(changed):
                 self.arguments = changed
         if not self.is_valid(self.arguments):
@@ -153,7 +155,7 @@ class Walk:
         is_first = name == next(iter(self.arguments))
         return self.arguments if is_first else self.arguments | {name: replace(operand, shape=shape)}
 
-    def vary(self):
+    def vary(self, name=None):
         """Changes an option. A float only shrinks, which keeps a decay or a momentum in its range."""
 
         def varied(value):
@@ -163,5 +165,5 @@ class Walk:
                 return self.rng.choice([0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 16])
             return value * self.rng.choice([0.3, 0.7, 1.0]) if type(value) is float else value
 
-        name = self.rng.choice(list(self.arguments))
+        name = name or self.rng.choice(list(self.arguments))
         return self.arguments | {name: tree_map(varied, self.arguments[name])}
