@@ -1,5 +1,6 @@
 """A few cases of every op on every back end, and proof that the fuzzer sees planted faults."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -28,9 +29,11 @@ def pairs():
 @pytest.mark.parametrize(("op", "backend", "device"), list(pairs()))
 def test_random_calls(op, backend, device):
     count = 1 if backend == "cutlass" else 2  # each of its variants takes a minute to build
-    outcomes = [run_case(Case(op, backend, number), device, build_cutlass=True) for number in range(count)]
+    outcomes = (run_case(Case(op, backend, number), device, build_cutlass=True) for number in range(10))
+    # A case can have no valid values, as with more distinct ids than tiles.
+    outcomes = list(itertools.islice((each for each in outcomes if each.calls or each.failure), count))
     assert not [f"{each.case}  # {each.failure}; {each.call}" for each in outcomes if each.failure]
-    assert sum(each.calls for each in outcomes) > 0
+    assert len(outcomes) == count
     assert backend in ("auto", "torch") or any(each.kernels for each in outcomes)
 
 
