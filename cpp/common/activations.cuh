@@ -7,7 +7,7 @@
 
 namespace fv {
 
-// In the order of fused_vendor.activations.ACTIVATIONS.
+// In the order of fused_vendor.core.activations.ACTIVATIONS.
 enum class Activation : int32_t { kNone, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu };
 
 __device__ __forceinline__ float fast_exp2(float x) {
