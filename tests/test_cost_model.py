@@ -1,5 +1,6 @@
 """The shipped cost model, and the files that it is fitted on."""
 
+import math
 import statistics
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import pytest
 from benchmarks.cost_model import collect, score, timings_file
 from benchmarks.cost_model.shapes import HELD_OUT
 from fused_vendor.backends.native import gemm_choice, gemm_cost
-from fused_vendor.backends.native.gemm_configs import STREAMING, TILED
+from fused_vendor.backends.native.gemm_configs import STREAMING, TILED, Tiled
 from fused_vendor.tools.workloads import GemmWorkload
 from tests.support import H100
 
@@ -28,6 +29,15 @@ each_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda each: f"{each.s
 def with_rows(layer, m):
     problem = score.problem_of(replace(layer, m=2))
     return replace(problem, out_shape=(m, layer.n))
+
+
+def blocks(config, problem):
+    """One for each tile, as the kernels' launches count them."""
+    columns = problem.n * len(problem.weights)
+    if isinstance(config, Tiled):
+        rows, cols = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+        return math.ceil(problem.m / rows) * math.ceil(columns / cols) * config.cluster_m * config.cluster_n
+    return math.ceil(problem.m / config.tokens) * math.ceil(columns / config.weight_rows) * config.splits
 
 
 def test_a_new_config_is_scaled_to_the_stored_clock():
@@ -75,9 +85,9 @@ def test_the_model_counts_the_blocks_that_are_launched(layer, m):
     problem = with_rows(layer, m)
     facts, rows = gemm_cost.Layer.of(problem), np.array(gemm_choice.rounded_rows(m))
     high, wide = gemm_cost.tiled_grid(facts, rows)
-    assert list(high * wide * gemm_cost.CLUSTER_SIZE) == [each.blocks(problem) for each in TILED]
+    assert list(high * wide * gemm_cost.CLUSTER_SIZE) == [blocks(each, problem) for each in TILED]
     if m <= 512:
-        assert list(gemm_cost.streaming_blocks(facts, rows)) == [each.blocks(problem) for each in STREAMING]
+        assert list(gemm_cost.streaming_blocks(facts, rows)) == [blocks(each, problem) for each in STREAMING]
 
 
 @each_layer
@@ -94,7 +104,7 @@ def test_the_choice_follows_the_sm_count():
     problem = with_rows(LAYERS[0], 512)
     for sm_count in (64, 132):
         smaller = replace(problem, device=replace(H100, sm_count=sm_count))
-        assert sm_count / 2 < gemm_choice.fastest(smaller).blocks(smaller) <= sm_count
+        assert sm_count / 2 < blocks(gemm_choice.fastest(smaller), smaller) <= sm_count
 
 
 @each_layer

@@ -62,7 +62,7 @@ def test_every_op_has_a_kernel_version():
 @pytest.mark.parametrize(
     "file, used, unused",
     [
-        ("cpp/native_fused/gemm_tiled.cu", "cpp/common/activations.cuh", "cpp/native_fused/rows.cuh"),
+        ("cpp/native_fused/gemm/tiled.cu", "cpp/common/activations.cuh", "cpp/native_fused/rows/rows.cuh"),
         ("triton_kernels/conv.py", "triton_kernels/activations.py", "triton_kernels/softmax.py"),
     ],
 )

@@ -8,6 +8,7 @@
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/accumulate.h>
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pybind11/pybind11.h>
@@ -18,6 +19,7 @@
 
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,10 +27,14 @@ namespace {
 
 namespace py = pybind11;
 
-using LaunchFunction = const char* (*)(const void* params, void* const* pointers, void* workspace,
-                                       cudaStream_t stream);
+constexpr size_t kMaxParamsBytes = 2048;
 
+using LaunchFunction = const char* (*)(const void* params, void* workspace, cudaStream_t stream);
+
+// An offset says where in the library's params a tensor's address goes.
 struct OutputSpec {
+  size_t offset;
+  bool follows_rows;  // whether the first input's leading dimensions come before `shape`
   std::vector<int64_t> shape;
   c10::ScalarType dtype;
 };
@@ -47,8 +53,9 @@ void bind_context(c10::DeviceIndex device) {
 struct Launcher {
   std::string name;
   LaunchFunction launch;
-  std::vector<std::max_align_t> params;
-  size_t inputs;
+  std::string params;
+  std::vector<size_t> input_offsets;
+  std::optional<size_t> rows_offset;  // of the field that gets the first input's row count
   std::vector<OutputSpec> outputs;
   c10::Device device;
   int64_t workspace_bytes;
@@ -68,6 +75,7 @@ struct Launcher {
   }
 
   py::object operator()(PyObject* const* args, size_t count) const {
+    const size_t inputs = input_offsets.size();
     TORCH_CHECK_TYPE(count >= inputs && count <= inputs + outputs.size(), name, " takes ", inputs,
                      " inputs and up to ", outputs.size(), " outputs, got ", count, " arguments");
     c10::cuda::OptionalCUDAGuard guard;
@@ -78,20 +86,31 @@ struct Launcher {
       stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
     }
 
-    c10::SmallVector<void*, 16> pointers;
+    // Threads share a launcher, so each call fills in a copy.
+    alignas(std::max_align_t) char filled[kMaxParamsBytes];
+    std::memcpy(filled, params.data(), params.size());
+    const auto fill = [&](size_t offset, auto value) { std::memcpy(filled + offset, &value, sizeof(value)); };
     for (size_t i = 0; i < inputs; ++i) {
-      const void* data = args[i] == Py_None ? nullptr : unpack(args[i], i).const_data_ptr();
-      pointers.push_back(const_cast<void*>(data));
+      if (args[i] != Py_None) fill(input_offsets[i], unpack(args[i], i).const_data_ptr());
+    }
+    c10::IntArrayRef leading;
+    if (rows_offset) {
+      const c10::IntArrayRef sizes = unpack(args[0], 0).sizes();
+      leading = sizes.slice(0, sizes.size() - 1);
+      const int64_t rows = c10::multiply_integers(leading);
+      TORCH_CHECK_VALUE(rows > 0 && rows <= INT32_MAX, name, " cannot take ", rows, " rows");
+      fill(*rows_offset, static_cast<int32_t>(rows));
     }
     c10::SmallVector<py::object, 4> results;
     for (const OutputSpec& output : outputs) {
-      const size_t i = pointers.size();
-      PyObject* object = i < count && args[i] != Py_None
-                             ? Py_NewRef(args[i])
-                             : THPVariable_Wrap(allocate(output.shape, output.dtype));
+      const size_t i = inputs + results.size();
+      c10::DimVector shape(output.follows_rows ? leading : c10::IntArrayRef());
+      shape.append(output.shape.begin(), output.shape.end());
+      PyObject* object = i < count && args[i] != Py_None ? Py_NewRef(args[i])
+                                                         : THPVariable_Wrap(allocate(shape, output.dtype));
       if (object == nullptr) throw python_error();
       results.push_back(py::reinterpret_steal<py::object>(object));
-      pointers.push_back(unpack(object, i).mutable_data_ptr());
+      fill(output.offset, unpack(object, i).mutable_data_ptr());
     }
     // The allocator reuses memory in stream order, so the workspace may be freed once the launch is queued.
     const at::Tensor workspace = workspace_bytes > 0 ? allocate({workspace_bytes}, at::kByte) : at::Tensor();
@@ -100,7 +119,7 @@ struct Launcher {
     const char* error;
     {
       py::gil_scoped_release release;  // A launch blocks while the device's queue is full.
-      error = launch(params.data(), pointers.data(), scratch, stream);
+      error = launch(filled, scratch, stream);
     }
     TORCH_CHECK(error == nullptr, name, ": ", error);
 
@@ -122,19 +141,27 @@ PyMethodDef call_definition = {"launch", reinterpret_cast<PyCFunction>(reinterpr
                                METH_FASTCALL, nullptr};
 
 // A device index of -1 means host memory, as in Tensor.get_device().
-py::object make_launcher(const std::string& name, uintptr_t address, const std::string& params, size_t inputs,
-                         const std::vector<std::pair<std::vector<int64_t>, py::object>>& outputs,
-                         int device_index, int64_t workspace_bytes) {
+py::object make_launcher(
+    const std::string& name, uintptr_t address, const std::string& params,
+    const std::vector<size_t>& input_offsets, std::optional<size_t> rows_offset,
+    const std::vector<std::tuple<size_t, bool, std::vector<int64_t>, py::object>>& outputs, int device_index,
+    int64_t workspace_bytes) {
+  if (params.size() > kMaxParamsBytes) throw py::value_error(name + ": its params are too large");
   const c10::Device device =
       device_index < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, device_index);
-  auto launcher = std::make_unique<Launcher>(
-      Launcher{name, reinterpret_cast<LaunchFunction>(address), {}, inputs, {}, device, workspace_bytes});
-  launcher->params.resize(params.size() / sizeof(std::max_align_t) + 1);
-  std::memcpy(launcher->params.data(), params.data(), params.size());
-  for (const auto& [shape, dtype] : outputs) {
+  auto launcher = std::make_unique<Launcher>(Launcher{name,
+                                                      reinterpret_cast<LaunchFunction>(address),
+                                                      params,
+                                                      input_offsets,
+                                                      rows_offset,
+                                                      {},
+                                                      device,
+                                                      workspace_bytes});
+  for (const auto& [offset, follows_rows, shape, dtype] : outputs) {
     if (!THPDtype_Check(dtype.ptr()))
       throw py::type_error(name + ": an output's dtype must be a torch.dtype");
-    launcher->outputs.push_back({shape, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type});
+    launcher->outputs.push_back(
+        {offset, follows_rows, shape, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type});
   }
   py::capsule owner(launcher.release(), [](void* pointer) { delete static_cast<Launcher*>(pointer); });
   PyObject* function = PyCFunction_New(&call_definition, owner.ptr());

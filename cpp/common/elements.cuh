@@ -1,17 +1,21 @@
 // Conversions between stored elements and the fp32 that all arithmetic uses.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cstdint>
 #include <type_traits>
 
 namespace fv {
 
 // Named as in torch, so that a build can choose one by its dtype.
-using float16 = __half;
-using bfloat16 = __nv_bfloat16;
+struct float16 {
+  uint16_t bits;
+};
+struct bfloat16 {
+  uint16_t bits;
+};
+struct float8_e4m3fn {
+  uint8_t bits;
+};
 using float32 = float;
 
 template <class T>
@@ -28,9 +32,31 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
 template <class T>
 __device__ __forceinline__ float2 unpack_pair(uint32_t bits) {
   if constexpr (std::is_same_v<T, float16>) {
-    return __half22float2(reinterpret_cast<const __half2&>(bits));
+    float2 pair;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(bits));
+    return pair;
   } else {
     return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
+  }
+}
+
+template <class Element>
+__device__ __forceinline__ float widen(Element value) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return value;
+  } else {
+    return unpack_pair<Element>(value.bits).x;
+  }
+}
+
+template <class Element>
+__device__ __forceinline__ Element narrow(float value) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return value;
+  } else {
+    return {static_cast<uint16_t>(pack_pair<Element>(value, 0))};
   }
 }
 
@@ -81,7 +107,7 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
     }
   }
 
-  static __device__ Packed pack(const float (&values)[kCount]) {
+  static __device__ Packed pack(const float* values) {
     Packed result;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -93,16 +119,17 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
     }
     return result;
   }
-};
 
-// Calls `body` with a value of the output's type, which is T or float.
-template <class T, class Body>
-__device__ __forceinline__ void with_output_type(bool fp32, Body&& body) {
-  if (fp32) {
-    body(float{});
-  } else {
-    body(T{});
+  template <class Target>
+  __device__ Packed<Target, kCount> converted() const {
+    if constexpr (std::is_same_v<Target, Element>) {
+      return *this;
+    } else {
+      float values[kCount];
+      unpack(values);
+      return Packed<Target, kCount>::pack(values);
+    }
   }
-}
+};
 
 }  // namespace fv

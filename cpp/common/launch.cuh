@@ -1,8 +1,6 @@
 // Launching kernels, with clusters and programmatic dependent launch on Hopper.
 #pragma once
 
-#include <atomic>
-
 #include "common/abi.h"
 
 namespace fv {
@@ -17,17 +15,18 @@ class PerDevice {
     int device;
     check(cudaGetDevice(&device));
     if (device >= kDevices) return compute();
-    if (values_[device] == 0) values_[device] = compute();
-    return values_[device];
+    int value = __atomic_load_n(values_ + device, __ATOMIC_ACQUIRE);
+    if (value == 0) __atomic_store_n(values_ + device, value = compute(), __ATOMIC_RELEASE);
+    return value;
   }
 
  private:
   static constexpr int kDevices = 64;
-  std::atomic<int> values_[kDevices] = {};
+  int values_[kDevices] = {};
 };
 
 inline dim3 grid_of(int64_t blocks) {
-  if (blocks > INT32_MAX) throw std::runtime_error("the problem needs more than 2^31 blocks");
+  if (blocks > INT32_MAX) fail("%s", "the problem needs more than 2^31 blocks");
   return dim3(blocks);
 }
 
@@ -48,7 +47,7 @@ class DependentLaunch {
   int resident_clusters(Kernel kernel) const {
     int clusters;
     check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config_));
-    if (clusters == 0) throw std::runtime_error("no cluster of this kernel fits on the device");
+    if (clusters == 0) fail("%s", "no cluster of this kernel fits on the device");
     return clusters;
   }
 

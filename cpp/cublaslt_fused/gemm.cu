@@ -16,9 +16,8 @@ namespace fv::lt {
 enum class Dtype : int32_t { kFloat16, kBFloat16, kFloat32 };
 
 // Mirrors fused_vendor/backends/cublaslt/gemm.py.
-struct Params {
-  GemmParams gemm;
-  Layout product;  // where cuBLASLt writes: the output, or the workspace after `algorithm_bytes`
+struct Params : GemmParams {
+  Operand product;  // where cuBLASLt writes: the output, or the workspace after `algorithm_bytes`
   Dtype dtype;
   int32_t tf32;
   int32_t fuse_bias, fuse_gelu, fuse_residual;
@@ -29,8 +28,7 @@ struct Params {
 };
 
 void check(cublasStatus_t status) {
-  if (status == CUBLAS_STATUS_SUCCESS) return;
-  throw std::runtime_error(std::string("cuBLASLt: ") + cublasLtGetStatusString(status));
+  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt: %s", cublasLtGetStatusString(status));
 }
 
 // Setting cuBLASLt up allocates memory, which would otherwise end a graph capture.
@@ -59,7 +57,6 @@ struct Descriptors {
   cublasLtMatrixLayoutOpaque_t weight, x, residual, product;
 
   Descriptors(const Params& all, int m, const void* bias) {
-    const GemmParams& params = all.gemm;
     const cudaDataType_t types[] = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F};
     const cudaDataType_t type = types[static_cast<int>(all.dtype)];
     const cudaDataType_t out_type = all.fp32_product ? CUDA_R_32F : type;
@@ -67,17 +64,17 @@ struct Descriptors {
                                  CUDA_R_32F));
 
     // To cuBLASLt, a row-major matrix is its own transpose. Returns whether it was row-major.
-    const auto describe = [&](cublasLtMatrixLayoutOpaque_t& matrix, const Layout& layout, int rows) {
-      const bool row_major = layout.col_stride == 1 && layout.row_stride >= params.k;
-      check(row_major ? cublasLtMatrixLayoutInit(&matrix, type, params.k, rows, layout.row_stride)
-                      : cublasLtMatrixLayoutInit(&matrix, type, rows, params.k, layout.col_stride));
+    const auto describe = [&](cublasLtMatrixLayoutOpaque_t& matrix, const Operand& layout, int rows) {
+      const bool row_major = layout.col_stride == 1 && layout.row_stride >= all.k;
+      check(row_major ? cublasLtMatrixLayoutInit(&matrix, type, all.k, rows, layout.row_stride)
+                      : cublasLtMatrixLayoutInit(&matrix, type, rows, all.k, layout.col_stride));
       return row_major;
     };
-    set(CUBLASLT_MATMUL_DESC_TRANSA, describe(weight, params.weight, params.n) ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(CUBLASLT_MATMUL_DESC_TRANSB, describe(x, params.x, m) ? CUBLAS_OP_N : CUBLAS_OP_T);
-    const Layout& addend = all.fuse_residual ? params.residual : all.product;
-    check(cublasLtMatrixLayoutInit(&residual, out_type, params.n, m, addend.row_stride));
-    check(cublasLtMatrixLayoutInit(&product, out_type, params.n, m, all.product.row_stride));
+    set(CUBLASLT_MATMUL_DESC_TRANSA, describe(weight, all.weight, all.n) ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, describe(x, all.x, m) ? CUBLAS_OP_N : CUBLAS_OP_T);
+    const Operand& addend = all.fuse_residual ? all.residual : all.product;
+    check(cublasLtMatrixLayoutInit(&residual, out_type, all.n, m, addend.row_stride));
+    check(cublasLtMatrixLayoutInit(&product, out_type, all.n, m, all.product.row_stride));
 
     const cublasLtEpilogue_t epilogues[2][2] = {{CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS},
                                                 {CUBLASLT_EPILOGUE_GELU, CUBLASLT_EPILOGUE_GELU_BIAS}};
@@ -121,8 +118,8 @@ bool plan(Params& all, int rows, int rank) {
 
   all.algorithm = results[rank].algo;
   cublasLtMatmulHeuristicResult_t result = results[rank];
-  if (rows != all.gemm.m) {
-    Descriptors real(all, all.gemm.m, aligned_bias);
+  if (rows != all.m) {
+    Descriptors real(all, all.m, aligned_bias);
     const cublasStatus_t fits =
         cublasLtMatmulAlgoCheck(current_handle(), &real.operation, &real.weight, &real.x, &real.residual,
                                 &real.product, &all.algorithm, &result);
@@ -133,35 +130,34 @@ bool plan(Params& all, int rows, int rank) {
 }
 
 template <class T>
-void run(const Params& all, void* const* raw_pointers, void* workspace, cudaStream_t stream) {
-  auto pointers = GemmPointers<T>::from(all.gemm, raw_pointers);
-  void* product =
-      all.product_in_workspace ? static_cast<char*>(workspace) + all.algorithm_bytes : pointers.out;
-  Descriptors matrices(all, all.gemm.m, pointers.bias);
+void run(const Params& all, void* workspace, cudaStream_t stream) {
+  Operand product = all.product;
+  product.data =
+      all.product_in_workspace ? static_cast<char*>(workspace) + all.algorithm_bytes : all.out.data;
+  Descriptors matrices(all, all.m, all.bias.data);
   const float alpha = 1;
   const float beta = all.fuse_residual;
   {
     const RelaxedCapture relaxed;
-    check(cublasLtMatmul(current_handle(), &matrices.operation, &alpha, pointers.weight, &matrices.weight,
-                         pointers.x, &matrices.x, &beta, all.fuse_residual ? pointers.residual : product,
-                         &matrices.residual, product, &matrices.product, &all.algorithm, workspace,
+    check(cublasLtMatmul(current_handle(), &matrices.operation, &alpha, all.weight.data, &matrices.weight,
+                         all.x.data, &matrices.x, &beta, all.fuse_residual ? all.residual.data : product.data,
+                         &matrices.residual, product.data, &matrices.product, &all.algorithm, workspace,
                          all.algorithm_bytes, stream));
   }
   if (!all.finish) return;
 
-  GemmParams rest = all.gemm;
-  rest.x = all.product;
-  if (all.fuse_bias) pointers.bias = nullptr;
+  GemmParams rest = all;
+  if (all.fuse_bias) rest.bias.data = nullptr;
   if (all.fuse_gelu) rest.activation = Activation::kNone;
   const auto second = rest.fp32_out      ? finish<T, float, float>
                       : all.fp32_product ? finish<T, float, T>
                                          : finish<T, T, T>;
-  second(rest, pointers, product, all.finish_aligned, stream);
+  second(rest, product, all.finish_aligned, stream);
 }
 
-void launch(const Params& all, void* const* pointers, void* workspace, cudaStream_t stream) {
+void launch(const Params& all, void* workspace, cudaStream_t stream) {
   constexpr decltype(&run<float>) kByDtype[] = {run<float16>, run<bfloat16>, run<float32>};
-  kByDtype[static_cast<int>(all.dtype)](all, pointers, workspace, stream);
+  kByDtype[static_cast<int>(all.dtype)](all, workspace, stream);
 }
 
 }  // namespace fv::lt

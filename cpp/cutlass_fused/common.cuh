@@ -27,9 +27,11 @@ constexpr int kOutAlignment = 16 / sizeof(Out);
 constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
 
 // A scale or residual that differs between batches of rows makes this a batched GEMM with one weight.
-struct Params {
-  GemmParams gemm;  // each layout's batch_stride is set for these batches
-  int32_t batches;
+// Each operand's batch_stride is set for those batches.
+struct Params : GemmParams {
+  int64_t batches;
+
+  int batch_rows() const { return m / batches; }
 };
 
 inline int64_t weight_stride(const GemmParams& params) {
@@ -42,7 +44,9 @@ struct BiasActivation {
   CUTLASS_DEVICE Fragment operator()(Fragment values, const Fragment& bias) const {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < Fragment::kElements; ++i) {
-      values[i] = activate<static_cast<Activation>(FV_ACTIVATION)>(values[i] + bias[i]);
+      float value = values[i] + bias[i];
+      activate_all<1>(static_cast<Activation>(FV_ACTIVATION), &value);
+      values[i] = value;
     }
     return values;
   }
@@ -59,8 +63,7 @@ auto join_if(const Child& child, const Sibling& sibling) {
 }
 
 inline void check(cutlass::Status status) {
-  if (status == cutlass::Status::kSuccess) return;
-  throw std::runtime_error(std::string("CUTLASS: ") + cutlassGetStatusString(status));
+  if (status != cutlass::Status::kSuccess) fail("CUTLASS: %s", cutlassGetStatusString(status));
 }
 
 }  // namespace fv::evt

@@ -45,24 +45,21 @@ using Kernel = cutlass::gemm::kernel::DefaultGemmWithVisitor<
     cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80, Tile, WarpTile, GemmShape<16, 8, 16>, Tree, Swizzle,
     kStages, cutlass::arch::OpMultiplyAdd, kEpilogueStages>::GemmKernel;
 
-void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t stream) {
-  const GemmParams& params = all.gemm;
-  const auto pointers = GemmPointers<T>::from(params, raw_pointers);
-  const auto stride = [](const Layout& layout) {
+void launch(const Params& params, void*, cudaStream_t stream) {
+  const auto stride = [](const Operand& layout) {
     return MatrixStride{layout.row_stride, {}, layout.batch_stride};
   };
 
-  const Activated::Arguments activated = {{}, {pointers.bias, T(0), {_0{}, _1{}, 0}}, {}};
-  const RowVector::Arguments scale = {pointers.scale, T(1), {_0{}, _1{}, params.scale.batch_stride}};
-  const Residual::Arguments residual = {static_cast<Out*>(const_cast<void*>(pointers.residual)), Out(0),
-                                        stride(params.residual)};
+  const Activated::Arguments activated = {{}, {params.bias.as<T>(), T(0), {_0{}, _1{}, 0}}, {}};
+  const RowVector::Arguments scale = {params.scale.as<T>(), T(1), {_0{}, _1{}, params.scale.batch_stride}};
+  const Residual::Arguments residual = {params.residual.as<Out>(), Out(0), stride(params.residual)};
   const auto summed = join_if<kHasResidual, Summed>(join_if<kHasScale, Scaled>(activated, scale), residual);
-  const Tree::Arguments tree = {summed, {static_cast<Out*>(pointers.out), stride(params.out)}};
+  const Tree::Arguments tree = {summed, {params.out.as<Out>(), stride(params.out)}};
 
-  const Kernel::Arguments args(cutlass::gemm::GemmUniversalMode::kBatched,
-                               {params.m / all.batches, params.n, params.k}, all.batches, tree, pointers.x,
-                               pointers.weight, nullptr, nullptr, params.x.batch_stride, 0, 0, 0,
-                               params.x.row_stride, weight_stride(params), 0, 0);
+  const Kernel::Arguments args(
+      cutlass::gemm::GemmUniversalMode::kBatched, {params.batch_rows(), params.n, params.k},
+      int(params.batches), tree, params.x.as<T>(), params.weight.as<T>(), nullptr, nullptr,
+      params.x.batch_stride, 0, 0, 0, params.x.row_stride, weight_stride(params), 0, 0);
   check(Kernel::can_implement(args));
 
   // The SM count and occupancy matter to stream-K alone.

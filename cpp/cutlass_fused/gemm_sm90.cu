@@ -60,25 +60,23 @@ auto matrix_stride(int64_t stride, int64_t batch_stride) {
   }
 }
 
-void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t stream) {
-  const GemmParams& params = all.gemm;
-  const auto pointers = GemmPointers<T>::from(params, raw_pointers);
-  const auto stride = [](const Layout& layout) {
+void launch(const Params& params, void*, cudaStream_t stream) {
+  const auto stride = [](const Operand& layout) {
     return matrix_stride<false>(layout.row_stride, layout.batch_stride);
   };
 
-  const Activated::Arguments activated = {{}, {pointers.bias, T(0), {_0{}, _1{}, 0}}, {}};
-  const RowVector::Arguments scale = {pointers.scale, T(1), {_0{}, _1{}, params.scale.batch_stride}};
+  const Activated::Arguments activated = {{}, {params.bias.as<T>(), T(0), {_0{}, _1{}, 0}}, {}};
+  const RowVector::Arguments scale = {params.scale.as<T>(), T(1), {_0{}, _1{}, params.scale.batch_stride}};
   const auto summed = join_if<kHasResidual, Summed>(join_if<kHasScale, Scaled>(activated, scale),
                                                     fusion::Sm90SrcFetch<Out>::Arguments{});
   Kernel::Arguments args = {cutlass::gemm::GemmUniversalMode::kGemm,
-                            {params.m / all.batches, params.n, params.k, all.batches},
-                            {pointers.x, stride(params.x), pointers.weight,
+                            {params.batch_rows(), params.n, params.k, int(params.batches)},
+                            {params.x.as<T>(), stride(params.x), params.weight.as<T>(),
                              matrix_stride<FV_TRANSPOSED_WEIGHT>(weight_stride(params), 0)},
                             {{summed, {}},
-                             static_cast<const Epilogue::ElementC*>(pointers.residual),
+                             static_cast<const Epilogue::ElementC*>(params.residual.data),
                              stride(params.residual),
-                             static_cast<Out*>(pointers.out),
+                             params.out.as<Out>(),
                              stride(params.out)}};
 
   static PerDevice sm_count;
@@ -86,7 +84,7 @@ void launch(const Params& all, void* const* raw_pointers, void*, cudaStream_t st
   args.hw_info.sm_count = sm_count.get(
       [&] { return cutlass::KernelHardwareInfo::query_device_multiprocessor_count(args.hw_info.device_id); });
   // The scheduler pads the grid of tiles to whole swizzles, and padded tiles cost as much as real ones.
-  const int tiles_m = ceil_div(params.m / all.batches, FV_TILE_M * FV_CLUSTER_M);
+  const int tiles_m = ceil_div(params.batch_rows(), FV_TILE_M * FV_CLUSTER_M);
   const int tiles_n = ceil_div(params.n, FV_TILE_N * FV_CLUSTER_N);
   int swizzle = 8;
   while (tiles_m % swizzle != 0 || tiles_n % swizzle != 0) swizzle /= 2;

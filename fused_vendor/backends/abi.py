@@ -1,60 +1,68 @@
-"""The structures that C++ kernels take. They mirror cpp/common/layout.h and cpp/common/gemm_params.h."""
-
-from __future__ import annotations
+"""The structure that every C++ GEMM takes, and what their builds share. See cpp/common/gemm_params.h."""
 
 import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fused_vendor import build
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.activations import ACTIVATIONS
+from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout
-from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.problems.gemm import OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
-
-GEMM_OPERANDS = ("x", "weight", "up_weight", "bias", "up_bias", "scale", "residual", "out")
-GEMM_INPUTS = 5
 
 
 def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names]
 
 
-class CLayout(ctypes.Structure):
-    _fields_ = fields(ctypes.c_int64, "row_stride", "col_stride", "batch_rows", "batch_stride")
-
-    @classmethod
-    def of(cls, layout: Layout | None) -> CLayout:
-        if layout is None:
-            return cls()
-        return cls(layout.row_stride, layout.col_stride, layout.batch_rows, layout.batch_stride)
-
-
-class GemmParams(ctypes.Structure):
+class Operand(ctypes.Structure):
     _fields_ = (
-        *fields(ctypes.c_int32, "m", "n", "k", "activation", "gated", "fp32_out"),
-        *fields(CLayout, *GEMM_OPERANDS),
+        ("data", ctypes.c_void_p),
+        *fields(ctypes.c_int64, "row_stride", "col_stride", "batch_rows", "batch_stride"),
     )
 
     @classmethod
-    def of(cls, problem: GemmProblem) -> GemmParams:
-        activation = ACTIVATIONS.index(problem.activation)
-        fp32_out = problem.out.dtype.itemsize == 4
-        layouts = [CLayout.of(getattr(problem, name)) for name in GEMM_OPERANDS]
-        return cls(problem.m, problem.n, problem.k, activation, problem.gated, fp32_out, *layouts)
+    def of(cls, layout: Layout) -> "Operand":
+        return cls(None, layout.row_stride, layout.col_stride, layout.batch_rows, layout.batch_stride)
+
+
+class GemmParams(ctypes.Structure):
+    """A kernel that needs more derives from this, here and in C++."""
+
+    _fields_ = (
+        *fields(ctypes.c_int32, "m", "n", "k", "activation", "fp32_out", "sm_count"),
+        *fields(Operand, *OPERANDS),
+    )
+
+    def __init__(self, problem: GemmProblem, **more: Any) -> None:
+        operands = {name: Operand.of(layout) for name, layout in problem.operands.items()}
+        kinds = ACTIVATIONS.index(problem.activation), problem.out.dtype.itemsize == 4
+        super().__init__(problem.m, problem.n, problem.k, *kinds, problem.device.sm_count, **operands, **more)
 
 
 def defines(**values: object) -> tuple[tuple[str, str], ...]:
     """Macros for a BuildSpec: `tile_m=128` becomes FV_TILE_M."""
-    return tuple(
-        (f"FV_{name.upper()}", str(int(v) if isinstance(v, bool) else v)) for name, v in values.items()
-    )
+
+    def text(value: object) -> str:
+        if isinstance(value, torch.dtype):
+            return dtype_name(value)
+        return str(int(value) if isinstance(value, bool) else value)
+
+    return tuple((f"FV_{name.upper()}", text(value)) for name, value in values.items())
+
+
+def gemm_defines(**values: object) -> tuple[tuple[str, str], ...]:
+    """These also give C++ the operands' names, so that both sides lay out the same structure."""
+    return defines(gemm_operands=", ".join(OPERANDS), **values)
 
 
 def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:
     """The limits that the CUTLASS and native kernels share."""
-    if problem.dtype.itemsize != 2:
+    if problem.weight_format.dtype.itemsize != 2:
         return Decline("unsupported_dtype", "it multiplies float16 and bfloat16 only")
     if problem.k == 0:
         return Decline("empty_reduction", "K must be at least 1")
@@ -64,13 +72,20 @@ def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:
 
 
 def gemm_launcher(
-    spec: build.BuildSpec, params: ctypes.Structure, problem: GemmProblem, workspace_bytes: int = 0
+    spec: build.BuildSpec,
+    params: GemmParams,
+    problem: GemmProblem,
+    *,
+    any_rows: bool,
+    workspace_bytes: int = 0,
 ) -> Callable[..., Any]:
+    """With `any_rows`, each call takes its row count from x, and not from the problem."""
     return build.launcher(
         spec,
         params,
-        inputs=GEMM_INPUTS,
-        outputs=[(problem.out_shape, problem.out.dtype)],
+        inputs=problem.inputs,
+        outputs={"out": ((..., problem.n) if any_rows else problem.out_shape, problem.out.dtype)},
+        rows="m" if any_rows else None,
         device_index=problem.device.index,
         workspace_bytes=workspace_bytes,
     )

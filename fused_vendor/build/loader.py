@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib.util
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -57,30 +57,46 @@ def load_library(spec: BuildSpec) -> ctypes.CDLL:
     return _load(spec)[0]
 
 
+def _offset(structure: Any, path: str) -> int:
+    """Of a field, or with dots, of a field within one."""
+    name, _, rest = path.partition(".")
+    offset: int = getattr(type(structure), name).offset
+    return offset + _offset(getattr(structure, name), rest) if rest else offset
+
+
 def launcher(
     spec: BuildSpec,
     params: ctypes.Structure,
     *,
-    inputs: int,
-    outputs: Sequence[tuple[Sequence[int], torch.dtype]],
+    inputs: Sequence[str],
+    outputs: Mapping[str, tuple[Sequence[Any], torch.dtype]],
     device_index: int,
+    rows: str | None = None,
     workspace_bytes: int = 0,
 ) -> Callable[..., Any]:
     """A callable that runs the library's `fv_launch` on the current stream, with a copy of `params`.
 
-    It takes `inputs` tensors or Nones, then optionally a tensor or None for each output. It allocates the
-    outputs that were not given, and returns the output, or a tuple if there are several. It checks devices
-    only: shapes, strides and dtypes are the caller's to get right.
+    It takes a tensor or None for each input, then optionally for each output, and writes their addresses into
+    the fields of those names. It allocates the outputs that were not given, and returns the output, or a
+    tuple of several. It checks devices only: shapes, strides and dtypes are the caller's to get right.
+
+    The 32-bit field `rows` gets the first input's row count on each call. An output's shape may then start
+    with `...`, which stands for that input's leading dimensions.
     """
     library, binding = _load(spec)
     library.fv_params_bytes.restype = ctypes.c_size_t
     if (expected := library.fv_params_bytes()) != ctypes.sizeof(params):
-        raise TypeError(
-            f"{spec.name} takes {expected} bytes of params, but {type(params).__name__} has "
-            f"{ctypes.sizeof(params)}"
-        )
-    address = ctypes.cast(library.fv_launch, ctypes.c_void_p).value
-    shapes = [(list(shape), dtype) for shape, dtype in outputs]
+        raise TypeError(f"{spec.name} takes {expected} bytes of params, got {ctypes.sizeof(params)}")
     return binding.make_launcher(
-        spec.name, address, bytes(params), inputs, shapes, device_index, workspace_bytes
+        spec.name,
+        ctypes.cast(library.fv_launch, ctypes.c_void_p).value,
+        bytes(params),
+        [_offset(params, name) for name in inputs],
+        rows and _offset(params, rows),
+        [
+            (_offset(params, name), ... in shape, [size for size in shape if size is not ...], dtype)
+            for name, (shape, dtype) in outputs.items()
+        ],
+        device_index,
+        workspace_bytes,
     )

@@ -8,23 +8,24 @@ import pytest
 import torch
 
 from fused_vendor import build
+from fused_vendor.backends.abi import GemmParams
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.gemm import CutlassParams
-from fused_vendor.backends.native.gemm_configs import CONFIGS, StreamingParams, TiledParams
+from fused_vendor.backends.native.gemm_configs import TILED, StreamingParams
 from fused_vendor.backends.native.realign import RealignParams
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
-from tests.support import H100, HALF_DTYPES
+from tests.support import H100
 
 pytestmark = pytest.mark.compile
 TRIVIAL_SPILL_BYTES = 64
 FULL = GemmWorkload(4096, 4096, 4096, "gelu", residual=True, output_scale=True)
 PARAMS = {
-    "gemm_tiled.cu": TiledParams,
-    "gemm_streaming.cu": StreamingParams,
+    "tiled.cu": GemmParams,
+    "streaming.cu": StreamingParams,
     "gemm_sm90.cu": CutlassParams,
     "gemm_sm80.cu": CutlassParams,
     "gemm.cu": CublasLtParams,
@@ -50,28 +51,28 @@ def builds(workload, backend, configs, dtype=torch.bfloat16, device=H100):
     return list({spec: None for config in configs for spec in implementation.builds(problem, config)})
 
 
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-def test_every_native_gemm_config(dtype):
-    assert_clean(builds(FULL, "native", CONFIGS, dtype))
+def test_every_plain_native_gemm():
+    problem = FULL.problem(torch.bfloat16, H100)
+    assert_clean(builds(FULL, "native", FULL.op.implementation("native").configs(problem)))
 
 
 @pytest.mark.parametrize(
     "workload",
     [
+        FULL,
         replace(FULL, transposed_weight=True),
         replace(FULL, fp32_residual=True),
-        replace(FULL, n=4095),
         GemmWorkload(4096, 4096, 4096, "silu", gated=True),
-        GemmWorkload(4096, 4095, 4096, "silu", gated=True),
     ],
-    ids=["kn_weight", "fp32_out", "general", "gated", "gated_general"],
+    ids=["plain", "kn_weight", "fp32_out", "gated"],
 )
-def test_the_largest_native_kernels_of_each_variant(workload):
+def test_the_largest_native_kernels_of_each_form_in_float16(workload):
     problem = workload.problem(torch.float16, H100)
-    configs = [config for config in CONFIGS.values() if config.suits(problem)]
-    configs.sort(key=lambda config: config.tile_area)
-    largest = {getattr(config, "schedule", "streaming"): config.name for config in configs}
-    assert_clean(builds(workload, "native", largest.values(), torch.float16))
+    tiles = sorted(
+        (each for each in TILED if each.suits(problem)), key=lambda each: each.tile_m * each.tile_n
+    )
+    largest = {each.schedule: each.name for each in tiles}
+    assert_clean(builds(workload, "native", [*largest.values(), "streaming_64x128_k1"], torch.float16))
 
 
 def test_the_copy_of_unaligned_operands():

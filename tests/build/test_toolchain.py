@@ -86,7 +86,7 @@ def test_an_old_nvcc_is_refused_for_just_the_kernels_that_it_cannot_build(tmp_pa
     monkeypatch.setattr(toolchain, "missing_tool", lambda needs: None)
     started = []
     monkeypatch.setattr(builder, "_build_all", lambda missing: started.extend(missing) or [])
-    sources = {"tiled": "native_fused/gemm_tiled.cu", "cublaslt": "cublaslt_fused/gemm.cu"}
+    sources = {"tiled": "native_fused/gemm/tiled.cu", "cublaslt": "cublaslt_fused/gemm.cu"}
     with pytest.raises(BuildError, match=rf"is {version}, .* Install CUDA toolkit 12\.5 or") as caught:
         ensure([BINDING, *[BuildSpec(name, source, "sm_90a") for name, source in sources.items()]])
     assert caught.value.reason == "nvcc_too_old"

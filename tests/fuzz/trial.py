@@ -66,9 +66,18 @@ class Watch:
         def launcher(spec, params, *, inputs, outputs, **options):
             self.kernels.add(spec.name)
             run = real_launcher(spec, params, inputs=inputs, outputs=outputs, **options)
-            return lambda *given: run(
-                *given, *[self.allocate(Output(*each)) for each in outputs[len(given) - inputs :]]
-            )
+
+            def guarded(*given):
+                missing = list(outputs.values())[len(given) - len(inputs) :]
+                shapes = [
+                    (*given[0].shape[:-1], *shape[1:]) if ... in shape else shape for shape, _ in missing
+                ]
+                fresh = [
+                    self.allocate(Output(shape, each[1])) for shape, each in zip(shapes, missing, strict=True)
+                ]
+                return run(*given, *fresh)
+
+            return guarded
 
         with (
             mock.patch.object(launch, "bind", bind),

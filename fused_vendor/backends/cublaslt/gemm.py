@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends.abi import CLayout, GemmParams, fields, gemm_launcher
+from fused_vendor.backends.abi import GemmParams, Operand, fields, gemm_defines, gemm_launcher
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
@@ -32,10 +32,9 @@ MAX_SHARE_BYTES = 32 * 2**20
 _CONFIG = re.compile(r"heuristic([0-7])_m([1-9][0-9]*)")
 
 
-class CublasLtParams(ctypes.Structure):
+class CublasLtParams(GemmParams):
     _fields_ = (
-        ("gemm", GemmParams),
-        ("product", CLayout),
+        ("product", Operand),
         *fields(ctypes.c_int32, "dtype", "tf32", "fuse_bias", "fuse_gelu", "fuse_residual"),
         *fields(ctypes.c_int32, "finish", "finish_aligned", "product_in_workspace", "fp32_product"),
         ("alignments", ctypes.c_int32 * 4),
@@ -134,17 +133,21 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
     aligned = problem.n * problem.dtype.itemsize % 16 == 0 and all(
         layout.has_aligned_rows() for layout in finished if layout
     )
-    flags = (problem.tf32, split.bias, split.gelu, split.residual, bool(split.left), aligned)
-    alignments = tuple(each.matrix_alignment for each in (problem.weight, problem.x, addend, product))
+    keeps_type = split.product_dtype == problem.out.dtype
     return CublasLtParams(
-        GemmParams.of(problem),
-        CLayout.of(product),
-        DTYPES.index(problem.dtype),
-        *flags,
-        split.product_in_workspace,
-        split.product_dtype == torch.float32,
-        alignments,
-        MAX_SHARE_BYTES if split.product_dtype == problem.out.dtype else _room_beside_fp32(problem),
+        problem,
+        product=Operand.of(product),
+        dtype=DTYPES.index(problem.dtype),
+        tf32=problem.tf32,
+        fuse_bias=split.bias,
+        fuse_gelu=split.gelu,
+        fuse_residual=split.residual,
+        finish=bool(split.left),
+        finish_aligned=aligned,
+        product_in_workspace=split.product_in_workspace,
+        fp32_product=split.product_dtype == torch.float32,
+        alignments=tuple(each.matrix_alignment for each in (problem.weight, problem.x, addend, product)),
+        algorithm_bytes=MAX_SHARE_BYTES if keeps_type else _room_beside_fp32(problem),
     )
 
 
@@ -174,7 +177,11 @@ class CublasLtGemm(Implementation[GemmProblem]):
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[build.BuildSpec]:
         arch = "sm_{}{}".format(*problem.device.capability)
-        return [build.BuildSpec(f"cublaslt_{arch}", "cublaslt_fused/gemm.cu", arch, needs=("cublaslt",))]
+        return [
+            build.BuildSpec(
+                f"cublaslt_{arch}", "cublaslt_fused/gemm.cu", arch, gemm_defines(), needs=("cublaslt",)
+            )
+        ]
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         (spec,) = self.builds(problem, config)
@@ -189,7 +196,9 @@ class CublasLtGemm(Implementation[GemmProblem]):
             raise BackendError("no_algorithm", f"cuBLASLt has no algorithm {config} for this problem")
         product_bytes = problem.m * problem.n * split.product_dtype.itemsize * split.product_in_workspace
         launch = Launch(
-            gemm_launcher(spec, params, problem, params.algorithm_bytes + product_bytes),
+            gemm_launcher(
+                spec, params, problem, any_rows=False, workspace_bytes=params.algorithm_bytes + product_bytes
+            ),
             f"cublasLtMatmul({split.epilogue})" + "+finish_epilogue" * bool(split.left),
             launches=1 + bool(split.left),
             note=f"a second launch applies {', '.join(split.left)}" if split.left else None,

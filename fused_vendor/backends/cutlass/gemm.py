@@ -7,7 +7,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fused_vendor.backends.abi import GemmParams, decline_for_tensor_cores, defines, fields, gemm_launcher
+from fused_vendor.backends.abi import (
+    GemmParams,
+    decline_for_tensor_cores,
+    fields,
+    gemm_defines,
+    gemm_launcher,
+)
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
@@ -21,8 +27,8 @@ MAX_GRID_YZ = 65535
 EPILOGUE_AS_DEPTH = 320
 
 
-class CutlassParams(ctypes.Structure):
-    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "batches"))
+class CutlassParams(GemmParams):
+    _fields_ = fields(ctypes.c_int64, "batches")
 
 
 @dataclass(frozen=True)
@@ -108,17 +114,19 @@ class CutlassGemm(Implementation[GemmProblem]):
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
         chosen = CONFIGS[config]
         features = {
-            "kn": problem.transposed_weight,
             str(problem.activation): problem.activation,
             "scale": problem.scale,
             "residual": problem.residual,
             "fp32": problem.has_fp32_out,
         }
-        name = "_".join(["cutlass", config, dtype_name(problem.dtype), *filter(features.get, features)])
-        macros = defines(
-            dtype=dtype_name(problem.dtype),
-            out_dtype=dtype_name(problem.out.dtype),
-            transposed_weight=problem.transposed_weight,
+        weight = problem.weight_format
+        name = "_".join(
+            ["cutlass", config, dtype_name(weight.dtype), *weight.words, *filter(features.get, features)]
+        )
+        macros = gemm_defines(
+            dtype=weight.dtype,
+            out_dtype=problem.out.dtype,
+            transposed_weight=weight.transposed,
             activation=ACTIVATIONS.index(problem.activation),
             has_scale=problem.scale is not None,
             has_residual=problem.residual is not None,
@@ -139,6 +147,7 @@ class CutlassGemm(Implementation[GemmProblem]):
             scale=problem.scale and _in_batches(problem.scale, problem),
             residual=problem.residual and _in_batches(problem.residual, problem),
         )
-        params = CutlassParams(GemmParams.of(batched), problem.m // problem.batch_rows)
+        params = CutlassParams(batched, batches=problem.m // problem.batch_rows)
         kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"
-        return Launch(gemm_launcher(self.builds(problem, config)[0], params, problem), kernel)
+        (spec,) = self.builds(problem, config)
+        return Launch(gemm_launcher(spec, params, problem, any_rows=params.batches == 1), kernel)

@@ -13,7 +13,7 @@ from fused_vendor.core.problems.contraction import ContractionProblem
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
 
-GEMM = NativeGemm()
+GEMM = NativeGemm(any_rows=False)
 
 
 def _as_gemm(problem: ContractionProblem) -> GemmProblem:

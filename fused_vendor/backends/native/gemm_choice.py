@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.backends.native.gemm_configs import STREAMING, TILED, Config, Streaming
+from fused_vendor.backends.native.gemm_configs import COLUMNS, TILED, Config, Streaming
 from fused_vendor.backends.native.gemm_cost import (
     CLUSTER_M,
     CLUSTER_SIZE,
@@ -22,9 +22,9 @@ from fused_vendor.backends.native.gemm_cost import (
     Constants,
     Layer,
 )
+from fused_vendor.core.formats import WeightFormat
 from fused_vendor.core.problems.gemm import GemmProblem
 
-COLUMNS: tuple[Config, ...] = (*TILED, *STREAMING)
 SHIPPED = Constants()
 # A table covers this many rows. Within it, a row count is rounded up to a step that divides the tiles.
 TABLE_ROWS = 16384
@@ -38,7 +38,7 @@ _BUILD_OF = np.array(
 # Far more than a model has kinds of layer, at about 2 KB each.
 MAX_TABLES = 1024
 
-_tables: dict[tuple[Layer, bool, int], list[Config]] = {}
+_tables: dict[tuple[Layer, WeightFormat, int], list[Config]] = {}
 
 
 def _place(m: int) -> tuple[int, int]:
@@ -114,8 +114,8 @@ def _winners(problem: GemmProblem, first: int) -> list[Config]:
 
 def fastest(problem: GemmProblem) -> Config:
     first, index = _place(problem.m)
-    # With the layer, the weight's order settles which configurations suit.
-    key = (Layer.of(problem), problem.transposed_weight, first)
+    # With the layer, the weight's format settles which configurations suit.
+    key = (Layer.of(problem), problem.weight_format, first)
     if (table := _tables.get(key)) is None:
         if len(_tables) >= MAX_TABLES:
             _tables.clear()

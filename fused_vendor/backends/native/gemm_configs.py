@@ -1,39 +1,37 @@
 """The configurations of the two native GEMM kernels, and how each is built."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import math
+import re
 from dataclasses import dataclass
 
-from fused_vendor.backends.abi import GemmParams, defines, fields
+from fused_vendor.backends.abi import GemmParams, fields, gemm_defines
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.problems.gemm import GemmProblem
 
 BLOCK_K = 64
 ROW_BYTES = 2 * BLOCK_K
-# About what DRAM delivers between two launches. More would evict weights before they are used.
-STREAMING_PREFETCH_BYTES = 6 * 2**20
+# With more sums than this, a thread has no registers left to move a result that TMA cannot.
+MOST_SUMS_TO_MOVE = 192
 
 
-class TiledParams(ctypes.Structure):
-    _fields_ = (("gemm", GemmParams), *fields(ctypes.c_int32, "fetch_ahead"))
-
-
-class StreamingParams(ctypes.Structure):
-    _fields_ = (
-        ("gemm", GemmParams),
-        *fields(ctypes.c_int32, "splits", "stages", "prefetch_steps", "trigger_lead"),
-    )
+class StreamingParams(GemmParams):
+    _fields_ = fields(ctypes.c_int64, "splits")
 
 
 def _spec(problem: GemmProblem, name: str, source: str, **values: object) -> BuildSpec:
-    dtype = dtype_name(problem.dtype)
-    name = f"native_{name}_{dtype}" + "_kn" * problem.transposed_weight + "_gated" * problem.gated
-    values |= {"dtype": dtype, "transposed_weight": problem.transposed_weight, "gated": problem.gated}
-    return BuildSpec(name, f"native_fused/{source}", "sm_90a", defines(**values))
+    weight = problem.weight_format
+    words = ["native", name, dtype_name(weight.dtype), *weight.words, *["gated"] * problem.gated]
+    macros = gemm_defines(
+        input_dtype=weight.dtype,
+        dtype=problem.dtype,
+        transposed_weight=weight.transposed,
+        gated=problem.gated,
+        **values,
+    )
+    return BuildSpec("_".join(words), f"native_fused/gemm/{source}", "sm_90a", macros)
 
 
 def straddles_lines(problem: GemmProblem) -> bool:
@@ -41,7 +39,8 @@ def straddles_lines(problem: GemmProblem) -> bool:
     return max(problem.weight.row_stride, problem.weight.col_stride) % BLOCK_K != 0
 
 
-def needs_general_epilogue(problem: GemmProblem) -> bool:
+def moves_by_threads(problem: GemmProblem) -> bool:
+    """Whether the tiled kernel must take its slower way with the result, the residual or the scale."""
     return not (
         problem.has_aligned_output
         and (problem.residual is None or problem.residual.is_aligned_row_major(problem.n))
@@ -49,75 +48,63 @@ def needs_general_epilogue(problem: GemmProblem) -> bool:
     )
 
 
+def form_of(problem: GemmProblem) -> str:
+    """Each form of a tile is a build of its own."""
+    kind = "gated" if problem.gated else "fp32out" if problem.has_fp32_out else "plain"
+    return "_".join([kind, *problem.weight_format.words])
+
+
 @dataclass(frozen=True)
 class Tiled:
-    """cpp/native_fused/gemm_tiled.cu. When gated, `tile_n` counts gate and up columns together."""
+    """cpp/native_fused/gemm/tiled.cu. When gated, `tile_n` counts gate and up columns together."""
 
     schedule: str  # "pingpong" or "cooperative"
     tile_m: int
     tile_n: int
-    cluster_m: int = 1
-    cluster_n: int = 1
+    cluster_m: int
+    cluster_n: int
 
     kernel = "tiled_gemm"
+
+    @classmethod
+    def named(cls, name: str) -> "Tiled":
+        return cls(name.split("_")[0], *map(int, re.findall(r"\d+", name)))
 
     @functools.cached_property
     def name(self) -> str:
         return f"{self.schedule}_{self.tile_m}x{self.tile_n}_c{self.cluster_m}x{self.cluster_n}"
 
-    @property
-    def tile_area(self) -> int:
-        return self.tile_m * self.tile_n
-
-    @property
-    def cluster_size(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    def out_width(self, problem: GemmProblem) -> int:
-        return self.tile_n // len(problem.weights)
-
     def suits(self, problem: GemmProblem) -> bool:
-        accumulators = self.tile_area // (128 if self.schedule == "pingpong" else 256)
-        general = needs_general_epilogue(problem)
-        if general and accumulators > 128:
-            return False  # that epilogue needs registers of its own
-        if problem.has_fp32_out and self.tile_area > 128 * 256:
-            return False  # a block's last results would not fit in its stages
-        step = 64 if problem.transposed_weight else 32 if general or problem.has_fp32_out else 16
-        return self.out_width(problem) % step == 0
+        sums_per_thread = self.tile_m * self.tile_n // (128 if self.schedule == "pingpong" else 256)
+        if sums_per_thread > MOST_SUMS_TO_MOVE and moves_by_threads(problem):
+            return False
+        return form_of(problem) in TILE_FORMS[self.name].split()
+
+    def distance(self, other: "Tiled") -> float:
+        sides = abs(math.log2(self.tile_m / other.tile_m)) + abs(math.log2(self.tile_n / other.tile_n))
+        clusters = abs(self.cluster_m - other.cluster_m) + abs(self.cluster_n - other.cluster_n)
+        return sides + 0.3 * (self.schedule != other.schedule) + 0.02 * clusters
 
     def spec(self, problem: GemmProblem) -> BuildSpec:
-        general = needs_general_epilogue(problem)
-        fp32_out = problem.has_fp32_out and not general
         return _spec(
             problem,
-            self.name + "_general" * general + "_fp32out" * fp32_out,
-            "gemm_tiled.cu",
+            self.name + "_fp32out" * problem.has_fp32_out,
+            "tiled.cu",
             pingpong=self.schedule == "pingpong",
             tile_m=self.tile_m,
             mma_n=self.tile_n,
             cluster_m=self.cluster_m,
             cluster_n=self.cluster_n,
-            general_epilogue=general,
-            fp32_out=fp32_out,
+            out_dtype=problem.out.dtype,
         )
 
-    def params(self, problem: GemmProblem) -> ctypes.Structure:
-        """A short call waits on latency, and gains from fetching ahead. A long one pays in power."""
-        rounds = math.ceil(self.blocks(problem) / problem.device.sm_count)
-        is_short = rounds <= 2 and rounds * problem.k <= 8192
-        return TiledParams(GemmParams.of(problem), problem.m > 256 and is_short)
-
-    def blocks(self, problem: GemmProblem) -> int:
-        """One for each tile, though a block takes several in turn."""
-        rows = math.ceil(problem.m / (self.tile_m * self.cluster_m))
-        cols = math.ceil(problem.n / (self.out_width(problem) * self.cluster_n))
-        return rows * cols * self.cluster_size
+    def params(self, problem: GemmProblem) -> GemmParams:
+        return GemmParams(problem)
 
 
 @dataclass(frozen=True)
 class Streaming:
-    """cpp/native_fused/gemm_streaming.cu. When gated, `weight_rows` counts gate and up rows together."""
+    """cpp/native_fused/gemm/streaming.cu. When gated, `weight_rows` counts gate and up rows together."""
 
     tokens: int
     weight_rows: int
@@ -129,82 +116,65 @@ class Streaming:
     def name(self) -> str:
         return f"streaming_{self.tokens}x{self.weight_rows}_k{self.splits}"
 
-    @property
-    def tile_area(self) -> int:
-        return self.tokens * self.weight_rows
-
-    def out_width(self, problem: GemmProblem) -> int:
-        return self.weight_rows // len(problem.weights)
-
     def suits(self, problem: GemmProblem) -> bool:
-        return self.out_width(problem) >= 64 and self.splits <= -(-problem.k // BLOCK_K)
+        return self.weight_rows >= 64 * len(problem.weights) and self.splits <= -(-problem.k // BLOCK_K)
 
     def spec(self, problem: GemmProblem) -> BuildSpec:
         name = f"streaming_{self.tokens}x{self.weight_rows}"
-        return _spec(problem, name, "gemm_streaming.cu", mma_n=self.tokens, weight_rows=self.weight_rows)
+        return _spec(problem, name, "streaming.cu", mma_n=self.tokens, weight_rows=self.weight_rows)
 
-    def params(self, problem: GemmProblem) -> ctypes.Structure:
-        steps = math.ceil(problem.k / (BLOCK_K * self.splits))
-        shared_bytes = 160 * 1024 if self.blocks_per_sm(problem) == 1 else 112 * 1024
-        stages = min(steps, shared_bytes // ((self.tokens + self.weight_rows) * ROW_BYTES))
-        resident = min(self.blocks(problem), problem.device.sm_count * self.blocks_per_sm(problem))
-        prefetch_steps = min(
-            16, max(2, STREAMING_PREFETCH_BYTES // (resident * self.weight_rows * ROW_BYTES))
-        )
-        trigger_lead = 12 if self.splits == 1 else 4
-        return StreamingParams(GemmParams.of(problem), self.splits, stages, prefetch_steps, trigger_lead)
-
-    def blocks_per_sm(self, problem: GemmProblem) -> int:
-        """A block that takes all of K does best with a whole SM's memory for loads in flight, unless that
-        would leave room for only some blocks of the next launch.
-        """
-        crowds_next = 0.5 < self.blocks(problem) / problem.device.sm_count <= 1
-        return 1 if self.splits == 1 and not crowds_next else 2
-
-    def blocks(self, problem: GemmProblem) -> int:
-        return (
-            math.ceil(problem.m / self.tokens) * math.ceil(problem.n / self.out_width(problem)) * self.splits
-        )
+    def params(self, problem: GemmProblem) -> GemmParams:
+        return StreamingParams(problem, splits=self.splits)
 
 
 Config = Tiled | Streaming
 
-TILED = (
-    Tiled("pingpong", 128, 208, 2, 1),
-    Tiled("pingpong", 128, 192, 2, 1),
-    Tiled("pingpong", 128, 192, 1, 2),
-    Tiled("pingpong", 192, 128, 1, 2),
-    Tiled("pingpong", 192, 96, 1, 2),
-    Tiled("pingpong", 128, 176, 2, 1),
-    Tiled("pingpong", 128, 160, 2, 1),
-    Tiled("pingpong", 128, 128, 2, 1),
-    Tiled("pingpong", 64, 192, 2, 1),
-    Tiled("pingpong", 64, 128, 2, 2),
-    Tiled("pingpong", 64, 128, 2, 1),
-    Tiled("pingpong", 64, 128, 1, 1),
-    Tiled("pingpong", 64, 96, 2, 1),
-    Tiled("pingpong", 64, 96, 1, 1),
-    Tiled("pingpong", 64, 64, 2, 1),
-    Tiled("pingpong", 64, 64, 1, 1),
-    Tiled("cooperative", 128, 256, 2, 1),
-    Tiled("cooperative", 128, 256, 1, 2),
-    Tiled("cooperative", 256, 128, 1, 2),
-    Tiled("cooperative", 256, 160, 1, 2),
-    Tiled("cooperative", 128, 224, 2, 1),
-    Tiled("cooperative", 128, 192, 1, 1),
-    Tiled("cooperative", 128, 160, 2, 1),
-    Tiled("cooperative", 128, 128, 2, 1),
-    Tiled("cooperative", 128, 128, 1, 1),
-    Tiled("cooperative", 128, 96, 1, 1),
-    Tiled("cooperative", 128, 64, 2, 4),
-    Tiled("cooperative", 128, 64, 2, 2),
-    Tiled("cooperative", 128, 64, 1, 2),
-)
+# The forms that each tile is built in. A build takes seconds, so a form has only the tiles that would be
+# missed on the stored timings. A tile with no form is retired, and a call that names it gets its successor.
+TILE_FORMS = {
+    "pingpong_128x208_c2x1": "plain",
+    "pingpong_128x192_c2x1": "plain gated",
+    "pingpong_128x192_c1x2": "plain plain_kn",
+    "pingpong_192x128_c1x2": "plain gated fp32out plain_kn gated_kn fp32out_kn",
+    "pingpong_192x96_c1x2": "",
+    "pingpong_128x176_c2x1": "",
+    "pingpong_128x160_c2x1": "plain",
+    "pingpong_128x128_c2x1": "plain",
+    "pingpong_64x192_c2x1": "",
+    "pingpong_64x128_c2x2": "",
+    "pingpong_64x128_c2x1": "plain plain_kn",
+    "pingpong_64x128_c1x1": "plain gated fp32out plain_kn gated_kn fp32out_kn",
+    "pingpong_64x96_c2x1": "plain",
+    "pingpong_64x96_c1x1": "plain gated",
+    "pingpong_64x64_c2x1": "plain",
+    "pingpong_64x64_c1x1": "plain fp32out plain_kn",
+    "cooperative_128x256_c2x1": "",
+    "cooperative_128x256_c1x2": "plain fp32out plain_kn",
+    "cooperative_256x128_c1x2": "plain gated",
+    "cooperative_256x160_c1x2": "gated",
+    "cooperative_128x224_c2x1": "plain gated",
+    "cooperative_128x192_c1x1": "plain",
+    "cooperative_128x160_c2x1": "gated",
+    "cooperative_128x128_c2x1": "plain gated",
+    "cooperative_128x128_c1x1": "plain fp32out plain_kn gated_kn fp32out_kn",
+    "cooperative_128x96_c1x1": "plain gated",
+    "cooperative_128x64_c2x4": "plain",
+    "cooperative_128x64_c2x2": "",
+    "cooperative_128x64_c1x2": "",
+}
+TILED = tuple(Tiled.named(name) for name, forms in TILE_FORMS.items() if forms)
 STREAMING = tuple(
     Streaming(tokens, weight_rows, splits)
     for tokens in (16, 32, 64)
     for weight_rows in (64, 128)
     for splits in (1, 2, 3, 4, 6, 8)
 )
-_ALL: tuple[Config, ...] = (*TILED, *STREAMING)
-CONFIGS = {config.name: config for config in _ALL}
+COLUMNS: tuple[Config, ...] = (*TILED, *STREAMING)
+CONFIGS = {config.name: config for config in COLUMNS}
+
+
+def successor(problem: GemmProblem, name: str) -> str:
+    """The nearest tile that is built for this problem. All tiles give the same bits."""
+    if name not in TILE_FORMS:
+        return name
+    return min((each for each in TILED if each.suits(problem)), key=Tiled.named(name).distance).name

@@ -17,12 +17,12 @@ from fused_vendor.backends.native.gemm_configs import (
     ROW_BYTES,
     STREAMING,
     TILED,
-    needs_general_epilogue,
+    moves_by_threads,
     straddles_lines,
 )
 from fused_vendor.core.problems.gemm import GemmProblem
 
-# As in cpp/native_fused/gemm_tiled.cu and tiled_config.cuh.
+# As in cpp/native_fused/gemm/.
 MMA_ROWS = 64
 BAND_ROWS = 2048
 BYTES_BESIDE_STAGES = 17 * 1024
@@ -73,7 +73,7 @@ class Constants(NamedTuple):
     epilogue: float = 1.45
     activation: float = 0.736
     residual: float = 0.425
-    general_epilogue: float = 2.78
+    thread_moves: float = 2.78
     # The extra share when a cluster is one tile wide. With a GELU and a residual, 4096×4096×4096 is 6%
     # slower on 128×256 tiles in 2×1 clusters than on 256×128 in 1×2, and with no epilogue they tie.
     narrow_store_share: float = 0.038
@@ -111,7 +111,7 @@ class Layer(NamedTuple):
     out_itemsize: int
     has_activation: bool
     has_residual: bool
-    has_general_epilogue: bool
+    moves_by_threads: bool
     straddles_lines: bool
 
     @classmethod
@@ -127,7 +127,7 @@ class Layer(NamedTuple):
             problem.out.dtype.itemsize,
             problem.activation is not None,
             problem.residual is not None,
-            needs_general_epilogue(problem),
+            moves_by_threads(problem),
             straddles_lines(problem),
         )
 
@@ -189,7 +189,7 @@ def _tile_epilogue(layer: Layer, constants: Constants) -> np.ndarray:
         constants.epilogue
         + constants.activation * layer.has_activation
         + constants.residual * layer.has_residual
-        + constants.general_epilogue * layer.has_general_epilogue
+        + constants.thread_moves * layer.moves_by_threads
     )
     squares = TILE_M * TILE_N / layer.weights / 128**2
     return square * squares * (1 + constants.narrow_store_share * (CLUSTER_N == 1))
@@ -232,7 +232,7 @@ def tiled_microseconds(
 
     epilogue = _tile_epilogue(layer, constants)
     # The general epilogue is too slow for ping-pong to hide any of it.
-    exposed = np.where(layer.has_general_epilogue, 1, constants.pingpong_exposed_share)
+    exposed = np.where(layer.moves_by_threads, 1, constants.pingpong_exposed_share)
     in_pingpong = constants.pingpong_last_epilogue + (rounds - 1) * exposed
     ends = epilogue * np.where(IS_PINGPONG, in_pingpong, rounds) + (rounds - 1) * constants.next_tile
     start = (
@@ -255,7 +255,7 @@ def streaming_microseconds(layer: Layer, m: np.ndarray, constants: Constants) ->
     # Large clusters that would fit exactly are measured to share SMs already.
     load = blocks / (resident_blocks(layer, SPLITS) - (SPLITS > 2))
     on_busiest_sm = np.ceil(load)
-    # As in Streaming.blocks_per_sm.
+    # As in the launch in streaming.cu.
     is_crowded = (SPLITS == 1) & (load > 0.5) & (load <= 1)
     rounds = np.ceil(load / np.where((SPLITS > 1) | is_crowded, 2, 1))
 

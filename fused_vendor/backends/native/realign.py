@@ -18,7 +18,7 @@ from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout
 from fused_vendor.core.op import Launch
 from fused_vendor.core.problems.gemm import GemmProblem
 
-COPY_SPEC = build.BuildSpec("native_realign", "native_fused/realign.cu", "sm_90a")
+COPY_SPEC = build.BuildSpec("native_realign", "native_fused/gemm/realign.cu", "sm_90a")
 OPERANDS = ("x", "weight", "up_weight")
 # What a copied element, and the copies' launch, cost in multiply-adds that move to the faster kernel. Both
 # are for each byte of the rows' alignment, since that is how cuBLAS's own speed grows.
@@ -27,11 +27,15 @@ PRODUCTS_PER_LAUNCH = 1e7
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = fields(ctypes.c_int64, "lines", "length", "line_stride", "element_stride")
+    _fields_ = (
+        *fields(ctypes.c_void_p, "source", "target"),
+        *fields(ctypes.c_int32, "lines", "length"),
+        *fields(ctypes.c_int64, "line_stride", "element_stride"),
+    )
 
 
 class RealignParams(ctypes.Structure):
-    _fields_ = (("count", ctypes.c_int64), ("matrices", Matrix * len(OPERANDS)))
+    _fields_ = fields(Matrix, *OPERANDS)
 
 
 def _padded(layout: Layout, cols: int) -> Layout:
@@ -47,11 +51,8 @@ def realigned(problem: GemmProblem) -> GemmProblem:
     if not problem.x.is_aligned_row_major(problem.k):
         copies["x"] = _padded(problem.x, problem.k)
     if not replace(problem, **copies).has_aligned_inputs:
-        weight = (
-            _padded(problem.weight, problem.n).transposed()
-            if problem.transposed_weight
-            else _padded(problem.weight, problem.k)
-        )
+        _, _, length = problem.weight_format.as_stored(problem.weight, problem.n, problem.k)
+        weight, _, _ = problem.weight_format.as_stored(_padded(problem.weight, length), problem.n, problem.k)
         copies |= dict.fromkeys(OPERANDS[1 : 1 + len(problem.weights)], weight)
     elements = sum(problem.m if name == "x" else problem.n for name in copies) * problem.k
     products = problem.m * problem.n * problem.k * len(problem.weights)
@@ -63,21 +64,27 @@ def realigned(problem: GemmProblem) -> GemmProblem:
 def _matrix(problem: GemmProblem, name: str) -> Matrix:
     """Its lines are those that the copy makes contiguous."""
     layout = getattr(problem, name)
-    if name != "x" and problem.transposed_weight:
-        return Matrix(problem.k, problem.n, layout.col_stride, layout.row_stride)
-    return Matrix(problem.m if name == "x" else problem.n, problem.k, layout.row_stride, layout.col_stride)
+    layout, lines, length = (
+        (layout, problem.m, problem.k)
+        if name == "x"
+        else problem.weight_format.as_stored(layout, problem.n, problem.k)
+    )
+    return Matrix(None, None, lines, length, layout.row_stride, layout.col_stride)
 
 
 def with_copies(launch: Launch, problem: GemmProblem, aligned: GemmProblem) -> Launch:
     names = [name for name in OPERANDS if getattr(aligned, name) is not getattr(problem, name)]
-    matrices = [_matrix(problem, name) for name in names]
+    matrices = {name: _matrix(problem, name) for name in names}
+    shapes = {
+        name: (... if name == "x" else each.lines, _padded(problem.x, each.length).row_stride)
+        for name, each in matrices.items()
+    }
     copy = build.launcher(
         COPY_SPEC,
-        RealignParams(len(names), tuple(matrices)),
-        inputs=len(names),
-        outputs=[
-            ((each.lines, _padded(problem.x, each.length).row_stride), problem.dtype) for each in matrices
-        ],
+        RealignParams(**matrices),
+        inputs=[f"{name}.source" for name in names],
+        outputs={f"{name}.target": (shape, problem.dtype) for name, shape in shapes.items()},
+        rows="x.lines" if "x" in names else None,
         device_index=problem.device.index,
     )
     start, multiply = OPERANDS.index(names[0]), launch.run

@@ -39,22 +39,16 @@ class Strides(ctypes.Structure):
 
 
 class RowParams(ctypes.Structure):
-    """Mirrors cpp/native_fused/rows.cuh."""
+    """Mirrors cpp/native_fused/rows/rows.cuh."""
 
     _fields_ = (
-        *fields(
-            ctypes.c_int32,
-            "rows",
-            "width",
-            "cluster",
-            "pieces_per_block",
-            "levels",
-            "prefetching_blocks",
-        ),
+        *fields(ctypes.c_int32, "rows", "width", "threads", "cluster", "pieces_per_block"),
+        *fields(ctypes.c_int32, "levels", "prefetching_blocks"),
         ("sizes", ctypes.c_int32 * LEVELS),
         ("activation", ctypes.c_int32),
         *fields(ctypes.c_float, "eps", "scale"),
-        *fields(Strides, "x", "other"),
+        *fields(ctypes.c_void_p, "x", "other", "weight", "bias", "out", "sums"),
+        *fields(Strides, "x_strides", "other_strides"),
         *fields(ctypes.c_int64, "weight_stride", "bias_stride"),
     )
 
@@ -81,14 +75,14 @@ def _is_aligned(problem: RowProblem) -> bool:
 class NativeRows(Implementation[RowProblem]):
     backend = "native"
     kernel: str
-    inputs: int
+    inputs: tuple[str, ...]  # the field of RowParams that each of the op's tensors goes to
 
     @abstractmethod
     def held_dtype(self, problem: RowProblem) -> torch.dtype:
         """What the row is kept as between the two passes."""
 
-    def outputs(self, problem: RowProblem) -> list[torch.dtype]:
-        return [problem.dtype]
+    def outputs(self, problem: RowProblem) -> dict[str, torch.dtype]:
+        return {"out": problem.dtype}
 
     def block_bytes(self, problem: RowProblem, cluster: int) -> int:
         held = _pieces_per_block(problem, cluster) * _piece(problem) * self.held_dtype(problem).itemsize
@@ -112,10 +106,11 @@ class NativeRows(Implementation[RowProblem]):
         return f"cluster{size}_t{128 if pieces <= 1024 else 256 if pieces <= 3072 else 512}"
 
     def prepare(self, problem: RowProblem, config: str) -> Launch:
-        cluster, _ = CONFIGS[config]
+        cluster, threads = CONFIGS[config]
         params = RowParams(
             problem.rows,
             problem.width,
+            threads,
             cluster,
             _pieces_per_block(problem, cluster),
             len(problem.row_sizes),
@@ -124,15 +119,17 @@ class NativeRows(Implementation[RowProblem]):
             ACTIVATIONS.index(problem.activation),
             problem.eps,
             problem.scale,
-            Strides.of(problem.x),
-            Strides.of(problem.other),
-            *[vector.col_stride if vector else 0 for vector in (problem.weight, problem.bias)],
+            x_strides=Strides.of(problem.x),
+            other_strides=Strides.of(problem.other),
+            weight_stride=problem.weight.col_stride if problem.weight else 0,
+            bias_stride=problem.bias.col_stride if problem.bias else 0,
         )
         run = build.launcher(
             self.builds(problem, config)[0],
             params,
             inputs=self.inputs,
-            outputs=[(problem.shape, dtype) for dtype in self.outputs(problem)],
+            outputs={name: ((..., problem.width), dtype) for name, dtype in self.outputs(problem).items()},
+            rows="rows",
             device_index=problem.device.index,
         )
         return Launch(run, self.kernel)
@@ -142,29 +139,28 @@ def _spec(source: str, **values: object) -> build.BuildSpec:
     values = {name: dtype_name(v) if isinstance(v, torch.dtype) else v for name, v in values.items()}
     words = [name if value is True else str(value) for name, value in values.items() if value]
     return build.BuildSpec(
-        "_".join(["native", source, *words]), f"native_fused/{source}.cu", "sm_90a", defines(**values)
+        "_".join(["native", source, *words]), f"native_fused/rows/{source}.cu", "sm_90a", defines(**values)
     )
 
 
 class NativeNorm(NativeRows):
     kernel = "cluster_norm"
-    entries = (("cpp/native_fused/norm.cu", kernel),)
+    entries = (("cpp/native_fused/rows/norm.cu", kernel),)
 
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
         self.adds = adds
-        self.inputs = 2 + centred + adds
+        self.inputs = ("x", *["other"] * adds, "weight", *["bias"] * centred)
 
     def held_dtype(self, problem: RowProblem) -> torch.dtype:
         return problem.sum_dtype
 
-    def outputs(self, problem: RowProblem) -> list[torch.dtype]:
-        return [problem.dtype, problem.sum_dtype][: 1 + self.adds]
+    def outputs(self, problem: RowProblem) -> dict[str, torch.dtype]:
+        return super().outputs(problem) | ({"sums": problem.sum_dtype} if self.adds else {})
 
     def builds(self, problem: RowProblem, config: str) -> Sequence[build.BuildSpec]:
         spec = _spec(
             "norm",
-            threads=CONFIGS[config][1],
             aligned=_is_aligned(problem),
             centred=self.centred,
             has_residual=self.adds,
@@ -178,11 +174,11 @@ class NativeNorm(NativeRows):
 
 class NativeSoftmax(NativeRows):
     kernel = "cluster_softmax"
-    entries = (("cpp/native_fused/softmax.cu", kernel),)
+    entries = (("cpp/native_fused/rows/softmax.cu", kernel),)
 
     def __init__(self, *, log: bool) -> None:
         self.log = log
-        self.inputs = 1 if log else 2
+        self.inputs = ("x",) if log else ("x", "other")
 
     def holds_x(self, problem: RowProblem) -> bool:
         additive = problem.other is not None and problem.other.dtype != torch.bool
@@ -195,7 +191,6 @@ class NativeSoftmax(NativeRows):
         mask = problem.other
         spec = _spec(
             "softmax",
-            threads=CONFIGS[config][1],
             aligned=_is_aligned(problem),
             log=self.log,
             dtype=problem.dtype,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import get_type_hints
 
 import torch
 
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.formats import WeightFormat
 from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems import power_of_two_at_least
 
@@ -16,6 +18,8 @@ from fused_vendor.core.problems import power_of_two_at_least
 class GemmProblem:
     """out = residual + scale * activation(x @ weight.T + bias), or with an up weight,
     out = activation(x @ weight.T + bias) * (x @ up_weight.T + up_bias).
+
+    Each Layout here is an operand, and kernels know it by this name.
     """
 
     device: DeviceFacts
@@ -54,9 +58,22 @@ class GemmProblem:
         return [self.weight, self.up_weight] if self.up_weight else [self.weight]
 
     @property
+    def operands(self) -> dict[str, Layout]:
+        return {name: layout for name in OPERANDS if (layout := getattr(self, name))}
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The operand that each of the op's tensors is."""
+        rest = ("up_weight", "bias", "up_bias") if self.gated else ("bias", "scale", "residual")
+        return ("x", "weight", *rest)
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return WeightFormat.of(self.weight)
+
+    @property
     def transposed_weight(self) -> bool:
-        """Whether the weight is stored as [K, N]."""
-        return self.weight.col_stride != 1 and self.weight.row_stride == 1
+        return self.weight_format.transposed
 
     @property
     def has_fp32_out(self) -> bool:
@@ -66,11 +83,9 @@ class GemmProblem:
     @property
     def has_aligned_inputs(self) -> bool:
         """Whether x and the weights can be read in 16-byte pieces, the weights all the same way."""
-        if self.transposed_weight:
-            weights = all(weight.transposed().is_aligned_row_major(self.n) for weight in self.weights)
-        else:
-            weights = all(weight.is_aligned_row_major(self.k) for weight in self.weights)
-        return weights and self.x.is_aligned_row_major(self.k)
+        stored = [self.weight_format.as_stored(weight, self.n, self.k) for weight in self.weights]
+        are_weights = all(layout.is_aligned_row_major(cols) for layout, _, cols in stored)
+        return are_weights and self.x.is_aligned_row_major(self.k)
 
     @property
     def has_aligned_output(self) -> bool:
@@ -91,7 +106,6 @@ class GemmProblem:
 
     def bucket(self) -> str:
         features = {
-            "kn": self.transposed_weight,
             self.activation: self.activation is not None,
             "scale": self.scale is not None,
             "residual": self.residual is not None,
@@ -100,7 +114,13 @@ class GemmProblem:
             "unaligned": not (self.has_aligned_inputs and self.has_aligned_output),
         }
         shape = f"{rows_bucket(self.m)}x{self.n}x{self.k}"
-        return ",".join([shape, *[str(name) for name, present in features.items() if present]])
+        present = [str(name) for name, is_present in features.items() if is_present]
+        return ",".join([shape, *self.weight_format.words, *present])
+
+
+OPERANDS = tuple(
+    name for name, kind in get_type_hints(GemmProblem).items() if kind in (Layout, Layout | None)
+)
 
 
 def rows_bucket(m: int) -> int:

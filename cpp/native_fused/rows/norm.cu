@@ -1,6 +1,6 @@
 // LayerNorm and RMSNorm of x, or of x + residual, with Welford statistics. See rows.cuh for the shape.
 
-#include "native_fused/rows.cuh"
+#include "native_fused/rows/rows.cuh"
 
 namespace fv::rows {
 
@@ -58,14 +58,19 @@ struct alignas(16) Moments {
   }
 };
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    cluster_norm(const __grid_constant__ Params params, const T* x, const Sum* residual, const Weight* weight,
-                 const Bias* bias, T* out, Sum* sums) {
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
+    cluster_norm(const __grid_constant__ Params params) {
+  auto x = static_cast<const T*>(params.x);
+  auto residual = static_cast<const Sum*>(params.other);
+  auto weight = static_cast<const Weight*>(params.weight);
+  auto bias = static_cast<const Bias*>(params.bias);
+  auto out = static_cast<T*>(params.out);
+  auto sums = static_cast<Sum*>(params.sums);
   extern __shared__ __align__(16) uint8_t shared[];
   Piece<Sum>* held = reinterpret_cast<Piece<Sum>*>(shared + kStatisticsBytes);
   const Part part = Part::of_this_block(params);
-  x += part.offset(params, params.x);
-  if constexpr (kHasResidual) residual += part.offset(params, params.other);
+  x += part.offset(params, params.x_strides);
+  if constexpr (kHasResidual) residual += part.offset(params, params.other_strides);
   part.prefetch(params, x);
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -74,12 +79,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     Piece<T> x;
     Piece<Sum> residual;
   };
-  const Input<Sum> input(part, x, params.x.col, held);
+  const Input<Sum> input(part, x, params.x_strides.col, held);
   Moments moments;
   part.for_each<kHasResidual && !Input<Sum>::kStaged ? 2 : 4>(
       [&](int piece) {
         Inputs inputs = {input.request(piece)};
-        if constexpr (kHasResidual) inputs.residual = part.load(residual, params.other.col, piece);
+        if constexpr (kHasResidual) inputs.residual = part.load(residual, params.other_strides.col, piece);
         return inputs;
       },
       [&](int piece, const Inputs& inputs) {
@@ -136,17 +141,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   leave_cluster(params);
 }
 
-// `pointers` holds x, [residual], weight, [bias], out and [sum].
-void launch(const Params& params, void* const* pointers, void*, cudaStream_t stream) {
-  const auto next_if = [&](bool present) { return present ? *pointers++ : nullptr; };
-  const auto x = static_cast<const T*>(next_if(true));
-  const auto residual = static_cast<const Sum*>(next_if(kHasResidual));
-  const auto weight = static_cast<const Weight*>(next_if(true));
-  const auto bias = static_cast<const Bias*>(next_if(kCentred));
-  const auto out = static_cast<T*>(next_if(true));
-  const auto sums = static_cast<Sum*>(next_if(kHasResidual));
-  launch_rows<cluster_norm, Sum>(params, stream, x, residual, weight, bias, out, sums);
-}
+constexpr auto launch = launch_rows<cluster_norm, Sum>;
 
 }  // namespace fv::rows
 

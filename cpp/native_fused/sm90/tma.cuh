@@ -5,12 +5,11 @@
 #include <cuda.h>
 
 #include "common/abi.h"
-#include "native_fused/hopper.cuh"
+#include "native_fused/sm90/threads.cuh"
 
 namespace fv {
 
 constexpr int kSwizzledBytes = 128;
-constexpr int kSwizzledWidth = kSwizzledBytes / 2;  // of an operand
 
 // What L2 fetches on a miss. `fetch_ahead` hides latency and costs traffic. Where rows straddle cache lines
 // it costs up to a third more time, and whole lines do best.
@@ -19,7 +18,7 @@ inline CUtensorMapL2promotion promotion_for(int64_t row_bytes, bool fetch_ahead)
   return fetch_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
 }
 
-// Boxes of the swizzled width are swizzled in shared memory; narrower ones are dense.
+// Boxes that are 128 bytes wide are swizzled in shared memory; narrower ones are dense.
 template <class Element>
 CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int64_t row_stride, int box_rows,
                             int box_cols, bool fetch_ahead = false) {
@@ -27,14 +26,16 @@ CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    if (function == nullptr) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
+    if (function == nullptr) fail("%s", "the driver lacks cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint64_t shape[] = {cuuint64_t(cols), cuuint64_t(rows)};
   const cuuint64_t stride_bytes[] = {cuuint64_t(row_stride) * sizeof(Element)};
   const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows)};
   const cuuint32_t steps[] = {1, 1};
-  const auto type = sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto type = sizeof(Element) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle =
       box_cols * sizeof(Element) == kSwizzledBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   const auto promotion = promotion_for(stride_bytes[0], fetch_ahead);
@@ -42,9 +43,7 @@ CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int
   const CUresult status =
       encode(&map, type, 2, const_cast<Element*>(data), shape, stride_bytes, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
-  }
+  if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled failed with code %d", static_cast<int>(status));
   return map;
 }
 
@@ -54,6 +53,31 @@ enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F000
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
+
+// A matrix that is loaded kRows rows at a time. TMA fills rows beyond the matrix more slowly than it loads
+// real ones, so the last box is cut to fit. The rest of its tile keeps stale values, whose sums are never
+// stored.
+template <int kRows>
+struct RowBoxes {
+  CUtensorMap whole, last;
+
+  template <class Element>
+  void describe(const Element* data, int rows, int cols, int64_t row_stride, bool fetch_ahead) {
+    const auto map = [&](int box_rows) {
+      return make_tensor_map(data, rows, cols, row_stride, box_rows, kSwizzledBytes / sizeof(Element),
+                             fetch_ahead);
+    };
+    if (rows >= kRows) whole = map(kRows);
+    if (rows % kRows) last = map(rows % kRows);
+  }
+
+  __device__ const CUtensorMap& map_at(int row, int rows) const { return rows - row >= kRows ? whole : last; }
+
+  __device__ void prefetch_maps(int rows) const {
+    if (rows >= kRows) prefetch_tensor_map(whole);
+    if (rows % kRows) prefetch_tensor_map(last);
+  }
+};
 
 // L2 is coherent, so this is safe even while an earlier kernel still writes the matrix.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int row, int col) {

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "native_fused/rows.cuh"
+#include "native_fused/rows/rows.cuh"
 
 namespace fv::rows {
 
@@ -61,13 +61,16 @@ __device__ __forceinline__ void apply_mask(float (&values)[kPiece], const Piece<
   }
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    cluster_softmax(const __grid_constant__ Params params, const T* x, const Mask* mask, T* out) {
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
+    cluster_softmax(const __grid_constant__ Params params) {
+  auto x = static_cast<const T*>(params.x);
+  auto mask = static_cast<const Mask*>(params.other);
+  auto out = static_cast<T*>(params.out);
   extern __shared__ __align__(16) uint8_t shared[];
   Piece<Held>* held = reinterpret_cast<Piece<Held>*>(shared + kStatisticsBytes);
   const Part part = Part::of_this_block(params);
-  x += part.offset(params, params.x);
-  if constexpr (kHasMask) mask += part.offset(params, params.other);
+  x += part.offset(params, params.x_strides);
+  if constexpr (kHasMask) mask += part.offset(params, params.other_strides);
   part.prefetch(params, x);
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -76,12 +79,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     Piece<T> x;
     Piece<Mask> mask;
   };
-  const Input<Held> input(part, x, params.x.col, held);
+  const Input<Held> input(part, x, params.x_strides.col, held);
   Exponentials exponentials;
   part.for_each<(sizeof(Mask) == 1 ? 4 : 2) * (Input<Held>::kStaged ? 2 : 1)>(
       [&](int piece) {
         Inputs inputs = {input.request(piece)};
-        if constexpr (kHasMask) inputs.mask = part.load(mask, params.other.col, piece);
+        if constexpr (kHasMask) inputs.mask = part.load(mask, params.other_strides.col, piece);
         return inputs;
       },
       [&](int piece, const Inputs& inputs) {
@@ -122,12 +125,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   leave_cluster(params);
 }
 
-// `pointers` holds x, the mask unless kLog, and out.
-void launch(const Params& params, void* const* pointers, void*, cudaStream_t stream) {
-  launch_rows<cluster_softmax, Held>(params, stream, static_cast<const T*>(pointers[0]),
-                                     static_cast<const Mask*>(kLog ? nullptr : pointers[1]),
-                                     static_cast<T*>(pointers[kLog ? 1 : 2]));
-}
+constexpr auto launch = launch_rows<cluster_softmax, Held>;
 
 }  // namespace fv::rows
 

@@ -4,7 +4,7 @@
 // Its neighbours read the rest of those sectors, so L1 serves most of the loads.
 
 #include "common/launch.cuh"
-#include "native_fused/hopper.cuh"
+#include "native_fused/sm90/threads.cuh"
 
 namespace fv {
 
@@ -14,33 +14,27 @@ constexpr int kPerVector = 8;
 
 // Mirrors fused_vendor/backends/native/realign.py. Strides count elements.
 struct Matrix {
-  int64_t lines, length, line_stride, element_stride;
+  const uint16_t* source;  // null if it needs no copy
+  uint4* target;
+  int32_t lines, length;
+  int64_t line_stride, element_stride;
 
   __host__ __device__ int64_t vectors_per_line() const { return ceil_div(length, kPerVector); }
 };
 
 struct RealignParams {
-  int64_t count;
   Matrix matrices[kMaxMatrices];
 };
 
-struct Copy {
-  Matrix matrix;
-  const uint16_t* source;
-  uint4* target;
-  int64_t first_block;
-};
-
-struct Copies {
-  Copy each[kMaxMatrices];
+struct Copies : RealignParams {
+  int64_t first_blocks[kMaxMatrices];
 };
 
 __global__ void __launch_bounds__(kThreads) realign(const __grid_constant__ Copies copies) {
-  const int which = (blockIdx.x >= copies.each[1].first_block) + (blockIdx.x >= copies.each[2].first_block);
-  const Copy& copy = copies.each[which];
-  const Matrix& matrix = copy.matrix;
+  const int which = (blockIdx.x >= copies.first_blocks[1]) + (blockIdx.x >= copies.first_blocks[2]);
+  const Matrix& matrix = copies.matrices[which];
   const int64_t across = matrix.vectors_per_line();
-  const int64_t index = (blockIdx.x - copy.first_block) * kThreads + threadIdx.x;
+  const int64_t index = (blockIdx.x - copies.first_blocks[which]) * kThreads + threadIdx.x;
   int64_t line = index / across, vector = index % across;
   if (matrix.line_stride == 1) {
     // Threads follow the source, in pairs that each fill a 32-byte sector of the target.
@@ -52,26 +46,24 @@ __global__ void __launch_bounds__(kThreads) realign(const __grid_constant__ Copi
   if (line >= matrix.lines || vector >= across) return;
 
   const int64_t first = vector * kPerVector;
-  const uint16_t* source = copy.source + line * matrix.line_stride + first * matrix.element_stride;
+  const uint16_t* source = matrix.source + line * matrix.line_stride + first * matrix.element_stride;
   uint32_t pairs[kPerVector / 2] = {};
 #pragma unroll
   for (int i = 0; i < kPerVector; ++i) {
     const uint32_t element = first + i < matrix.length ? source[i * matrix.element_stride] : 0;
     pairs[i / 2] |= element << 16 * (i % 2);
   }
-  copy.target[line * across + vector] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  matrix.target[line * across + vector] = {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
-void launch(const RealignParams& params, void* const* pointers, void*, cudaStream_t stream) {
-  Copies copies = {};
+void launch(const RealignParams& params, void*, cudaStream_t stream) {
+  Copies copies = {params};
   int64_t blocks = 0;
   for (int i = 0; i < kMaxMatrices; ++i) {
-    copies.each[i].first_block = blocks;
-    if (i >= params.count) continue;
+    copies.first_blocks[i] = blocks;
     const Matrix& matrix = params.matrices[i];
-    copies.each[i] = {matrix, static_cast<const uint16_t*>(pointers[i]),
-                      static_cast<uint4*>(pointers[params.count + i]), blocks};
-    blocks += ceil_div(matrix.lines * 2 * ceil_div(matrix.vectors_per_line(), 2), kThreads);
+    if (matrix.source == nullptr) continue;
+    blocks += ceil_div(matrix.lines * (2 * ceil_div(matrix.vectors_per_line(), 2)), kThreads);
   }
   DependentLaunch(grid_of(blocks), kThreads, dim3(1), 0, stream)(realign, copies);
 }

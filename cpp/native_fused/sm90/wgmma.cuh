@@ -1,11 +1,11 @@
-// The warpgroup matrix instruction, 64 x FV_MMA_N x 16, with both operands in shared memory.
+// The warpgroup matrix instruction: 64 x FV_MMA_N sums, 32 bytes deep, with both operands in shared memory.
 //
 // Inline assembly needs every accumulator spelled out, so the lists are built by macros, for the one width
-// and the one FV_DTYPE of this library. Thread t of warp w holds, for each group j of 8 columns,
+// of this library. Thread t of warp w holds, for each group j of 8 columns,
 // accumulators 4j and 4j+1 at row 16w + t/4, columns 8j + 2(t%4) and the next; 4j+2 and 4j+3 are 8 rows down.
 #pragma once
 
-#include <cstdint>
+#include "common/elements.cuh"
 
 // clang-format off
 #define FV_NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
@@ -45,56 +45,60 @@
 #define FV_VALUES_256 FV_VALUES_240, FV_EIGHT(120)
 // clang-format on
 
-#define FV_PTX_TYPES_float16 ".f32.f16.f16"
-#define FV_PTX_TYPES_bfloat16 ".f32.bf16.bf16"
 #define FV_JOIN_EXPANDED(a, b) a##b
 #define FV_JOIN(a, b) FV_JOIN_EXPANDED(a, b)
 #define FV_TEXT_EXPANDED(a) #a
 #define FV_TEXT(a) FV_TEXT_EXPANDED(a)
-#define FV_WGMMA(transposes)                                                                               \
-  asm volatile(                                                                                            \
-      "wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) "k16" FV_JOIN(                                 \
-          FV_PTX_TYPES_, FV_DTYPE) " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, 1, 1, 1, " transposes ";" \
-      : "+l"(a.bits), "+l"(b.bits), FV_JOIN(FV_VALUES_, FV_MMA_N))
+#define FV_WGMMA(depth_and_types, transposes)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) depth_and_types \
+               " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, 1, 1, 1" transposes ";" \
+               : "+l"(a.bits), "+l"(b.bits), FV_JOIN(FV_VALUES_, FV_MMA_N))
+#define FV_WGMMA_16_BITS(depth_and_types) \
+  if constexpr (kTransposeA)              \
+    FV_WGMMA(depth_and_types, ", 1, 0");  \
+  else if constexpr (kTransposeB)         \
+    FV_WGMMA(depth_and_types, ", 0, 1");  \
+  else                                    \
+    FV_WGMMA(depth_and_types, ", 0, 0")
 
 namespace fv {
 
-constexpr int kBlockK = 64;  // one 128-byte swizzle span
 constexpr int kMmaM = 64;
 constexpr int kMmaN = FV_MMA_N;
-constexpr int kMmaK = 16;
+constexpr int kMmaBytes = 32;  // of each row, along K
 constexpr int kAccumulators = kMmaN / 2;
-constexpr int kRowBytes = kBlockK * 2;
+constexpr int kRowBytes = 128;  // of a tile's row: one span of the swizzle
 constexpr int kSquareBytes = 64 * kRowBytes;
 
-// A swizzled tile that is kBlockK deep. K runs along each 128-byte row, or if kTransposed, down the rows of
-// a series of 64 x 64 squares.
+// One slice of a swizzled tile. K runs along each 128-byte row, or if kTransposed, down the rows of a series
+// of 64 x 64 squares of 16-bit elements.
 template <bool kTransposed>
 struct MmaOperand {
   uint64_t bits;
 
-  static __device__ MmaOperand at(uint32_t tile, int k_step) {
+  static __device__ MmaOperand at(uint32_t tile, int slice) {
     constexpr uint64_t kSwizzle128 = 1ull << 62;
     constexpr uint64_t kEightRowsStride = uint64_t{8 * kRowBytes / 16} << 32;
     constexpr uint32_t kSquareStride = (kSquareBytes / 16) << 16;
-    constexpr uint32_t kStepBytes = kTransposed ? kMmaK * kRowBytes : kMmaK * 2;
+    constexpr uint32_t kSliceBytes = kTransposed ? kMmaBytes / 2 * kRowBytes : kMmaBytes;
     // In a cluster, the high bits of an address name the block.
-    const uint32_t start = (tile & 0x3ffff) / 16 + k_step * (kStepBytes / 16);
+    const uint32_t start = (tile & 0x3ffff) / 16 + slice * (kSliceBytes / 16);
     return {kSwizzle128 | kEightRowsStride | (kSquareStride + start)};
   }
 };
 
 // d += a @ b.T
-template <bool kTransposeA, bool kTransposeB>
+template <class Element, bool kTransposeA, bool kTransposeB>
 __device__ __forceinline__ void mma(float (&d)[kAccumulators], MmaOperand<kTransposeA> a,
                                     MmaOperand<kTransposeB> b) {
   static_assert(!(kTransposeA && kTransposeB));
-  if constexpr (kTransposeA) {
-    FV_WGMMA("1, 0");
-  } else if constexpr (kTransposeB) {
-    FV_WGMMA("0, 1");
+  if constexpr (std::is_same_v<Element, float8_e4m3fn>) {
+    static_assert(!kTransposeA && !kTransposeB, "only 16-bit operands can be transposed");
+    FV_WGMMA("k32.f32.e4m3.e4m3", "");
+  } else if constexpr (std::is_same_v<Element, float16>) {
+    FV_WGMMA_16_BITS("k16.f32.f16.f16");
   } else {
-    FV_WGMMA("0, 0");
+    FV_WGMMA_16_BITS("k16.f32.bf16.bf16");
   }
 }
 

@@ -7,7 +7,7 @@
 #include "common/activations.cuh"
 #include "common/elements.cuh"
 #include "common/launch.cuh"
-#include "native_fused/hopper.cuh"
+#include "native_fused/sm90/threads.cuh"
 
 namespace fv::rows {
 
@@ -17,9 +17,9 @@ using T = FV_DTYPE;
 constexpr bool kAligned = FV_ALIGNED;
 constexpr int kLevels = 4;
 constexpr int kPiece = 16 / sizeof(T);  // the elements that a thread moves at once
-constexpr int kThreads = FV_THREADS;
-constexpr int kBlocksPerSm = 1024 / kThreads;
-constexpr int kStatisticsBytes = kThreads / 32 * sizeof(float4);
+constexpr int kMostThreads = 512;
+constexpr int kBlocksPerSm = 1024 / kMostThreads;  // at that size, which leaves a thread 64 registers
+constexpr int kStatisticsBytes = kMostThreads / 32 * sizeof(float4);
 
 // Mirrors fused_vendor/backends/native/rows.py. Rows are numbered through up to kLevels dimensions,
 // innermost first. The outputs are dense.
@@ -29,11 +29,12 @@ struct Strides {
 };
 
 struct Params {
-  int32_t rows, width, cluster, pieces_per_block, levels, prefetching_blocks;
+  int32_t rows, width, threads, cluster, pieces_per_block, levels, prefetching_blocks;
   int32_t sizes[kLevels];
   Activation activation;
   float eps, scale;
-  Strides x, other;  // the other is the residual or the mask
+  void *x, *other, *weight, *bias, *out, *sums;  // the other is the residual or the mask
+  Strides x_strides, other_strides;
   int64_t weight_stride, bias_stride;
 };
 
@@ -102,16 +103,16 @@ struct Part {
   // Calls use(piece, load(piece)) for this thread's pieces, with kBatch loads in flight.
   template <int kBatch, class Load, class Use>
   __device__ void for_each(Load&& load, Use&& use) const {
-    for (int first = threadIdx.x; first < pieces; first += kBatch * kThreads) {
+    for (int first = threadIdx.x; first < pieces; first += kBatch * blockDim.x) {
       decltype(load(0)) loaded[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int piece = first + i * kThreads;
+        const int piece = first + i * blockDim.x;
         if (piece < pieces) loaded[i] = load(piece);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int piece = first + i * kThreads;
+        const int piece = first + i * blockDim.x;
         if (piece < pieces) use(piece, loaded[i]);
       }
     }
@@ -127,7 +128,7 @@ class Input {
 
   __device__ Input(const Part& part, const T* x, int64_t stride, Piece<Held>* held)
       : part_(part), x_(x), stride_(stride), held_(held) {
-    for (int piece = threadIdx.x; kStaged && piece < part.pieces; piece += kThreads) {
+    for (int piece = threadIdx.x; kStaged && piece < part.pieces; piece += blockDim.x) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(held + piece)),
                    "l"(x + part.col(piece))
                    : "memory");
@@ -176,16 +177,16 @@ __device__ __forceinline__ Statistics merge_cluster(Statistics mine, const Param
   Statistics* of_warp = reinterpret_cast<Statistics*>(shared);
   mine = merge_warp(mine);
   if (lane_index() == 0) of_warp[threadIdx.x / 32] = mine;
-  constexpr int kWarps = kThreads / 32;
+  const uint32_t warps = blockDim.x / 32;
   if (params.cluster == 1) {
     __syncthreads();
-    return merge_warp(lane_index() < kWarps ? of_warp[lane_index()] : Statistics{});
+    return merge_warp(lane_index() < warps ? of_warp[lane_index()] : Statistics{});
   }
   cluster_arrive();
   cluster_wait();
   Statistics total = {};
-  for (int i = lane_index(); i < kWarps * params.cluster; i += 32) {
-    const float4 part = load_from_cluster(address_in_block(shared_address(of_warp + i % kWarps), i / kWarps));
+  for (int i = lane_index(); i < warps * params.cluster; i += 32) {
+    const float4 part = load_from_cluster(address_in_block(shared_address(of_warp + i % warps), i / warps));
     total = total.merged(reinterpret_cast<const Statistics&>(part));
   }
   total = merge_warp(total);
@@ -198,12 +199,12 @@ __device__ __forceinline__ void leave_cluster(const Params& params) {
   if (params.cluster > 1) cluster_wait();
 }
 
-template <auto kKernel, class Held, class... Pointers>
-void launch_rows(const Params& params, cudaStream_t stream, Pointers... pointers) {
+template <auto kKernel, class Held>
+void launch_rows(const Params& params, void*, cudaStream_t stream) {
   allow_shared_bytes<kKernel>(kMaxSharedBytes);
   const int shared_bytes = kStatisticsBytes + params.pieces_per_block * sizeof(Piece<Held>);
-  DependentLaunch(grid_of(int64_t{params.rows} * params.cluster), kThreads, params.cluster, shared_bytes,
-                  stream)(kKernel, params, pointers...);
+  DependentLaunch(grid_of(int64_t{params.rows} * params.cluster), params.threads, params.cluster,
+                  shared_bytes, stream)(kKernel, params);
 }
 
 }  // namespace fv::rows

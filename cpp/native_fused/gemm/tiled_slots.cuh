@@ -1,0 +1,166 @@
+// How a warp of the tiled GEMM moves chunks of an output-shaped matrix through its slots in shared memory.
+//
+// A chunk is 16 rows of 128 bytes, or fewer at the end of a tile. Between a slot and global memory, TMA moves
+// it if rows start on 16 bytes and are evenly spaced. Otherwise the warp's own threads do.
+#pragma once
+
+#include "native_fused/gemm/tiled_config.cuh"
+#include "native_fused/sm90/shared_memory.cuh"
+
+namespace fv::tiled {
+
+constexpr int kOutBytes = sizeof(Out);
+constexpr int kChunkWidth = kSwizzledBytes / kOutBytes;
+constexpr int kChunksPerRow = ceil_div(kOutN, kChunkWidth);
+constexpr int kChunks = kMmaBlocks * kChunksPerRow;
+constexpr int kTailWidth = kOutN % kChunkWidth;
+// Moving by threads needs registers, which the largest tile does not leave.
+constexpr bool kThreadsCanMove = kMmaBlocks * kAccumulators <= 192;
+
+static_assert(kOutBytes == 2 || kTailWidth == 0);
+
+struct ChunkMaps {
+  CUtensorMap full, tail;
+
+  static bool can_describe(const GemmParams& gemm, const Operand& matrix) {
+    return matrix.has_aligned_rows<Out>(16) && matrix.batch_rows == 0 && matrix.row_stride >= gemm.n;
+  }
+
+  void describe(const GemmParams& gemm, const Operand& matrix) {
+    const auto map = [&](int width) {
+      return make_tensor_map(matrix.as<Out>(), gemm.m, gemm.n, matrix.row_stride, kWarpRows, width);
+    };
+    full = map(kChunkWidth);
+    if (kTailWidth) tail = map(kTailWidth);
+  }
+};
+
+struct Chunk {
+  static constexpr int kPerPiece = 16 / kOutBytes;  // a piece is 16 bytes
+
+  int row, col, width;
+  uint32_t slot;
+
+  __device__ bool is_full() const { return width == kChunkWidth; }
+  __device__ const CUtensorMap& map(const ChunkMaps& maps) const { return is_full() ? maps.full : maps.tail; }
+
+  // Full chunks are swizzled, as TMA has them.
+  __device__ uint32_t piece_address(int line, int piece) const {
+    return slot + line * width * kOutBytes + (is_full() ? piece ^ (line % 8) : piece) * 16;
+  }
+
+  // Calls use(i, value) for each element that this lane holds a sum for, numbered as its sums are.
+  template <int kWidth, class Use>
+  __device__ __forceinline__ void read_slot(Use&& use) const {
+    if constexpr (kOutBytes == 4) {
+#pragma unroll
+      for (int pair = 0; pair < kWidth / 4; ++pair) {
+        const float2 values = load_shared_pair(pair_address(pair));
+        use(2 * pair, values.x), use(2 * pair + 1, values.y);
+      }
+    } else {
+#pragma unroll
+      for (int square = 0; square < kWidth / 16; ++square) {
+        float values[8];
+        load_square<Packed<Out, 8>>(square_address(square)).unpack(values);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) use(8 * square + i, values[i]);
+      }
+    }
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void write_slot(const float* values) const {
+    if constexpr (kOutBytes == 4) {
+#pragma unroll
+      for (int pair = 0; pair < kWidth / 4; ++pair) {
+        store_shared_pair(pair_address(pair), values[2 * pair], values[2 * pair + 1]);
+      }
+    } else {
+#pragma unroll
+      for (int square = 0; square < kWidth / 16; ++square) {
+        store_square(square_address(square), Packed<Out, 8>::pack(values + 8 * square));
+      }
+    }
+  }
+
+  // Eight lanes share a row, and each takes a piece. What lies outside the matrix is left as it was.
+  template <class Element>
+  __device__ __forceinline__ void fill_by_threads(const GemmParams& gemm, const Operand& matrix) const {
+    using Source = Packed<Element, kPerPiece>;
+    const int piece = lane_index() % 8, first = col + piece * kPerPiece;
+    if (piece * kPerPiece >= width || first >= gemm.n) return;
+#pragma unroll 1
+    for (int line = lane_index() / 8; line < min(kWarpRows, gemm.m - row); line += 4) {
+      const Element* source = matrix.at<Element>(row + line, first);
+      const bool is_vector = matrix.col_stride == 1 && first + kPerPiece <= gemm.n &&
+                             reinterpret_cast<uintptr_t>(source) % sizeof(Source) == 0;
+      const Source loaded = is_vector ? *reinterpret_cast<const Source*>(source)
+                                      : Source::gather([&](int i) { return source + i * matrix.col_stride; },
+                                                       [&](int i) { return first + i < gemm.n; });
+      store_shared_piece(piece_address(line, piece), loaded.template converted<Out>());
+    }
+  }
+
+  __device__ __forceinline__ void store_by_threads(const GemmParams& gemm) const {
+    const int lines = min(kWarpRows, gemm.m - row);
+    if (gemm.out.col_stride == 1 && col + width <= gemm.n) {
+#pragma unroll 2
+      for (int line = lane_index() / 8; line < kWarpRows; line += 4) {
+        store_shifted(line, line < lines, gemm.out.as<Out>() + (row + line) * gemm.out.row_stride + col);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int i = lane_index(); i < lines * kChunkWidth; i += 32) {
+      const int line = i / kChunkWidth, across = i % kChunkWidth;
+      if (across >= width || col + across >= gemm.n) continue;
+      gemm.out.as<Out>()[(row + line) * gemm.out.row_stride + (col + across) * gemm.out.col_stride] =
+          load_shared<Out>(byte_address(line, across * kOutBytes));
+    }
+  }
+
+ private:
+  __device__ uint32_t byte_address(int line, int byte) const {
+    return piece_address(line, byte / 16) + byte % 16;
+  }
+
+  // This lane's row of a 16 x 16 square.
+  __device__ uint32_t square_address(int square) const {
+    return piece_address(lane_index() % 16, 2 * square + lane_index() / 16);
+  }
+
+  // Where this lane's pair of sums with this number belongs, as fp32.
+  __device__ uint32_t pair_address(int pair) const {
+    const int piece = pair / 2 * 2 + lane_index() % 4 / 2;
+    return piece_address(lane_index() / 4 + pair % 2 * 8, piece) + lane_index() % 2 * 8;
+  }
+
+  // Eight lanes store a line wherever it starts. They shift its pieces onto the target's 16-byte boundaries,
+  // which leaves 16 bytes at its two ends, and each lane stores two of those.
+  __device__ __forceinline__ void store_shifted(int line, bool is_inside, Out* start) const {
+    char* target = reinterpret_cast<char*>(start);
+    const int head = -reinterpret_cast<uintptr_t>(target) % 16;
+    const int lane = lane_index() % 8, last_piece = width / kPerPiece - 1;
+    const int piece = min(lane, last_piece - 1);
+    const uint4 middle = shifted(load_shared<uint4>(piece_address(line, piece)),
+                                 load_shared<uint4>(piece_address(line, piece + 1)), head);
+    const int byte = 2 * lane + (2 * lane < head ? 0 : 16 * last_piece);
+    const uint16_t end = load_shared<uint16_t>(byte_address(line, byte));
+    if (is_inside && lane < last_piece) *reinterpret_cast<uint4*>(target + head + 16 * lane) = middle;
+    if (is_inside) *reinterpret_cast<uint16_t*>(target + byte) = end;
+  }
+
+  // The 16 bytes that start `bytes` into two pieces. Registers cannot be indexed, so it shifts in stages.
+  static __device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, int bytes) {
+    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = bytes & 4 ? words[i + 1] : words[i];
+    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], bytes * 8); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+};
+
+}  // namespace fv::tiled
