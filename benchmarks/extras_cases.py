@@ -14,6 +14,7 @@ from benchmarks.cases import BARE_MATMUL, COPY, Case, Inputs
 from fused_vendor import extras
 from fused_vendor.core.layouts import channels_last_order, in_order
 from fused_vendor.core.op import OPS, MakeTensor, Sample
+from fused_vendor.runtime.dispatch import bind
 
 Shape = tuple[int, ...]
 MAP = (8, 128, 256, 256)
@@ -141,7 +142,7 @@ def scan_case(name: str, shape: Shape, direction: str, reads: int) -> Case:
 def small_case(name: str) -> Case:
     def make_inputs(make: MakeTensor) -> Inputs:
         sample = next(OPS[name].samples(make))
-        return sample, OPS[name].bind(*sample.args, **sample.kwargs)[0][0].clone
+        return sample, bind(OPS[name], *sample.args, **sample.kwargs)[0][0].clone
 
     return Case(f"small-{name}", OPS[name], "small", "", COPY, make_inputs)
 

@@ -14,7 +14,9 @@ from benchmarks import peers
 from benchmarks.cases import Case
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Sample, stages_of
+from fused_vendor.core.op import Sample
+from fused_vendor.core.traits import stages_of
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
 from fused_vendor.tools import accuracy, timing, tuner
 from fused_vendor.tools.workloads import problem_of, tensor_maker
@@ -164,14 +166,13 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     torch.manual_seed(0)
     make = tensor_maker(dtype, device.torch_device)
     inputs = [case.make_inputs(make)]
-    tensors, options = op.bind(*inputs[0][0].args, **inputs[0][0].kwargs)
+    tensors, options = bind(op, *inputs[0][0].args, **inputs[0][0].kwargs)
     inputs += [
-        case.make_inputs(make)
-        for _ in range(timing.input_set_count(timing.work_of(op, tensors).bytes, device) - 1)
+        case.make_inputs(make) for _ in range(timing.input_set_count(timing.bytes_of(tensors), device) - 1)
     ]
     samples = [sample for sample, _ in inputs]
-    calls = [sum(op.bind(*sample.args, **sample.kwargs), ()) for sample in samples]
-    work = timing.work_of(op, tensors, accuracy.as_tuple(op.reference(*tensors, *options)))
+    calls = [sum(bind(op, *sample.args, **sample.kwargs), ()) for sample in samples]
+    work = timing.work_of(op, tensors, options)
     work = timing.Work(
         case.flops or work.flops, case.elements * dtype.itemsize if case.elements else work.bytes
     )

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fused_vendor import extras
 from fused_vendor.core.op import Op
+from fused_vendor.core.traits import in_torch
 
 Function = Callable[..., Any]
 SDPA_BACKENDS = {
@@ -37,7 +38,7 @@ def _usual_masked_softmax(x: torch.Tensor, mask: torch.Tensor, scale: float) -> 
 
 
 def eager(op: Op[Any], *arguments: Any) -> Function:
-    return _usual_masked_softmax if op.name == "masked_softmax" else op.in_torch
+    return _usual_masked_softmax if op.name == "masked_softmax" else in_torch(op)
 
 
 def compiled(op: Op[Any], *arguments: Any, mode: str | None = None) -> Function:

@@ -16,6 +16,7 @@ from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.core.device import KNOWN_GPUS, facts_of, missing_gpu
 from fused_vendor.core.layouts import broadcast_strides
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -57,7 +58,7 @@ class Target:
     def check(self, function, *args, **kwargs):
         """Runs the op, holds it to the accuracy contract, and makes sure that its inputs are unchanged."""
         op = OPS[function.__name__]
-        tensors, options = op.bind(*args, **kwargs)
+        tensors, options = bind(op, *args, **kwargs)
         yardsticks = accuracy.yardsticks(op.reference, (*tensors, *options))
         inputs = [t for t in tensors if t is not None and t is not kwargs.get("out")]
         before = [t.clone() for t in inputs]
@@ -80,8 +81,8 @@ class Target:
 
     def configs(self, function, *args, **kwargs):
         op = OPS[function.__name__]
-        tensors, options = op.bind(*args, **kwargs)
-        problem = op.describe(facts_of(tensors[0].device), tensors, options, None)
+        tensors, options = bind(op, *args, **kwargs)
+        problem = op.describe(facts_of(tensors[0].device), tensors, options)
         return op.implementation(self.backend).configs(problem)
 
     def with_dtype(self, dtype):

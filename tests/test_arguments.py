@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 import fused_vendor as fv
 from fused_vendor import extras
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from fused_vendor.tools.workloads import tensor_maker
 from tests.support import GPU, on_gemm_targets, on_row_targets, on_triton
@@ -43,7 +44,7 @@ def assert_means(target, twin, function, *args, **kwargs):
     """The back end keeps the guarantee, and what it is held to is `twin()`, which computes in float64."""
     target.check(function, *args, **kwargs)
     op = OPS[function.__name__]
-    assert_close(accuracy.in_fp64(op.reference, sum(op.bind(*args, **kwargs), ())), twin())
+    assert_close(accuracy.in_fp64(op.reference, sum(bind(op, *args, **kwargs), ())), twin())
 
 
 # Numbers
@@ -57,7 +58,7 @@ def test_numpy_scalars_become_the_same_options(op):
     for sample in op.samples(tensor_maker(torch.float32, "meta")):
         args, kwargs = tree_map(in_numpy, (sample.args, sample.kwargs))
         # Unlike ==, repr tells the types apart.
-        assert repr(op.bind(*args, **kwargs)[1]) == repr(op.bind(*sample.args, **sample.kwargs)[1])
+        assert repr(bind(op, *args, **kwargs)[1]) == repr(bind(op, *sample.args, **sample.kwargs)[1])
 
 
 X = torch.linspace(-2, 3, 2 * 4 * 8 * 8).sin().view(2, 4, 8, 8)

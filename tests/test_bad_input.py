@@ -76,7 +76,7 @@ def test_a_wrong_option(op):
         "backend": ["cuda", None, ["auto"]],
         "config": ["fastest", 3],
     }
-    for name in [*op.option_names, "backend", "config"]:
+    for name in [*[entry.split()[-1] for entry in op.option_schema], "backend", "config"]:
         for value in wrong[name]:
             with pytest.raises((TypeError, ValueError), match=f"^{name} "):
                 op.function(**arguments | {name: value})

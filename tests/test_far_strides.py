@@ -6,6 +6,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor.core.layouts import is_scattered, packed
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from tests.support import GEMM_BACKENDS, GPU, Target, sample_names, sample_of, with_tensors
 
 
@@ -82,7 +83,7 @@ def test_the_first_operand_of_every_op(op, backend):
     target = Target(backend, GPU, torch.bfloat16)
     sample = sample_of(op, sample_names(op)[0], target.make)
     expected = target.run(op.function, *sample.args, **sample.kwargs)
-    x = op.bind(*sample.args, **sample.kwargs)[0][0]
+    x = bind(op, *sample.args, **sample.kwargs)[0][0]
     for dim in (dim for dim in range(x.dim() - 1) if x.shape[dim] > 1):
         far = spread(x, dim, 16 * (2**27 // (x.shape[dim] - 1) + 1))
         args, kwargs = with_tensors(sample, lambda tensor, far=far: far if tensor is x else tensor)

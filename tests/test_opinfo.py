@@ -14,6 +14,7 @@ from fused_vendor import extras
 from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.core.device import missing_gpu
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from tests.support import GPU, run_python
 
@@ -140,7 +141,7 @@ def check(name, sample, backend, device, dtype):
 
     # The guarantee is in terms of the reference's error, so the reference must be torch's function too.
     op = OPS[function.__name__]
-    arguments = sum(op.bind(*args, **kwargs), ())
+    arguments = sum(bind(op, *args, **kwargs), ())
     wide = accuracy.as_tuple(accuracy.in_fp64(op.reference, arguments))
     torch.testing.assert_close(wide[: len(exact)], exact)
     eager = accuracy.as_tuple(op.reference(*arguments))

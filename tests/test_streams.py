@@ -8,6 +8,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor.core.op import OPS
 from fused_vendor.runtime import plan_cache
+from fused_vendor.runtime.dispatch import bind
 from tests.support import GEMM_BACKENDS, GPU, Target, on_gemm_targets, on_row_targets, run_python
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +23,7 @@ every_implementation = pytest.mark.parametrize(
 
 
 def first_tensor(op, sample):
-    return op.bind(*sample.args, **sample.kwargs)[0][0]
+    return bind(op, *sample.args, **sample.kwargs)[0][0]
 
 
 @every_implementation

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import fused_vendor as fv
 from fused_vendor.core.op import OPS
 from fused_vendor.runtime import dispatch
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.accuracy import as_tuple
 from fused_vendor.tools.workloads import tensor_maker
 from tests.support import GPU, run_python
@@ -16,7 +17,7 @@ every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
 
 def bound_samples(op, device):
-    return [op.bind(*each.args, **each.kwargs) for each in op.samples(tensor_maker(torch.float32, device))]
+    return [bind(op, *each.args, **each.kwargs) for each in op.samples(tensor_maker(torch.float32, device))]
 
 
 def leaves(tensors, dtype=torch.float32):

@@ -1,8 +1,5 @@
 """What an op and an implementation of it are, and the list of all ops."""
 
-from __future__ import annotations
-
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +12,7 @@ from fused_vendor.core.reasons import Decline
 
 Tensors = tuple[Any, ...]  # each a tensor or None
 Options = tuple[Any, ...]
-Arranged = tuple[Tensors, Options]
-Rewrite = Callable[[torch.Tensor], torch.Tensor]
+Rewrite = Callable[[torch.Tensor], torch.Tensor]  # copies a tensor into a form that kernels take
 
 
 class Problem(Protocol):
@@ -45,7 +41,7 @@ class Launch:
     launches: int | None = 1  # None when torch decides
     note: str | None = None
 
-    def after(self, rewrites: dict[int, Rewrite], note: str) -> Launch:
+    def after(self, rewrites: dict[int, Rewrite], note: str) -> "Launch":
         """The same on rewritten tensors. Each rewrite counts as a launch."""
         inner = self.run
         return Launch(
@@ -106,60 +102,27 @@ MakeTensor = Callable[..., torch.Tensor]
 
 
 class Op(ABC, Generic[P]):
-    """Methods that take `*arguments` take the tensors, then the options, in the order of their names."""
+    """What every op must say. traits.py has what only some need.
+
+    The op's public function sorts its caller's arguments into tensors and options, which all the rest takes.
+    """
 
     name: str
+    function: Callable[..., Any]
     tensor_names: tuple[str, ...]
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
+    autocast_names: tuple[str, ...] = ()  # the tensors that autocast casts to its dtype
     outputs: int = 1
-    constant_outputs: tuple[int, ...] = ()  # those that pass on no gradient
-    # Under autocast, these tensors are cast to its dtype.
-    autocast_names: tuple[str, ...] = ()
     implementations: Sequence[Implementation[P]]
-    function: Callable[..., Any]
 
-    # Ops narrow `*arguments` to named parameters, which only a plain Callable allows.
-    arrange: Callable[..., Arranged]  # from `function`'s arguments, less `out`, `backend` and `config`
-    check: Callable[..., None]
-    reference: Callable[..., Any]
-
-    @property
-    def option_names(self) -> list[str]:
-        return [entry.split()[-1] for entry in self.option_schema]
-
-    @property
-    def in_torch(self) -> Callable[..., Any]:
-        """The torch back end, which may use a fused operator of torch's where the reference spells it out."""
-        return getattr(self, "fused_in_torch", self.reference)
-
-    def torch_runner(self, tensors: Tensors, options: Options) -> Callable[..., Any]:
-        """The torch back end as a function of tensors with the shapes, strides and alignment of these."""
-        in_torch = self.in_torch
-        return lambda *tensors: in_torch(*tensors, *options)
-
-    def fake_results(self, *arguments: Any) -> Any:
-        """Tensors with the results' shapes, strides and dtypes, for tracers."""
-        return self.reference(*arguments)
-
-    def value_check(self, options: Options) -> Callable[..., None] | None:
-        """A function of the tensors, to run before every launch. It may synchronise."""
-        return None
+    # These take the tensors, then the options. Only a plain Callable lets each op name its own parameters.
+    check: Callable[..., None]  # raises on bad arguments
+    reference: Callable[..., Any]  # the op in plain torch
+    result_shape: Callable[..., Sequence[int]]  # of the first result
 
     @abstractmethod
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: torch.Tensor | None
-    ) -> P:
-        """The problem for checked arguments that have been through `rewrites`."""
-
-    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        """By position, a copy to make of each tensor whose layout no problem can describe."""
-        return {}
-
-    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
-        return tuple(tensors[0].shape)
-
-    def is_empty(self, tensors: Tensors, options: Options) -> bool:
-        return 0 in self.result_shape(tensors)
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> P:
+        """The problem for checked arguments. If the caller gave an output, it is the last of the tensors."""
 
     def rank(self, problem: P) -> Sequence[str]:
         """The back ends that are faster than torch, fastest first."""
@@ -169,58 +132,8 @@ class Op(ABC, Generic[P]):
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """Small calls that between them use every argument."""
 
-    def flops(self, tensors: Tensors) -> int:
-        """Of the matrix products alone."""
-        return 0
-
-    def bind(self, *args: Any, **kwargs: Any) -> Arranged:
-        """The tensors and options of a call to the public function."""
-        bound = inspect.signature(self.function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        skipped = ("out", "backend", "config")
-        return self.arrange(*[value for name, value in bound.arguments.items() if name not in skipped])
-
     def implementation(self, backend: str) -> Implementation[P] | None:
         return next((each for each in self.implementations if each.backend == backend), None)
-
-
-class ChainedOp(Op[P]):
-    """An op that runs other ops in turn. Each of those stages is planned by itself."""
-
-    @abstractmethod
-    def stages(self, problem: P) -> Sequence[tuple[Op[Any], Any]]:
-        """Each stage's op and problem."""
-
-    @abstractmethod
-    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-        """Joins what runs each stage."""
-
-
-@dataclass(frozen=True)
-class Backward:
-    """What autograd knows when it asks for the gradients of one call."""
-
-    tensors: Tensors
-    options: Options
-    backend: str
-    kept: Any  # the op's output number `kept_output`, or None
-    grads: Tensors  # of each output
-    needed: Sequence[bool]  # for each tensor, whether its gradient is wanted
-
-
-class OpWithBackwardKernel(Op[P]):
-    """Any other op gets its gradients by differentiating plain torch."""
-
-    kept_output: int | None = None  # the one that `gradients` needs
-
-    @abstractmethod
-    def gradients(self, call: Backward) -> Sequence[torch.Tensor | None] | None:
-        """One for each tensor, which autograd sums and casts to fit. None if the kernel cannot run."""
-
-
-def stages_of(op: Op[Any], problem: Any) -> Sequence[tuple[Op[Any], Any]]:
-    """An op that is no chain is its own only stage."""
-    return op.stages(problem) if isinstance(op, ChainedOp) else [(op, problem)]
 
 
 OPS: dict[str, Op[Any]] = {}

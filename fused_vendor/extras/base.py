@@ -1,34 +1,27 @@
 """What the ops of this package share."""
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from fused_vendor.core import checks
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.core.layouts import Output, Strided, channels_last_order
+from fused_vendor.core.layouts import Strided, channels_last_order
 from fused_vendor.core.op import Op, Options, P, Tensors
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.traits import DeclaresResults
 from fused_vendor.ops.arguments import integer, number
 from fused_vendor.ops.common import widened
-from fused_vendor.runtime import dispatch
 
 Coefficient = Tensor | float
 Sizes = int | Sequence[int]
 
 
 class Extra(Op[P]):
-    def run(self, backend: str, config: str | None, *arguments: Any) -> Any:
-        tensors, options = self.arrange(*arguments)
-        return dispatch.call(self, tensors, options, backend, config)
-
     def is_slower_than_torch(self, problem: P) -> bool:
         """On an H100, whose answer stands for every NVIDIA GPU."""
         return False
@@ -38,32 +31,16 @@ class Extra(Op[P]):
         return () if problem.device.kind == "cuda" and self.is_slower_than_torch(on_h100) else ("triton",)
 
 
-class TensorOp(Extra[TensorProblem]):
-    results: Callable[..., Sequence[Output]]  # from the tensors, then the options
+class TensorOp(Extra[TensorProblem], DeclaresResults):
+    def result_shape(self, *arguments: Any) -> Sequence[int]:
+        return self.results(*arguments)[0].shape
 
-    def fake_results(self, *arguments: Any) -> Any:
-        results = [
-            torch.empty_permuted(
-                [*each.shape],
-                [*(each.order or range(len(each.shape)))],
-                dtype=each.dtype,
-                device=arguments[0].device,
-            )
-            for each in self.results(*arguments)
-        ]
-        return results[0] if self.outputs == 1 else results
-
-    def is_empty(self, tensors: Tensors, options: Options) -> bool:
-        return 0 in self.results(*tensors, *options)[0].shape
-
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> TensorProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> TensorProblem:
         named = zip(self.tensor_names, tensors, strict=True)
         return TensorProblem(
             device,
             {name: Strided.of(tensor) for name, tensor in named if tensor is not None},
-            dict(zip(self.option_names, options, strict=True)),
+            {entry.split()[-1]: value for entry, value in zip(self.option_schema, options, strict=True)},
             self.results(*tensors, *options),
             tf32_is_allowed(tensors[0].dtype),
         )

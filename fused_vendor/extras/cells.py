@@ -1,7 +1,5 @@
 """One step of an RNN or an LSTM."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,8 +12,9 @@ from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.cells import TritonCell
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import Arranged, MakeTensor, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.traits import FusedInTorch
 from fused_vendor.extras.base import TensorOp
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.runtime import dispatch
@@ -59,9 +58,6 @@ class Cell(TensorOp):
         ours = triton.microseconds(problem, triton.default_config(problem))
         return ours > 9.5 + products + rows * w_hh.shape[0] / 3.5e5
 
-    def flops(self, tensors: Tensors) -> int:
-        return 2 * math.prod(tensors[0].shape[:-1]) * (tensors[2].numel() + tensors[3].numel())
-
     def parameters(self, make: MakeTensor, features: int, hidden: int) -> tuple[Tensor, ...]:
         rows = self.gates * hidden
         return make(rows, features, scale=0.1), make(rows, hidden, scale=0.1), make(rows), make(rows)
@@ -72,11 +68,6 @@ class RnnCell(Cell):
     tensor_names = autocast_names = TENSOR_NAMES
     option_schema = ("str nonlinearity",)
     implementations = (TritonCell(name, gates),)
-
-    def arrange(
-        self, x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any, nonlinearity: str
-    ) -> Arranged:
-        return (x, h, w_ih, w_hh, bias_vector(b_ih, x, w_hh), bias_vector(b_hh, x, w_hh)), (nonlinearity,)
 
     def check(self, *arguments: Any) -> None:
         self.check_operands(*arguments[:-1])
@@ -94,15 +85,10 @@ class RnnCell(Cell):
         yield Sample("unbatched", (make(24), make(40), *self.parameters(make, 24, 40)[:2]))
 
 
-class LstmCell(Cell):
+class LstmCell(Cell, FusedInTorch):
     name, gates, outputs = "lstm_cell", 4, 2
     tensor_names = autocast_names = (*TENSOR_NAMES, "cx")
     implementations = (TritonCell(name, gates),)
-
-    def arrange(self, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Arranged:
-        if not isinstance(state, (tuple, list)) or len(state) != 2:
-            raise TypeError(f"hx must be a pair of tensors (h, c), got {type(state).__name__}")
-        return (x, state[0], w_ih, w_hh, bias_vector(b_ih, x, w_hh), bias_vector(b_hh, x, w_hh), state[1]), ()
 
     def check(self, *tensors: Any) -> None:
         self.check_operands(*tensors[:-1])
@@ -114,7 +100,7 @@ class LstmCell(Cell):
         cell = forget.sigmoid() * tensors[-1] + admit.sigmoid() * candidate.tanh()
         return (show.sigmoid() * cell.tanh()).contiguous(), cell.contiguous()
 
-    def fused_in_torch(self, *tensors: Any) -> tuple[Tensor, ...]:
+    def in_torch(self, *tensors: Any) -> tuple[Tensor, ...]:
         x, h, w_ih, w_hh, b_ih, b_hh, c = tensors
         if x.dim() == 1 or h.numel() == 0 or (b_ih is None) != (b_hh is None):
             return self.reference(*tensors)
@@ -131,6 +117,7 @@ class LstmCell(Cell):
 RNN_CELL, LSTM_CELL = RnnCell(), LstmCell()
 
 
+@dispatch.register(RNN_CELL)
 def rnn_cell(
     input: Tensor,
     hx: Tensor,
@@ -144,9 +131,11 @@ def rnn_cell(
     config: str | None = None,
 ) -> Tensor:
     """The next hidden state, as nn.RNNCell computes it."""
-    return RNN_CELL.run(backend, config, input, hx, w_ih, w_hh, b_ih, b_hh, nonlinearity)
+    tensors = input, hx, w_ih, w_hh, bias_vector(b_ih, input, w_hh), bias_vector(b_hh, input, w_hh)
+    return dispatch.call(RNN_CELL, tensors, (nonlinearity,), backend, config)
 
 
+@dispatch.register(LSTM_CELL)
 def lstm_cell(
     input: Tensor,
     hx: Sequence[Tensor],
@@ -159,8 +148,7 @@ def lstm_cell(
     config: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The next (h, c) from `hx`, which is the last, as nn.LSTMCell computes them."""
-    return LSTM_CELL.run(backend, config, input, hx, w_ih, w_hh, b_ih, b_hh)
-
-
-dispatch.register(RNN_CELL, rnn_cell)
-dispatch.register(LSTM_CELL, lstm_cell)
+    if not isinstance(hx, (tuple, list)) or len(hx) != 2:
+        raise TypeError(f"hx must be a pair of tensors (h, c), got {type(hx).__name__}")
+    tensors = input, hx[0], w_ih, w_hh, bias_vector(b_ih, input, w_hh), bias_vector(b_hh, input, w_hh), hx[1]
+    return dispatch.call(LSTM_CELL, tensors, (), backend, config)

@@ -1,8 +1,5 @@
 """Products of two tensors, all lowered to one batched GEMM."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +11,7 @@ from fused_vendor.backends.triton.contraction import TritonContraction
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided
-from fused_vendor.core.op import Arranged, Implementation, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import Implementation, MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.contraction import ContractionProblem, Labels, parse, sizes_of
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.extras.base import Extra
@@ -36,14 +33,12 @@ class Contraction(Extra[ContractionProblem]):
         checks.check_tensor("input", a, checks.DTYPES)
         checks.check_operand(self.tensor_names[1], b, a)
 
-    def is_empty(self, tensors: Tensors, options: Options) -> bool:
-        labels = self.labels(tensors, options)
-        sizes = sizes_of(labels, tensors[0].shape, tensors[1].shape)
-        return any(sizes[label] == 0 for label in labels.out)
+    def result_shape(self, a: Tensor, b: Tensor, *options: str) -> Sequence[int]:
+        labels = self.labels((a, b), options)
+        sizes = sizes_of(labels, a.shape, b.shape)
+        return [sizes[label] for label in labels.out]
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> ContractionProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> ContractionProblem:
         a, b = map(Strided.of, tensors)
         return ContractionProblem.of(device, a, b, self.labels(tensors, options), tf32_is_allowed(a.dtype))
 
@@ -67,9 +62,6 @@ class Contraction(Extra[ContractionProblem]):
 class Matmul(Contraction):
     name = "matmul"
 
-    def arrange(self, a: Tensor, b: Tensor) -> Arranged:
-        return (a, b), ()
-
     def check(self, a: Tensor, b: Tensor) -> None:
         self.check_operands(a, b)
         for name, tensor in zip(self.tensor_names, (a, b), strict=True):
@@ -83,10 +75,6 @@ class Matmul(Contraction):
 
     def reference(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.matmul(a, b).contiguous()
-
-    def flops(self, tensors: Tensors) -> int:
-        sizes = sizes_of(self.labels(tensors, ()), tensors[0].shape, tensors[1].shape)
-        return 2 * math.prod(sizes.values())
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("matrices", (make(3, 50, 136), make(136, 72)))
@@ -120,19 +108,6 @@ class Einsum(Contraction):
     name = "einsum"
     option_schema = ("str equation",)
 
-    def arrange(self, equation: str, a: Any, b: Any) -> Arranged:
-        if not isinstance(equation, str):
-            raise TypeError(f"equation must be a string, got {type(equation).__name__}")
-        if b is None and isinstance(a, (list, tuple)):
-            if len(a) not in (1, 2):
-                raise ValueError(f"input must list one or two operands, got {len(a)}")
-            a, b = (*a, None)[:2]
-        if b is None and "," not in equation:  # a lone operand is multiplied by 1
-            checks.check_tensor("input", a, checks.DTYPES)
-            term, arrow, result = equation.partition("->")
-            b, equation = a.new_ones(()), f"{term},{arrow}{result}"
-        return (a, b), (equation,)
-
     def labels(self, tensors: Tensors, options: Options) -> Labels:
         return parse(options[0], tensors[0].dim(), tensors[1].dim())
 
@@ -160,16 +135,19 @@ class Einsum(Contraction):
 MATMUL, BMM, EINSUM = Matmul(), Bmm(), Einsum()
 
 
+@dispatch.register(MATMUL)
 def matmul(input: Tensor, other: Tensor, *, backend: str = "auto", config: str | None = None) -> Tensor:
     """As torch.matmul."""
-    return MATMUL.run(backend, config, input, other)
+    return dispatch.call(MATMUL, (input, other), (), backend, config)
 
 
+@dispatch.register(BMM)
 def bmm(input: Tensor, mat2: Tensor, *, backend: str = "auto", config: str | None = None) -> Tensor:
     """As torch.bmm."""
-    return BMM.run(backend, config, input, mat2)
+    return dispatch.call(BMM, (input, mat2), (), backend, config)
 
 
+@dispatch.register(EINSUM)
 def einsum(
     equation: str,
     input: Tensor | Sequence[Tensor],
@@ -179,9 +157,15 @@ def einsum(
     config: str | None = None,
 ) -> Tensor:
     """As torch.einsum, with one or two operands, which may come as a list."""
-    return EINSUM.run(backend, config, equation, input, other)
-
-
-dispatch.register(MATMUL, matmul)
-dispatch.register(BMM, bmm)
-dispatch.register(EINSUM, einsum)
+    if not isinstance(equation, str):
+        raise TypeError(f"equation must be a string, got {type(equation).__name__}")
+    first: Any = input
+    if other is None and isinstance(input, (list, tuple)):
+        if len(input) not in (1, 2):
+            raise ValueError(f"input must list one or two operands, got {len(input)}")
+        first, other = (*input, None)[:2]
+    if other is None and "," not in equation:  # a lone operand is multiplied by 1
+        checks.check_tensor("input", first, checks.DTYPES)
+        term, arrow, result = equation.partition("->")
+        other, equation = first.new_ones(()), f"{term},{arrow}{result}"
+    return dispatch.call(EINSUM, (first, other), (equation,), backend, config)

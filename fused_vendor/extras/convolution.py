@@ -1,7 +1,5 @@
 """Convolutions with `linear`'s epilogue."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,9 +13,10 @@ from fused_vendor.backends.triton.conv import TritonConv
 from fused_vendor.core import checks
 from fused_vendor.core.activations import activate
 from fused_vendor.core.layouts import Output, channels_last_order, has_matrix_form, in_order
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.convolution import Convolution, window_spans
 from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.traits import CopiesOperands
 from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
 from fused_vendor.ops.arguments import integer
 from fused_vendor.ops.common import residual_rewrite
@@ -41,7 +40,7 @@ def _microseconds_in_torch(problem: TensorProblem, conv: Convolution) -> float:
     return total + broadcasts * (2.4 + results / 4e5) + passes * (2.4 + results / 1.5e6)
 
 
-class Conv(TensorOp):
+class Conv(TensorOp, CopiesOperands):
     """A padding of None stands for "same"."""
 
     tensor_names = ("input", "weight", "bias", "output_scale", "residual")
@@ -52,19 +51,6 @@ class Conv(TensorOp):
     def __init__(self, dims: int) -> None:
         self.dims = dims
         self.name = f"conv{dims}d"
-
-    def arrange(self, *arguments: Any) -> Arranged:
-        x, weight, bias, stride, padding, dilation, groups, activation, scale, residual = arguments
-        stride = per_dimension("stride", stride, self.dims, 1)
-        if isinstance(padding, str):
-            checks.check_choice("padding", padding, ("valid", "same"))
-            if padding == "same" and any([step != 1 for step in stride]):
-                raise ValueError(f"stride must be 1 when padding is 'same', got {stride}")
-            padding = None if padding == "same" else (0,) * self.dims
-        else:
-            padding = per_dimension("padding", padding, self.dims, 0)
-        dilation, groups = per_dimension("dilation", dilation, self.dims, 1), integer("groups", groups, 1)
-        return (x, weight, bias, scale, residual), (stride, padding, dilation, groups, activation)
 
     def _shape(self, x: Tensor, weight: Tensor, options: Options) -> tuple[int, ...]:
         stride, padding, dilation = options[:3]
@@ -164,6 +150,15 @@ class Conv(TensorOp):
         yield Sample("pointwise", inputs(24, 40, 1), {"residual": make(2, 40, *ones).float()})
 
 
+def _padding(padding: Sizes | str, stride: tuple[int, ...]) -> tuple[int, ...] | None:
+    if not isinstance(padding, str):
+        return per_dimension("padding", padding, len(stride), 0)
+    checks.check_choice("padding", padding, ("valid", "same"))
+    if padding == "same" and any([step != 1 for step in stride]):
+        raise ValueError(f"stride must be 1 when padding is 'same', got {stride}")
+    return None if padding == "same" else (0,) * len(stride)
+
+
 def _function_of(op: Conv) -> Callable[..., Tensor]:
     def conv(
         input: Tensor,
@@ -184,24 +179,13 @@ def _function_of(op: Conv) -> Callable[..., Tensor]:
 
         `output_scale` and `residual` broadcast to the result, which is channels-last if `input` is.
         """
-        return op.run(
-            backend,
-            config,
-            input,
-            weight,
-            bias,
-            stride,
-            padding,
-            dilation,
-            groups,
-            activation,
-            output_scale,
-            residual,
-        )
+        stride = per_dimension("stride", stride, op.dims, 1)
+        window = stride, _padding(padding, stride), per_dimension("dilation", dilation, op.dims, 1)
+        options = *window, integer("groups", groups, 1), activation
+        return dispatch.call(op, (input, weight, bias, output_scale, residual), options, backend, config)
 
     conv.__name__ = conv.__qualname__ = op.name
-    dispatch.register(op, conv)
-    return conv
+    return dispatch.register(op)(conv)
 
 
 conv1d, conv2d, conv3d = (_function_of(Conv(dims)) for dims in (1, 2, 3))

@@ -1,7 +1,5 @@
 """Blending two maps by a gate, everywhere or on listed tiles."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch import Tensor
 from fused_vendor.backends.triton.tiles import GATE_COEFFICIENTS, TritonGate
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import Arranged, MakeTensor, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Sample, Tensors
 from fused_vendor.extras import tile_grid as grid
 from fused_vendor.extras.base import (
     Coefficient,
@@ -59,10 +57,6 @@ class FusionGate(TensorOp):
     option_schema = ("float[] numbers",)
     implementations = (TritonGate(tiled=False),)
 
-    def arrange(self, *arguments: Any) -> Arranged:
-        tensors, numbers = split_coefficients(GATE_COEFFICIENTS, arguments[4:])
-        return (*arguments[:4], *tensors), (numbers,)
-
     def check(self, *arguments: Any) -> None:
         _check(*arguments[:-1])
 
@@ -83,15 +77,6 @@ class GatherGateScatter(TileOp):
     tensor_names = (*GATE_NAMES, "ids", "levels")
     option_schema = ("int tile_size", "float[] numbers", "bool validate")
     implementations = (TritonGate(tiled=True),)
-
-    def arrange(self, *arguments: Any) -> Arranged:
-        maps, (ids, size), (levels, validate) = arguments[:4], arguments[4:6], arguments[9:]
-        tensors, numbers = split_coefficients(GATE_COEFFICIENTS, arguments[6:9])
-        return (*maps, *tensors, ids, levels), (
-            integer("tile_size", size, 1),
-            numbers,
-            flag("validate", validate),
-        )
 
     def check(self, *arguments: Any) -> None:
         ids, levels, size = arguments[7:10]
@@ -129,6 +114,7 @@ class GatherGateScatter(TileOp):
 FUSION_GATE, GATHER_GATE_SCATTER = FusionGate(), GatherGateScatter()
 
 
+@dispatch.register(FUSION_GATE)
 def fusion_gate(
     base: Tensor,
     heavy: Tensor,
@@ -145,11 +131,13 @@ def fusion_gate(
 
     alpha is sigmoid(boundary_weight * boundary + uncertainty_weight * uncertainty + bias), on [B, 1, H, W].
     """
-    return FUSION_GATE.run(
-        backend, config, base, heavy, boundary, uncertainty, boundary_weight, uncertainty_weight, bias
+    gate, numbers = split_coefficients(GATE_COEFFICIENTS, (boundary_weight, uncertainty_weight, bias))
+    return dispatch.call(
+        FUSION_GATE, (base, heavy, boundary, uncertainty, *gate), (numbers,), backend, config
     )
 
 
+@dispatch.register(GATHER_GATE_SCATTER)
 def gather_gate_scatter(
     base: Tensor,
     heavy: Tensor,
@@ -170,11 +158,7 @@ def gather_gate_scatter(
 
     `priority` is as from `tile_unpack`. `alpha` covers the whole map.
     """
-    gate = (boundary_weight, uncertainty_weight, bias)
-    return GATHER_GATE_SCATTER.run(
-        backend, config, base, heavy, boundary, uncertainty, ids, tile_size, *gate, levels, validate
-    )
-
-
-dispatch.register(FUSION_GATE, fusion_gate)
-dispatch.register(GATHER_GATE_SCATTER, gather_gate_scatter)
+    gate, numbers = split_coefficients(GATE_COEFFICIENTS, (boundary_weight, uncertainty_weight, bias))
+    tensors = base, heavy, boundary, uncertainty, *gate, ids, levels
+    options = integer("tile_size", tile_size, 1), numbers, flag("validate", validate)
+    return dispatch.call(GATHER_GATE_SCATTER, tensors, options, backend, config)

@@ -1,7 +1,5 @@
 """Batch norm that returns its new statistics."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +11,8 @@ from fused_vendor.backends.triton.batch_norm import TritonBatchNorm
 from fused_vendor.core import checks
 from fused_vendor.core.activations import activate
 from fused_vendor.core.layouts import Output, has_matrix_form, in_order
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.traits import CopiesOperands, FusedInTorch
 from fused_vendor.extras.base import TensorOp, result_order
 from fused_vendor.ops.arguments import flag, number
 from fused_vendor.ops.common import widened
@@ -28,22 +27,13 @@ def _order(x: Tensor) -> tuple[int, ...]:
     return result_order(x, x.dim() - 2) if x.dim() > 1 else (0,)
 
 
-class BatchNorm(TensorOp):
+class BatchNorm(TensorOp, CopiesOperands, FusedInTorch):
     name = "batch_norm"
     tensor_names = ("input", "running_mean", "running_var", "weight", "bias")
     option_schema = ("bool training", "float momentum", "float eps", "str? activation")
     outputs = 3
     constant_outputs = (1, 2)  # or feeding them back would chain each step's graph to the last
     implementations = (TritonBatchNorm(),)
-
-    def arrange(self, *arguments: Any) -> Arranged:
-        training, momentum, eps, activation = arguments[5:]
-        return arguments[:5], (
-            flag("training", training),
-            number("momentum", momentum),
-            number("eps", eps),
-            activation,
-        )
 
     def check(self, x: Tensor, *arguments: Any) -> None:
         mean, var, _, _, training, momentum, eps, activation = arguments
@@ -84,7 +74,7 @@ class BatchNorm(TensorOp):
         normed = normed if bias is None else normed + bias[along]
         return in_order(activate(normed.to(x.dtype), activation), _order(x)), *statistics
 
-    def fused_in_torch(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    def in_torch(self, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         running, (training, momentum, eps, activation) = arguments[:2], arguments[4:]
         if x.numel() == 0 or eps == 0 or any(each is not None and each.requires_grad for each in running):
             return self.reference(x, *arguments)
@@ -134,6 +124,7 @@ class BatchNorm(TensorOp):
 BATCH_NORM = BatchNorm()
 
 
+@dispatch.register(BATCH_NORM)
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -152,9 +143,7 @@ def batch_norm(
 
     Outside training the statistics are copies. With no running ones, they are the batch's own, in fp32.
     """
-    return BATCH_NORM.run(
-        backend, config, input, running_mean, running_var, weight, bias, training, momentum, eps, activation
+    options = flag("training", training), number("momentum", momentum), number("eps", eps), activation
+    return dispatch.call(
+        BATCH_NORM, (input, running_mean, running_var, weight, bias), options, backend, config
     )
-
-
-dispatch.register(BATCH_NORM, batch_norm)

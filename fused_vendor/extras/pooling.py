@@ -1,7 +1,5 @@
 """Max and average pooling."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch import Tensor
 from fused_vendor.backends.triton.pool import TritonPool
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output, in_order
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Sample
+from fused_vendor.core.op import MakeTensor, Options, Sample
 from fused_vendor.core.problems.convolution import window_spans
 from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
 from fused_vendor.ops.arguments import flag, integer
@@ -68,13 +66,6 @@ class MaxPool(Pool):
     option_schema = (*WINDOW_SCHEMA, "int[] dilation")
     implementations = (TritonPool(takes_max=True),)
 
-    def arrange(
-        self, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any, indices: Any
-    ) -> Arranged:
-        if indices:
-            raise ValueError("return_indices must be False: use torch's max_pool2d for the indices")
-        return (x,), (*_window(size, stride, padding, ceil_mode), per_dimension("dilation", dilation, 2, 1))
-
     def dilation(self, options: Options) -> tuple[int, ...]:
         return options[4]
 
@@ -93,13 +84,6 @@ class AvgPool(Pool):
     option_schema = (*WINDOW_SCHEMA, "bool count_include_pad", "int? divisor_override")
     implementations = (TritonPool(takes_max=False),)
 
-    def arrange(self, x: Tensor, *arguments: Any) -> Arranged:
-        include, divisor = arguments[4:]
-        divisor = None if divisor is None else integer("divisor_override", divisor)
-        if divisor == 0:
-            raise ValueError("divisor_override must not be 0")
-        return (x,), (*_window(*arguments[:4]), flag("count_include_pad", include), divisor)
-
     def reference(self, x: Tensor, *options: Any) -> Tensor:
         return in_order(F.avg_pool2d(x, *options), result_order(x, 2))
 
@@ -112,6 +96,7 @@ class AvgPool(Pool):
 MAX_POOL, AVG_POOL = MaxPool(), AvgPool()
 
 
+@dispatch.register(MAX_POOL)
 def max_pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -125,11 +110,13 @@ def max_pool2d(
     config: str | None = None,
 ) -> Tensor:
     """As torch's, except that `return_indices` must be False."""
-    return MAX_POOL.run(
-        backend, config, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
-    )
+    if return_indices:
+        raise ValueError("return_indices must be False: use torch's max_pool2d for the indices")
+    options = *_window(kernel_size, stride, padding, ceil_mode), per_dimension("dilation", dilation, 2, 1)
+    return dispatch.call(MAX_POOL, (input,), options, backend, config)
 
 
+@dispatch.register(AVG_POOL)
 def avg_pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -143,10 +130,9 @@ def avg_pool2d(
     config: str | None = None,
 ) -> Tensor:
     """As torch's."""
-    return AVG_POOL.run(
-        backend, config, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
-
-
-dispatch.register(MAX_POOL, max_pool2d)
-dispatch.register(AVG_POOL, avg_pool2d)
+    divisor = None if divisor_override is None else integer("divisor_override", divisor_override)
+    if divisor == 0:
+        raise ValueError("divisor_override must not be 0")
+    window = _window(kernel_size, stride, padding, ceil_mode)
+    options = *window, flag("count_include_pad", count_include_pad), divisor
+    return dispatch.call(AVG_POOL, (input,), options, backend, config)

@@ -1,7 +1,5 @@
 """A state-space scan along a sequence of tiles or tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +10,7 @@ from torch import Tensor
 from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, SHARES, TritonScan
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import Arranged, MakeTensor, Sample
+from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.extras.base import (
     Coefficient,
     TensorOp,
@@ -44,18 +42,6 @@ class Scan(TensorOp):
     tensor_names = ("input", *COEFFICIENTS, "initial_state")
     option_schema = ("float[] numbers", "str direction", "str merge")
     implementations = (TritonScan(),)
-
-    def arrange(self, x: Tensor, *arguments: Any) -> Arranged:
-        direction, merge, gate, initial = arguments[4:]
-        checks.check_choice("direction", direction, tuple(REVERSED))
-        checks.check_choice("merge", merge, (None, *SHARES))
-        if direction != "both" and not (merge is None and gate is None):
-            raise ValueError(f"direction must be 'both' for merge or gate to apply, got {direction!r}")
-        merge = merge or ("sum" if gate is None else "gate")
-        if (merge == "gate") != (gate is not None):
-            raise ValueError(f"gate must be given if and only if merge is 'gate', got merge={merge!r}")
-        tensors, numbers = split_coefficients(COEFFICIENTS, (*arguments[:4], 0.0 if gate is None else gate))
-        return (x, *tensors, initial), (numbers, direction, merge)
 
     def check(self, x: Tensor, *arguments: Any) -> None:
         gate, initial, _, direction, _ = arguments[4:]
@@ -104,6 +90,7 @@ class Scan(TensorOp):
 SCAN = Scan()
 
 
+@dispatch.register(SCAN)
 def ssm_scan(
     input: Tensor,
     decay: Coefficient,
@@ -125,8 +112,13 @@ def ssm_scan(
     `direction` is "forward", "backward" or "both". Both are merged by "sum", by "average", or, given a
     `gate`, as gate * forward + (1 - gate) * backward. A state is [B, C], or [2, B, C] for both.
     """
-    terms = (decay, input_gain, state_bias, output_gain)
-    return SCAN.run(backend, config, input, *terms, direction, merge, gate, initial_state)
-
-
-dispatch.register(SCAN, ssm_scan)
+    checks.check_choice("direction", direction, tuple(REVERSED))
+    checks.check_choice("merge", merge, (None, *SHARES))
+    if direction != "both" and not (merge is None and gate is None):
+        raise ValueError(f"direction must be 'both' for merge or gate to apply, got {direction!r}")
+    merge = merge or ("sum" if gate is None else "gate")
+    if (merge == "gate") != (gate is not None):
+        raise ValueError(f"gate must be given if and only if merge is 'gate', got merge={merge!r}")
+    terms = decay, input_gain, state_bias, output_gain, 0.0 if gate is None else gate
+    tensors, numbers = split_coefficients(COEFFICIENTS, terms)
+    return dispatch.call(SCAN, (input, *tensors, initial_state), (numbers, direction, merge), backend, config)

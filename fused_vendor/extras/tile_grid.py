@@ -1,7 +1,5 @@
 """The grid of cells on a [B, C, H, W] map, and the ids that name them: checks and plain-torch helpers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

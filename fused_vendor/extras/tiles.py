@@ -1,7 +1,5 @@
 """Taking square tiles out of a map, and putting them back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +9,8 @@ from torch import Tensor
 from fused_vendor.backends.triton.tiles import TritonPackOpUnpack, TritonTilePack, TritonTileUnpack
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import Arranged, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.traits import ChecksValues
 from fused_vendor.extras import tile_grid as grid
 from fused_vendor.extras.base import (
     Coefficient,
@@ -27,7 +26,7 @@ from fused_vendor.runtime import dispatch
 UNCHECKED = {"validate": False}
 
 
-class TileOp(TensorOp):
+class TileOp(TensorOp, ChecksValues):
     """An op on the tiles that `ids` lists. Its first tensor is the map, and its last option `validate`."""
 
     needs_distinct_ids = False
@@ -48,9 +47,6 @@ class TilePack(TileOp):
     tensor_names = ("input", "ids")
     option_schema = ("int tile_size", "bool validate")
     implementations = (TritonTilePack(),)
-
-    def arrange(self, x: Tensor, ids: Tensor, size: int, validate: bool) -> Arranged:
-        return (x, ids), (integer("tile_size", size, 1), flag("validate", validate))
 
     def check(self, x: Tensor, ids: Tensor, size: int, validate: bool) -> None:
         grid.check_map("input", x)
@@ -76,9 +72,6 @@ class TileUnpack(TileOp):
     tensor_names = ("base", "tiles", "ids", "levels")
     option_schema = ("bool validate",)
     implementations = (TritonTileUnpack(),)
-
-    def arrange(self, *arguments: Any) -> Arranged:
-        return arguments[:-1], (flag("validate", arguments[-1]),)
 
     def check(self, base: Tensor, tiles: Tensor, ids: Tensor, levels: Tensor | None, validate: bool) -> None:
         grid.check_map("base", base)
@@ -119,10 +112,6 @@ class PackOpUnpack(TileOp):
     implementations = (TritonPackOpUnpack(),)
     needs_distinct_ids = True
 
-    def arrange(self, x: Tensor, ids: Tensor, size: int, *arguments: Any) -> Arranged:
-        tensors, numbers = split_coefficients(self.tensor_names[2:], arguments[:-1])
-        return (x, ids, *tensors), (integer("tile_size", size, 1), numbers, flag("validate", arguments[-1]))
-
     def check(self, x: Tensor, ids: Tensor, *arguments: Any) -> None:
         grid.check_map("input", x)
         grid.check_ids(x, ids, arguments[4])
@@ -154,6 +143,7 @@ class PackOpUnpack(TileOp):
 TILE_PACK, TILE_UNPACK, PACK_OP_UNPACK = TilePack(), TileUnpack(), PackOpUnpack()
 
 
+@dispatch.register(TILE_PACK)
 def tile_pack(
     input: Tensor,
     ids: Tensor,
@@ -167,9 +157,11 @@ def tile_pack(
 
     `validate` refuses an id out of range, and synchronises. Without it, such an id gives a tile of zeros.
     """
-    return TILE_PACK.run(backend, config, input, ids, tile_size, validate)
+    options = integer("tile_size", tile_size, 1), flag("validate", validate)
+    return dispatch.call(TILE_PACK, (input, ids), options, backend, config)
 
 
+@dispatch.register(TILE_UNPACK)
 def tile_unpack(
     base: Tensor,
     tiles: Tensor,
@@ -185,9 +177,11 @@ def tile_unpack(
     Of tiles with one id, the highest level wins, and then the last. Levels default to 0; a pixel with no tile
     has -1. Without `validate`, a tile whose id is out of range is ignored.
     """
-    return TILE_UNPACK.run(backend, config, base, tiles, ids, levels, validate)
+    options = (flag("validate", validate),)
+    return dispatch.call(TILE_UNPACK, (base, tiles, ids, levels), options, backend, config)
 
 
+@dispatch.register(PACK_OP_UNPACK)
 def pack_op_unpack(
     input: Tensor,
     ids: Tensor,
@@ -205,9 +199,6 @@ def pack_op_unpack(
 
     A coefficient is a number, or a tensor [C]. `validate` also refuses an id that is listed twice.
     """
-    return PACK_OP_UNPACK.run(backend, config, input, ids, tile_size, a, b, c, d, validate)
-
-
-dispatch.register(TILE_PACK, tile_pack)
-dispatch.register(TILE_UNPACK, tile_unpack)
-dispatch.register(PACK_OP_UNPACK, pack_op_unpack)
+    tensors, numbers = split_coefficients("abcd", (a, b, c, d))
+    options = integer("tile_size", tile_size, 1), numbers, flag("validate", validate)
+    return dispatch.call(PACK_OP_UNPACK, (input, ids, *tensors), options, backend, config)

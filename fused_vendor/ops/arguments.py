@@ -4,8 +4,6 @@ Options become plain Python values here, before the plan cache is asked. Its key
 True, so a later check would pass or fail by what happened to be cached.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Scaled dot-product attention."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,19 +12,14 @@ from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
-from fused_vendor.core.op import Arranged, MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.attention import AttentionProblem
 from fused_vendor.core.problems.gemm import tf32_is_allowed
+from fused_vendor.core.traits import CopiesOperands, FusedInTorch
+from fused_vendor.ops import attention_operands as forms
 from fused_vendor.ops.arguments import flag, number
-from fused_vendor.ops.attention_operands import (
-    batch_copies,
-    broadcast,
-    check_rank,
-    from_causal_bias,
-    in_four_dims,
-    leading_shapes,
-)
+from fused_vendor.ops.attention_operands import broadcast, in_four_dims, leading_shapes
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.softmax import MASKED_SOFTMAX
 from fused_vendor.runtime import dispatch
@@ -80,26 +73,17 @@ def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
     if not problem.device.is_hopper or problem.dtype.itemsize != 2 or queries == 1:
         return False
     blocks = problem.blocks(64)
-    if (
-        64 * blocks * keys * power_of_two_at_least(problem.widest) <= SMALL_PRODUCT
-        or max(queries, keys) <= 64
-    ):
-        return True
-    return not problem.causal and blocks <= problem.device.sm_count
+    is_small = 64 * blocks * keys * power_of_two_at_least(problem.widest) <= SMALL_PRODUCT
+    leaves_sms_idle = not problem.causal and blocks <= problem.device.sm_count
+    return is_small or max(queries, keys) <= 64 or leaves_sms_idle
 
 
-class Attention(Op[AttentionProblem]):
+class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch):
     name = "attention"
     tensor_names = ("q", "k", "v", "mask")
     option_schema = ("bool causal", "float? scale")
     autocast_names = ("q", "k", "v")
     implementations = (TritonAttention(),)
-
-    def arrange(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: Any, scale: Any) -> Arranged:
-        causal = flag("causal", causal)
-        if mask is not None and type(mask) is not Tensor and checks.is_causal_bias(mask):
-            mask, causal = from_causal_bias(mask, q, k, causal)
-        return (q, k, v, mask), (causal, None if scale is None else number("scale", scale))
 
     def check(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
@@ -108,7 +92,7 @@ class Attention(Op[AttentionProblem]):
         checks.check_operand("k", k, q)
         checks.check_operand("v", v, q)
         for name, tensor in (("q", q), ("k", k), ("v", v)):
-            check_rank(name, tensor)
+            forms.check_rank(name, tensor)
         checks.check_shape("k", k, (*k.shape[:-1], q.shape[-1]))
         checks.check_shape("v", v, (*v.shape[:-2], k.shape[-2], v.shape[-1]))
         logits = (*leading_shapes(q, k, v)[0], q.shape[-2], k.shape[-2])
@@ -126,7 +110,7 @@ class Attention(Op[AttentionProblem]):
         weights = MASKED_SOFTMAX.reference(widened(q) @ widened(k).mT, mask, _scale_of(q, scale))
         return in_order(weights.to(v.dtype) @ v, _result_order(q))
 
-    def fused_in_torch(
+    def in_torch(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
     ) -> Tensor:
         q, k, v = broadcast(q, k, v)
@@ -150,15 +134,15 @@ class Attention(Op[AttentionProblem]):
             result = result.masked_fill(sees_nothing, 0)
         return in_order(result.reshape(*q.shape[:-1], v.shape[-1]), _result_order(q))
 
-    def torch_runner(self, tensors: Tensors, options: Options) -> Callable[..., Tensor]:
+    def shortcut(self, tensors: Tensors, options: Options) -> Callable[..., Tensor] | None:
         """The usual call needs no more than SDPA itself, and finding that out costs as much as SDPA."""
         (q, k, v, mask), (causal, scale) = tensors, options
         is_ready = all(_is_aligned(each) and alignment_of(each) == VECTOR_BYTES for each in (q, k, v))
         is_ready &= (q.shape[:-2], k.shape[:-2]) == leading_shapes(q, k, v) and k.shape[:-2] == v.shape[:-2]
         if not (is_ready and q.dim() == 4 and mask is None and _suits_sdpa(q, v, mask, scale)):
-            return super().torch_runner(tensors, options)
+            return None
         order, is_grouped = _result_order(q), q.shape[1] != k.shape[1]
-        strides = dense_strides(self.result_shape(tensors), order)
+        strides = dense_strides(self.result_shape(*tensors), order)
 
         def run(q: Tensor, k: Tensor, v: Tensor, _: None) -> Tensor:
             result = F.scaled_dot_product_attention(
@@ -168,16 +152,13 @@ class Attention(Op[AttentionProblem]):
 
         return run
 
-    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
-        q, k, v = tensors[:3]
+    def result_shape(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[int, ...]:
         return (*leading_shapes(q, k, v)[0], q.shape[-2], v.shape[-1])
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        return batch_copies(tensors)
+        return forms.batch_copies(tensors)
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> AttentionProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> AttentionProblem:
         (q, k, v), mask = broadcast(*tensors[:3]), tensors[3]
         logits = (*q.shape[:-1], k.shape[-2])
         return AttentionProblem(
@@ -186,7 +167,7 @@ class Attention(Op[AttentionProblem]):
             k=Strided.of(in_four_dims(k)),
             v=Strided.of(in_four_dims(v)),
             mask=None if mask is None else Strided.of(in_four_dims(mask.expand(logits))),
-            out_shape=self.result_shape(tensors),
+            out_shape=self.result_shape(*tensors),
             out_order=_result_order(q),
             causal=options[0],
             scale=float(_scale_of(q, options[1])),
@@ -209,11 +190,6 @@ class Attention(Op[AttentionProblem]):
         )
         return () if sdpa_is_faster else ("triton",)
 
-    def flops(self, tensors: Tensors) -> int:
-        """With every key visible."""
-        q, k, v = tensors[:3]
-        return 2 * math.prod(self.result_shape(tensors)[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
-
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(queries: int, keys: int, width: int = 64, k_heads: int = 2) -> tuple[Tensor, ...]:
             return make(2, 2, queries, width), make(2, k_heads, keys, width), make(2, k_heads, keys, width)
@@ -232,6 +208,7 @@ class Attention(Op[AttentionProblem]):
 ATTENTION = Attention()
 
 
+@dispatch.register(ATTENTION)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -249,8 +226,8 @@ def attention(
     keeps where it is True, and a float mask is added. torch's `causal_upper_left` and `causal_lower_right`
     are masks too. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
     """
-    tensors, options = ATTENTION.arrange(q, k, v, mask, causal, scale)
-    return dispatch.call(ATTENTION, tensors, options, backend, config)
-
-
-dispatch.register(ATTENTION, attention)
+    causal = flag("causal", causal)
+    if mask is not None and type(mask) is not Tensor and checks.is_causal_bias(mask):
+        mask, causal = forms.from_causal_bias(mask, q, k, causal)
+    options = causal, None if scale is None else number("scale", scale)
+    return dispatch.call(ATTENTION, (q, k, v, mask), options, backend, config)

@@ -1,7 +1,5 @@
 """The forms of attention's operands: broadcasting, any rank, and torch's causal masks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,9 +1,6 @@
 """A GEMM's epilogue by itself."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +11,20 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import vector_layout
-from fused_vendor.core.op import Arranged, Backward, MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem
+from fused_vendor.core.traits import Backward, CopiesOperands
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import add_residual, residual_rewrite
 from fused_vendor.ops.rowwise import RowOp, row_problem
 from fused_vendor.runtime import dispatch
 
 
-class BiasAct(RowOp):
+class BiasAct(RowOp, CopiesOperands):
     name = "bias_act"
     tensor_names = ("x", "bias", "residual")
     option_schema = ("str? activation",)
     implementations = (TritonBiasAct(),)
-
-    def arrange(self, x: Tensor, bias: Any, activation: str | None, residual: Any) -> Arranged:
-        return (x, bias_vector(bias, x), residual), (activation,)
 
     def check(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> None:
         checks.check_tensor("x", x, checks.DTYPES)
@@ -48,9 +43,7 @@ class BiasAct(RowOp):
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return residual_rewrite(tensors, 2)
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> RowProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RowProblem:
         x, bias, residual = tensors
         bias = None if bias is None else torch.atleast_1d(bias)
         return row_problem(device, x, residual, bias=vector_layout(bias), activation=options[0])
@@ -73,6 +66,7 @@ class BiasAct(RowOp):
 BIAS_ACT = BiasAct()
 
 
+@dispatch.register(BIAS_ACT)
 def bias_act(
     x: Tensor,
     bias: Tensor | None = None,
@@ -87,8 +81,4 @@ def bias_act(
     `bias` lies along the last dimension. `residual` broadcasts to x. An fp32 one gives an fp32 result, unless
     it is 0-dimensional, which counts as a plain number, as in torch.
     """
-    tensors, options = BIAS_ACT.arrange(x, bias, activation, residual)
-    return dispatch.call(BIAS_ACT, tensors, options, backend, config)
-
-
-dispatch.register(BIAS_ACT, bias_act)
+    return dispatch.call(BIAS_ACT, (x, bias_vector(bias, x), residual), (activation,), backend, config)

@@ -1,7 +1,5 @@
 """Pieces that several ops share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

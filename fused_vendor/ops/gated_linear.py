@@ -1,8 +1,7 @@
 """The gated projection of SwiGLU and GEGLU blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,36 +13,26 @@ from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import dense_layout, layout_of, vector_layout
-from fused_vendor.core.op import Arranged, MakeTensor, Op, Options, Rewrite, Sample, Tensors
-from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
+from fused_vendor.core.layouts import layout_of, vector_layout
+from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.traits import CopiesOperands
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import dense_copies
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.runtime import dispatch
 
 
-class GatedLinear(Op[GemmProblem]):
+class GatedLinear(Op[GemmProblem], CopiesOperands):
     name = "gated_linear"
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
     option_schema = ("str? activation",)
     autocast_names = tensor_names
     implementations = (NativeGemm(), TritonGemm("gated_gemm"))
+    result_shape = LINEAR.result_shape
 
-    def arrange(
-        self, x: Tensor, gate: Tensor, up: Tensor, gate_bias: Any, up_bias: Any, activation: str | None
-    ) -> Arranged:
-        return (x, gate, up, bias_vector(gate_bias, x, gate), bias_vector(up_bias, x, up)), (activation,)
-
-    def check(
-        self,
-        x: Tensor,
-        gate_weight: Tensor,
-        up_weight: Tensor,
-        gate_bias: Tensor | None,
-        up_bias: Tensor | None,
-        activation: str | None,
-    ) -> None:
+    def check(self, *arguments: Any) -> None:
+        x, gate_weight, up_weight, gate_bias, up_bias, activation = arguments
         checks.check_input(x)
         checks.check_weight("gate_weight", gate_weight, x, x.shape[-1])
         checks.check_operand("up_weight", up_weight, x)
@@ -64,29 +53,13 @@ class GatedLinear(Op[GemmProblem]):
         gate = activate(F.linear(x, gate_weight, gate_bias), activation)
         return (gate * F.linear(x, up_weight, up_bias)).contiguous()
 
-    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
-        return LINEAR.result_shape(tensors)
-
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return dense_copies(tensors, {0: (tensors[0].shape, 1)})
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> GemmProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> GemmProblem:
         x, gate_weight, up_weight, gate_bias, up_bias = tensors
-        return GemmProblem(
-            device,
-            self.result_shape(tensors),
-            k=x.shape[-1],
-            activation=options[0],
-            x=layout_of(x),
-            weight=layout_of(gate_weight),
-            out=dense_layout(x.dtype, len(gate_weight)),
-            bias=vector_layout(gate_bias),
-            up_weight=layout_of(up_weight),
-            up_bias=vector_layout(up_bias),
-            tf32=tf32_is_allowed(x.dtype),
-        )
+        gate = LINEAR.describe(device, (x, gate_weight, gate_bias, None, None), options)
+        return replace(gate, up_weight=layout_of(up_weight), up_bias=vector_layout(up_bias))
 
     def rank(self, problem: GemmProblem) -> Sequence[str]:
         if problem.dtype == torch.float32 and problem.device.kind == "cuda":
@@ -94,9 +67,6 @@ class GatedLinear(Op[GemmProblem]):
         if problem.device.kind == "cuda" and not problem.has_aligned_inputs:
             return ("native", "triton") if problem.is_unaligned_decode or problem.k <= 256 else ("native",)
         return super().rank(problem)
-
-    def flops(self, tensors: Tensors) -> int:
-        return 2 * LINEAR.flops(tensors)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def weight(rows: int = 72) -> Tensor:
@@ -114,6 +84,7 @@ class GatedLinear(Op[GemmProblem]):
 GATED_LINEAR = GatedLinear()
 
 
+@dispatch.register(GATED_LINEAR)
 def gated_linear(
     x: Tensor,
     gate_weight: Tensor,
@@ -129,8 +100,5 @@ def gated_linear(
 
     Both weights are [N, K]. They may be separate tensors, or the halves of a packed one in either order.
     """
-    tensors, options = GATED_LINEAR.arrange(x, gate_weight, up_weight, gate_bias, up_bias, activation)
-    return dispatch.call(GATED_LINEAR, tensors, options, backend, config)
-
-
-dispatch.register(GATED_LINEAR, gated_linear)
+    biases = bias_vector(gate_bias, x, gate_weight), bias_vector(up_bias, x, up_weight)
+    return dispatch.call(GATED_LINEAR, (x, gate_weight, up_weight, *biases), (activation,), backend, config)

@@ -1,8 +1,5 @@
 """A matrix product with its whole epilogue."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,48 +15,26 @@ from fused_vendor.core import aliasing, checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
-from fused_vendor.core.op import Arranged, MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
+from fused_vendor.core.traits import CopiesOperands
 from fused_vendor.ops.arguments import bias_vector, may_broadcast
 from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
 from fused_vendor.runtime import dispatch, torch_ops
 
 
-class Linear(Op[GemmProblem]):
+class Linear(Op[GemmProblem], CopiesOperands):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     option_schema = ("str? activation",)
     autocast_names = ("x", "weight", "bias", "output_scale")
     implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
 
-    def arrange(
-        self, x: Tensor, weight: Tensor, bias: Any, activation: str | None, scale: Any, residual: Any
-    ) -> Arranged:
-        if bias is not None and may_broadcast(bias):
-            bias = bias_vector(bias, x, weight)
-            if bias.ndim > 1 and activation is None and scale is None and residual is None:
-                return self._with_bias_as_residual(x, weight, bias), (None,)
-        return (x, weight, bias, scale, residual), (activation,)
-
-    def _with_bias_as_residual(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
-        """F.linear takes a bias that differs from row to row. Only a residual may do so in the kernels."""
-        x, weight, bias, _, _ = torch_ops.autocast(self, (x, weight, bias, None, None))
-        self.check(x, weight, None, None, None, None)
-        checks.check_broadcast("bias", bias, x, self.result_shape((x, weight)))
-        return x, weight, None, None, bias
-
-    def check(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        scale: Tensor | None,
-        residual: Tensor | None,
-        activation: str | None,
-    ) -> None:
+    def check(self, *arguments: Any) -> None:
+        x, weight, bias, scale, residual, activation = arguments
         checks.check_input(x)
         checks.check_weight("weight", weight, x, x.shape[-1])
-        shape = self.result_shape((x, weight))
+        shape = self.result_shape(x, weight)
         checks.check_vector("bias", bias, x, shape[-1])
         checks.check_broadcast("output_scale", scale, x, shape)
         checks.check_broadcast("residual", residual, x, shape, torch.float32)
@@ -77,19 +52,18 @@ class Linear(Op[GemmProblem]):
         result = activate(F.linear(x, weight, bias), activation)
         return add_residual(result if scale is None else result * scale, residual)
 
-    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
-        return (*tensors[0].shape[:-1], tensors[1].shape[0])
+    def result_shape(self, x: Tensor, weight: Tensor, *_: Any) -> tuple[int, ...]:
+        return (*x.shape[:-1], weight.shape[0])
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        shape = self.result_shape(tensors)
+        shape = self.result_shape(*tensors)
         limits = {0: (tensors[0].shape, 1), 3: (shape, 2), 4: (shape, 2)}
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 4)
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> GemmProblem:
-        x, weight, bias, scale, residual = tensors
-        shape = self.result_shape(tensors)
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> GemmProblem:
+        x, weight, bias, scale, residual = tensors[:5]
+        out = tensors[5] if len(tensors) > 5 else None
+        shape = self.result_shape(*tensors)
         return GemmProblem(
             device,
             shape,
@@ -120,9 +94,6 @@ class Linear(Op[GemmProblem]):
             return ("native", "triton", "cublaslt")
         return super().rank(problem)
 
-    def flops(self, tensors: Tensors) -> int:
-        return 2 * math.prod(self.result_shape(tensors)) * tensors[0].shape[-1]
-
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*rows: int) -> tuple[Tensor, Tensor, Tensor]:
             return make(*rows, 136), make(72, 136, scale=0.15), make(72)
@@ -144,6 +115,15 @@ class Linear(Op[GemmProblem]):
 LINEAR = Linear()
 
 
+def _bias_as_residual(x: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
+    """F.linear takes a bias that differs from row to row. Only a residual may do so in the kernels."""
+    x, weight, bias, _, _ = torch_ops.autocast(LINEAR, (x, weight, bias, None, None))
+    LINEAR.check(x, weight, None, None, None, None)
+    checks.check_broadcast("bias", bias, x, LINEAR.result_shape(x, weight))
+    return x, weight, None, None, bias
+
+
+@dispatch.register(LINEAR)
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -162,8 +142,9 @@ def linear(
     broadcast to the result. An fp32 residual gives an fp32 result, unless it is 0-dimensional, which counts
     as a plain number, as in torch. `out` may be the residual itself.
     """
-    tensors, options = LINEAR.arrange(x, weight, bias, activation, output_scale, residual)
-    return dispatch.call(LINEAR, tensors, options, backend, config, out)
-
-
-dispatch.register(LINEAR, linear)
+    if bias is not None and may_broadcast(bias):
+        bias = bias_vector(bias, x, weight)
+        if bias.ndim > 1 and activation is None and output_scale is None and residual is None:
+            return dispatch.call(LINEAR, _bias_as_residual(x, weight, bias), (None,), backend, config, out)
+    tensors = x, weight, bias, output_scale, residual
+    return dispatch.call(LINEAR, tensors, (activation,), backend, config, out)

@@ -1,8 +1,5 @@
 """Linear, activation, Linear, as two chained fused GEMMs: the hidden rows are too wide to stay on chip."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +9,9 @@ from torch import Tensor
 
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Arranged, ChainedOp, MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.traits import ChainedOp, CopiesOperands
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import dense_copies, residual_rewrite
 from fused_vendor.ops.linear import LINEAR
@@ -31,34 +29,21 @@ class MlpProblem:
         return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
-class Mlp(ChainedOp[MlpProblem]):
+class Mlp(ChainedOp[MlpProblem], CopiesOperands):
     name = "mlp"
     tensor_names = ("x", "w1", "w2", "b1", "b2", "residual")
     option_schema = ("str? activation",)
     autocast_names = tensor_names[:-1]
     implementations: Sequence[Any] = LINEAR.implementations
 
-    def arrange(
-        self, x: Tensor, w1: Tensor, w2: Tensor, b1: Any, b2: Any, activation: str | None, residual: Any
-    ) -> Arranged:
-        return (x, w1, w2, bias_vector(b1, x, w1), bias_vector(b2, x, w2), residual), (activation,)
-
-    def check(
-        self,
-        x: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        b1: Tensor | None,
-        b2: Tensor | None,
-        residual: Tensor | None,
-        activation: str | None,
-    ) -> None:
+    def check(self, *arguments: Any) -> None:
+        x, w1, w2, b1, b2, residual, activation = arguments
         checks.check_input(x)
         checks.check_weight("w1", w1, x, x.shape[-1])
         checks.check_weight("w2", w2, x, w1.shape[0])
         checks.check_vector("b1", b1, x, w1.shape[0])
         checks.check_vector("b2", b2, x, w2.shape[0])
-        checks.check_broadcast("residual", residual, x, self.result_shape((x, w1, w2)), torch.float32)
+        checks.check_broadcast("residual", residual, x, self.result_shape(x, w1, w2), torch.float32)
         checks.check_activation(activation)
 
     def reference(
@@ -71,24 +56,21 @@ class Mlp(ChainedOp[MlpProblem]):
         residual: Tensor | None,
         activation: str | None,
     ) -> Tensor:
-        return LINEAR.reference(
-            LINEAR.reference(x, w1, b1, None, None, activation), w2, b2, None, residual, None
-        )
+        hidden = LINEAR.reference(x, w1, b1, None, None, activation)
+        return LINEAR.reference(hidden, w2, b2, None, residual, None)
 
-    def result_shape(self, tensors: Tensors) -> tuple[int, ...]:
-        return (*tensors[0].shape[:-1], tensors[2].shape[0])
+    def result_shape(self, x: Tensor, w1: Tensor, w2: Tensor, *_: Any) -> tuple[int, ...]:
+        return LINEAR.result_shape(x, w2)
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        limits = {0: (tensors[0].shape, 1), 5: (self.result_shape(tensors), 2)}
+        limits = {0: (tensors[0].shape, 1), 5: (self.result_shape(*tensors), 2)}
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 5)
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> MlpProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MlpProblem:
         x, w1, w2, b1, b2, residual = tensors
-        up = LINEAR.describe(device, (x, w1, b1, None, None), options, None)
+        up = LINEAR.describe(device, (x, w1, b1, None, None), options)
         hidden = torch.empty(up.out_shape, dtype=x.dtype, device="meta")
-        down = LINEAR.describe(device, (hidden, w2, b2, None, residual), (None,), None)
+        down = LINEAR.describe(device, (hidden, w2, b2, None, residual), (None,))
         return MlpProblem(device, x.dtype, up, down)
 
     def stages(self, problem: MlpProblem) -> Sequence[tuple[Op[Any], Any]]:
@@ -97,10 +79,6 @@ class Mlp(ChainedOp[MlpProblem]):
     def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         up, down = runs
         return lambda x, w1, w2, b1, b2, residual: down(up(x, w1, b1, None, None), w2, b2, None, residual)
-
-    def flops(self, tensors: Tensors) -> int:
-        x, w1, w2 = tensors[:3]
-        return 2 * math.prod(x.shape[:-1]) * (w1.numel() + w2.numel())
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*rows: int) -> tuple[Tensor, ...]:
@@ -114,6 +92,7 @@ class Mlp(ChainedOp[MlpProblem]):
 MLP = Mlp()
 
 
+@dispatch.register(MLP)
 def mlp(
     x: Tensor,
     w1: Tensor,
@@ -130,8 +109,5 @@ def mlp(
 
     `config` is one name for both products, or two joined by "+".
     """
-    tensors, options = MLP.arrange(x, w1, w2, b1, b2, activation, residual)
-    return dispatch.call(MLP, tensors, options, backend, config)
-
-
-dispatch.register(MLP, mlp)
+    tensors = x, w1, w2, bias_vector(b1, x, w1), bias_vector(b2, x, w2), residual
+    return dispatch.call(MLP, tensors, (activation,), backend, config)

@@ -1,7 +1,5 @@
 """LayerNorm and RMSNorm over the last dimension, each with a form that first adds a residual."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,11 +14,12 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import vector_layout
-from fused_vendor.core.op import Arranged, Backward, MakeTensor, Options, Rewrite, Sample, Tensors
-from fused_vendor.core.problems.rows import RowProblem, describe_rows
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.problems.rows import RowProblem
+from fused_vendor.core.traits import Backward, CopiesOperands
 from fused_vendor.ops.arguments import number
 from fused_vendor.ops.common import add_residual, residual_rewrite, widened
-from fused_vendor.ops.rowwise import RowOp
+from fused_vendor.ops.rowwise import RowOp, row_problem
 from fused_vendor.runtime import dispatch
 
 
@@ -29,7 +28,7 @@ def _rms_eps(eps: Any) -> float:
     return torch.finfo(torch.float32).eps if eps is None else number("eps", eps)
 
 
-class Norm(RowOp):
+class Norm(RowOp, CopiesOperands):
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
         self.adds = adds
@@ -42,12 +41,6 @@ class Norm(RowOp):
             TritonNorm(centred=centred, adds=adds),
             NativeNorm(centred=centred, adds=adds),
         )
-
-    def arrange(self, *arguments: Any) -> Arranged:
-        """The four functions below spell this out, which saves them the slicing."""
-        if self.centred:
-            return arguments[:-2], (number("eps", arguments[-2]), arguments[-1])
-        return arguments[:-1], (_rms_eps(arguments[-1]),)
 
     def _in_full(self, arguments: tuple[Any, ...]) -> list[Any]:
         """x, residual, weight, bias, eps and activation, with None for those that this form lacks."""
@@ -82,14 +75,10 @@ class Norm(RowOp):
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return residual_rewrite(tensors, 1) if self.adds else {}
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> RowProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RowProblem:
         x, residual, weight, bias, eps, activation = self._in_full((*tensors, *options))
-        vectors = vector_layout(weight), vector_layout(bias)
-        return RowProblem(
-            device, tuple(x.shape), *describe_rows(x, residual), *vectors, activation, float(eps)
-        )
+        vectors = {"weight": vector_layout(weight), "bias": vector_layout(bias)}
+        return row_problem(device, x, residual, **vectors, activation=activation, eps=float(eps))
 
     def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
         x, _, weight, bias, eps, activation = self._in_full((*call.tensors, *call.options))
@@ -123,6 +112,7 @@ ADD_LAYER_NORM = Norm(centred=True, adds=True)
 ADD_RMS_NORM = Norm(centred=False, adds=True)
 
 
+@dispatch.register(LAYER_NORM)
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -137,6 +127,7 @@ def layer_norm(
     return dispatch.call(LAYER_NORM, (x, weight, bias), (number("eps", eps), activation), backend, config)
 
 
+@dispatch.register(RMS_NORM)
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -149,6 +140,7 @@ def rms_norm(
     return dispatch.call(RMS_NORM, (x, weight), (_rms_eps(eps),), backend, config)
 
 
+@dispatch.register(ADD_LAYER_NORM)
 def add_layer_norm(
     x: Tensor,
     residual: Tensor,
@@ -169,6 +161,7 @@ def add_layer_norm(
     return dispatch.call(ADD_LAYER_NORM, tensors, options, backend, config)
 
 
+@dispatch.register(ADD_RMS_NORM)
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -180,9 +173,3 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """(rms_norm(total), total), where total = x + residual. See `add_layer_norm` and `rms_norm`."""
     return dispatch.call(ADD_RMS_NORM, (x, residual, weight), (_rms_eps(eps),), backend, config)
-
-
-dispatch.register(LAYER_NORM, layer_norm)
-dispatch.register(RMS_NORM, rms_norm)
-dispatch.register(ADD_LAYER_NORM, add_layer_norm)
-dispatch.register(ADD_RMS_NORM, add_rms_norm)

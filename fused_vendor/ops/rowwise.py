@@ -1,15 +1,13 @@
 """What the ops that work along the last dimension share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import OpWithBackwardKernel
 from fused_vendor.core.problems.rows import RowProblem, describe_rows
+from fused_vendor.core.traits import OpWithBackwardKernel
 
 
 class _ScalarProblem(RowProblem):
@@ -27,6 +25,9 @@ def row_problem(device: DeviceFacts, x: Tensor, other: Tensor | None, **fields: 
 
 
 class RowOp(OpWithBackwardKernel[RowProblem]):
+    def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
+        return x.shape
+
     def widest_for_triton(self, problem: RowProblem) -> int:
         """A wider row crowds a Triton program's registers, and the cluster kernels win."""
         return 24576

@@ -1,10 +1,7 @@
 """Masked softmax and log-softmax over the last dimension."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +11,9 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.rows import TritonSoftmax
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Arranged, Backward, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.rows import RowProblem
+from fused_vendor.core.traits import Backward
 from fused_vendor.ops.arguments import number
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.rowwise import RowOp, row_problem
@@ -28,9 +26,6 @@ class MaskedSoftmax(RowOp):
     option_schema = ("float scale",)
     kept_output = 0
     implementations = (TritonSoftmax(log=False), NativeSoftmax(log=False))
-
-    def arrange(self, x: Tensor, mask: Tensor | None, scale: Any) -> Arranged:
-        return (x, mask), (number("scale", scale),)
 
     def check(self, x: Tensor, mask: Tensor | None, scale: float) -> None:
         checks.check_tensor("x", x, checks.DTYPES)
@@ -46,9 +41,7 @@ class MaskedSoftmax(RowOp):
         logits = logits.masked_fill(dropped.all(-1, keepdim=True), 0)
         return logits.softmax(-1).masked_fill(dropped, 0).to(x.dtype).contiguous()
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> RowProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RowProblem:
         return row_problem(device, *tensors, scale=float(options[0]))
 
     def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
@@ -79,18 +72,13 @@ class LogSoftmax(RowOp):
     kept_output = 0
     implementations = (TritonSoftmax(log=True), NativeSoftmax(log=True))
 
-    def arrange(self, x: Tensor) -> Arranged:
-        return (x,), ()
-
     def check(self, x: Tensor) -> None:
         checks.check_tensor("x", x, checks.DTYPES)
 
     def reference(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1)
 
-    def describe(
-        self, device: DeviceFacts, tensors: Tensors, options: Options, out: Tensor | None
-    ) -> RowProblem:
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RowProblem:
         return row_problem(device, tensors[0], None)
 
     def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
@@ -107,6 +95,7 @@ MASKED_SOFTMAX = MaskedSoftmax()
 LOG_SOFTMAX = LogSoftmax()
 
 
+@dispatch.register(MASKED_SOFTMAX)
 def masked_softmax(
     x: Tensor,
     mask: Tensor | None = None,
@@ -120,14 +109,10 @@ def masked_softmax(
     A boolean mask keeps where it is True; a float mask is added to the scaled x. Masked positions get exactly
     0, and so does all of a row that has nothing left.
     """
-    tensors, options = MASKED_SOFTMAX.arrange(x, mask, scale)
-    return dispatch.call(MASKED_SOFTMAX, tensors, options, backend, config)
+    return dispatch.call(MASKED_SOFTMAX, (x, mask), (number("scale", scale),), backend, config)
 
 
+@dispatch.register(LOG_SOFTMAX)
 def log_softmax(x: Tensor, *, backend: str = "auto", config: str | None = None) -> Tensor:
     """log(softmax(x)) over the last dimension."""
     return dispatch.call(LOG_SOFTMAX, (x,), (), backend, config)
-
-
-dispatch.register(MASKED_SOFTMAX, masked_softmax)
-dispatch.register(LOG_SOFTMAX, log_softmax)

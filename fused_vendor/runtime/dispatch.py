@@ -1,13 +1,12 @@
 """The start of every call: it picks the shortest way down that autograd, autocast and tracers allow."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from fused_vendor.core.op import OPS, Op, Options, Tensors
 from fused_vendor.core.torch_private import disable_autocast
@@ -15,7 +14,10 @@ from fused_vendor.runtime import plan_cache, torch_ops
 from fused_vendor.runtime.observers import observer_of
 from fused_vendor.runtime.planning import Plan, check_call, check_out_alone
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _run_plan = plan_cache.run
+_BIND_ONLY: Any = object()  # as a back end, it makes a call return its tensors and options
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,21 @@ class KernelRunResult:
     meta: dict[str, Any]
 
 
-def register(op: Op[Any], function: Callable[..., Any]) -> None:
-    op.function = function
-    OPS[op.name] = op
-    torch_ops.define(op)
+def register(op: Op[Any]) -> Callable[[Function], Function]:
+    """Decorates the op's public function, which must end by passing its arguments to `call`."""
+
+    def decorate(function: Function) -> Function:
+        op.function = function
+        OPS[op.name] = op
+        torch_ops.define(op)
+        return function
+
+    return decorate
+
+
+def bind(op: Op[Any], /, *args: Any, **kwargs: Any) -> tuple[Tensors, Options]:
+    """The tensors and options that the op's public function makes of these arguments. The op does not run."""
+    return op.function(*args, **kwargs | {"backend": _BIND_ONLY})
 
 
 def call(
@@ -44,9 +57,11 @@ def call(
     options: Options,
     backend: str,
     config: str | None,
-    out: torch.Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Runs an op. It goes through torch's dispatcher, which is slower, only if that has work to do."""
+    if backend is _BIND_ONLY:
+        return tensors, options
     observer = observer_of(tensors if out is None else (*tensors, out))
     if observer is None:
         return _run_plan(op, tensors, options, backend, config, out)
@@ -87,16 +102,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Kerne
         meta = dict.fromkeys(("kernel", "config", "config_source", "launches", "note"))
         return KernelRunResult(output, "torch", "traced", {**meta, "passed_over": {}})
     plan = seen[-1]
-    return KernelRunResult(
-        output,
-        plan.backend,
-        next((decline.reason for decline in plan.passed_over.values()), None),
-        {
-            "kernel": plan.launch.kernel,
-            "config": plan.config,
-            "config_source": plan.config_source,
-            "launches": plan.launch.launches,
-            "note": plan.launch.note,
-            "passed_over": {name: f"{why.reason}: {why.message}" for name, why in plan.passed_over.items()},
-        },
-    )
+    meta = {
+        "kernel": plan.launch.kernel,
+        "config": plan.config,
+        "config_source": plan.config_source,
+        "launches": plan.launch.launches,
+        "note": plan.launch.note,
+        "passed_over": {name: f"{why.reason}: {why.message}" for name, why in plan.passed_over.items()},
+    }
+    first_reason = next((why.reason for why in plan.passed_over.values()), None)
+    return KernelRunResult(output, plan.backend, first_reason, meta)

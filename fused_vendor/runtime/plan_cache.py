@@ -3,13 +3,12 @@
 A signature is all that a plan may depend on: the op, its options, and each tensor's shape and layout.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fused_vendor.core import aliasing
 from fused_vendor.core.op import Op, Options, Tensors
@@ -30,7 +29,7 @@ def run(
     options: Options,
     backend: str,
     config: str | None,
-    out: torch.Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Runs on real tensors, out of sight of autograd and tracers."""
     operands = tensors if out is None else (*tensors, out)
@@ -67,7 +66,7 @@ def run(
     return entry[0](*operands)
 
 
-def writes_in_place(op: Op[Any], tensors: Tensors, out: torch.Tensor) -> bool:
+def writes_in_place(op: Op[Any], tensors: Tensors, out: Tensor) -> bool:
     """Whether `out` is the residual. Any other overlap with an input is an error."""
     in_place = False
     storage = out.untyped_storage()

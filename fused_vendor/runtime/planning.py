@@ -1,13 +1,13 @@
 """Turns the first call with some signature into a plan, which later calls only run."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build import BuildError
@@ -15,9 +15,10 @@ from fused_vendor.core import aliasing, checks
 from fused_vendor.core.contexts import relaxed_capture
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import is_scattered, packed, row_levels
-from fused_vendor.core.op import ChainedOp, Launch, Op, Options, Rewrite, Tensors, rewritten
+from fused_vendor.core.op import Launch, Op, Options, Rewrite, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import is_stream_capturing
+from fused_vendor.core.traits import ChainedOp, ChecksValues, CopiesOperands, FusedInTorch, in_torch
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
 
 # These mean that the user has lost a back end that the GPU could run, which is worth one warning.
@@ -49,28 +50,23 @@ def check_call(op: Op[Any], tensors: Tensors, options: Options, backend: Any, co
     if isinstance(out, torch.Tensor) and out.dtype != dtype:
         raise TypeError(f"out must have dtype {checks.dtype_name(dtype)}, got {checks.dtype_name(out.dtype)}")
     checks.check_operand("out", out, x, dtype)
-    checks.check_shape("out", out, op.result_shape(tensors))
+    checks.check_shape("out", out, op.result_shape(*tensors, *options))
 
 
-def check_out_alone(out: torch.Tensor) -> None:
+def check_out_alone(out: Tensor) -> None:
     checks.check_tensor("out", out, checks.DTYPES)
     if aliasing.may_overlap_itself(out):
         raise ValueError(f"out must not overlap itself, got shape {list(out.shape)}, strides {out.stride()}")
 
 
 def make_plan(
-    op: Op[Any],
-    tensors: Tensors,
-    options: Options,
-    backend: str,
-    config: str | None,
-    out: torch.Tensor | None,
+    op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None, out: Tensor | None
 ) -> Plan:
     check_call(op, tensors, options, backend, config, out)
     if out is not None:
         check_out_alone(out)
     plan = _plan_call(op, tensors, options, backend, config, out)
-    if (check_values := op.value_check(options)) is None:
+    if not isinstance(op, ChecksValues) or (check_values := op.value_check(options)) is None:
         return plan
 
     def run(*tensors: Any) -> Any:
@@ -81,54 +77,49 @@ def make_plan(
 
 
 def _plan_call(
-    op: Op[Any],
-    tensors: Tensors,
-    options: Options,
-    backend: str,
-    config: str | None,
-    out: torch.Tensor | None,
+    op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None, out: Tensor | None
 ) -> Plan:
-    rewrites = _rewrites(op, tensors, options)
-    copy_out = out is not None and (out.is_neg() or len(row_levels(out, out.shape)) > 1)
-    device = facts_of(tensors[0].device)
-    problem = op.describe(device, rewritten(tensors, rewrites), options, None if copy_out else out)
-    in_torch = _torch_launch(op, tensors, options, out)
+    rewrites = rewrites_of(op, tensors, options)
+    # A kernel can write to `out` only if its rows are evenly spaced. Otherwise the result is copied there.
+    writes_out = out is not None and not out.is_neg() and len(row_levels(out, out.shape)) <= 1
+    operands = (*rewritten(tensors, rewrites), *[out] * writes_out)
+    problem = op.describe(facts_of(tensors[0].device), operands, options)
+    fallback = Plan(_torch_launch(op, tensors, options, out), "torch", problem.bucket())
     if backend == "torch":
-        return Plan(in_torch, "torch", problem.bucket())
-    if op.is_empty(tensors, options):
+        return fallback
+    if 0 in op.result_shape(*tensors, *options):
         if backend != "auto":
             require_usable(op, problem, backend)
-        launch = replace(in_torch, kernel="none", launches=0, note="the result is empty")
-        return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
+        launch = replace(fallback.launch, kernel="none", launches=0, note="the result is empty")
+        return replace(fallback, launch=launch, backend="torch" if backend == "auto" else backend)
 
-    if isinstance(op, ChainedOp):
-        plan = _plan_stages(op, problem, in_torch, backend, config)
-    else:
-        plan = _plan_problem(op, problem, in_torch, backend, config)
-    if plan.backend == "torch":
+    planner: Callable[..., Plan] = _plan_stages if isinstance(op, ChainedOp) else _plan_problem
+    plan = planner(op, problem, fallback, backend, config)
+    copies_out = out is not None and not writes_out
+    if plan.backend == "torch" or not (rewrites or copies_out):
         return plan
-    if rewrites or copy_out:
-        launch = plan.launch.after(rewrites, "an operand's layout needs a copy")
-        plan = replace(plan, launch=_copying_out(launch) if copy_out else launch)
-    return plan
+    launch = plan.launch.after(rewrites, "an operand's layout needs a copy")
+    if copies_out:
+        launch = replace(launch, run=_into_last(launch.run), launches=(launch.launches or 0) + 1)
+    return replace(plan, launch=launch)
 
 
-def _plan_problem(op: Op[Any], problem: Any, in_torch: Launch, backend: str, config: str | None) -> Plan:
-    def prepared(choice: Choice, passed_over: dict[str, Decline]) -> Plan:
-        try:
-            launch = choice.implementation.prepare(problem, choice.config)
-        except (BackendError, BuildError):
-            if choice.source != "tuned":
-                raise
-            # What won on one problem may not fit another in its bucket.
-            default = choice.implementation.default_config(problem)
-            return prepared(Choice(choice.implementation, default, "heuristic"), passed_over)
-        name = choice.implementation.backend
-        return Plan(launch, name, problem.bucket(), choice.config, choice.source, passed_over)
+def _prepared(problem: Any, choice: Choice) -> Plan:
+    implementation = choice.implementation
+    try:
+        launch = implementation.prepare(problem, choice.config)
+    except (BackendError, BuildError):
+        if choice.source != "tuned":
+            raise
+        # What won on one problem may not fit another in its bucket.
+        return _prepared(problem, Choice(implementation, implementation.default_config(problem), "heuristic"))
+    return Plan(launch, implementation.backend, problem.bucket(), choice.config, choice.source)
 
+
+def _plan_problem(op: Op[Any], problem: Any, fallback: Plan, backend: str, config: str | None) -> Plan:
     if backend != "auto":
         try:
-            return prepared(choose_named(op, problem, backend, config), {})
+            return _prepared(problem, choose_named(op, problem, backend, config))
         except BuildError as error:
             raise BackendError(error.reason, f"backend {backend!r} cannot run: {error}") from error
 
@@ -140,13 +131,13 @@ def _plan_problem(op: Op[Any], problem: Any, in_torch: Launch, backend: str, con
                 _warn_once(name, outcome)
             continue
         try:
-            return prepared(outcome, passed_over)
+            return replace(_prepared(problem, outcome), passed_over=passed_over)
         except BackendError as error:
             passed_over[name] = Decline(*error.args)
         except BuildError as error:
             passed_over[name] = Decline(error.reason, error.message)
             _warn_once(name, passed_over[name])
-    return Plan(in_torch, "torch", problem.bucket(), passed_over=passed_over)
+    return replace(fallback, passed_over=passed_over)
 
 
 def stage_configs(config: str | None, stages: int) -> list[str | None]:
@@ -156,9 +147,7 @@ def stage_configs(config: str | None, stages: int) -> list[str | None]:
     return configs
 
 
-def _plan_stages(
-    op: ChainedOp[Any], problem: Any, in_torch: Launch, backend: str, config: str | None
-) -> Plan:
+def _plan_stages(op: ChainedOp[Any], problem: Any, fallback: Plan, backend: str, config: str | None) -> Plan:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
     configs = stage_configs(config, len(stages))
@@ -168,24 +157,21 @@ def _plan_stages(
         if 0 in stage.out_shape:
             runs.append(lambda x, *_, shape=stage.out_shape: x.new_empty(shape))
         else:
-            plans.append(_plan_problem(stage_op, stage, in_torch, backend, each))
+            plans.append(_plan_problem(stage_op, stage, fallback, backend, each))
             runs.append(plans[-1].launch.run)
-    passed_over = {name: decline for plan in plans for name, decline in plan.passed_over.items()}
-    if fallback := next((plan for plan in plans if plan.backend == "torch"), None):
-        return replace(fallback, bucket=problem.bucket())
+    if declined := next((plan for plan in plans if plan.backend == "torch"), None):
+        return declined
 
-    def joined(values: list[Any]) -> str:
+    def joined(attribute: str) -> str:
+        values = [attrgetter(attribute)(plan) for plan in plans]
         return values[0] if len(set(values)) == 1 else "+".join(values)
 
-    launch = Launch(
-        op.chain(runs),
-        joined([plan.launch.kernel for plan in plans]),
-        sum(plan.launch.launches or 0 for plan in plans),
-        next((plan.launch.note for plan in plans if plan.launch.note), None),
-    )
-    backends, names, sources = zip(*[(p.backend, p.config, p.config_source) for p in plans], strict=True)
+    launches = sum(plan.launch.launches or 0 for plan in plans)
+    note = next((plan.launch.note for plan in plans if plan.launch.note), None)
+    launch = Launch(op.chain(runs), joined("launch.kernel"), launches, note)
+    passed_over = {name: decline for plan in plans for name, decline in plan.passed_over.items()}
     return Plan(
-        launch, joined([*backends]), problem.bucket(), joined([*names]), joined([*sources]), passed_over
+        launch, joined("backend"), problem.bucket(), joined("config"), joined("config_source"), passed_over
     )
 
 
@@ -196,19 +182,19 @@ def _warn_once(backend: str, decline: Decline) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: torch.Tensor | None) -> Launch:
+def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: Tensor | None) -> Launch:
     on_nvidia = tensors[0].is_cuda and not torch.version.hip
     copies: dict[int, Rewrite] = {
         i: packed
         for i, each in enumerate(tensors)
         if each is not None and each.is_cuda and is_scattered(each.shape, each.stride(), each.dtype)
     }
-    if copies:
-        # Most plans never run this launch, so nothing is copied yet.
-        launch = Launch(lambda *given: op.in_torch(*given, *options), "torch")
+    function = in_torch(op)
+    launch = Launch(lambda *given: function(*given, *options), "torch", None)
+    if copies:  # most plans never run this launch, so nothing is copied yet
         launch = replace(launch.after(copies, "an operand's strides need a copy"), launches=None)
-    else:
-        launch = Launch(op.torch_runner(tensors, options), "torch", None)
+    elif isinstance(op, FusedInTorch) and (shortcut := op.shortcut(tensors, options)):
+        launch = replace(launch, run=shortcut)
     run = _capturable(launch.run) if on_nvidia else launch.run
     return replace(launch, run=run if out is None else _into_last(run))
 
@@ -225,15 +211,11 @@ def _capturable(run: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def _rewrites(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewrite]:
+def rewrites_of(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewrite]:
     # A lazily negated view stores the opposite of its values.
     negated = {i: torch.clone for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_neg()}
-    return {**negated, **op.rewrites(tensors, options)}
+    return {**negated, **(op.rewrites(tensors, options) if isinstance(op, CopiesOperands) else {})}
 
 
 def _into_last(run: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *tensors: tensors[-1].copy_(run(*tensors[:-1]))
-
-
-def _copying_out(launch: Launch) -> Launch:
-    return replace(launch, run=_into_last(launch.run), launches=(launch.launches or 0) + 1)

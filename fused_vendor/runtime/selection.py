@@ -1,7 +1,5 @@
 """Chooses a back end and a configuration for a problem. Nothing here compiles or launches."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

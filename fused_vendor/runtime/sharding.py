@@ -4,8 +4,6 @@ The rules work on local shards, not through `register_sharding`: that can only m
 row-parallel weight, since the epilogue must wait for the reduction.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

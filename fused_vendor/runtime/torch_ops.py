@@ -1,15 +1,14 @@
 """Registers each op with torch, for the calls that autograd, autocast or a tracer must see."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
 from fused_vendor.core.checks import redefines_functions
-from fused_vendor.core.op import Backward, Op, Options, OpWithBackwardKernel, Tensors
+from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.core.torch_private import disable_view_tracking, is_forward_ad, is_transforming
+from fused_vendor.core.traits import Backward, ChecksValues, DeclaresResults, OpWithBackwardKernel, in_torch
 from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
@@ -22,6 +21,7 @@ def define(op: Op[Any]) -> None:
     parameters += [*op.option_schema, "str backend", "str? config"]
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
     kept_output = op.kept_output if isinstance(op, OpWithBackwardKernel) else None
+    constant_outputs = op.constant_outputs if isinstance(op, DeclaresResults) else ()
 
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
@@ -32,13 +32,13 @@ def define(op: Op[Any]) -> None:
         arguments = (*arguments[:count], *_options(arguments[count:-2]))
         op.check(*arguments)
         with _without_autocast(arguments[0]):
-            results = op.fake_results(*arguments)
+            results = fake_results(op, *arguments)
         return torch.empty_like(results) if op.outputs == 1 else tuple(map(torch.empty_like, results))
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = (output,) if op.outputs == 1 else output
         ctx.save_for_backward(*inputs[:count], None if kept_output is None else outputs[kept_output])
-        ctx.mark_non_differentiable(*[outputs[i] for i in op.constant_outputs])
+        ctx.mark_non_differentiable(*[outputs[i] for i in constant_outputs])
         ctx.options, ctx.backend = _options(inputs[count:-2]), inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -57,6 +57,22 @@ def define(op: Op[Any]) -> None:
     torch.library.impl(name, "default", real)
     torch.library.register_fake(name, fake)
     torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+def fake_results(op: Op[Any], *arguments: Any) -> Any:
+    """Tensors with the results' shapes, strides and dtypes, for tracers."""
+    if not isinstance(op, DeclaresResults):
+        return op.reference(*arguments)
+    results = [
+        torch.empty_permuted(
+            [*each.shape],
+            [*(each.order or range(len(each.shape)))],
+            dtype=each.dtype,
+            device=arguments[0].device,
+        )
+        for each in op.results(*arguments)
+    ]
+    return results[0] if op.outputs == 1 else results
 
 
 def _options(values: tuple[Any, ...]) -> Options:
@@ -80,7 +96,7 @@ def _gradients(
             (t.view_as(t) if t.requires_grad else t.detach().requires_grad_()) if need else t
             for t, need in zip(tensors, needed, strict=True)
         ]
-        results = (op.reference if higher_order else op.in_torch)(*inputs, *options)
+        results = (op.reference if higher_order else in_torch(op))(*inputs, *options)
         pairs = zip([results] if op.outputs == 1 else results, grads, strict=True)
         if not (live_pairs := [pair for pair in pairs if pair[0].requires_grad]):
             return [None] * len(tensors)
@@ -123,10 +139,10 @@ def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: 
             )
         function = op.reference
     elif may_take_torch and any([redefines_functions(tensor) for tensor in tensors]):
-        function = op.in_torch
+        function = in_torch(op)
     else:
         return getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
-    if check_values := op.value_check(options):
+    if isinstance(op, ChecksValues) and (check_values := op.value_check(options)):
         check_values(*tensors)
     with _without_autocast(tensors[0]):
         return function(*tensors, *options)

@@ -1,7 +1,5 @@
 """Counts which configuration each kind of call got. Benchmarks report this as the autotune registry."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

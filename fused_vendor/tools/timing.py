@@ -9,14 +9,15 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Op, Tensors
+from fused_vendor.core.op import Op, Options, Tensors
+from fused_vendor.tools.accuracy import as_tuple
 
 Key = TypeVar("Key")
 # Runs the job on the input set with the given number.
@@ -35,9 +36,17 @@ class Work:
     bytes: int
 
 
-def work_of(op: Op[Any], tensors: Tensors, results: Sequence[torch.Tensor] = ()) -> Work:
-    moved = [tensor for tensor in (*tensors, *results) if tensor is not None]
-    return Work(op.flops(tensors), sum(tensor.numel() * tensor.element_size() for tensor in moved))
+def bytes_of(tensors: Tensors) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor is not None)
+
+
+def work_of(op: Op[Any], tensors: Tensors, options: Options) -> Work:
+    """Counts the flops of the reference's products, and the bytes of its inputs and results."""
+    from torch.utils.flop_counter import FlopCounterMode  # it imports Triton, which is slow
+
+    with FlopCounterMode(display=False) as counter:
+        results = op.reference(*[None if each is None else each.to("meta") for each in tensors], *options)
+    return Work(counter.get_total_flops(), bytes_of((*tensors, *as_tuple(results))))
 
 
 @dataclass(frozen=True)

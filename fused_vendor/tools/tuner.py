@@ -13,6 +13,7 @@ from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.op import Implementation
 from fused_vendor.core.reasons import BackendError
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.tuning import store
 from fused_vendor.runtime.tuning.entries import KEY_FIELDS, Entry
 from fused_vendor.tools import accuracy, timing
@@ -61,11 +62,11 @@ def measure(
 
     def new_inputs() -> Any:
         sample = workload.sample(make)
-        return op.bind(*sample.args, **sample.kwargs)
+        return bind(op, *sample.args, **sample.kwargs)
 
     first, options = new_inputs()
     (yardstick,) = accuracy.yardsticks(op.reference, (*first, *options))
-    count = timing.input_set_count(timing.work_of(op, first).bytes, device)
+    count = timing.input_set_count(timing.bytes_of(first), device)
     sets = [first, *[new_inputs()[0] for _ in range(count - 1)]]
     paths: dict[tuple[str, str], timing.Path] = {}
     for implementation, config in field:
@@ -76,9 +77,8 @@ def measure(
         if violation := yardstick.violation(run(*first)):
             raise RuntimeError(f"{implementation.backend} {config} is wrong on {workload.shape}: {violation}")
         paths[implementation.backend, config] = lambda i, run=run: run(*sets[i])  # type: ignore[misc]
-    work = timing.work_of(op, first, [torch.empty(problem.out_shape, dtype=problem.out.dtype, device="meta")])
     del yardstick
-    timings = timing.race(paths, count, work, device, schedule)
+    timings = timing.race(paths, count, timing.work_of(op, first, options), device, schedule)
     return dict(sorted(((key, each.p50) for key, each in timings.items()), key=lambda pair: pair[1]))
 
 

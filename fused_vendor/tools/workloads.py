@@ -11,6 +11,7 @@ from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.op import MakeTensor, Op, Sample
 from fused_vendor.ops.gated_linear import GATED_LINEAR
 from fused_vendor.ops.linear import LINEAR
+from fused_vendor.runtime.dispatch import bind
 
 
 def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:
@@ -23,7 +24,7 @@ def tensor_maker(dtype: torch.dtype, device: torch.device | str) -> MakeTensor:
 
 def problem_of(op: Op[Any], sample: Sample, device: DeviceFacts) -> Any:
     """The sample's tensors may be on the meta device."""
-    return op.describe(device, *op.bind(*sample.args, **sample.kwargs), None)
+    return op.describe(device, *bind(op, *sample.args, **sample.kwargs))
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def count_kernels_over_row_counts():
             x = torch.empty(rows, 768, device="meta")
             tensors = [{"x": x, "residual": x, "mask": x > 0}.get(each) for each in op.tensor_names]
             options = {"bias_act": ("gelu",), "add_layer_norm": (1e-5, None), "masked_softmax": (1.0,)}[name]
-            call = kernel_call(op, op.describe(H100, tuple(tensors), options, None))
+            call = kernel_call(op, op.describe(H100, tuple(tensors), options))
             sources.add(str((call.signature(), call.options)))
         print(len(sources))
 

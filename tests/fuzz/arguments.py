@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.accuracy import as_tuple
 from tests.fuzz.operands import Operand
 
@@ -50,7 +51,7 @@ def operands_in(arguments):
 
 
 def bind_meta(op, arguments):
-    return op.bind(**tree_map_only(Operand, Operand.meta, arguments))
+    return bind(op, **tree_map_only(Operand, Operand.meta, arguments))
 
 
 class Walk:

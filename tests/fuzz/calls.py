@@ -9,7 +9,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fused_vendor.core.aliasing import may_overlap_itself
-from fused_vendor.core.op import OPS, rewritten, stages_of
+from fused_vendor.core.op import OPS, rewritten
+from fused_vendor.core.traits import stages_of
+from fused_vendor.runtime.planning import rewrites_of
 from tests.fuzz.arguments import Limits, Walk, bind_meta
 from tests.fuzz.operands import Operand
 
@@ -108,7 +110,7 @@ def _stages(op, backend, arguments, out, device):
     if op.implementation(backend) is None:
         return []
     tensors, options = bind_meta(op, arguments)
-    if op.is_empty(tensors, options):
+    if 0 in op.result_shape(*tensors, *options):
         return []
     out = arguments[out] if isinstance(out, str) else out
     if out is not None and len(out.shape) > 2:  # it may be filled through a copy
@@ -116,8 +118,7 @@ def _stages(op, backend, arguments, out, device):
             out.meta().view(-1, out.shape[-1])
         except RuntimeError:
             out = None
-    problem = op.describe(
-        device, rewritten(tensors, op.rewrites(tensors, options)), options, out and out.meta()
-    )
+    tensors = rewritten(tensors, rewrites_of(op, tensors, options))
+    problem = op.describe(device, (*tensors, out.meta()) if out else tensors, options)
     stages = [(each.implementation(backend), part) for each, part in stages_of(op, problem)]
     return None if any(each.decline(part) for each, part in stages) else stages

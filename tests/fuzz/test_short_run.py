@@ -73,7 +73,7 @@ def changing_its_input(x):
     ],
 )
 def test_a_planted_fault_is_found(faulty, message, monkeypatch):
-    monkeypatch.setattr(OPS["log_softmax"], "fused_in_torch", faulty, raising=False)
+    monkeypatch.setattr("fused_vendor.runtime.planning.in_torch", lambda _: faulty)
     assert message in failures("log_softmax", "torch", "cpu")
 
 

@@ -17,7 +17,10 @@ from fused_vendor.build.recipe import Recipe
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import OPS
+from fused_vendor.core.traits import ChecksValues
 from fused_vendor.runtime import plan_cache
+from fused_vendor.runtime.dispatch import bind
+from fused_vendor.runtime.torch_ops import fake_results
 from fused_vendor.tools import accuracy
 from tests.fuzz.calls import Case, draw
 from tests.fuzz.operands import INTEGERS, VALUE_RANGES, Guarded, Operand
@@ -122,8 +125,8 @@ class Trial:
         for each in self.inputs:
             if each not in indices:
                 each.fill(each.operand.values(value_range, each is self.inputs[0], self.generator))
-        tensors, options = self.op.bind(**self.arguments)
-        check_values = self.op.value_check(options)
+        tensors, options = bind(self.op, **self.arguments)
+        check_values = isinstance(self.op, ChecksValues) and self.op.value_check(options)
         # Only the op knows how far its indices may go, so they shrink until it agrees.
         for bound in (4000, 500, 60, 12, 4, 1)[self.rng.randrange(4) :]:
             for each in indices:
@@ -140,7 +143,7 @@ class Trial:
 
     def expected(self):
         """The exact results and eager torch's, or None if these values overflow the dtype."""
-        tensors, options = self.op.bind(**self.arguments)
+        tensors, options = bind(self.op, **self.arguments)
         exact = accuracy.as_tuple(accuracy.in_fp64(self.op.reference, (*tensors, *options)))
         # On odd layouts eager torch rounds more often. That is no excuse for our kernels.
         if self.call.case.backend not in ("auto", "torch"):
@@ -169,9 +172,9 @@ class Trial:
                 each.buffer.copy_(old)
         assert all(map(_same_bits, *runs)), "a second run gave other bits"
         if not self.out:
-            tensors, options = self.op.bind(**self.arguments)
+            tensors, options = bind(self.op, **self.arguments)
             traced = [each if each is None else _as_meta(each) for each in tensors]
-            assert_same_strides(run.output, self.op.fake_results(*traced, *options))
+            assert_same_strides(run.output, fake_results(self.op, *traced, *options))
         return runs[0]
 
     def judge(self, value_range):

@@ -6,6 +6,7 @@ import torch
 from fused_vendor.core.op import OPS
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.runtime import torch_ops
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.accuracy import as_tuple
 from tests.support import on_row_targets, sample_names, sample_of
 
@@ -37,7 +38,7 @@ def gradients(function, tensors, seeds, widen=False):
 def test_sample(target, op, name, monkeypatch):
     monkeypatch.delattr(torch_ops, "_gradients")  # so that only a kernel can answer
     sample = sample_of(op, name, target.make)
-    tensors, options = op.bind(*sample.args, **sample.kwargs)
+    tensors, options = bind(op, *sample.args, **sample.kwargs)
     seeds = [target.make(*tensors[0].shape) for _ in range(2)]
     registered = getattr(torch.ops.fused_vendor, op.name)
     ours = gradients(lambda *leaves: registered(*leaves, *options, target.backend, None), tensors, seeds)
@@ -51,7 +52,7 @@ def test_sample(target, op, name, monkeypatch):
 @pytest.mark.parametrize("op", ROW_OPS, ids=lambda op: op.name)
 def test_opcheck_through_the_kernels(target, op):
     sample = next(op.samples(target.make))
-    tensors, options = op.bind(*sample.args, **sample.kwargs)
+    tensors, options = bind(op, *sample.args, **sample.kwargs)
     leaves = [None if each is None else each.detach().clone().requires_grad_() for each in tensors]
     outcomes = torch.library.opcheck(
         getattr(torch.ops.fused_vendor, op.name), (*leaves, *options, "triton", None)

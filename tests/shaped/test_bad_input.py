@@ -8,6 +8,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor import extras
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.workloads import tensor_maker
 from tests.support import SHAPED_OPS, with_tensors
 
@@ -25,7 +26,7 @@ def test_a_wrong_type_dtype_device_or_rank(op, name):
     sample, tensor = next(
         (sample, tensor)
         for sample in op.samples(tensor_maker(torch.float32, "cpu"))
-        if (tensor := op.bind(*sample.args, **sample.kwargs)[0][position]) is not None
+        if (tensor := bind(op, *sample.args, **sample.kwargs)[0][position]) is not None
     )
     mistakes = [("text", TypeError), (tensor.double(), TypeError), (tensor.to_sparse(), TypeError)]
     if position > 0:

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 import fused_vendor as fv
 from fused_vendor import extras
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from tests.support import RESTRIDES, SHAPED_OPS, assert_same_strides, on_triton, shifted, with_tensors
 
@@ -51,7 +52,7 @@ def test_the_torch_back_end_computes_the_same(target, op, restride):
     """torch's fused operators did not sign our contract, so they get a peer's slack."""
     for sample in op.samples(target.make):
         args, kwargs = restrided(sample, restride)
-        arguments = sum(op.bind(*args, **kwargs), ())
+        arguments = sum(bind(op, *args, **kwargs), ())
         results = op.function(*args, **kwargs, backend="torch")
         assert_same_strides(results, op.reference(*arguments))
         pairs = zip(accuracy.yardsticks(op.reference, arguments), accuracy.as_tuple(results), strict=True)

@@ -10,6 +10,7 @@ import fused_vendor as fv
 from fused_vendor import extras
 from fused_vendor.core.layouts import channels_last_order, in_order
 from fused_vendor.core.op import OPS
+from fused_vendor.runtime.dispatch import bind
 from tests.support import RESTRIDES, on_triton
 
 drawn = hypothesis.settings(derandomize=True, deadline=None, max_examples=20, database=None)
@@ -22,7 +23,7 @@ def trits(target, *shape):
 
 def assert_exact(target, function, *args, **kwargs):
     op = OPS[function.__name__]
-    tensors, options = op.bind(*args, **kwargs)
+    tensors, options = bind(op, *args, **kwargs)
     config = kwargs.pop("config", None)
     exact = op.reference(*[t if t is None else t.double() for t in tensors], *options)
     assert torch.equal(target.run(function, *args, **kwargs, config=config), exact.to(target.dtype))
