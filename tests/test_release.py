@@ -109,7 +109,7 @@ def test_calls_still_take_their_configurations(promised):
         taken = (
             []
             if implementation.decline(problem)
-            else [n for n in names if implementation.accepts(problem, n)]
+            else [n for n in names if implementation.accepts(problem, implementation.successor(problem, n))]
         )
         refused += [f"{call['op']} on {call['backend']}: {name}" for name in names if name not in taken]
     assert not refused
