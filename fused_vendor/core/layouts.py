@@ -156,6 +156,10 @@ class Strided:
         """`view` must keep the first element."""
         return replace(Strided.of(view(self.meta())), alignment=self.alignment)
 
+    def with_dims(self, dims: int) -> Strided:
+        """With leading dimensions of size 1, as many as it lacks."""
+        return self.viewed(lambda tensor: tensor[(None,) * (dims - tensor.dim())])
+
     def broadcast(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The strides, with 0 wherever it has one element."""
         return tuple(broadcast_strides(self.meta(), shape))

@@ -23,7 +23,7 @@ Sizes = int | Sequence[int]
 
 class Extra(Op[P]):
     def is_slower_than_torch(self, problem: P) -> bool:
-        """On an H100, whose answer stands for every NVIDIA GPU."""
+        """It is asked about an H100, whose answer stands for every NVIDIA GPU."""
         return False
 
     def rank(self, problem: P) -> Sequence[str]:

@@ -65,12 +65,10 @@ class Conv(TensorOp, CopiesOperands):
         checks.check_dims("input", x, f"N, C, {spatial}", f"C, {spatial}")
         checks.check_operand("weight", weight, x)
         checks.check_dims("weight", weight, f"filters, C / groups, {spatial}")
-        channels = x.shape[-self.dims - 1]
-        if channels % groups or weight.shape[0] % groups:
-            raise ValueError(
-                f"groups must divide {channels} channels and {weight.shape[0]} filters, got {groups}"
-            )
-        checks.check_shape("weight", weight, (weight.shape[0], channels // groups, *weight.shape[2:]))
+        channels, filters = x.shape[-self.dims - 1], weight.shape[0]
+        if channels % groups or filters % groups:
+            raise ValueError(f"groups must divide {channels} channels and {filters} filters, got {groups}")
+        checks.check_shape("weight", weight, (filters, channels // groups, *weight.shape[2:]))
         if weight.numel() == 0:
             raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
         shape = self._shape(x, weight, options)
@@ -78,7 +76,7 @@ class Conv(TensorOp, CopiesOperands):
             raise ValueError(
                 f"input must have room for weight {list(weight.shape)}, got shape {list(x.shape)}"
             )
-        checks.check_vector("bias", bias, x, weight.shape[0])
+        checks.check_vector("bias", bias, x, filters)
         checks.check_broadcast("output_scale", scale, x, shape)
         checks.check_broadcast("residual", residual, x, shape, torch.float32)
         checks.check_activation(options[4])
@@ -111,7 +109,7 @@ class Conv(TensorOp, CopiesOperands):
 
     def is_slower_than_torch(self, problem: TensorProblem) -> bool:
         """torch wins in fp32, on thin or odd groups, and on a bare matmul."""
-        conv = Convolution.of(problem)
+        conv = Convolution(problem)
         is_bare = len(problem.operands) == 2 and not problem.options["activation"]
         if (
             problem.dtype == torch.float32

@@ -94,11 +94,8 @@ class GatherGateScatter(TileOp):
         return merged, grid.priority_of(base, winners, levels, size), alpha
 
     def results(self, base: Tensor, *arguments: Any) -> list[Output]:
-        return [
-            Output(base.shape, base.dtype),
-            grid.priority_output(base, arguments[7]),
-            grid.plane(base, base.dtype),
-        ]
+        priority = grid.priority_output(base, levels=arguments[7])
+        return [Output(base.shape, base.dtype), priority, grid.plane(base, base.dtype)]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         maps = _sample_maps(make, 2, 11, 24, 32)
@@ -106,9 +103,8 @@ class GatherGateScatter(TileOp):
         levels = grid.sample_ids(maps[0], [[2, 0, 1], [5, 3, 4]])
         yield Sample("numbers", (*maps, ids, 8, 1.5, -0.7, 0.3), {"validate": False})
         yield Sample("learned", (*maps, ids, 4, make(), make(1), make(1)), {"levels": levels})
-        yield Sample(
-            "strays", (*_sample_maps(make, 2, 3, 6, 9), ids - 1, 3), {"levels": levels, "validate": False}
-        )
+        odd = _sample_maps(make, 2, 3, 6, 9)
+        yield Sample("strays", (*odd, ids - 1, 3), {"levels": levels, "validate": False})
 
 
 FUSION_GATE, GATHER_GATE_SCATTER = FusionGate(), GatherGateScatter()

@@ -1,37 +1,35 @@
-"""`batch_norm`: one launch with running statistics, and three with the batch's."""
+"""`batch_norm`: one launch with running statistics, and three with the batch's.
+
+Those first take the moments of each span of rows, then merge them into the batch's, and then normalise.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall
-from fused_vendor.backends.triton.gemm import matrix_strides
+from fused_vendor.backends.triton import tensors
+from fused_vendor.backends.triton.calls import KernelCall
 from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
 from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.backends.triton.tensors import (
     TritonTensors,
-    by_position,
-    pointers,
-    position_tile,
+    entries_in,
+    extent,
     strides,
-    tile_count,
 )
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.core.reasons import Decline
 
+RUNNING, AFFINE = ("running_mean", "running_var"), ("weight", "bias")
 MERGE_TILE = Tile(512, 4, 4)  # its rows are the most spans there can be
 SPANS_PER_SM = 6
-
-
-def _matrix_shape(problem: TensorProblem) -> tuple[int, int]:
-    shape = problem.first.shape
-    return shape[0] * math.prod(shape[2:]), shape[1]
 
 
 def _stride(problem: TensorProblem, name: str) -> Any:
@@ -39,75 +37,43 @@ def _stride(problem: TensorProblem, name: str) -> Any:
 
 
 class TritonBatchNorm(TritonTensors):
-    entries = tuple(
-        ("triton_kernels/batch_norm.py", name) for name in ("batch_norm", "span_moments", "batch_moments")
-    )
+    entries = entries_in("batch_norm", "batch_norm", "span_moments", "batch_moments")
 
     def decline(self, problem: TensorProblem) -> Decline | None:
-        return decline_erf(problem.options["activation"], problem.dtype) or decline_extents(
-            *_matrix_shape(problem)
-        )
+        sizes = tensors.matrix_shape(problem.first.shape)
+        return decline_erf(problem.options["activation"], problem.dtype) or decline_extents(*sizes)
 
     def tile(self, problem: TensorProblem) -> Tile:
-        return position_tile(by_position(problem.first, problem.first.shape), problem.first.shape[1], 2048)
+        return tensors.position_tile(problem.first, 2048)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
-        tile, (m, n), x = Tile.named(config), _matrix_shape(problem), problem.first
-        out, *statistics = problem.results
-        x_strides, out_strides = (matrix_strides(by_position(each, x.shape)) for each in (x, out.strided))
-        sizes: dict[str, Any] = {"m": Integer.aligned(m, bits=32), "n": Integer.aligned(n, bits=32)}
-        running = [_stride(problem, name) for name in ("running_mean", "running_var")]
-
-        def normalise(moments: Sequence[Any], steps: Sequence[Any], **absent: Any) -> KernelCall:
-            return self.call(
-                "batch_norm",
-                tile_count(tile, m, n),
-                [*pointers(problem, "input"), *moments, *pointers(problem, "weight", "bias")],
-                [out] if absent else problem.results,
-                tile,
-                strides=(
-                    x_strides,
-                    *steps,
-                    _stride(problem, "weight"),
-                    _stride(problem, "bias"),
-                    out_strides,
-                ),
-                eps=float(problem.options["eps"]),
-                **activation_constants(problem.options["activation"], problem.dtype, problem.device),
-                **sizes,
-                **absent,
-            )
-
+        tile, x, (out, *statistics) = Tile.named(config), problem.first, problem.results
+        x_strides, out_strides = (tensors.position_strides(each, x.shape) for each in (x, out.strided))
+        running = tuple(_stride(problem, name) for name in RUNNING)
+        later_strides = _stride(problem, "weight"), _stride(problem, "bias"), out_strides
+        normalise = partial(
+            self.matrix_launch(problem, "batch_norm", tile, x.shape),
+            eps=float(problem.options["eps"]),
+            **activation_constants(problem.options["activation"], problem.dtype, problem.device),
+        )
         if not problem.options["training"]:
-            return [normalise(pointers(problem, "running_mean", "running_var"), running)]
+            return [normalise("input", *RUNNING, *AFFINE, strides=(x_strides, *running, *later_strides))]
+
+        m, n = tensors.matrix_shape(x.shape)
         blocks = math.ceil(n / tile.cols)
         wanted = min(MERGE_TILE.rows, max(2, SPANS_PER_SM * problem.device.sm_count // blocks))
         span = math.ceil(m / wanted / tile.rows) * tile.rows
-        sizes["span"] = Integer.aligned(span, bits=32)
-        parts = [Output((math.ceil(m / span), n), torch.float32)] * 2
-        parts.append(Output((n,), torch.float32))  # the pivots
-        moments = [Output((n,), torch.float32)] * 2
+        spans, sizes = math.ceil(m / span), {"m": extent(m), "n": extent(n), "span": extent(span)}
+        per_span, per_channel = Output((spans, n), torch.float32), Output((n,), torch.float32)
+        parts, moments = [per_span, per_span, per_channel], [per_channel] * 2  # the last part is the pivots
+        measure = self.launch(problem, "span_moments", spans * blocks, tile)
+        merge = self.launch(problem, "batch_moments", math.ceil(n / MERGE_TILE.cols), MERGE_TILE)
+        update = {"strides": running, "momentum": float(problem.options["momentum"])}
+        last = {"strides": (x_strides, 1, 1, *later_strides), "new_mean": None, "new_var": None}
         return [
-            self.call(
-                "span_moments",
-                parts[0].shape[0] * blocks,
-                pointers(problem, "input"),
-                parts,
-                tile,
-                strides=x_strides,
-                **sizes,
-            ),
-            self.call(
-                "batch_moments",
-                math.ceil(n / MERGE_TILE.cols),
-                [*parts, *pointers(problem, "running_mean", "running_var")],
-                [*moments, *statistics],
-                MERGE_TILE,
-                strides=tuple(running),
-                momentum=float(problem.options["momentum"]),
-                **sizes,
-            ),
-            normalise(moments, (1, 1), new_mean=None, new_var=None),
+            measure("input", outputs=parts, strides=x_strides, **sizes),
+            merge(*parts, *RUNNING, outputs=[*moments, *statistics], **update, **sizes),
+            normalise("input", *moments, *AFFINE, outputs=[out], **last),
         ]
 
     def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:

@@ -10,7 +10,11 @@ from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.block_cost import BlockCost
 from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
 from fused_vendor.backends.triton.gemm import Config, matrix_strides
-from fused_vendor.backends.triton.tensors import TritonTensors, pointers
+from fused_vendor.backends.triton.tensors import (
+    TritonTensors,
+    entries_in,
+    extent,
+)
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.core.reasons import Decline
 
@@ -32,7 +36,7 @@ CONFIGS = {config.name: config for config in (*COSTS, SMALLEST)}
 class TritonCell(TritonTensors):
     def __init__(self, kernel: str, gates: int) -> None:
         self.kernel, self.gates = kernel, gates
-        self.entries = (("triton_kernels/cells.py", kernel),)
+        self.entries = entries_in("cells", kernel)
 
     def _matrix_shape(self, problem: TensorProblem) -> tuple[int, int]:
         return math.prod(problem.first.shape[:-1]), problem.operands["w_hh"].shape[0]
@@ -66,16 +70,13 @@ class TritonCell(TritonTensors):
         chosen, (m, n) = CONFIGS[config], self._matrix_shape(problem)
         parameters, cell = ("w_ih", "w_hh", "b_ih", "b_hh"), ["cx"] * (self.gates > 1)
         x, h, *c = [matrix_strides(problem.operands[name].matrix()) for name in ("input", "hx", *cell)]
-        call = self.call(
-            self.kernel,
-            chosen.tiles(m, n),
-            pointers(problem, "input", "hx", *parameters, *cell),
-            problem.results,
-            chosen.options,
+        inputs = "input", "hx", *parameters, *cell
+        call = self.launch(problem, self.kernel, chosen.tiles(m, n), chosen.options)(
+            *inputs,
             strides=(x, h, *[self._interleaved(problem, name) for name in parameters], *c),
             m=Integer(m, bits=32),
-            k=Integer.aligned(problem.first.shape[-1], bits=32),
-            hidden=Integer.aligned(n // self.gates, bits=32),
+            k=extent(problem.first.shape[-1]),
+            hidden=extent(n // self.gates),
             RELU=problem.options.get("nonlinearity") == "relu",
             **chosen.constants(problem.dtype, problem.tf32, problem.device),
         )

@@ -12,6 +12,7 @@ from fused_vendor.backends.triton.launch import TritonImplementation
 from fused_vendor.core.problems.contraction import ContractionProblem, Dim
 from fused_vendor.core.reasons import Decline
 
+KERNEL = "batched_gemm"
 CONFIGS = {name: config for name, config in gemm.CONFIGS.items() if config.loads != "tma"}
 
 
@@ -20,7 +21,7 @@ def _levels(dims: Sequence[Dim]) -> tuple[Any, ...]:
 
 
 class TritonContraction(TritonImplementation[ContractionProblem]):
-    entries = (("triton_kernels/batched_gemm.py", "batched_gemm"),)
+    entries = ((f"triton_kernels/{KERNEL}.py", KERNEL),)
 
     def decline(self, problem: ContractionProblem) -> Decline | None:
         sizes = (problem.m.size, problem.n.size)
@@ -32,9 +33,8 @@ class TritonContraction(TritonImplementation[ContractionProblem]):
 
     def default_config(self, problem: ContractionProblem) -> str:
         configs = [CONFIGS[name] for name in self.configs(problem)]
-        return gemm.largest_that_fills(
-            configs, problem.m.size, problem.n.size, problem.device, problem.batch
-        ).name
+        sizes = problem.m.size, problem.n.size
+        return gemm.largest_that_fills(configs, *sizes, problem.device, problem.batch).name
 
     def kernel_calls(self, problem: ContractionProblem, config: str) -> Sequence[KernelCall]:
         chosen, (a, b, out) = CONFIGS[config], problem.layouts()
@@ -52,8 +52,4 @@ class TritonContraction(TritonImplementation[ContractionProblem]):
         }
         tensors = [Pointer.to(each) for each in (a, b, out)]
         programs = problem.batch * chosen.tiles(m, n)
-        return [
-            KernelCall(
-                "batched_gemm", "batched_gemm", programs, tensors, [problem.out], scalars, chosen.options
-            )
-        ]
+        return [KernelCall(KERNEL, KERNEL, programs, tensors, [problem.out], scalars, chosen.options)]

@@ -11,12 +11,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.triton import tensors
 from fused_vendor.backends.triton.block_cost import BlockCost
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.triton.calls import KernelCall, stride_arguments
 from fused_vendor.backends.triton.gemm import Config, matrix_strides
 from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.backends.triton.tensors import TritonTensors, by_position, extents, pointers, tile_count
+from fused_vendor.backends.triton.tensors import (
+    TritonTensors,
+    entries_in,
+    extent,
+    extents,
+)
 from fused_vendor.core.layouts import Output, Strided, channels_last_order, has_matrix_form, vector_layout
 from fused_vendor.core.problems.convolution import Convolution
 from fused_vendor.core.problems.tensors import TensorProblem
@@ -46,14 +52,13 @@ GATHERED_ELEMENTS_PER_MICROSECOND = 4e4
 
 
 def _worth_staging(conv: Convolution) -> list[str]:
-    def is_eligible(tensor: Strided) -> bool:
-        return (
-            tensor.strides[1] != 1 and 0 not in tensor.shape and has_matrix_form(tensor.meta(), tensor.shape)
-        )
-
     if conv.channels % 8 or conv.is_pointwise:
         return []
-    return [name for name, tensor in (("input", conv.x), ("weight", conv.weight)) if is_eligible(tensor)]
+    return [
+        name
+        for name, tensor in (("input", conv.x), ("weight", conv.weight))
+        if tensor.strides[1] != 1 and 0 not in tensor.shape and has_matrix_form(tensor.meta(), tensor.shape)
+    ]
 
 
 def _microseconds(problem: TensorProblem, conv: Convolution, config: Config, staged: list[str]) -> float:
@@ -74,10 +79,10 @@ def _innermost_first(tensor: Strided) -> tuple[Any, ...]:
 
 
 class TritonConv(TritonTensors):
-    entries = (("triton_kernels/conv.py", "conv"), ("triton_kernels/conv.py", "to_channels_last"))
+    entries = entries_in("conv", "conv", "to_channels_last")
 
     def decline(self, problem: TensorProblem) -> Decline | None:
-        conv = Convolution.of(problem)
+        conv = Convolution(problem)
         positions = conv.x.shape[0] * math.prod(conv.x.shape[2:])
         programs = conv.groups * CONFIGS[self.configs(problem)[-1]].tiles(conv.m, conv.filters)
         return decline_erf(problem.options["activation"], problem.dtype) or decline_extents(
@@ -85,7 +90,7 @@ class TritonConv(TritonTensors):
         )
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
-        can_stage = bool(_worth_staging(Convolution.of(problem)))
+        can_stage = bool(_worth_staging(Convolution(problem)))
         return [
             name
             for name, config in CONFIGS.items()
@@ -97,50 +102,35 @@ class TritonConv(TritonTensors):
 
     def fastest(self, problem: TensorProblem) -> tuple[float, str]:
         """The estimated microseconds of the default configuration, and its name."""
-        conv = Convolution.of(problem)
+        conv = Convolution(problem)
         staged = _worth_staging(conv) if conv.products >= STAGE_FROM_PRODUCTS else []
         *usual, thin = [name for name in self.configs(problem) if name.startswith("staged") == bool(staged)]
         names = usual if conv.filters > 16 and usual else [thin]
-        estimates = {name: _microseconds(problem, conv, CONFIGS[name], staged) for name in names}
-        best = min(names, key=estimates.__getitem__)
-        return estimates[best], best
+        estimates = [(_microseconds(problem, conv, CONFIGS[name], staged), name) for name in names]
+        return min(estimates, key=lambda estimate: estimate[0])
 
-    def _staging_call(self, tensor: Strided) -> KernelCall:
+    def _staging_call(self, problem: TensorProblem, tensor: Strided) -> KernelCall:
         copy = Output(tensor.shape, tensor.dtype, channels_last_order(len(tensor.shape)))
-        n = tensor.shape[1]
-        m = math.prod(tensor.shape) // n
-        return self.call(
-            "to_channels_last",
-            tile_count(STAGING_TILE, m, n),
-            [Pointer.to(tensor)],
-            [copy],
-            STAGING_TILE,
-            strides=tuple(matrix_strides(by_position(each, tensor.shape)) for each in (tensor, copy.strided)),
-            m=Integer.aligned(m, bits=32),
-            n=Integer.aligned(n, bits=32),
-        )
+        strides = tuple(tensors.position_strides(each, tensor.shape) for each in (tensor, copy.strided))
+        launch = self.matrix_launch(problem, "to_channels_last", STAGING_TILE, tensor.shape)
+        return launch(tensor, outputs=[copy], strides=strides)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
-        chosen, conv = CONFIGS[config], Convolution.of(problem)
+        chosen, conv = CONFIGS[config], Convolution(problem)
         operands = {"input": conv.x, "weight": conv.weight}
-        staging = {name: self._staging_call(operands[name]) for name in self._staged(problem, config)}
+        staging = {
+            name: self._staging_call(problem, operands[name]) for name in self._staged(problem, config)
+        }
         x, weight = (operands | {name: call.outputs[0].strided for name, call in staging.items()}).values()
         bias, scale, residual = map(problem.operands.get, ("bias", "output_scale", "residual"))
-        epilogue: list[Any] = [
-            bias and vector_layout(bias.meta()),
-            *[
-                each and by_position(each, conv.out_shape)
-                for each in (scale, residual, problem.results[0].strided)
-            ],
-        ]
-        call = self.call(
-            "conv",
-            conv.groups * chosen.tiles(conv.m, conv.filters),
-            [Pointer.to(x), Pointer.to(weight), *pointers(problem, "bias", "output_scale", "residual")],
-            problem.results,
-            chosen.options,
-            strides=(_innermost_first(x), _innermost_first(weight), *map(matrix_strides, epilogue)),
-            m=Integer.aligned(conv.m, bits=32),
+        maps = scale, residual, problem.results[0].strided
+        epilogue = [matrix_strides(bias and vector_layout(bias.meta()))]
+        epilogue += [tensors.position_strides(each, conv.out_shape) for each in maps]
+        inputs = x, weight, bias, scale, residual
+        call = self.launch(problem, "conv", conv.groups * chosen.tiles(conv.m, conv.filters), chosen.options)(
+            *inputs,
+            strides=(_innermost_first(x), _innermost_first(weight), *epilogue),
+            m=extent(conv.m),
             sizes=extents(*x.shape[:1:-1]),
             out_sizes=extents(*conv.out_shape[:1:-1]),
             GROUPS=conv.groups,
@@ -159,7 +149,7 @@ class TritonConv(TritonTensors):
         return [*staging.values(), call]
 
     def _staged(self, problem: TensorProblem, config: str) -> list[str]:
-        return _worth_staging(Convolution.of(problem)) if CONFIGS[config].loads == "staged" else []
+        return _worth_staging(Convolution(problem)) if CONFIGS[config].loads == "staged" else []
 
     def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
         copies = dict(zip(self._staged(problem, config), runs, strict=False))

@@ -30,19 +30,12 @@ def _has_c_compiler() -> bool:
 
 def can_run(x: Tensor, backend: str, activation: str | None = None) -> bool:
     """Otherwise the op's reference is differentiated."""
-    if (
-        backend == "torch"
-        or x.numel() == 0
-        or x.shape[-1] > MAX_WIDTH
-        or x.numel() // x.shape[-1] > MAX_EXTENT
-    ):
+    if backend == "torch" or (backend == "auto" and not _has_c_compiler()):
         return False
-    if backend == "auto" and not _has_c_compiler():
+    if x.numel() == 0 or x.shape[-1] > MAX_WIDTH or x.numel() // x.shape[-1] > MAX_EXTENT:
         return False
-    return not (
-        Triton().obstacle(facts_of(x.device), named=backend == "triton")
-        or decline_erf(activation, torch.float32)
-    )
+    obstacle = Triton().obstacle(facts_of(x.device), named=backend == "triton")
+    return not (obstacle or decline_erf(activation, torch.float32))
 
 
 def kernel_call(
@@ -101,13 +94,9 @@ def norm(
     centred: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of what was normalised, of the weight and of the bias."""
-    width, x_grad, parts = x.shape[-1], _like(x), (_parts(x), _parts(x))
+    cols, x_grad, parts = power_of_two_at_least(x.shape[-1]), _like(x), (_parts(x), _parts(x))
     tensors = (grad, sum_grad, x, weight, bias, x_grad, *parts)
-    constants: dict[str, Any] = {
-        "CENTRED": centred,
-        "ACTIVATION": activation,
-        "COLS": power_of_two_at_least(width),
-    }
+    constants: dict[str, Any] = {"CENTRED": centred, "ACTIVATION": activation, "COLS": cols}
     _launch("norm_backward", len(parts[0]), *tensors, eps=float(eps), **constants)
     return x_grad, parts[0].sum(0), parts[1].sum(0)
 

@@ -6,16 +6,13 @@ import math
 from collections.abc import Sequence
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
-from fused_vendor.backends.triton.gemm import matrix_strides
+from fused_vendor.backends.triton import tensors
+from fused_vendor.backends.triton.calls import KernelCall, stride_arguments
 from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.backends.triton.tensors import (
     TritonTensors,
-    by_position,
+    entries_in,
     extents,
-    pointers,
-    position_tile,
-    tile_count,
 )
 from fused_vendor.core.layouts import Strided
 from fused_vendor.core.problems.tensors import TensorProblem
@@ -25,20 +22,18 @@ MAX_UNROLLED_LOADS = 16
 
 
 def _batched(problem: TensorProblem) -> list[Strided]:
-    """The input and the result."""
-    return [
-        each.viewed(lambda x: x[(None,) * (4 - x.dim())])
-        for each in (problem.first, problem.results[0].strided)
-    ]
+    """The input and the result, each with a batch dimension."""
+    return [each.with_dims(4) for each in (problem.first, problem.results[0].strided)]
 
 
 def _phases(problem: TensorProblem) -> int:
+    """The lanes for each output. With one for each column of a stride, loads can be whole vectors."""
     step, gap = problem.options["stride"][1], problem.options.get("dilation", (1, 1))[1]
     return step if problem.first.strides[-1] == 1 and gap == 1 and step in (2, 4) else 1
 
 
 class TritonPool(TritonTensors):
-    entries = (("triton_kernels/pool.py", "pool"),)
+    entries = entries_in("pool", "pool")
 
     def __init__(self, *, takes_max: bool) -> None:
         self.takes_max = takes_max
@@ -49,28 +44,15 @@ class TritonPool(TritonTensors):
 
     def tile(self, problem: TensorProblem) -> Tile:
         _, out = _batched(problem)
-        return position_tile(by_position(out, out.shape), out.shape[1], 1024)
+        return tensors.position_tile(out, 1024)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
-        tile, (x, out), options, phases = (
-            Tile.named(config),
-            _batched(problem),
-            problem.options,
-            _phases(problem),
-        )
-        size, padding, n = options["kernel_size"], options["padding"], out.shape[1]
-        m = math.prod(out.shape) // n
+        (x, out), options, phases = _batched(problem), problem.options, _phases(problem)
+        size, padding, divisor = options["kernel_size"], options["padding"], options.get("divisor_override")
         across = math.ceil(padding[1] / phases) + math.ceil((size[1] - padding[1]) / phases)
-        divisor = options.get("divisor_override")
-        call = self.call(
-            "pool",
-            tile_count(tile, m, n),
-            pointers(problem, "input"),
-            problem.results,
-            tile,
-            strides=(stride_arguments(*x.broadcast(x.shape)), matrix_strides(by_position(out, out.shape))),
-            m=Integer.aligned(m, bits=32),
-            n=Integer.aligned(n, bits=32),
+        call = self.matrix_launch(problem, "pool", Tile.named(config), out.shape)(
+            "input",
+            strides=(stride_arguments(*x.broadcast(x.shape)), tensors.position_strides(out, out.shape)),
             sizes=extents(*x.shape[2:]),
             out_sizes=extents(*out.shape[2:]),
             divisor=None if divisor is None else float(divisor),

@@ -1,4 +1,8 @@
-"""`ssm_scan`: one launch, one more for both directions, and one more if the steps are cut into spans."""
+"""`ssm_scan`: one launch, one more for both directions, and one more if the steps are cut into spans.
+
+A lane is one channel of one sequence. With too few lanes to fill the GPU, the steps are cut into spans that
+run side by side, after a first kernel has summarised each span.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,20 @@ from typing import Any
 import torch
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
 from fused_vendor.backends.triton.launch import Run
-from fused_vendor.backends.triton.tensors import TritonTensors, coefficients, pointers, strides
+from fused_vendor.backends.triton.tensors import (
+    TritonTensors,
+    coefficients,
+    entries_in,
+    extent,
+    strides,
+)
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.core.reasons import Decline
 
+KERNELS = ("ssm_scan", "summarise_spans")
 COEFFICIENTS = ("decay", "input_gain", "state_bias", "output_gain", "gate")
 SHARES = {"sum": 1, "average": 0.5, "gate": None}
 # A whole walk is faster than spans and a second read from this many lanes for each SM, or up to this length.
@@ -57,7 +68,7 @@ def _initial_strides(problem: TensorProblem) -> tuple[Any, ...] | None:
 
 
 class TritonScan(TritonTensors):
-    entries = tuple(("triton_kernels/ssm_scan.py", name) for name in ("ssm_scan", "summarise_spans"))
+    entries = entries_in("ssm_scan", *KERNELS)
 
     def decline(self, problem: TensorProblem) -> Decline | None:
         batch, length, channels = problem.first.shape
@@ -73,47 +84,32 @@ class TritonScan(TritonTensors):
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         chosen, (batch, length, channels) = CONFIGS[config], problem.first.shape
-        direction, lanes, span_steps = (
-            problem.options["direction"],
-            batch * channels,
-            chosen.span_steps(problem),
-        )
-        spans, (out, final) = math.ceil(length / span_steps), problem.results
+        direction, lanes = problem.options["direction"], batch * channels
+        span_steps = chosen.span_steps(problem)
+        spans, (_, final) = math.ceil(length / span_steps), problem.results
+        programs = spans * math.ceil(lanes / chosen.lanes)
+        scan, summarise = [self.launch(problem, name, programs, {"num_warps": 1}) for name in KERNELS]
         steps = [strides(problem, name, problem.first.shape) for name in ("input", "gate")]
-
-        def call(
-            kernel: str, inputs: Sequence[Pointer | Output | None], *outputs: Output, **scalars: Any
-        ) -> KernelCall:
-            return self.call(
-                kernel,
-                spans * math.ceil(lanes / chosen.lanes),
-                inputs,
-                outputs,
-                {"num_warps": 1},
-                strides=(*steps, _initial_strides(problem)),
-                given=coefficients(problem, *COEFFICIENTS),
-                sizes=(Integer(batch, bits=32), Integer(length, bits=32), Integer.aligned(channels, bits=32)),
-                span_steps=Integer(span_steps, bits=32),
-                SHARE=SHARES[problem.options["merge"]],
-                RUN=chosen.run,
-                LANES=chosen.lanes,
-                STAGES=chosen.stages,
-                **scalars,
-            )
-
-        calls, given = [], pointers(problem, "input", *COEFFICIENTS, "initial_state")
+        scalars = {
+            "strides": (*steps, _initial_strides(problem)),
+            "given": coefficients(problem, *COEFFICIENTS),
+            "sizes": (Integer(batch, bits=32), Integer(length, bits=32), extent(channels)),
+            "span_steps": Integer(span_steps, bits=32),
+            "SHARE": SHARES[problem.options["merge"]],
+            "RUN": chosen.run,
+            "LANES": chosen.lanes,
+            "STAGES": chosen.stages,
+        }
+        calls, given = [], ("input", *COEFFICIENTS, "initial_state")
         summaries = Output((spans, 3, lanes), torch.float32) if spans > 1 else None
         if summaries:
             sides = {"FORWARD": direction != "backward", "BACKWARD": direction != "forward"}
-            calls.append(call("summarise_spans", [*given[:4], given[-1]], summaries, **sides))
-        inputs = [*given, summaries]
+            calls.append(summarise(*given[:4], given[-1], outputs=[summaries], **sides, **scalars))
         runs = Output((math.ceil(length / chosen.run), lanes), torch.float32) if direction == "both" else None
         if runs:
-            calls.append(call("ssm_scan", [*inputs, None], runs, final, out=None, REVERSE=1))
-        return [
-            *calls,
-            call("ssm_scan", [*inputs, runs], out, final, runs=None, REVERSE=int(direction == "backward")),
-        ]
+            calls.append(scan(*given, summaries, None, outputs=[runs, final], out=None, REVERSE=1, **scalars))
+        reverse = int(direction == "backward")
+        return [*calls, scan(*given, summaries, runs, runs=None, REVERSE=reverse, **scalars)]
 
     def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
         is_both = problem.options["direction"] == "both"

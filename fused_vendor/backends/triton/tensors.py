@@ -1,21 +1,27 @@
-"""What the Triton implementations of a TensorProblem share."""
+"""What the Triton implementations of the extras share."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.triton.gemm import matrix_strides
 from fused_vendor.backends.triton.launch import TritonImplementation
 from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.core.layouts import Layout, Output, Strided
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.tensors import TensorProblem
 
+# The name of one of the op's tensors, an earlier kernel's output, or any other tensor. None if it is absent.
+Input = str | Output | Strided | None
 
-def pointers(problem: TensorProblem, *names: str) -> list[Pointer | None]:
-    return [Pointer.to(problem.operands.get(name)) for name in names]
+
+def entries_in(module: str, *kernels: str) -> tuple[tuple[str, str], ...]:
+    return tuple((f"triton_kernels/{module}.py", kernel) for kernel in kernels)
 
 
 def strides(problem: TensorProblem, name: str, shape: Sequence[int] | None = None) -> tuple[Any, ...] | None:
@@ -23,8 +29,13 @@ def strides(problem: TensorProblem, name: str, shape: Sequence[int] | None = Non
     return stride_arguments(*operand.broadcast(shape or operand.shape)) if operand else None
 
 
+def extent(size: int) -> Integer:
+    """A size that is passed at run time. The compiler learns which power of two, up to 16, divides it."""
+    return Integer.aligned(size, bits=32)
+
+
 def extents(*sizes: int) -> tuple[Integer, ...]:
-    return tuple(Integer.aligned(size, bits=32) for size in sizes)
+    return tuple(map(extent, sizes))
 
 
 def coefficients(problem: TensorProblem, *names: str) -> tuple[Any, ...]:
@@ -37,13 +48,23 @@ def coefficients(problem: TensorProblem, *names: str) -> tuple[Any, ...]:
     )
 
 
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """The numbers of positions and of channels in [N, C, ...]."""
+    return shape[0] * math.prod(shape[2:]), shape[1]
+
+
 def by_position(tensor: Strided, shape: Sequence[int]) -> Layout:
     """[N, C, ...] as a matrix with a row for each position, and a column for each channel."""
     return tensor.viewed(lambda each: each.expand(shape).movedim(1, -1)).matrix()
 
 
-def position_tile(layout: Layout, channels: int, elements: int) -> Tile:
-    """A block of such a matrix, long where it is contiguous."""
+def position_strides(tensor: Strided | None, shape: Sequence[int]) -> Any:
+    return matrix_strides(tensor and by_position(tensor, shape))
+
+
+def position_tile(tensor: Strided, elements: int) -> Tile:
+    """A block of that matrix, long where it is contiguous."""
+    layout, channels = by_position(tensor, tensor.shape), tensor.shape[1]
     cols = min(power_of_two_at_least(channels), 64 if layout.col_stride == 1 else 2)
     while cols > 32 and -channels % cols > channels // 8:
         cols //= 2
@@ -63,19 +84,25 @@ class TritonTensors(TritonImplementation[TensorProblem]):
     def configs(self, problem: TensorProblem) -> Sequence[str]:
         return [self.tile(problem).name]
 
-    def call(
-        self,
-        kernel: str,
-        programs: int,
-        inputs: Sequence[Pointer | Output | None],
-        outputs: Sequence[Output],
-        options: dict[str, Any] | Tile,
-        **scalars: Any,
-    ) -> KernelCall:
-        """An Output among the inputs is that of an earlier kernel."""
-        (module,) = [file.split("/")[-1].removesuffix(".py") for file, name in self.entries if name == kernel]
-        tensors = [Pointer.to(each) if isinstance(each, Output) else each for each in (*inputs, *outputs)]
+    def launch(
+        self, problem: TensorProblem, kernel: str, programs: int, options: dict[str, Any] | Tile
+    ) -> Callable[..., KernelCall]:
+        """As Triton's `kernel[grid]`, this gives a function of the kernel's arguments."""
+        (module,) = [Path(file).stem for file, name in self.entries if name == kernel]
+        block = {}
         if isinstance(options, Tile):
-            scalars = {"ROWS": options.rows, "COLS": options.cols} | scalars
-            options = {"num_warps": options.warps}
-        return KernelCall(module, kernel, programs, tensors, outputs, scalars, options)
+            block, options = {"ROWS": options.rows, "COLS": options.cols}, {"num_warps": options.warps}
+
+        def call(*inputs: Input, outputs: Sequence[Output] = problem.results, **scalars: Any) -> KernelCall:
+            tensors = [problem.operands.get(each) if isinstance(each, str) else each for each in inputs]
+            pointers = [Pointer.to(each) for each in (*tensors, *outputs)]
+            return KernelCall(module, kernel, programs, pointers, outputs, block | scalars, options)
+
+        return call
+
+    def matrix_launch(
+        self, problem: TensorProblem, kernel: str, tile: Tile, shape: Sequence[int]
+    ) -> Callable[..., KernelCall]:
+        """With a program for each tile of a tensor of this shape, taken as m positions by n channels."""
+        m, n = matrix_shape(shape)
+        return partial(self.launch(problem, kernel, tile_count(tile, m, n), tile), m=extent(m), n=extent(n))

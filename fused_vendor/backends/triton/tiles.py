@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from fused_vendor.backends.triton.rows import Tile
 from fused_vendor.backends.triton.tensors import (
     TritonTensors,
     coefficients,
+    entries_in,
     extents,
-    pointers,
     strides,
     tile_count,
 )
@@ -29,10 +30,6 @@ GATE_COEFFICIENTS = ("boundary_weight", "uncertainty_weight", "bias")
 WINNERS_BLOCK = 1024
 # Each program of pack_op_unpack reads all ids, so it takes at least this many pixels for each.
 PIXELS_PER_ID = 8
-
-
-def _entries(*names: str) -> tuple[tuple[str, str], ...]:
-    return tuple(("triton_kernels/tiles.py", name) for name in names)
 
 
 def _tile_size(problem: TensorProblem) -> int:
@@ -55,25 +52,20 @@ class TritonMap(TritonTensors):
         rows = min(8, power_of_two_at_least(problem.first.shape[1]))
         return Tile(rows, min(1024, 4096 // rows), 4)
 
-    def map_call(
-        self, kernel: str, problem: TensorProblem, config: str, inputs: Sequence[Any], **scalars: Any
-    ) -> KernelCall:
+    def map_launch(self, problem: TensorProblem, kernel: str, config: str) -> Callable[..., KernelCall]:
         tile, (batch, channels, height, width) = Tile.named(config), problem.first.shape
-        programs = batch * tile_count(tile, channels, height * width)
-        scalars |= {"sizes": extents(channels, height, width), "T": _tile_size(problem)}
-        return self.call(kernel, programs, inputs, problem.results, tile, **scalars)
+        launch = self.launch(problem, kernel, batch * tile_count(tile, channels, height * width), tile)
+        return partial(launch, sizes=extents(channels, height, width), T=_tile_size(problem))
 
     def winners_call(self, problem: TensorProblem) -> KernelCall:
+        """Makes a table of which tile each cell of the map shows."""
         batch, _, height, width = problem.first.shape
         cells = height * width // _tile_size(problem) ** 2
         has_levels = "levels" in problem.operands
-        tables = [Output((batch, cells), dtype) for dtype in (torch.int32, torch.int64)[: 1 + has_levels]]
-        return self.call(
-            "tile_winners",
-            batch,
-            pointers(problem, "ids", "levels"),
-            tables,
-            {"num_warps": 8},
+        return self.launch(problem, "tile_winners", batch, {"num_warps": 8})(
+            "ids",
+            "levels",
+            outputs=[Output((batch, cells), dtype) for dtype in (torch.int32, torch.int64)[: 1 + has_levels]],
             strides=(strides(problem, "ids"), strides(problem, "levels")),
             count=Integer(_count(problem), bits=32),
             cells=Integer(cells, bits=32),
@@ -87,21 +79,18 @@ def _winners(run: Run, ids: torch.Tensor, levels: torch.Tensor | None) -> torch.
 
 
 class TritonTilePack(TritonMap):
-    entries = _entries("tile_pack")
+    entries = entries_in("tiles", "tile_pack")
 
     def tile(self, problem: TensorProblem) -> Tile:
-        return Tile.of(
-            min(2048, max(256, power_of_two_at_least(math.prod(problem.results[0].shape[2:])))), 1, 16
-        )
+        elements = power_of_two_at_least(math.prod(problem.results[0].shape[2:]))
+        return Tile.of(min(2048, max(256, elements)), 1, 16)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         tile, shape = Tile.named(config), problem.results[0].shape
-        call = self.call(
-            "tile_pack",
-            tile_count(tile, shape[0] * shape[1], math.prod(shape[2:])),
-            pointers(problem, "input", "ids"),
-            problem.results,
-            tile,
+        programs = tile_count(tile, shape[0] * shape[1], math.prod(shape[2:]))
+        call = self.launch(problem, "tile_pack", programs, tile)(
+            "input",
+            "ids",
             strides=(strides(problem, "input"), strides(problem, "ids")),
             sizes=extents(*problem.first.shape[1:]),
             count=Integer(shape[1], bits=32),
@@ -112,13 +101,13 @@ class TritonTilePack(TritonMap):
 
 
 class TritonTileUnpack(TritonMap):
-    entries = _entries("tile_unpack", "tile_winners")
+    entries = entries_in("tiles", "tile_unpack", "tile_winners")
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         winners, names = self.winners_call(problem), ("base", "tiles", "levels")
-        inputs = [*pointers(problem, *names), winners.outputs[0]]
         steps = tuple(strides(problem, name) for name in names)
-        return [winners, self.map_call("tile_unpack", problem, config, inputs, strides=steps)]
+        unpack = self.map_launch(problem, "tile_unpack", config)
+        return [winners, unpack(*names, winners.outputs[0], strides=steps)]
 
     def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
         return lambda base, tiles, ids, levels: runs[1](base, tiles, levels, _winners(runs[0], ids, levels))
@@ -129,24 +118,18 @@ class TritonGate(TritonMap):
 
     def __init__(self, *, tiled: bool) -> None:
         self.tiled = tiled
-        self.entries = _entries("fusion_gate", *["tile_winners"] * tiled)
+        self.entries = entries_in("tiles", "fusion_gate", *["tile_winners"] * tiled)
 
     def kernel_calls(self, problem: TensorProblem, config: str) -> Sequence[KernelCall]:
         maps = ("base", "heavy", "boundary", "uncertainty")
-        inputs: list[Any] = pointers(problem, *maps, *GATE_COEFFICIENTS)
-        scalars: dict[str, Any] = {
-            "strides": (
-                *[strides(problem, name, problem.first.shape) for name in maps],
-                strides(problem, "levels"),
-            ),
-            "given": coefficients(problem, *GATE_COEFFICIENTS),
-        }
+        steps = *[strides(problem, name, problem.first.shape) for name in maps], strides(problem, "levels")
+        given = coefficients(problem, *GATE_COEFFICIENTS)
+        launch = self.map_launch(problem, "fusion_gate", config)
+        gate = partial(launch, *maps, *GATE_COEFFICIENTS, strides=steps, given=given)
         if not self.tiled:
-            absent = dict.fromkeys(("levels", "winners", "priority", "alphas"))
-            return [self.map_call("fusion_gate", problem, config, inputs, **scalars, **absent)]
+            return [gate(levels=None, winners=None, priority=None, alphas=None)]
         winners = self.winners_call(problem)
-        inputs += [*pointers(problem, "levels"), winners.outputs[0]]
-        return [winners, self.map_call("fusion_gate", problem, config, inputs, **scalars)]
+        return [winners, gate("levels", winners.outputs[0])]
 
     def join(self, problem: TensorProblem, config: str, runs: Sequence[Run]) -> Run:
         def run(*tensors: Any) -> Any:
@@ -157,10 +140,10 @@ class TritonGate(TritonMap):
 
 
 class TritonPackOpUnpack(TritonMap):
-    entries = _entries("pack_op_unpack", "tile_winners")
+    entries = entries_in("tiles", "pack_op_unpack", "tile_winners")
 
     def tile(self, problem: TensorProblem) -> Tile:
-        """Lines by pixels. These may touch at most 31 cells."""
+        """Lines by pixels. The pixels of one line may touch at most 31 cells."""
         width = problem.first.shape[3]
         cols = min(256, power_of_two_at_least(width), power_of_two_at_least(15 * _tile_size(problem)))
         while cols > 64 and -width % cols > width // 4:
@@ -174,12 +157,10 @@ class TritonPackOpUnpack(TritonMap):
         # Where the ids outnumber all the values that a program can take, they are first made a table.
         table = [self.winners_call(problem)] if count > channels * size * tile.cols else []
         steps = 1 if table else min(blocks, max(1, PIXELS_PER_ID * count // (tile.rows * tile.cols)))
-        call = self.call(
-            "pack_op_unpack",
-            batch * (height // size) * math.ceil(blocks / steps) * math.ceil(width / tile.cols),
-            [*pointers(problem, "input", "ids", *"abcd"), table[0].outputs[0] if table else None],
-            problem.results,
-            tile,
+        programs = batch * (height // size) * math.ceil(blocks / steps) * math.ceil(width / tile.cols)
+        inputs = "input", "ids", *"abcd", table[0].outputs[0] if table else None
+        call = self.launch(problem, "pack_op_unpack", programs, tile)(
+            *inputs,
             strides=(strides(problem, "input"), strides(problem, "ids")),
             given=coefficients(problem, *"abcd"),
             sizes=extents(channels, height, width),

@@ -146,17 +146,13 @@ class ContractionProblem:
     def layouts(self) -> tuple[Layout, Layout, Layout]:
         """Of one [M, K], one [N, K] and one [M, N] matrix."""
 
-        def layout(tensor: Strided | Output, rows: Dim, cols: Dim, field: str) -> Layout:
+        def layout(field: str, rows: Dim, cols: Dim) -> Layout:
+            # A stride that is never used gets the value that most kernels accept.
             row_stride = getattr(rows, field) if rows.size > 1 else -(-cols.size // 16) * 16
-            return Layout(
-                self.dtype, tensor.alignment, row_stride, getattr(cols, field) if cols.size > 1 else 1
-            )
+            col_stride = getattr(cols, field) if cols.size > 1 else 1
+            return Layout(self.dtype, getattr(self, field).alignment, row_stride, col_stride)
 
-        return (
-            layout(self.a, self.m, self.k, "a"),
-            layout(self.b, self.n, self.k, "b"),
-            layout(self.out, self.m, self.n, "out"),
-        )
+        return layout("a", self.m, self.k), layout("b", self.n, self.k), layout("out", self.m, self.n)
 
     def bucket(self) -> str:
         return f"{self.batch}x{self.m.size}x{self.n.size}x{self.k.size * self.depth}"

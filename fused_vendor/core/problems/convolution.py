@@ -4,71 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from fused_vendor.core.layouts import Strided
 from fused_vendor.core.problems.tensors import TensorProblem
 
 
 def window_spans(taps: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """How many elements a window stretches over, in each dimension."""
     return [(count - 1) * gap + 1 for count, gap in zip(taps, dilation, strict=True)]
 
 
-@dataclass(frozen=True)
 class Convolution:
-    """Shapes include a batch, even if the call's have none."""
+    """As a matrix product of m positions by k taps and channels. Shapes always include a batch."""
 
-    x: Strided
-    weight: Strided
-    out_shape: tuple[int, ...]
-    steps: tuple[int, ...]
-    padding: tuple[int, ...]  # before each dimension
-    dilation: tuple[int, ...]
-    groups: int
-
-    @classmethod
-    def of(cls, problem: TensorProblem) -> Convolution:
-        weight, options = problem.operands["weight"], problem.options
-        missing = len(weight.shape) - len(problem.first.shape)
-        spans = window_spans(weight.shape[2:], options["dilation"])
-        return cls(
-            problem.first.viewed(lambda x: x[(None,) * missing]),
-            weight,
-            (*[1] * missing, *problem.results[0].shape),
-            options["stride"],
-            tuple((span - 1) // 2 for span in spans) if options["padding"] is None else options["padding"],
-            options["dilation"],
-            options["groups"],
-        )
-
-    @property
-    def m(self) -> int:
-        return self.out_shape[0] * math.prod(self.out_shape[2:])
-
-    @property
-    def filters(self) -> int:
-        """Of one group, as are `channels` and `k`."""
-        return self.out_shape[1] // self.groups
-
-    @property
-    def channels(self) -> int:
-        return self.weight.shape[1]
-
-    @property
-    def k(self) -> int:
-        return math.prod(self.weight.shape[1:])
-
-    @property
-    def is_pointwise(self) -> bool:
-        return self.k == self.channels and set(self.steps) == {1} and not any(self.padding)
-
-    @property
-    def products(self) -> int:
-        return self.m * self.out_shape[1] * self.k
-
-    @property
-    def leaves_input(self) -> tuple[bool, ...]:
-        """For each spatial dimension, whether some window reaches into the padding."""
+    def __init__(self, problem: TensorProblem) -> None:
+        self.weight, options = problem.operands["weight"], problem.options
+        dims = len(self.weight.shape)
+        self.x = problem.first.with_dims(dims)
+        self.out_shape = (1, *problem.results[0].shape)[-dims:]
+        self.steps, self.dilation, self.groups = options["stride"], options["dilation"], options["groups"]
         spans = window_spans(self.weight.shape[2:], self.dilation)
+        # What comes before each dimension. None stands for "same".
+        self.padding = options["padding"] or tuple((span - 1) // 2 for span in spans)
+
+        self.m = self.out_shape[0] * math.prod(self.out_shape[2:])
+        # These three are of one group.
+        self.filters = self.out_shape[1] // self.groups
+        self.channels = self.weight.shape[1]
+        self.k = math.prod(self.weight.shape[1:])
+
+        self.products = self.m * self.out_shape[1] * self.k
+        self.is_pointwise = self.k == self.channels and set(self.steps) == {1} and not any(self.padding)
+        # For each spatial dimension, whether some window reaches into the padding.
         facts = zip(self.x.shape[2:], self.out_shape[2:], self.steps, self.padding, spans, strict=True)
-        return tuple(pad > 0 or (count - 1) * step + span > size for size, count, step, pad, span in facts)
+        self.leaves_input = tuple(
+            pad > 0 or (count - 1) * step + span > size for size, count, step, pad, span in facts
+        )
