@@ -69,7 +69,7 @@ def fill(extras: list[str]) -> None:
 
     from fused_vendor.build import toolchain
 
-    missing = toolchain.missing_tool([OPTIONAL_EXTRA])
+    missing = toolchain.missing_tool((OPTIONAL_EXTRA,))
     if missing and missing.reason in ("nvcc_not_found", "nvcc_version_mismatch") and torch.version.cuda:
         install([toolchain.compiler_wheels()], needed=False)
     try:

@@ -92,11 +92,8 @@ def _build_all(missing: list[tuple[Recipe, Path]]) -> list[BuildError]:
     slowest_first = sorted(missing, key=lambda job: "cutlass" not in job[0].spec.needs)
     others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
     title = f"fused_vendor: compiling {slowest_first[0][0].spec.name}{others}"
-    layout = "{desc}: {n}/{total} [{elapsed}]"
-    with (
-        ThreadPoolExecutor(len(compilers)) as pool,
-        tqdm(None, title, len(missing), bar_format=layout) as line,
-    ):
+    line = tqdm(None, title, len(missing), bar_format="{desc}: {n}/{total} [{elapsed}]")
+    with ThreadPoolExecutor(len(compilers)) as pool, line:
         try:
             futures = [pool.submit(build, *job) for job in slowest_first]
             pending = set(futures)
@@ -148,17 +145,14 @@ def _compile_and_publish(recipe: Recipe, library: Path, compiler: Compiler, work
 
 
 def _cache_error(cause: str) -> BuildError:
-    return BuildError(
-        "cache_not_writable",
-        f"Cannot write to the cache in {cache.cache_dir()} ({cause}). "
-        "Set FUSED_VENDOR_CACHE_DIR to a writable folder with free space.",
-    )
+    found = f"Cannot write to the cache in {cache.cache_dir()} ({cause})"
+    advice = "Set FUSED_VENDOR_CACHE_DIR to a writable folder with free space."
+    return BuildError("cache_not_writable", f"{found}. {advice}")
 
 
 def _compile_error(spec: BuildSpec, log: Path) -> BuildError:
     lines = log.read_text(errors="replace").splitlines()
     telling = [line for line in lines if re.search(r"\b(error|fatal|undefined|Killed|No space)\b", line)]
-    excerpt = "".join(
-        f"\n  {line[:400]}" for line in (telling[:ERROR_LINES_SHOWN] or lines[-ERROR_LINES_SHOWN:])
-    )
+    shown = telling[:ERROR_LINES_SHOWN] or lines[-ERROR_LINES_SHOWN:]
+    excerpt = "".join(f"\n  {line[:400]}" for line in shown)
     return BuildError("build_failed", f"{spec.name} failed to build; the full log is {log}{excerpt}")

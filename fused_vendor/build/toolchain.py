@@ -11,7 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +38,7 @@ class Toolkit:
 @dataclass(frozen=True)
 class Cutlass:
     include: Path
-    version: str  # for a checkout, followed by a digest of its headers
+    version: str  # for a checkout, followed by a hash of its headers
 
 
 def _package_folders(name: str) -> list[Path]:
@@ -49,10 +49,8 @@ def _package_folders(name: str) -> list[Path]:
 
 def torch_cuda_major() -> str:
     if torch.version.cuda is None:
-        raise BuildError(
-            "torch_without_cuda",
-            f"torch {torch.__version__} was built without CUDA. Install a CUDA build from pytorch.org.",
-        )
+        found = f"torch {torch.__version__} was built without CUDA"
+        raise BuildError("torch_without_cuda", f"{found}. Install a CUDA build from pytorch.org.")
     return torch.version.cuda.split(".")[0]
 
 
@@ -75,9 +73,8 @@ def _nvcc_candidates() -> Iterator[Path]:
 
 def _identify(nvcc: Path) -> Toolkit | None:
     def ask(*arguments: str) -> str:
-        result = subprocess.run(
-            [nvcc.resolve(), *arguments], capture_output=True, text=True, errors="replace"
-        )
+        command: list[Path | str] = [nvcc.resolve(), *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         return result.stdout + result.stderr
 
     try:
@@ -144,11 +141,8 @@ def find_cuda_file(pattern: str, reason: str) -> Path:
         for subfolder in subfolders:
             if (root / subfolder / pattern).is_file():
                 return root / subfolder / pattern
-    raise BuildError(
-        reason,
-        f"{pattern} is neither in {home} nor in NVIDIA's wheels. Install the full CUDA toolkit, or torch "
-        "from PyPI, which brings those wheels.",
-    )
+    advice = "Install the full CUDA toolkit, or torch from PyPI, which brings those wheels."
+    raise BuildError(reason, f"{pattern} is neither in {home} nor in NVIDIA's wheels. {advice}")
 
 
 @functools.cache
@@ -192,10 +186,8 @@ def find_cutlass() -> Cutlass:
     for folder in _package_folders("cutlass_library"):
         if (folder / "source").is_dir():
             return _cutlass_at(folder / "source", editable=False)
-    raise BuildError(
-        "cutlass_not_found",
-        'The CUTLASS headers were not found. Run: pip install "nvidia-cutlass>=4.2", or set CUTLASS_DIR.',
-    )
+    advice = 'Run: pip install "nvidia-cutlass>=4.2", or set CUTLASS_DIR.'
+    raise BuildError("cutlass_not_found", f"The CUTLASS headers were not found. {advice}")
 
 
 def find_host_compiler() -> Path:
@@ -218,19 +210,13 @@ def find_python_headers() -> Path:
     folder = Path(sysconfig.get_path("include", scheme="posix_prefix"))
     if (folder / "Python.h").is_file():
         return folder
-    raise BuildError(
-        "python_headers_not_found",
-        f"Python.h is not in {folder}. Install Python's development package, such as python3-dev.",
-    )
-
-
-def missing_tool(needs: Sequence[str] = ()) -> BuildError | None:
-    """What stands in the way of compiling, if anything. Prebuilt libraries load regardless."""
-    return _missing_tool(tuple(needs))
+    advice = "Install Python's development package, such as python3-dev."
+    raise BuildError("python_headers_not_found", f"Python.h is not in {folder}. {advice}")
 
 
 @functools.cache
-def _missing_tool(needs: tuple[str, ...]) -> BuildError | None:
+def missing_tool(needs: tuple[str, ...] = ()) -> BuildError | None:
+    """What stands in the way of compiling, if anything. Prebuilt libraries load regardless."""
     try:
         find_toolkit()
         find_cudart()

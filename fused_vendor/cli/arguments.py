@@ -57,21 +57,14 @@ def add_workload_arguments(parser: argparse.ArgumentParser, *, required: bool) -
 
 
 def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
-    described = (
-        arguments.activation,
-        arguments.residual,
-        arguments.output_scale,
-        arguments.transposed_weight,
-    )
-    if not arguments.shape and (any(described) or arguments.op != ["linear"]):
+    epilogue = arguments.activation or arguments.residual or arguments.output_scale
+    if not arguments.shape and (epilogue or arguments.transposed_weight or arguments.op != ["linear"]):
         raise CommandError("flags that describe the calls need --shape")
     if "gated_linear" in arguments.op and (arguments.residual or arguments.output_scale):
         raise CommandError("gated_linear takes neither --residual nor --output-scale")
     workloads = [
         GemmWorkload(
-            m,
-            n,
-            k,
+            *shape,
             activation=None if activation == "none" else activation,
             residual=arguments.residual == "same",
             fp32_residual=arguments.residual == "float32",
@@ -79,7 +72,7 @@ def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
             transposed_weight=arguments.transposed_weight,
             gated=op == "gated_linear",
         )
-        for (m, n, k), op in itertools.product(dict.fromkeys(arguments.shape or ()), arguments.op)
+        for shape, op in itertools.product(dict.fromkeys(arguments.shape or ()), arguments.op)
         for activation in arguments.activation or ["silu" if op == "gated_linear" else "none"]
     ]
     for workload in workloads:

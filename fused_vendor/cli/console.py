@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TextIO
 
-Arguments = ParamSpec("Arguments")
+P = ParamSpec("P")
 _LOOKALIKES = str.maketrans("×µ", "xu")
 
 
@@ -58,12 +58,8 @@ def stopping_as_on_ctrl_c() -> Iterator[None]:
         raise Terminated(number)
 
     # nohup ignores SIGHUP, and that must stay so. Only the main thread may set a handler.
-    numbers = [
-        number
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) == signal.SIG_DFL
-        and threading.current_thread() is threading.main_thread()
-    ]
+    signals = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, stop)
     try:
@@ -73,14 +69,12 @@ def stopping_as_on_ctrl_c() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def command(
-    *mistakes: type[Exception],
-) -> Callable[[Callable[Arguments, int | None]], Callable[Arguments, int]]:
+def command(*mistakes: type[Exception]) -> Callable[[Callable[P, int | None]], Callable[P, int]]:
     """Makes a `main` return an exit status, with one line for a CommandError, an OSError or `mistakes`."""
 
-    def decorate(main: Callable[Arguments, int | None]) -> Callable[Arguments, int]:
+    def decorate(main: Callable[P, int | None]) -> Callable[P, int]:
         @functools.wraps(main)
-        def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> int:
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> int:
             codecs.register_error("ascii_lookalike", _in_ascii)
             for stream in (sys.stdout, sys.stderr):
                 if isinstance(stream, io.TextIOWrapper):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import sys
+from functools import partial
 
 import torch
 from tabulate import tabulate
@@ -37,27 +37,19 @@ def run(arguments: argparse.Namespace) -> None:
     for workload, dtype in jobs:
         if shortage := memory.shortage(workload, dtype, device):
             raise CommandError(shortage)
-    fields = {
-        (workload, dtype): tuner.candidates(
-            workload, dtype, device, arguments.backend, exhaustive=arguments.exhaustive
-        )
-        for workload, dtype in jobs
-    }
-    tuner.build_all(
-        [(job.problem(dtype, device), each) for (job, dtype), all in fields.items() for each in all]
-    )
+    backends, exhaustive = arguments.backend, arguments.exhaustive
+    fields = {job: tuner.candidates(*job, device, backends, exhaustive=exhaustive) for job in jobs}
+    tuner.build_all([(w.problem(dtype, device), each) for w, dtype in fields for each in fields[w, dtype]])
     failures = []
     for (workload, dtype), field in fields.items():
         try:
             with torch.cuda.device(device.index):
-                times = memory.run_if_it_fits(
-                    functools.partial(tuner.measure, workload, dtype, device, field)
-                )
+                times = memory.run_if_it_fits(partial(tuner.measure, workload, dtype, device, field))
         except memory.DoesNotFit as reason:
             failures.append(f"{workload.shape} in {dtype} was skipped: {reason}")
             continue
         if not times:
-            failures.append(f"{' and '.join(arguments.backend)} cannot run {workload.shape} in {dtype}")
+            failures.append(f"{' and '.join(backends)} cannot run {workload.shape} in {dtype}")
             continue
         entry = tuner.entry_for(workload, dtype, device, times)
         store.save(path, device, [entry])

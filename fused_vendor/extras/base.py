@@ -7,15 +7,13 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from fused_vendor.core import checks
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.core.layouts import Strided, channels_last_order
 from fused_vendor.core.op import Op, Options, P, Tensors
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.core.traits import DeclaresResults
-from fused_vendor.ops.arguments import integer, number
-from fused_vendor.ops.common import widened
+from fused_vendor.ops.arguments import integer
 
 Coefficient = Tensor | float
 Sizes = int | Sequence[int]
@@ -55,40 +53,10 @@ def per_dimension(name: str, value: Any, dims: int, least: int) -> tuple[int, ..
     return tuple([integer(name, each, least) for each in values]) * (dims // len(values))
 
 
-def split_coefficients(names: Sequence[str], values: Sequence[Any]) -> tuple[Tensors, tuple[float, ...]]:
-    """Each is a tensor or a number. A number travels as an option, so that it costs no launch."""
-    tensors: list[Tensor | None] = []
-    numbers = []
-    for name, value in zip(names, values, strict=True):
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            numbers.append(0.0)
-        else:
-            tensors.append(None)
-            numbers.append(number(name, value, "a tensor or a number"))
-            checks.check_number(name, numbers[-1])
-    return tuple(tensors), tuple(numbers)
-
-
-def check_coefficients(names: Sequence[str], tensors: Tensors, x: Tensor, channels: int) -> None:
-    for name, tensor in zip(names, tensors, strict=True):
-        checks.check_broadcast(name, tensor, x, (channels,), *checks.DTYPES)
-
-
-def joined_coefficients(tensors: Tensors, numbers: Sequence[float], wide: Tensor) -> list[Tensor]:
-    """In the dtype of `wide`."""
-    return [
-        wide.new_full((), number) if tensor is None else widened(tensor)
-        for tensor, number in zip(tensors, numbers, strict=True)
-    ]
-
-
 def result_order(x: Tensor, spatial: int) -> tuple[int, ...]:
     """Channels-last if x is. It may lack the batch dimension."""
     channel = x.dim() - spatial - 1
-    is_last = (
-        x.shape[channel] > 1 and x.stride(channel) == 1 and any([size > 1 for size in x.shape[channel + 1 :]])
-    )
-    if not is_last:
+    channels_are_inside = x.shape[channel] > 1 and x.stride(channel) == 1
+    if not (channels_are_inside and any([size > 1 for size in x.shape[channel + 1 :]])):
         return tuple(range(x.dim()))
     return channels_last_order(x.dim()) if channel else (*range(1, x.dim()), 0)

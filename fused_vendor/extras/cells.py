@@ -79,9 +79,8 @@ class RnnCell(Cell):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("tanh", (make(20, 72), make(20, 40), *self.parameters(make, 72, 40)))
-        yield Sample(
-            "relu", (make(70, 33), make(70, 45), *self.parameters(make, 33, 45)[:3]), {"nonlinearity": "relu"}
-        )
+        with_one_bias = make(70, 33), make(70, 45), *self.parameters(make, 33, 45)[:3]
+        yield Sample("relu", with_one_bias, {"nonlinearity": "relu"})
         yield Sample("unbatched", (make(24), make(40), *self.parameters(make, 24, 40)[:2]))
 
 
@@ -108,9 +107,8 @@ class LstmCell(Cell, FusedInTorch):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(20, 72), (make(20, 40), make(20, 40)), *self.parameters(make, 72, 40)))
-        yield Sample(
-            "odd", (make(70, 33), (make(70, 21), make(21, 70).T), *self.parameters(make, 33, 21)[:3])
-        )
+        x, state = make(70, 33), (make(70, 21), make(21, 70).T)
+        yield Sample("odd", (x, state, *self.parameters(make, 33, 21)[:3]))
         yield Sample("unbatched", (make(24), (make(40), make(40)), *self.parameters(make, 24, 40)[:2]))
 
 

@@ -45,9 +45,7 @@ class Contraction(Extra[ContractionProblem]):
     def is_slower_than_torch(self, problem: ContractionProblem) -> bool:
         """cuBLAS wins, unless no one stride walks the batch. Then torch first copies the operands."""
         a, b, _ = problem.layouts()
-        loads_vectors = all(
-            each.has_aligned_rows() or each.transposed().has_aligned_rows() for each in (a, b)
-        )
+        loads_vectors = all(x.has_aligned_rows() or x.transposed().has_aligned_rows() for x in (a, b))
         sizes = (problem.m.size, problem.n.size)
         is_a_product = problem.k.a and problem.k.b and min(*sizes, problem.k.size) >= 16
         copies_matter = len(problem.batches) > 1 and min(sizes) <= 2048
@@ -68,9 +66,8 @@ class Matmul(Contraction):
             if tensor.dim() == 0:
                 raise ValueError(f"{name} must have at least one dimension, got a scalar")
         batches = zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)
-        if a.shape[-1] != b.shape[max(0, b.dim() - 2)] or any(
-            [x != y and x != 1 and y != 1 for x, y in batches]
-        ):
+        batches_differ = any([x != y and x != 1 and y != 1 for x, y in batches])
+        if a.shape[-1] != b.shape[max(0, b.dim() - 2)] or batches_differ:
             raise ValueError(f"other must have a shape that fits {list(a.shape)}, got {list(b.shape)}")
 
     def reference(self, a: Tensor, b: Tensor) -> Tensor:

@@ -52,8 +52,8 @@ class Conv(TensorOp, CopiesOperands):
         self.dims = dims
         self.name = f"conv{dims}d"
 
-    def _shape(self, x: Tensor, weight: Tensor, options: Options) -> tuple[int, ...]:
-        stride, padding, dilation = options[:3]
+    def result_shape(self, x: Tensor, weight: Tensor, *others: Any) -> tuple[int, ...]:
+        stride, padding, dilation = others[3:6]
         sizes, spans = list(x.shape[-self.dims :]), window_spans(weight.shape[2:], dilation)
         if padding is not None:
             sizes = [(size + 2 * padding[d] - spans[d]) // stride[d] + 1 for d, size in enumerate(sizes)]
@@ -71,7 +71,7 @@ class Conv(TensorOp, CopiesOperands):
         checks.check_shape("weight", weight, (filters, channels // groups, *weight.shape[2:]))
         if weight.numel() == 0:
             raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
-        shape = self._shape(x, weight, options)
+        shape = self.result_shape(x, weight, bias, scale, residual, *options)
         if any([size < 1 for size in (*shape[-self.dims :], *x.shape[-self.dims :])]):
             raise ValueError(
                 f"input must have room for weight {list(weight.shape)}, got shape {list(x.shape)}"
@@ -91,14 +91,12 @@ class Conv(TensorOp, CopiesOperands):
         result = result if scale is None else result * scale
         return in_order(result if residual is None else result + residual, result_order(x, self.dims))
 
-    def results(
-        self, x: Tensor, weight: Tensor, bias: Any, scale: Any, residual: Any, *options: Any
-    ) -> list[Output]:
-        shape = self._shape(x, weight, options)
+    def results(self, *arguments: Any) -> list[Output]:
+        x, residual, shape = arguments[0], arguments[4], self.result_shape(*arguments)
         return [Output(shape, checks.result_dtype(x, residual), result_order(x, self.dims))]
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        shape = self._shape(tensors[0], tensors[1], options)
+        shape = self.result_shape(*tensors, *options)
         batched = (1, *shape)[-self.dims - 2 :]
         copies: dict[int, Rewrite] = {
             i: lambda tensor: tensor.expand(shape).contiguous()
@@ -142,9 +140,8 @@ class Conv(TensorOp, CopiesOperands):
         options = {"groups": 2, "dilation": (3, 1, 2)[: self.dims], "padding": "same", "activation": "silu"}
         yield Sample("groups", inputs(16, 40, 2, 2), options)
         x, weight, bias = inputs(5, 5, 3, 5)
-        yield Sample(
-            "depthwise_unbatched", (x[0], weight, bias), {"groups": 5, "padding": (2, 1, 0)[: self.dims]}
-        )
+        options = {"groups": 5, "padding": (2, 1, 0)[: self.dims]}
+        yield Sample("depthwise_unbatched", (x[0], weight, bias), options)
         yield Sample("pointwise", inputs(24, 40, 1), {"residual": make(2, 40, *ones).float()})
 
 

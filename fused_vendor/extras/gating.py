@@ -10,14 +10,9 @@ from fused_vendor.backends.triton.tiles import GATE_COEFFICIENTS, TritonGate
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample, Tensors
+from fused_vendor.extras import coefficients
 from fused_vendor.extras import tile_grid as grid
-from fused_vendor.extras.base import (
-    Coefficient,
-    TensorOp,
-    check_coefficients,
-    joined_coefficients,
-    split_coefficients,
-)
+from fused_vendor.extras.base import Coefficient, TensorOp
 from fused_vendor.extras.tiles import TileOp
 from fused_vendor.ops.arguments import flag, integer
 from fused_vendor.ops.common import widened
@@ -26,20 +21,20 @@ from fused_vendor.runtime import dispatch
 GATE_NAMES = ("base", "heavy", "boundary", "uncertainty", *GATE_COEFFICIENTS)
 
 
-def _check(base: Tensor, heavy: Tensor, boundary: Tensor, uncertainty: Tensor, *coefficients: Any) -> None:
+def _check(base: Tensor, heavy: Tensor, boundary: Tensor, uncertainty: Tensor, *gate: Any) -> None:
     grid.check_map("base", base)
     checks.check_operand("heavy", heavy, base, *checks.DTYPES)  # under autocast, a convolution's is narrower
     checks.check_shape("heavy", heavy, base.shape)
     for name, tensor in (("boundary", boundary), ("uncertainty", uncertainty)):
         checks.check_operand(name, tensor, base, *checks.DTYPES)
         checks.check_broadcast(name, tensor, base, (base.shape[0], 1, *base.shape[2:]), *checks.DTYPES)
-    check_coefficients(GATE_COEFFICIENTS, coefficients, base, 1)
+    coefficients.check(GATE_COEFFICIENTS, gate, base, 1)
 
 
 def _blend(tensors: Tensors, numbers: tuple[float, ...]) -> tuple[Tensor, Tensor]:
     """The blended map and alpha."""
     base, heavy, boundary, uncertainty = map(widened, tensors[:4])
-    boundary_weight, uncertainty_weight, bias = joined_coefficients(tensors[4:], numbers, base)
+    boundary_weight, uncertainty_weight, bias = coefficients.joined(tensors[4:], numbers, base)
     alpha = torch.sigmoid(boundary_weight * boundary + uncertainty_weight * uncertainty + bias)
     alpha = alpha.expand(base.shape[0], 1, *base.shape[2:])
     blended, dtype = base + alpha * (heavy - base), tensors[0].dtype
@@ -99,8 +94,8 @@ class GatherGateScatter(TileOp):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         maps = _sample_maps(make, 2, 11, 24, 32)
-        ids = grid.sample_ids(maps[0], [[3, 7, 3], [11, 0, 4]])
-        levels = grid.sample_ids(maps[0], [[2, 0, 1], [5, 3, 4]])
+        ids = torch.tensor([[3, 7, 3], [11, 0, 4]], device=maps[0].device)
+        levels = torch.tensor([[2, 0, 1], [5, 3, 4]], device=maps[0].device)
         yield Sample("numbers", (*maps, ids, 8, 1.5, -0.7, 0.3), {"validate": False})
         yield Sample("learned", (*maps, ids, 4, make(), make(1), make(1)), {"levels": levels})
         odd = _sample_maps(make, 2, 3, 6, 9)
@@ -127,7 +122,7 @@ def fusion_gate(
 
     alpha is sigmoid(boundary_weight * boundary + uncertainty_weight * uncertainty + bias), on [B, 1, H, W].
     """
-    gate, numbers = split_coefficients(GATE_COEFFICIENTS, (boundary_weight, uncertainty_weight, bias))
+    gate, numbers = coefficients.split(GATE_COEFFICIENTS, (boundary_weight, uncertainty_weight, bias))
     return dispatch.call(
         FUSION_GATE, (base, heavy, boundary, uncertainty, *gate), (numbers,), backend, config
     )
@@ -154,7 +149,7 @@ def gather_gate_scatter(
 
     `priority` is as from `tile_unpack`. `alpha` covers the whole map.
     """
-    gate, numbers = split_coefficients(GATE_COEFFICIENTS, (boundary_weight, uncertainty_weight, bias))
+    gate, numbers = coefficients.split(GATE_COEFFICIENTS, (boundary_weight, uncertainty_weight, bias))
     tensors = base, heavy, boundary, uncertainty, *gate, ids, levels
     options = integer("tile_size", tile_size, 1), numbers, flag("validate", validate)
     return dispatch.call(GATHER_GATE_SCATTER, tensors, options, backend, config)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,26 +88,17 @@ class BatchNorm(TensorOp, CopiesOperands, FusedInTorch):
         # Of a 16-bit batch, cuDNN's variance can cancel, and torch's kernel for odd strides rounds the mean.
         dense = in_order(x, _order(x)) if x.dim() in (4, 5) else x.contiguous()
         normed = torch.native_batch_norm(dense, weight, bias, mean, var, training, momentum, eps)[0]
-        normed = activate(normed, activation)
-        statistics = [
-            new.to(old.dtype, copy=True)
-            for new, old in zip((mean, var), running, strict=True)
-            if new is not None
-        ]
-        return in_order(normed, _order(x)), *statistics
+        pairs = zip((mean, var), running, strict=True)
+        statistics = [new.to(old.dtype, copy=True) for new, old in pairs if new is not None]
+        return in_order(activate(normed, activation), _order(x)), *statistics
 
     def results(self, x: Tensor, mean: Tensor | None, var: Tensor | None, *_: Any) -> list[Output]:
-        statistics = [
-            Output((_channels(x),), torch.float32 if each is None else each.dtype) for each in (mean, var)
-        ]
-        return [Output(x.shape, x.dtype, _order(x)), *statistics]
+        dtypes = [torch.float32 if each is None else each.dtype for each in (mean, var)]
+        return [Output(x.shape, x.dtype, _order(x)), *[Output((_channels(x),), dtype) for dtype in dtypes]]
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        x = tensors[0]
-        order = _order(x)
-        return (
-            {} if x.dim() < 2 or has_matrix_form(x, x.shape) else {0: lambda tensor: in_order(tensor, order)}
-        )
+        x, order = tensors[0], _order(tensors[0])
+        return {} if x.dim() < 2 or has_matrix_form(x, x.shape) else {0: partial(in_order, order=order)}
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def vectors(channels: int) -> list[Tensor]:
@@ -144,6 +136,5 @@ def batch_norm(
     Outside training the statistics are copies. With no running ones, they are the batch's own, in fp32.
     """
     options = flag("training", training), number("momentum", momentum), number("eps", eps), activation
-    return dispatch.call(
-        BATCH_NORM, (input, running_mean, running_var, weight, bias), options, backend, config
-    )
+    tensors = input, running_mean, running_var, weight, bias
+    return dispatch.call(BATCH_NORM, tensors, options, backend, config)

@@ -30,13 +30,11 @@ def _window(size: Any, stride: Any, padding: Any, ceil_mode: Any) -> Options:
 class Pool(TensorOp):
     tensor_names = ("input",)
 
-    def dilation(self, options: Options) -> tuple[int, ...]:
-        return 1, 1
-
-    def _shape(self, x: Tensor, options: Options) -> list[int]:
+    def result_shape(self, x: Tensor, *options: Any) -> list[int]:
         size, stride, padding, ceil_mode = options[:4]
+        dilation = options[4] if self.name == "max_pool2d" else (1, 1)
         shape = list(x.shape[:-2])
-        for d, span in enumerate(window_spans(size, self.dilation(options))):
+        for d, span in enumerate(window_spans(size, dilation)):
             room = x.shape[d - 2] + 2 * padding[d] - span
             count = (room + (stride[d] - 1 if ceil_mode else 0)) // stride[d] + 1
             starts_in_padding = ceil_mode and (count - 1) * stride[d] >= x.shape[d - 2] + padding[d]
@@ -46,11 +44,11 @@ class Pool(TensorOp):
     def check(self, x: Tensor, *options: Any) -> None:
         checks.check_tensor("input", x, checks.DTYPES)
         checks.check_dims("input", x, "N, C, H, W", "C, H, W")
-        if any([size < 1 for size in (*x.shape[-3:], *self._shape(x, options)[-2:])]):
+        if any([size < 1 for size in (*x.shape[-3:], *self.result_shape(x, *options)[-2:])]):
             raise ValueError(f"input must have a channel and room for one window, got shape {list(x.shape)}")
 
     def results(self, x: Tensor, *options: Any) -> list[Output]:
-        return [Output(self._shape(x, options), x.dtype, result_order(x, 2))]
+        return [Output(self.result_shape(x, *options), x.dtype, result_order(x, 2))]
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         last = make(2, 9, 10, 24).permute(0, 3, 1, 2)
@@ -66,12 +64,8 @@ class MaxPool(Pool):
     option_schema = (*WINDOW_SCHEMA, "int[] dilation")
     implementations = (TritonPool(takes_max=True),)
 
-    def dilation(self, options: Options) -> tuple[int, ...]:
-        return options[4]
-
-    def reference(
-        self, x: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: bool, dilation: Any
-    ) -> Tensor:
+    def reference(self, x: Tensor, *options: Any) -> Tensor:
+        size, stride, padding, ceil_mode, dilation = options
         return in_order(F.max_pool2d(x, size, stride, padding, dilation, ceil_mode), result_order(x, 2))
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:

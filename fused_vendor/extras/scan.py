@@ -11,13 +11,8 @@ from fused_vendor.backends.triton.ssm_scan import COEFFICIENTS, SHARES, TritonSc
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample
-from fused_vendor.extras.base import (
-    Coefficient,
-    TensorOp,
-    check_coefficients,
-    joined_coefficients,
-    split_coefficients,
-)
+from fused_vendor.extras import coefficients
+from fused_vendor.extras.base import Coefficient, TensorOp
 from fused_vendor.ops.common import widened
 from fused_vendor.runtime import dispatch
 
@@ -47,7 +42,7 @@ class Scan(TensorOp):
         gate, initial, _, direction, _ = arguments[4:]
         checks.check_tensor("input", x, checks.DTYPES)
         checks.check_dims("input", x, "B, K, C")
-        check_coefficients(COEFFICIENTS[:4], arguments[:4], x, x.shape[2])
+        coefficients.check(COEFFICIENTS[:4], arguments[:4], x, x.shape[2])
         checks.check_broadcast("gate", gate, x, x.shape, torch.float32)
         if initial is not None:
             checks.check_operand("initial_state", initial, x, torch.float32)
@@ -55,7 +50,7 @@ class Scan(TensorOp):
 
     def reference(self, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         (initial, numbers, direction, merge), wide = arguments[5:], widened(x)
-        decay, input_gain, state_bias, output_gain, gate = joined_coefficients(arguments[:5], numbers, wide)
+        decay, input_gain, state_bias, output_gain, gate = coefficients.joined(arguments[:5], numbers, wide)
         inputs = (1 - decay) * (input_gain * wide + state_bias)
         initial = wide.new_zeros(_state_shape(x, direction)) if initial is None else widened(initial)
         runs, finals = [], []
@@ -120,5 +115,5 @@ def ssm_scan(
     if (merge == "gate") != (gate is not None):
         raise ValueError(f"gate must be given if and only if merge is 'gate', got merge={merge!r}")
     terms = decay, input_gain, state_bias, output_gain, 0.0 if gate is None else gate
-    tensors, numbers = split_coefficients(COEFFICIENTS, terms)
+    tensors, numbers = coefficients.split(COEFFICIENTS, terms)
     return dispatch.call(SCAN, (input, *tensors, initial_state), (numbers, direction, merge), backend, config)

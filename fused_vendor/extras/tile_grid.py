@@ -18,10 +18,9 @@ def check_map(name: str, x: Any) -> None:
 
 
 def check_ids(x: Tensor, ids: Any, size: int, levels: Any = None, size_name: str = "tile_size") -> None:
-    if size < 1 or x.shape[2] % size or x.shape[3] % size:
-        raise ValueError(
-            f"{size_name} must divide the map's height and width {list(x.shape[2:])}, got {size}"
-        )
+    sides = list(x.shape[2:])
+    if size < 1 or sides[0] % size or sides[1] % size:
+        raise ValueError(f"{size_name} must divide the map's height and width {sides}, got {size}")
     for name, tensor in (("ids", ids), *([] if levels is None else [("levels", levels)])):
         checks.check_tensor(name, tensor, INDEX_DTYPES)
         checks.check_device(name, tensor, x)
@@ -34,7 +33,7 @@ def cell_count(x: Tensor, size: int) -> int:
 
 
 def check_id_values(x: Tensor, ids: Tensor, size: int, *, distinct: bool = False) -> None:
-    """It synchronises."""
+    """Reads the ids, so it waits for the GPU."""
     if ids.numel() == 0 or ids.is_meta:
         return
     if ids.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -48,10 +47,9 @@ def check_id_values(x: Tensor, ids: Tensor, size: int, *, distinct: bool = False
     if lowest < 0 or highest >= cells:
         raise ValueError(f"ids must be from 0 to {cells - 1}, got {lowest if lowest < 0 else highest}")
     if any(repeated):
-        row, place = (ordered[:, 1:] == ordered[:, :-1]).nonzero()[0]
-        raise ValueError(
-            f"ids must be distinct in each row, got {int(ordered[row, place])} twice in row {int(row)}"
-        )
+        row, place = (ordered[:, 1:] == ordered[:, :-1]).nonzero()[0].tolist()
+        twice = int(ordered[row, place])
+        raise ValueError(f"ids must be distinct in each row, got {twice} twice in row {row}")
 
 
 def to_cells(x: Tensor, size: int) -> Tensor:
@@ -83,16 +81,16 @@ def pick(table: Tensor, index: Tensor, absent: int) -> Tensor:
 def winners_of(x: Tensor, ids: Tensor, levels: Tensor | None, size: int) -> Tensor:
     """For each cell, the position in `ids` of the tile that it shows, or UNCOVERED."""
     cells = cell_count(x, size)
-    slots = torch.where((ids >= 0) & (ids < cells), ids, cells).long()  # the last slot takes the strays
+    slots = torch.where((ids >= 0) & (ids < cells), ids, cells).long()  # the last slot takes ids out of range
     order = torch.arange(ids.shape[1], device=ids.device).expand_as(slots)
+
+    def highest(values: Tensor) -> Tensor:
+        table = values.new_full((ids.shape[0], cells + 1), UNCOVERED)
+        return table.scatter_reduce(1, slots, values, "amax", include_self=False)
+
     if levels is not None:
-        best = levels.new_zeros(ids.shape[0], cells + 1).scatter_reduce(
-            1, slots, levels, "amax", include_self=False
-        )
-        order = torch.where(levels == best.gather(1, slots), order, UNCOVERED)
-    return order.new_full((ids.shape[0], cells + 1), UNCOVERED).scatter_reduce(1, slots, order, "amax")[
-        :, :cells
-    ]
+        order = torch.where(levels == highest(levels).gather(1, slots), order, UNCOVERED)
+    return highest(order)[:, :cells]
 
 
 def priority_of(x: Tensor, winners: Tensor, levels: Tensor | None, size: int) -> Tensor:
@@ -105,7 +103,3 @@ def plane(x: Tensor, dtype: torch.dtype) -> Output:
 
 def priority_output(x: Tensor, levels: Tensor | None) -> Output:
     return plane(x, torch.int32 if levels is None else levels.dtype)
-
-
-def sample_ids(like: Tensor, rows: list[list[int]]) -> Tensor:
-    return torch.tensor(rows, device=like.device)

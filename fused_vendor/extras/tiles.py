@@ -1,6 +1,7 @@
 """Taking square tiles out of a map, and putting them back."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +12,9 @@ from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.traits import ChecksValues
+from fused_vendor.extras import coefficients
 from fused_vendor.extras import tile_grid as grid
-from fused_vendor.extras.base import (
-    Coefficient,
-    TensorOp,
-    check_coefficients,
-    joined_coefficients,
-    split_coefficients,
-)
+from fused_vendor.extras.base import Coefficient, TensorOp
 from fused_vendor.ops.arguments import flag, integer
 from fused_vendor.ops.common import widened
 from fused_vendor.runtime import dispatch
@@ -60,11 +56,10 @@ class TilePack(TileOp):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         x = make(2, 5, 24, 32)
-        yield Sample("strays", (x, grid.sample_ids(x, [[3, -1, 11], [12, 0, 2**40]]), 8), UNCHECKED)
-        yield Sample("repeats", (x, grid.sample_ids(x, [[47, 5, 5], [0, 9, 8]]).int(), 4))
-        yield Sample(
-            "odd", (make(1, 9, 15, 40).permute(0, 3, 1, 2), grid.sample_ids(x, [[14, 7]]), 3), UNCHECKED
-        )
+        ids = partial(torch.tensor, device=x.device)
+        yield Sample("strays", (x, ids([[3, -1, 11], [12, 0, 2**40]]), 8), UNCHECKED)
+        yield Sample("repeats", (x, ids([[47, 5, 5], [0, 9, 8]]).int(), 4))
+        yield Sample("odd", (make(1, 9, 15, 40).permute(0, 3, 1, 2), ids([[14, 7]]), 3), UNCHECKED)
 
 
 class TileUnpack(TileOp):
@@ -83,9 +78,7 @@ class TileUnpack(TileOp):
     def tile_size(self, tensors: Tensors, options: Options) -> int:
         return tensors[1].shape[-1]
 
-    def reference(
-        self, base: Tensor, tiles: Tensor, ids: Tensor, levels: Any, validate: bool
-    ) -> tuple[Tensor, ...]:
+    def reference(self, base: Tensor, tiles: Tensor, ids: Tensor, levels: Any, _: bool) -> Tensors:
         size = tiles.shape[-1]
         winners = grid.winners_of(base, ids, levels, size)
         shown = grid.from_cells(grid.pick(tiles, winners, 0), base)
@@ -97,9 +90,9 @@ class TileUnpack(TileOp):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         base = make(2, 5, 24, 32)
-        ids = grid.sample_ids(base, [[3, 7, 3, 3], [11, 0, 11, 4]])
-        levels = grid.sample_ids(base, [[2, 0, 2, 1], [5, -3, 4, 1]])
-        strays = grid.sample_ids(base, [[3, -1, 3, 12], [2**40, 0, 11, -12]])
+        ids = torch.tensor([[3, 7, 3, 3], [11, 0, 11, 4]], device=base.device)
+        levels = torch.tensor([[2, 0, 2, 1], [5, -3, 4, 1]], device=base.device)
+        strays = torch.tensor([[3, -1, 3, 12], [2**40, 0, 11, -12]], device=base.device)
         yield Sample("strays", (base, make(2, 4, 5, 8, 8), strays), UNCHECKED)
         yield Sample("levels", (base, make(2, 4, 5, 8, 8), ids, levels))
         yield Sample("odd", (make(2, 11, 9, 15), make(2, 4, 11, 3, 3).mT, ids.int(), levels.int()), UNCHECKED)
@@ -115,13 +108,13 @@ class PackOpUnpack(TileOp):
     def check(self, x: Tensor, ids: Tensor, *arguments: Any) -> None:
         grid.check_map("input", x)
         grid.check_ids(x, ids, arguments[4])
-        check_coefficients(self.tensor_names[2:], arguments[:4], x, x.shape[1])
+        coefficients.check(self.tensor_names[2:], arguments[:4], x, x.shape[1])
 
     def reference(self, x: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
         size, numbers, _ = arguments[4:]
         listed = grid.spread(grid.winners_of(x, ids, None, size) >= 0, x, size)
         wide = widened(torch.where(listed, x, 0))  # a NaN elsewhere must not reach the gradients
-        a, b, c, d = [each.reshape(-1, 1, 1) for each in joined_coefficients(arguments[:4], numbers, wide)]
+        a, b, c, d = [each.reshape(-1, 1, 1) for each in coefficients.joined(arguments[:4], numbers, wide)]
         return torch.where(listed, ((a * wide + b) * (c * wide + d).relu()).to(x.dtype), x).contiguous()
 
     def results(self, x: Tensor, *_: Any) -> list[Output]:
@@ -129,13 +122,11 @@ class PackOpUnpack(TileOp):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         x = make(2, 5, 24, 32)
-        ids, strays = (
-            grid.sample_ids(x, [[3, 4, 11], [0, 7, 2]]),
-            grid.sample_ids(x, [[3, -1, 12], [2**32, 7, 7]]),
-        )
+        ids = torch.tensor([[3, 4, 11], [0, 7, 2]], device=x.device)
+        strays = torch.tensor([[3, -1, 12], [2**32, 7, 7]], device=x.device)
         yield Sample("strays", (x, strays, 8, 1.5, -0.25, -0.5, 0.75), UNCHECKED)
         yield Sample("per_channel", (x, ids, 4, make(5), make(5).float(), make(1), make(5)))
-        many = grid.sample_ids(x, [list(range(0, 768, 3))])
+        many = torch.tensor([list(range(0, 768, 3))], device=x.device)
         yield Sample("many_ids", (make(1, 2, 24, 32), many, 1, make(2), 0.5), UNCHECKED)
         yield Sample("odd", (make(2, 7, 6, 150), ids.int() * 9, 3, make(), 1, 2, 0.5), UNCHECKED)
 
@@ -199,6 +190,6 @@ def pack_op_unpack(
 
     A coefficient is a number, or a tensor [C]. `validate` also refuses an id that is listed twice.
     """
-    tensors, numbers = split_coefficients("abcd", (a, b, c, d))
+    tensors, numbers = coefficients.split("abcd", (a, b, c, d))
     options = integer("tile_size", tile_size, 1), numbers, flag("validate", validate)
     return dispatch.call(PACK_OP_UNPACK, (input, ids, *tensors), options, backend, config)

@@ -14,11 +14,6 @@ from fused_vendor.models.report import OptimizeReport, Skip
 __all__ = ["OptimizeReport", "optimize", "restore"]
 
 
-def _check(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-
-
 def _walk(
     module: nn.Module, name: str, parent: nn.Module | None, seen: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module, Fusion | Skip | None]]:
@@ -48,6 +43,7 @@ def optimize(model: nn.Module) -> OptimizeReport:
 
 def restore(model: nn.Module) -> None:
     """Undoes `optimize`. A model that was never optimized is left as it is."""
-    _check(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
         patching.unpatch(module)

@@ -26,7 +26,7 @@ class Role:
     action: str
     activation: str = ""
     transposed: bool = False
-    children: tuple[tuple[str, Role], ...] = ()
+    children: tuple[tuple[str, "Role"], ...] = ()
     entry: str = "forward"  # the method that "open" runs
     last: str | None = None  # the last step that "defer" waits for, where that is known
     approximation: str | None = None
@@ -35,7 +35,7 @@ class Role:
 def role_of(module: nn.Module, deferred: Mapping[str, str | None], opened: Collection[str] = ()) -> Role:
     """Opens `module`, the modules at the paths in `opened`, and those that hold one of `deferred`.
 
-    That gives the last step of each.
+    `deferred` maps the path of each linear layer to the last step that it waits for, if that is known.
     """
 
     def within(paths: Collection[str], name: str) -> list[str]:
@@ -64,12 +64,8 @@ class _Script:
     """A role, prepared for quick look-up."""
 
     def __init__(self, role: Role) -> None:
-        self.cls, self.action, self.activation, self.transposed = (
-            role.cls,
-            role.action,
-            role.activation,
-            role.transposed,
-        )
+        self.cls, self.action = role.cls, role.action
+        self.activation, self.transposed = role.activation, role.transposed
         self.last, self.approximation = role.last, role.approximation
         self.children = {name: _Script(child) for name, child in role.children}
         self.forward = getattr(role.cls, role.entry)
@@ -115,9 +111,8 @@ class View:
                     if is_same and isinstance(x, Deferred) and x.takes_activation():
                         return x.activated(script.activation)
                 elif can_multiply(x := settle(x), weight := module.weight):
-                    product = Deferred(
-                        x, weight.t() if script.transposed else weight, module.bias, last=script.last
-                    )
+                    weight = weight.t() if script.transposed else weight
+                    product = Deferred(x, weight, module.bias, last=script.last)
                     return product if action == "defer" else product.settled()
         return module(*settle(args), **settle(kwargs))
 

@@ -20,10 +20,10 @@ from fused_vendor.ops.linear import linear
 
 
 class Deferred:
-    """scale * activation(x @ weight.T + bias). Anything that it cannot absorb makes it compute that.
+    """scale * activation(x @ weight.T + bias). Any use that it cannot absorb computes it.
 
-    So does absorbing `last`, an activation's name or "output_scale": what follows may change x, or may be
-    code that takes only real tensors.
+    `last` is an activation's name or "output_scale". Absorbing that step computes it too, since what follows
+    may change x, or may be code that takes only real tensors.
     """
 
     def __init__(
@@ -40,13 +40,9 @@ class Deferred:
         self._tensor: Tensor | None = None
 
     def _run(self, residual: Tensor | None) -> Tensor:
+        x, weight, scale = self._x, self._weight, self._scale
         return linear(
-            self._x,
-            self._weight,
-            self._bias,
-            activation=self._activation,
-            output_scale=self._scale,
-            residual=residual,
+            x, weight, self._bias, activation=self._activation, output_scale=scale, residual=residual
         )
 
     def settled(self) -> Tensor:

@@ -26,7 +26,7 @@ def _instructions(module: nn.Module) -> list[dis.Instruction]:
 
 
 def can_run_on_a_view(module: nn.Module) -> bool:
-    """A view has no superclass, and a module that keeps state may keep what was deferred."""
+    """`super()` fails on a view, and a `forward` that sets attributes could keep a deferred result."""
     code = _instructions(module)
     return bool(code) and not any(each.opname == "STORE_ATTR" or each.argval == "super" for each in code)
 
@@ -45,9 +45,8 @@ def _is_simple(module: nn.Module) -> bool:
         if name == "LOAD_GLOBAL":
             return any(scope.get(argument) is library for library in (torch, nn, F))
         if name in ("LOAD_ATTR", "LOAD_METHOD"):
-            is_helper = inspect.isfunction(getattr(type(module), argument, None)) and not hasattr(
-                nn.Module, argument
-            )
+            is_method = inspect.isfunction(getattr(type(module), argument, None))
+            is_helper = is_method and not hasattr(nn.Module, argument)
             return not is_helper and not isinstance(vars(module).get(argument), (list, dict, set))
         return not any(word in name for word in ("JUMP", "FOR_ITER", "DEREF", "STORE_GLOBAL", "STORE_SUBSCR"))
 
@@ -124,11 +123,8 @@ def _epilogue(linear: fx.Node, steps: dict[fx.Node, str | None]) -> list[fx.Node
 
 def discover(module: nn.Module) -> dict[str, list[str]]:
     """By the name of each child that is worth deferring, the parts of its epilogue."""
-    if (
-        not any(map(kinds.is_linear, module.children()))
-        or not _is_simple(module)
-        or not (graph := _trace(module))
-    ):
+    has_linear_layer = any(map(kinds.is_linear, module.children()))
+    if not (has_linear_layer and _is_simple(module) and (graph := _trace(module))):
         return {}
     steps = {node: _step(node, module) for node in graph.nodes}
     linears = [node for node in graph.nodes if steps[node] == "linear"]

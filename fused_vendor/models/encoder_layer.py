@@ -12,12 +12,7 @@ from torch import Tensor, nn
 from fused_vendor.core.torch_private import has_global_hooks, is_autocasting
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import activation_of_call
-from fused_vendor.models.guards import (
-    approximation_of,
-    can_be_bypassed,
-    can_multiply,
-    is_plain,
-)
+from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, is_plain
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
@@ -30,12 +25,9 @@ BYPASSED = {
 
 
 def activation_of_layer(layer: Any) -> str | None:
-    activation = layer.activation
-    return (
-        kinds.activation_of(activation)
-        if isinstance(activation, nn.Module)
-        else activation_of_call(activation, {})
-    )
+    if isinstance(layer.activation, nn.Module):
+        return kinds.activation_of(layer.activation)
+    return activation_of_call(layer.activation, {})
 
 
 def has_plain_attention(layer: Any) -> bool:
@@ -44,11 +36,9 @@ def has_plain_attention(layer: Any) -> bool:
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return (
-        torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
-        if mask.dtype == torch.bool
-        else mask.to(dtype)
-    )
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
+    return mask.to(dtype)
 
 
 def _attend(
@@ -83,20 +73,14 @@ class EncoderLayerFusion:
             return False
         if not all([can_be_bypassed(getattr(layer, name), cls) for name, cls in BYPASSED.items()]):
             return False
-        function = layer.activation
-        is_same = (
-            can_be_bypassed(function, self.activation_key)
-            and approximation_of(function) == self.approximation
-            if isinstance(function, nn.Module)
-            else function is self.activation_key
-        )
+        function, key = layer.activation, self.activation_key
+        if isinstance(function, nn.Module):
+            is_same = can_be_bypassed(function, key) and approximation_of(function) == self.approximation
+        else:
+            is_same = function is key
         weights = (layer.self_attn.out_proj.weight, layer.linear1.weight, layer.linear2.weight)
-        return (
-            is_same
-            and can_multiply(x, layer.self_attn.in_proj_weight)
-            and x.dim() == 3
-            and all([is_plain(each) for each in weights])
-        )
+        are_plain = all([is_plain(each) for each in weights])
+        return is_same and are_plain and can_multiply(x, layer.self_attn.in_proj_weight) and x.dim() == 3
 
     def replacement(self, original: Forward) -> Forward:
         def forward(
@@ -110,9 +94,8 @@ class EncoderLayerFusion:
             if not self._applies(layer, src) or (is_causal and src_mask is None):
                 return original(layer, src, src_mask, src_key_padding_mask, is_causal)
             up, down, pre_norm = layer.linear1, layer.linear2, layer.norm_first
-            x = _attend(
-                layer.self_attn, layer.norm1(src) if pre_norm else src, src, src_mask, src_key_padding_mask
-            )
+            normed = layer.norm1(src) if pre_norm else src
+            x = _attend(layer.self_attn, normed, src, src_mask, src_key_padding_mask)
             x = x if pre_norm else layer.norm1(x)
             normed = layer.norm2(x) if pre_norm else x
             x = mlp(

@@ -78,8 +78,5 @@ def embeds_patches(module: nn.Module) -> bool:
 
 def entry_of(module: nn.Module) -> str:
     """The method that calls the module's projections. DistilBERT's forward only cuts up the input."""
-    return (
-        "ff_chunk"
-        if _transformers_name(type(module)) == "distilbert.FFN" and hasattr(module, "ff_chunk")
-        else "forward"
-    )
+    is_chunked = _transformers_name(type(module)) == "distilbert.FFN" and hasattr(module, "ff_chunk")
+    return "ff_chunk" if is_chunked else "forward"

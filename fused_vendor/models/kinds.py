@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 
 import torch
 import torch.nn.functional as F
@@ -36,31 +37,25 @@ def drop_rate(module: nn.Module) -> float | None:
 
 def activation_of(module: nn.Module) -> str | None:
     cls = type(module)
-    is_candidate = cls.__module__.startswith(_LIBRARIES) and "elu" in cls.__name__.lower().replace(
-        "silu", "elu"
-    )
+    is_candidate = cls.__module__.startswith(_LIBRARIES) and re.search("elu|silu", cls.__name__.lower())
     if not is_candidate or module.state_dict() or cls is nn.RReLU:
         return None
     # The large values expose clipping and leaks.
-    x = torch.cat(
-        [torch.linspace(-8, 8, 161, device="cpu"), torch.tensor([-1e9, 1e9], device="cpu")]
-    ).double()
+    large = torch.tensor([-1e9, 1e9], device="cpu")
+    x = torch.cat([torch.linspace(-8, 8, 161, device="cpu"), large]).double()
     try:
         result = module.forward(x.clone())
     except (RuntimeError, TypeError):
         return None
-    matches = (
-        name
-        for name in ACTIVATIONS[1:]
-        if result.shape == x.shape and torch.allclose(result, activate(x, name), 1e-7, 1e-7)
-    )
-    return next(matches, None)
+    for name in ACTIVATIONS[1:]:
+        if result.shape == x.shape and torch.allclose(result, activate(x, name), 1e-7, 1e-7):
+            return name
+    return None
 
 
 def looks_like_norm(module: nn.Module) -> bool:
-    return isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or type(module).__name__.lower().endswith(
-        ("rmsnorm", "layernorm")
-    )
+    name = type(module).__name__.lower()
+    return isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or name.endswith(("rmsnorm", "layernorm"))
 
 
 def norm_of(module: nn.Module) -> tuple[bool, str] | None:
@@ -88,13 +83,7 @@ def norm_of(module: nn.Module) -> tuple[bool, str] | None:
         expected[False] = F.rms_norm(x, [_PROBE_WIDTH], given.get("weight"), 0.25)
     try:
         result = type(module).forward(probe, x)
-        return next(
-            (
-                (centred, eps_name)
-                for centred, value in expected.items()
-                if torch.allclose(result, value, 1e-5, 1e-5)
-            ),
-            None,
-        )
+        matches = [centred for centred in expected if torch.allclose(result, expected[centred], 1e-5, 1e-5)]
+        return (matches[0], eps_name) if matches else None
     except Exception:  # other people's code can object to the probe in any way
         return None

@@ -51,13 +51,8 @@ class PatchFusion:
             if module.training or kwargs or len(args) != 1 or not can_multiply(x := args[0], weight):
                 return original(module, *args, **kwargs)
             height, width = module.kernel_size
-            fits = (
-                x.dim() == 4
-                and x.shape[1] == weight.shape[1]
-                and x.shape[2] >= height
-                and x.shape[3] >= width
-            )
-            if not (fits and cuts_into_patches(module)):
+            fits = x.dim() == 4 and x.shape[1] == weight.shape[1]
+            if not (fits and x.shape[2] >= height and x.shape[3] >= width and cuts_into_patches(module)):
                 return original(module, x)
             down, across = x.shape[2] // height, x.shape[3] // width
             pixels = x[:, :, : down * height, : across * width].unflatten(3, (across, width))
@@ -94,7 +89,6 @@ class NormFusion:
                 return original(module, *args, **kwargs)
             if centred:
                 return layer_norm(args[0], weight, getattr(module, "bias", None), eps)
-            # With no epsilon, torch takes that of the dtype in which it computes.
-            return rms_norm(args[0], weight, torch.finfo(torch.float32).eps if eps is None else eps)
+            return rms_norm(args[0], weight, eps)
 
         return forward

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from torch import nn
 
@@ -59,15 +57,9 @@ def _why_not(module: nn.Module) -> str | None:
     return f"its dtype is {dtype_name(dtypes.pop())}" if dtypes else None
 
 
-def _has_active_dropout(modules: Iterable[nn.Module]) -> bool:
-    def rates(module: nn.Module) -> list[object]:
-        return [kinds.drop_rate(module), *[vars(module).get(name) for name in _RATES]]
-
-    return any(
-        module.training and isinstance(rate, float) and rate > 0
-        for module in modules
-        for rate in rates(module)
-    )
+def _has_active_dropout(module: nn.Module) -> bool:
+    rates = [kinds.drop_rate(module), *[vars(module).get(name) for name in _RATES]]
+    return module.training and any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _describe(epilogues: dict[str, list[str]]) -> str:
@@ -91,29 +83,22 @@ def _is_reachable(block: nn.Module, path: str) -> bool:
 
 
 def _family_block(block: nn.Module, family: Family) -> Fusion | Skip:
-    scales = [
-        name for name in family.layer_scales if type(block._modules.get(name)).__name__.endswith("LayerScale")
-    ]
-    epilogues = {
-        path: ["output_scale"] * bool(scales) + ["residual"]
-        for path in family.down
-        if _is_reachable(block, path)
-    }
+    classes = {name: type(child).__name__ for name, child in block._modules.items()}
+    scales = [name for name in family.layer_scales if classes.get(name, "").endswith("LayerScale")]
+    after_down = ["output_scale", "residual"] if scales else ["residual"]
+    epilogues = {path: after_down for path in family.down if _is_reachable(block, path)}
     for path in (path for path in family.up if _is_reachable(block, path)):
         holder, _, name = path.rpartition(".")
         owner = block.get_submodule(holder)
-        if (
-            parts := discovery.discover(owner).get(name)
-            or [*filter(None, map(kinds.activation_of, owner.children()))][:1]
-        ):
+        activations = filter(None, map(kinds.activation_of, owner.children()))
+        if parts := discovery.discover(owner).get(name) or [*activations][:1]:
             epilogues[path] = parts
         elif name == "weights_in":
             epilogues[path] = ["silu", "gating"]
     if not epilogues:
         return Skip("none of its projections is a plain linear layer")
-    return BlockFusion(
-        role_of(block, dict.fromkeys(epilogues), scales), f"{family.pattern} block: {_describe(epilogues)}"
-    )
+    description = f"{family.pattern} block: {_describe(epilogues)}"
+    return BlockFusion(role_of(block, dict.fromkeys(epilogues), scales), description)
 
 
 def _encoder_layer(layer: nn.Module) -> Fusion | Skip:
@@ -143,12 +128,9 @@ def _candidate(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | N
     if isinstance(module, nn.Linear):
         return Skip("it is a subclass of Linear, which may compute something else")
     if kinds.looks_like_norm(module):
-        norm = kinds.norm_of(module)
-        return (
-            NormFusion(*norm)
-            if norm
-            else Skip("it is not a plain LayerNorm or RMSNorm over the last dimension")
-        )
+        if norm := kinds.norm_of(module):
+            return NormFusion(*norm)
+        return Skip("it is not a plain LayerNorm or RMSNorm over the last dimension")
     if type(module) is nn.TransformerEncoderLayer:
         return _encoder_layer(module)
     if family := family_of(module):
@@ -157,11 +139,9 @@ def _candidate(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | N
     if epilogues := {name: parts for name, parts in found.items() if _is_reachable(module, name)}:
         last_steps = {name: parts[-1] for name, parts in epilogues.items()}
         return BlockFusion(role_of(module, last_steps), _describe(epilogues))
-    return (
-        Skip("the block is not recognised, so only its parts are fused")
-        if _looks_like_block(module)
-        else None
-    )
+    if _looks_like_block(module):
+        return Skip("the block is not recognised, so only its parts are fused")
+    return None
 
 
 def recognise(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | None:
@@ -172,6 +152,6 @@ def recognise(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | No
         return Skip(reason) if (reason := _why_hooked(module)) else None
     if reason := _why_not(module):
         return Skip(reason)
-    if not isinstance(outcome, Skip) and _has_active_dropout(module.modules()):
+    if not isinstance(outcome, Skip) and any(map(_has_active_dropout, module.modules())):
         return Skip("its dropout is active: call model.eval() first")
     return outcome

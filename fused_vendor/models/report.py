@@ -39,6 +39,5 @@ def _section(title: str, entries: dict[str, str]) -> str:
         (f"{len(names)} ×", (pattern if len(names) > 1 else names[0]) or "(the model)", text)
         for (pattern, text), names in groups.items()
     ]
-    return (
-        f"{title}: {len(entries)} modules\n{tabulate(rows, tablefmt='plain', disable_numparse=True)}".strip()
-    )
+    table = tabulate(rows, tablefmt="plain", disable_numparse=True)
+    return f"{title}: {len(entries)} modules\n{table}".strip()

@@ -39,7 +39,7 @@ class Errors:
 
 
 class Yardstick:
-    """Holds one exact result and eager torch's errors against it. `dtype` is that of the operands."""
+    """What a result is judged by: the exact one, and eager torch's errors. `dtype` is the operands'."""
 
     def __init__(self, exact: torch.Tensor, eager: torch.Tensor, dtype: torch.dtype) -> None:
         self.exact = exact.double()

@@ -41,13 +41,10 @@ def table(backend: str | None = None) -> str:
 
     def cell(op: str, hardware: str) -> str:
         backends = [backend] if backend else [each.backend for each in OPS[op].implementations]
-        groups = {
-            kind: [each for each in backends if status(op, each, hardware) == kind]
-            for kind in (RAN, COMPILES)
-        }
-        parts = [
-            kind if backend else f"{kind}: {', '.join(names)}" for kind, names in groups.items() if names
-        ]
+        parts = []
+        for kind in (RAN, COMPILES):
+            if names := [each for each in backends if status(op, each, hardware) == kind]:
+                parts.append(kind if backend else f"{kind}: {', '.join(names)}")
         return "; ".join(parts) or REFERENCE
 
     ops = catalog.operators(backend or "torch")

@@ -1,4 +1,4 @@
-"""Whether a race fits in memory: foreseen from its shape, or learnt from its failure."""
+"""Whether timing a workload fits in memory: foreseen from its shape, or learnt from its failure."""
 
 from __future__ import annotations
 
@@ -45,18 +45,14 @@ def shortage(workload: GemmWorkload, dtype: torch.dtype, device: DeviceFacts) ->
     )
 
 
-def _is_failed_allocation(error: Exception) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or bool(
-        _FAILED_ALLOCATION.search(str(error))
-    )
-
-
 def run_if_it_fits(race: Callable[[], Result]) -> Result:
     """Turns any failure to allocate into DoesNotFit, and frees what the race held."""
     try:
         return race()
-    except (MemoryError, RuntimeError) as error:
-        if not _is_failed_allocation(error):
+    except (MemoryError, torch.OutOfMemoryError):
+        pass
+    except RuntimeError as error:
+        if not _FAILED_ALLOCATION.search(str(error)):
             raise
     # Only here is the traceback gone, which kept the tensors alive.
     gc.collect()

@@ -62,10 +62,8 @@ class GemmWorkload:
 
     def weight(self, make: MakeTensor) -> torch.Tensor:
         """When gated, the gate's rows and then the up weight's."""
-        rows, scale = self.n * (1 + self.gated), max(1, self.k) ** -0.5
-        return (
-            make(self.k, rows, scale=scale).T if self.transposed_weight else make(rows, self.k, scale=scale)
-        )
+        rows, k, scale = self.n * (1 + self.gated), self.k, max(1, self.k) ** -0.5
+        return make(k, rows, scale=scale).T if self.transposed_weight else make(rows, k, scale=scale)
 
     def sample(self, make: MakeTensor, weight: torch.Tensor | None = None) -> Sample:
         weights = (self.weight(make) if weight is None else weight).chunk(1 + self.gated)

@@ -51,18 +51,16 @@ def understood(entry: Entry) -> tuple[Entry, list[str]]:
     if op not in OPS:
         return entry, doubts
     backends = [each.backend for each in OPS[op].implementations]
+
+    def ranked(place: Entry) -> Entry:
+        backend = name("backend", place["backend"], backends)
+        return place | {"backend": backend, "config": place["config"].strip().lower()}
+
     spelled = {
         "op": op,
         "bucket": gemm_bucket(entry["bucket"]) if op in GEMM_OPS else entry["bucket"].strip().lower(),
         "dtype": name("dtype", entry["dtype"], map(dtype_name, DTYPES)),
         "kernel_version": entry["kernel_version"].strip().lower(),
-        "ranking": [
-            place
-            | {
-                "backend": name("backend", place["backend"], backends),
-                "config": place["config"].strip().lower(),
-            }
-            for place in entry["ranking"]
-        ],
+        "ranking": [ranked(place) for place in entry["ranking"]],
     }
     return entry | spelled, doubts
