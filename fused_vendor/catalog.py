@@ -1,7 +1,5 @@
 """Which ops a back end has, and their kernels' source. It covers the extras, and needs no GPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Builds the libraries that are missing: in parallel, once across processes, and published atomically."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

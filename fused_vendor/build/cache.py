@@ -1,7 +1,5 @@
 """Where libraries are kept: inside the package if it was built with them, else in the user's cache."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Tells a whole library from a damaged one without loading it: the loader dies of SIGBUS on a short file."""
 
-from __future__ import annotations
-
 import os
 import struct
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Finds the compilers, headers and libraries, or says what is missing and how to get it."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.util

@@ -1,7 +1,5 @@
 """`python -m fused_vendor`. Each command is a module with `add_arguments` and `run`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from fused_vendor.build import BuildError

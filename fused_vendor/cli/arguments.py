@@ -1,7 +1,5 @@
 """Arguments that several commands share."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import re
@@ -64,7 +62,9 @@ def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
         raise CommandError("gated_linear takes neither --residual nor --output-scale")
     workloads = [
         GemmWorkload(
-            *shape,
+            m,
+            n,
+            k,
             activation=None if activation == "none" else activation,
             residual=arguments.residual == "same",
             fp32_residual=arguments.residual == "float32",
@@ -72,7 +72,7 @@ def workloads_from(arguments: argparse.Namespace) -> list[GemmWorkload]:
             transposed_weight=arguments.transposed_weight,
             gated=op == "gated_linear",
         )
-        for shape, op in itertools.product(dict.fromkeys(arguments.shape or ()), arguments.op)
+        for (m, n, k), op in itertools.product(dict.fromkeys(arguments.shape or ()), arguments.op)
         for activation in arguments.activation or ["silu" if op == "gated_linear" else "none"]
     ]
     for workload in workloads:

@@ -1,7 +1,5 @@
 """How every command meets its terminal: narrow encodings, closed pipes, signals and mistakes."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Show the device, the toolchain, the cache and the state of each back end."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import platform

@@ -1,7 +1,5 @@
 """Show what has run on which hardware, what only compiles for it, and what takes plain torch."""
 
-from __future__ import annotations
-
 import argparse
 
 from fused_vendor.backends import KERNEL_BACKENDS

@@ -1,7 +1,5 @@
 """An argument parser that drops no repeated flag in silence, and takes names as people spell them."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """Time the candidate kernels for some calls on this GPU, and save the winners."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from functools import partial

@@ -1,7 +1,5 @@
 """The activations that ops accept, and what each means in plain torch."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 

@@ -1,7 +1,5 @@
 """Finds out whether writing one tensor could change another, or itself."""
 
-from __future__ import annotations
-
 import torch
 
 

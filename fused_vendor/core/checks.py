@@ -1,7 +1,5 @@
 """Argument checks that ops share. They also run on fake tensors with symbolic shapes."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The state of CUDA in the calling thread, where torch has no way to set it."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

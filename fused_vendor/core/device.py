@@ -1,7 +1,5 @@
 """What the choice of a kernel needs to know about a device."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from dataclasses import dataclass

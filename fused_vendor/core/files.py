@@ -1,7 +1,5 @@
 """Reading and writing files that users keep."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

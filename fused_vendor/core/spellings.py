@@ -1,7 +1,5 @@
 """The other ways in which people write names and shapes, in flags and in tuning files."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Bias, the tanh GELU and a residual in one kernel."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from fused_vendor import KernelRunResult, bias_act, explain

@@ -1,7 +1,5 @@
 """A matrix product with bias, the tanh GELU and a residual."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from fused_vendor import KernelRunResult, explain, linear

@@ -1,7 +1,5 @@
 """LayerNorm in one kernel."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from fused_vendor import KernelRunResult, explain, layer_norm

@@ -1,7 +1,5 @@
 """Softmax with a boolean mask in one kernel."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

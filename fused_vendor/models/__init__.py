@@ -1,7 +1,5 @@
 """Puts the fused ops into a model that was written without them. See docs/models.md."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Runs a block's own `forward` on a view of it, in which some projections are deferred."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any

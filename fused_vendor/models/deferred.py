@@ -4,8 +4,6 @@ A block's own `forward` handles it like a tensor. That keeps us out of the way t
 arguments, which changes from one release of a model library to the next.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

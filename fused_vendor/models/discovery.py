@@ -3,8 +3,6 @@
 The trace is only read. What runs later is the module's own code.
 """
 
-from __future__ import annotations
-
 import copy
 import dis
 import inspect

@@ -1,7 +1,5 @@
 """nn.TransformerEncoderLayer, whose own fast path never calls its children."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

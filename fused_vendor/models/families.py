@@ -11,8 +11,6 @@ A family only names its projections. deferred.py holds the patterns that they th
 BERT and RoBERTa keep each of these inside one small module, where discovery.py finds it.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Checks that a fused module makes on every call, since a model can be changed after `optimize`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

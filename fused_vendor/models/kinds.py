@@ -1,7 +1,5 @@
 """Tells what a single module computes. Names can mislead, so small modules are tried on test values."""
 
-from __future__ import annotations
-
 import copy
 import re
 

@@ -1,7 +1,5 @@
 """Fusions of a single layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

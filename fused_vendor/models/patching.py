@@ -3,8 +3,6 @@
 Unlike a function stored on the instance, this makes no reference cycle, and copies of the module follow.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol

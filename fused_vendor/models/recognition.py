@@ -1,7 +1,5 @@
 """Decides, for one module, between a fusion, a reason to leave it alone, and nothing to say."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

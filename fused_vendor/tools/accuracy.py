@@ -1,7 +1,5 @@
 """The accuracy contract, as a check against fp64 that tests, benchmarks and the tuner share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

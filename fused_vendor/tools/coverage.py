@@ -1,7 +1,5 @@
 """What is known of each op on each kind of hardware."""
 
-from __future__ import annotations
-
 import functools
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Whether timing a workload fits in memory: foreseen from its shape, or learnt from its failure."""
 
-from __future__ import annotations
-
 import gc
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Times several ways to do one job against each other. docs/benchmarks.md explains the method."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Races the configurations that can run a workload."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """GEMM calls described by numbers, for commands that make their own inputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -3,8 +3,6 @@
 Those first take the moments of each span of rows, then merge them into the batch's, and then normalise.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -4,8 +4,6 @@ The tables that use it are least-squares fits, in log time, to 16-bit calls on a
 in places adjusted. The convolution's thin block is a guess: too few of those calls took it.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """`rnn_cell` and `lstm_cell`, each as one launch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`matmul`, `bmm` and `einsum` as one launch of the batched GEMM."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

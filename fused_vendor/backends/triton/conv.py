@@ -4,8 +4,6 @@ Its loads are vectors only along channels, or along taps that are aligned, as in
 "staged" configuration first copies x and the weight to channels-last, where they are not so already.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -124,7 +122,7 @@ class TritonConv(TritonTensors):
         x, weight = (operands | {name: call.outputs[0].strided for name, call in staging.items()}).values()
         bias, scale, residual = map(problem.operands.get, ("bias", "output_scale", "residual"))
         maps = scale, residual, problem.results[0].strided
-        epilogue = [matrix_strides(bias and vector_layout(bias.meta()))]
+        epilogue = [matrix_strides(None if bias is None else vector_layout(bias.meta()))]
         epilogue += [tensors.position_strides(each, conv.out_shape) for each in maps]
         inputs = x, weight, bias, scale, residual
         call = self.launch(problem, "conv", conv.groups * chosen.tiles(conv.m, conv.filters), chosen.options)(

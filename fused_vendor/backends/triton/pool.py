@@ -1,7 +1,5 @@
 """`max_pool2d` and `avg_pool2d`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

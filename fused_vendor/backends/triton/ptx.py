@@ -5,8 +5,6 @@ kernel rules them out. Each rewrite keeps the meaning, and is made whatever the 
 tests/build/test_assembler.py holds the smallest case of each fault.
 """
 
-from __future__ import annotations
-
 import re
 
 _PACKED_INTEGERS = re.compile(r"\b(add|min|max)\.([su]16)x2\s+(%\w+),\s*(\S+),\s*(\S+);")

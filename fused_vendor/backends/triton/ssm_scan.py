@@ -4,8 +4,6 @@ A lane is one channel of one sequence. With too few lanes to fill the GPU, the s
 run side by side, after a first kernel has summarised each span.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the Triton implementations of the extras share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -59,7 +57,7 @@ def by_position(tensor: Strided, shape: Sequence[int]) -> Layout:
 
 
 def position_strides(tensor: Strided | None, shape: Sequence[int]) -> Any:
-    return matrix_strides(tensor and by_position(tensor, shape))
+    return matrix_strides(None if tensor is None else by_position(tensor, shape))
 
 
 def position_tile(tensor: Strided, elements: int) -> Tile:

@@ -1,7 +1,5 @@
 """The tile ops and the fusion gate."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

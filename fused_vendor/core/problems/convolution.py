@@ -1,7 +1,5 @@
 """A convolution's geometry."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The problem that the elementwise, norm and softmax ops pose."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The problem that the ops in extras/ pose: their arguments and results, without the data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

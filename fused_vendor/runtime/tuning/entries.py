@@ -1,7 +1,5 @@
 """What an entry of the tuning file means, when a person may have edited it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """The tuning file: the fastest back ends and configurations that `tune` found. See docs/tuning.md."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json
