@@ -146,6 +146,16 @@ def _against_torch(name: str, rival: str) -> str:
     return report.table(rows)
 
 
+def _serving() -> str:
+    rows = []
+    for case in _results("serving")["cases"]:
+        ours, eager = fastest(case, "ours"), fastest(case, "yardstick")
+        names = {"case": case["name"].removeprefix("serving-"), "with": case["detail"]}
+        rows.append({**names, "path": report.label(ours), **report.serving_cells(ours)})
+        rows.append({"path": eager["path"], **report.serving_cells(eager), **dict.fromkeys(names, "")})
+    return report.table(rows)
+
+
 def _cost_model() -> str:
     schema = {"name": TEXT, "shape": TEXT, "dtype": TEXT, "over_best": POSITIVE}
     lines = json_lines.read(RESULTS / "cost-model.jsonl", schema)
@@ -174,6 +184,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "back-ends": _back_ends,
     "mlp": _mlp,
     "end-to-end": _models,
+    "serving": _serving,
     "attention": functools.partial(_against_torch, "attention", "SDPA flash"),
     "extras": functools.partial(_against_torch, "extras", "eager"),
     "coverage": coverage.table,

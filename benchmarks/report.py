@@ -41,11 +41,24 @@ def _rate(case: dict[str, Any], row: dict[str, Any]) -> dict[str, str | None]:
     return {"peak MiB": formatted(row.get("peak_mib"), ".0f")}
 
 
+def serving_cells(row: dict[str, Any]) -> dict[str, Any]:
+    def joined(*fields: str) -> str:
+        return " / ".join(formatted(row.get(field), ".1f") or "-" for field in fields)
+
+    return {
+        "host µs: mean / P50 / P99": joined("host_us", "host_p50_us", "host_p99_us"),
+        "µs to the result: P50 / P99": joined("p50_us", "p99_us"),
+        "plans made": row.get("plans"),
+    }
+
+
 def case_section(case: dict[str, Any]) -> str:
     eager, yardstick = path_named(case, "eager"), fastest(case, "yardstick")
     ranked = [row for row in case["paths"] if row is not yardstick]
 
     def cells(row: dict[str, Any]) -> dict[str, Any]:
+        if row.get("host_p50_us") is not None:
+            return {"path": label(row), **serving_cells(row)}
         return {
             "rank": None if row is yardstick else ranked.index(row) + 1,
             "path": f"*{row['path']}*" if row is yardstick else label(row),

@@ -38,6 +38,7 @@ _PATH = {
     "kind": Kind('"ours", "peer" or "yardstick"', lambda value: value in ("ours", "peer", "yardstick")),
     **dict.fromkeys(("p50_us", "p99_us", "samples?"), POSITIVE),
     **dict.fromkeys(("host_us?", "launches?", "peak_mib?"), AMOUNT),
+    **dict.fromkeys(("host_p50_us?", "host_p99_us?", "plans?"), AMOUNT),
     **dict.fromkeys(("backend?", "kernel?", "config?", "note?"), TEXT),
     "max_abs_error?": NUMBER,
 }

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import plot, report, result_file, suites
+from benchmarks import plot, report, result_file, serving, suites
 from benchmarks.cases import Case, gemm_case
 from benchmarks.measure import Settings, build_ahead, measure
 from benchmarks.measure_models import measure_model
 from benchmarks.models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
+from benchmarks.serving import ServingCase
 from fused_vendor.backends import CPP_BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, parse_device, parse_shape
@@ -27,10 +28,14 @@ from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.tools import memory
 
-END_TO_END = "end-to-end"
+# The suites that need transformers and always take `auto`: their cases on a GPU, and on the CPU.
+MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase], ...]] = {
+    "end-to-end": (MODEL_CASES, SMALL_MODEL_CASES),
+    "serving": (serving.CASES, serving.SMALL_CASES),
+}
 NOT_REACHED = "the run ended before it"
 
-Job = tuple[Case | ModelCase, torch.dtype]
+Job = tuple[Case | ModelCase | ServingCase, torch.dtype]
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -51,7 +56,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--dtype", **any_of(DTYPES_BY_NAME), help="default: float16, or all three for suite mlp")
-    add("--suite", **any_of([*suites.SUITES, END_TO_END]))
+    add("--suite", **any_of([*suites.SUITES, *MODEL_SUITES]))
     add("--shape", type=parse_shape, nargs="+", action="extend", metavar="MxNxK", help="as the headline case")
     add("--sizes", type=_at_least(1), nargs="+", action="extend", metavar="N", help="square shapes")
     add("--warmup", type=_at_least(0), help="replays before each round (default: half a round)")
@@ -80,21 +85,20 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
         raise CommandError("--plot needs matplotlib. Run: pip install matplotlib")
 
 
-def _check_end_to_end(arguments: argparse.Namespace) -> None:
+def _check_model_suite(name: str, arguments: argparse.Namespace) -> None:
     if not importlib.util.find_spec("transformers"):
-        raise CommandError(f"suite {END_TO_END} needs transformers. Run: pip install transformers")
+        raise CommandError(f"suite {name} needs transformers. Run: pip install transformers")
     if any(getattr(arguments, f"skip_{backend}") for backend in CPP_BACKENDS):
-        raise CommandError(f"suite {END_TO_END} always takes `auto`, so it cannot skip a back end")
+        raise CommandError(f"suite {name} always takes `auto`, so it cannot skip a back end")
 
 
 def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     shapes = [*(arguments.shape or ()), *[(size,) * 3 for size in arguments.sizes or ()]]
     names = arguments.suite or ([] if shapes else ["default"])
-    cases: list[Case | ModelCase] = [
-        *suites.cases_of([each for each in names if each != END_TO_END], small=small)
+    cases: list[Case | ModelCase | ServingCase] = [
+        *suites.cases_of([each for each in names if each not in MODEL_SUITES], small=small)
     ]
-    if END_TO_END in names:
-        cases += SMALL_MODEL_CASES if small else MODEL_CASES
+    cases += [case for name, sized in MODEL_SUITES.items() if name in names for case in sized[small]]
     cases += [
         gemm_case("x".join(map(str, each)), suites.headline_form(*each)) for each in dict.fromkeys(shapes)
     ]
@@ -109,6 +113,8 @@ def _shortage(job: Job, device: DeviceFacts) -> str | None:
 
 def _measure(job: Job, settings: Settings) -> dict[str, Any]:
     case, dtype = job
+    if isinstance(case, ServingCase):
+        return serving.measure_serving(case, dtype, settings)
     return measure(case, dtype, settings) if isinstance(case, Case) else measure_model(case, dtype, settings)
 
 
@@ -168,8 +174,8 @@ def main(argv: Sequence[str] | None = None, *, only_paths: Sequence[str] = ()) -
     try:
         _check_outputs(arguments.json, arguments.plot)
         device = parse_device(arguments.device or ("cpu" if missing_gpu() else "cuda"))
-        if END_TO_END in (arguments.suite or ()):
-            _check_end_to_end(arguments)
+        for name in filter(MODEL_SUITES.__contains__, arguments.suite or ()):
+            _check_model_suite(name, arguments)
     except (CommandError, OSError) as error:
         parser.error(str(error))
     if device.kind != "cpu":
@@ -185,6 +191,7 @@ def main(argv: Sequence[str] | None = None, *, only_paths: Sequence[str] = ()) -
     for reason in too_large.values():
         show(f"warning: {reason}. It is skipped.", sys.stderr)
     build_ahead([(case, dtype) for case, dtype in jobs if isinstance(case, Case)], settings)
+    serving.build_kernels([(case, dtype) for case, dtype in jobs if isinstance(case, ServingCase)], settings)
 
     if not (cases := _run(jobs, too_large, settings, arguments.json, arguments.plot)):
         raise CommandError("every case ran out of memory")

@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from benchmarks import peers, publish, report, result_file, run_all, suites
+from benchmarks import peers, publish, report, result_file, run_all, serving, suites
 from benchmarks.cost_model import timings_file
 from benchmarks.measure import Settings, measure
 from fused_vendor import extras
@@ -69,6 +69,21 @@ def test_the_end_to_end_suite_checks_and_ranks_whole_models(tmp_path):
     assert run_all.main([*QUICK, "--suite", "end-to-end", "--json", str(tmp_path / "a.json")]) == 0
     cases = result_file.load(tmp_path / "a.json")["cases"]
     assert [{row["path"] for row in case["paths"]} for case in cases] == [{"eager", "optimize"}] * 4
+
+
+def test_the_serving_suite_times_ops_and_a_model_and_has_a_table(tmp_path, monkeypatch):
+    assert run_all.main([*QUICK, "--suite", "serving", "--json", str(tmp_path / "serving.json")]) == 0
+    *ops, model = result_file.load(tmp_path / "serving.json")["cases"]
+    assert all({row["path"] for row in case["paths"]} == {"auto", serving.REPEATED, "eager"} for case in ops)
+    assert {row["path"] for row in model["paths"]} == {"optimize", "eager"}
+    monkeypatch.setattr(publish, "RESULTS", tmp_path)
+    assert "| small-bert " in publish.TABLES["serving"]()
+
+
+@pytest.mark.parametrize("case", serving.CASES, ids=lambda case: case.name)
+def test_no_row_count_comes_twice_in_a_serving_case(case):
+    count = 2 * case.calls + 2
+    assert len({batch * length for batch, length in case.sizes(count)}) == count
 
 
 def test_a_wrong_path_fails_the_run_and_is_not_ranked(monkeypatch, capsys):
