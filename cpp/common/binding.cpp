@@ -55,7 +55,8 @@ struct Launcher {
   LaunchFunction launch;
   std::string params;
   std::vector<size_t> input_offsets;
-  std::optional<size_t> rows_offset;  // of the field that gets the first input's row count
+  std::optional<size_t> rows_offset;   // of the field that gets the first input's row count
+  std::vector<size_t> length_offsets;  // of those that get the last of its leading dimensions
   std::vector<OutputSpec> outputs;
   c10::Device device;
   int64_t workspace_bytes;
@@ -100,6 +101,7 @@ struct Launcher {
       const int64_t rows = c10::multiply_integers(leading);
       TORCH_CHECK_VALUE(rows > 0 && rows <= INT32_MAX, name, " cannot take ", rows, " rows");
       fill(*rows_offset, static_cast<int32_t>(rows));
+      for (const size_t offset : length_offsets) fill(offset, leading.empty() ? int64_t{1} : leading.back());
     }
     c10::SmallVector<py::object, 4> results;
     for (const OutputSpec& output : outputs) {
@@ -144,6 +146,7 @@ PyMethodDef call_definition = {"launch", reinterpret_cast<PyCFunction>(reinterpr
 py::object make_launcher(
     const std::string& name, uintptr_t address, const std::string& params,
     const std::vector<size_t>& input_offsets, std::optional<size_t> rows_offset,
+    const std::vector<size_t>& length_offsets,
     const std::vector<std::tuple<size_t, bool, std::vector<int64_t>, py::object>>& outputs, int device_index,
     int64_t workspace_bytes) {
   if (params.size() > kMaxParamsBytes) throw py::value_error(name + ": its params are too large");
@@ -154,6 +157,7 @@ py::object make_launcher(
                                                       params,
                                                       input_offsets,
                                                       rows_offset,
+                                                      length_offsets,
                                                       {},
                                                       device,
                                                       workspace_bytes});

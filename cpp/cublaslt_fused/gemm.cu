@@ -139,10 +139,18 @@ void run(const Params& all, void* workspace, cudaStream_t stream) {
   const float beta = all.fuse_residual;
   {
     const RelaxedCapture relaxed;
-    check(cublasLtMatmul(current_handle(), &matrices.operation, &alpha, all.weight.data, &matrices.weight,
-                         all.x.data, &matrices.x, &beta, all.fuse_residual ? all.residual.data : product.data,
-                         &matrices.residual, product.data, &matrices.product, &all.algorithm, workspace,
-                         all.algorithm_bytes, stream));
+    const auto multiply = [&](const cublasLtMatmulAlgo_t& algorithm) {
+      return cublasLtMatmul(
+          current_handle(), &matrices.operation, &alpha, all.weight.data, &matrices.weight, all.x.data,
+          &matrices.x, &beta, all.fuse_residual ? all.residual.data : product.data, &matrices.residual,
+          product.data, &matrices.product, &algorithm, workspace, all.algorithm_bytes, stream);
+    };
+    cublasStatus_t status = multiply(all.algorithm);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {  // It was planned for more rows, and refuses these.
+      Params exact = all;
+      if (plan(exact, all.m, 0)) status = multiply(exact.algorithm);
+    }
+    check(status);
   }
   if (!all.finish) return;
 

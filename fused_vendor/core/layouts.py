@@ -95,8 +95,8 @@ def dense_layout(dtype: torch.dtype, cols: int) -> Layout:
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     """`order` lists the dimensions as they lie in memory, outermost first."""
     strides, step = [0] * len(shape), 1
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim], step = step, step * max(1, shape[dim])
+    for dim in range(len(shape) - 1, -1, -1) if order is None else reversed(order):
+        strides[dim], step = step, step * (shape[dim] or 1)
     return tuple(strides)
 
 

@@ -1,8 +1,8 @@
 """What an op and an implementation of it are, and the list of all ops."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
@@ -13,6 +13,9 @@ from fused_vendor.core.reasons import Decline
 Tensors = tuple[Any, ...]  # each a tensor or None
 Options = tuple[Any, ...]
 Rewrite = Callable[[torch.Tensor], torch.Tensor]  # copies a tensor into a form that kernels take
+Sizes = tuple[Any, ...]  # what differs between the calls of one family: see families.py
+Variant = Callable[[Sizes], Hashable]  # calls of one family share a launch if this gives them equal values
+Resize = Callable[[Sizes, Tensors], Callable[..., Any]]
 
 
 class Problem(Protocol):
@@ -40,6 +43,11 @@ class Launch:
     kernel: str
     launches: int | None = 1  # None when torch decides
     note: str | None = None
+    resized: Resize | None = None  # gives `run` for another call of the same family and variant
+
+    def at_any_size(self) -> "Launch":
+        """For a `run` that reads the sizes from its tensors."""
+        return replace(self, resized=lambda sizes, tensors: self.run)
 
     def after(self, rewrites: dict[int, Rewrite], note: str) -> "Launch":
         """The same on rewritten tensors. Each rewrite counts as a launch."""
@@ -87,6 +95,13 @@ class Implementation(ABC, Generic[P]):
     def builds(self, problem: P, config: str) -> Sequence[Any]:
         """The `BuildSpec` of each C++ library that `prepare` would load."""
         return ()
+
+    def variant_of(self, problem: P, config: str | None) -> Variant | None:
+        """Tells apart the sizes for which it would decline, configure or compile differently, if any do.
+
+        `config` is None if it was passed over.
+        """
+        return None
 
     @abstractmethod
     def prepare(self, problem: P, config: str) -> Launch: ...

@@ -11,10 +11,11 @@ from torch import Tensor
 from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.families import HasFamilies, Member, Signatures, by_lengths
 from fused_vendor.core.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
-from fused_vendor.core.problems.attention import AttentionProblem
+from fused_vendor.core.problems.attention import AttentionProblem, is_regular
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.traits import CopiesOperands, FusedInTorch
 from fused_vendor.ops import attention_operands as forms
@@ -68,17 +69,19 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
 
 
 def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
-    """On Hopper its blocks are large, and it splits the keys only for a single query."""
-    queries, keys = problem.q.shape[2], problem.k.shape[2]
-    if not problem.device.is_hopper or problem.dtype.itemsize != 2 or queries == 1:
+    """SDPA takes it on Hopper and Blackwell. On Hopper its blocks are large."""
+    (batch, _, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    if problem.device.capability[0] not in (9, 10) or problem.dtype.itemsize != 2:
         return False
+    if not is_regular(batch, queries, keys):
+        return True
     blocks = problem.blocks(64)
     is_small = 64 * blocks * keys * power_of_two_at_least(problem.widest) <= SMALL_PRODUCT
     leaves_sms_idle = not problem.causal and blocks <= problem.device.sm_count
-    return is_small or max(queries, keys) <= 64 or leaves_sms_idle
+    return problem.device.is_hopper and (is_small or leaves_sms_idle)
 
 
-class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch):
+class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch, HasFamilies):
     name = "attention"
     tensor_names = ("q", "k", "v", "mask")
     option_schema = ("bool causal", "float? scale")
@@ -154,6 +157,9 @@ class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch):
 
     def result_shape(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[int, ...]:
         return (*leading_shapes(q, k, v)[0], q.shape[-2], v.shape[-1])
+
+    def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
+        return by_lengths(signatures)
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return forms.batch_copies(tensors)

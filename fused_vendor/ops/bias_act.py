@@ -24,6 +24,7 @@ class BiasAct(RowOp, CopiesOperands):
     name = "bias_act"
     tensor_names = ("x", "bias", "residual")
     option_schema = ("str? activation",)
+    row_tensors = (0, 2)
     implementations = (TritonBiasAct(),)
 
     def check(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> None:

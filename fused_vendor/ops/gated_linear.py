@@ -13,6 +13,7 @@ from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import layout_of, vector_layout
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
@@ -23,7 +24,7 @@ from fused_vendor.ops.linear import LINEAR
 from fused_vendor.runtime import dispatch
 
 
-class GatedLinear(Op[GemmProblem], CopiesOperands):
+class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
     name = "gated_linear"
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
     option_schema = ("str? activation",)

@@ -14,6 +14,7 @@ from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import aliasing, checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
@@ -23,11 +24,12 @@ from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
 from fused_vendor.runtime import dispatch, torch_ops
 
 
-class Linear(Op[GemmProblem], CopiesOperands):
+class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     option_schema = ("str? activation",)
     autocast_names = ("x", "weight", "bias", "output_scale")
+    row_tensors = (0, 3, 4, 5)  # the last is `out`
     implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
 
     def check(self, *arguments: Any) -> None:

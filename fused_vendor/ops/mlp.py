@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.traits import ChainedOp, CopiesOperands
@@ -29,11 +30,12 @@ class MlpProblem:
         return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
-class Mlp(ChainedOp[MlpProblem], CopiesOperands):
+class Mlp(ChainedOp[MlpProblem], CopiesOperands, FamiliesByRows):
     name = "mlp"
     tensor_names = ("x", "w1", "w2", "b1", "b2", "residual")
     option_schema = ("str? activation",)
     autocast_names = tensor_names[:-1]
+    row_tensors = (0, 5)
     implementations: Sequence[Any] = LINEAR.implementations
 
     def check(self, *arguments: Any) -> None:

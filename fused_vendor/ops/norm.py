@@ -37,6 +37,7 @@ class Norm(RowOp, CopiesOperands):
         self.option_schema = ("float eps", *["str? activation"] * centred)
         self.outputs = 1 + adds
         self.kept_output = 1 if adds else None
+        self.row_tensors = (0, 1) if adds else (0,)
         self.implementations = (
             TritonNorm(centred=centred, adds=adds),
             NativeNorm(centred=centred, adds=adds),

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.problems.rows import RowProblem, describe_rows
 from fused_vendor.core.traits import OpWithBackwardKernel
 
@@ -24,7 +25,7 @@ def row_problem(device: DeviceFacts, x: Tensor, other: Tensor | None, **fields: 
     return RowProblem(device, tuple(x.shape), *describe_rows(x, other), **fields)
 
 
-class RowOp(OpWithBackwardKernel[RowProblem]):
+class RowOp(OpWithBackwardKernel[RowProblem], FamiliesByRows):
     def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
         return x.shape
 

@@ -25,6 +25,7 @@ class MaskedSoftmax(RowOp):
     tensor_names = ("x", "mask")
     option_schema = ("float scale",)
     kept_output = 0
+    row_tensors = (0, 1)
     implementations = (TritonSoftmax(log=False), NativeSoftmax(log=False))
 
     def check(self, x: Tensor, mask: Tensor | None, scale: float) -> None:

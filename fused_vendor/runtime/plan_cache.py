@@ -1,24 +1,38 @@
-"""Keeps a plan for each signature of a call, so that only the first such call pays for planning.
+"""Keeps plans, so that few calls pay for planning.
 
-A signature is all that a plan may depend on: the op, its options, and each tensor's shape and layout.
+A signature is all that a plan may depend on: the op, its options, and each tensor's shape and layout. A call
+with a known signature only launches. One with a new signature resizes the plan of an earlier call of its
+family and variant, which gives the very launch that planning would give.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_vendor.core import aliasing
-from fused_vendor.core.op import Op, Options, Tensors
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.families import HasFamilies
+from fused_vendor.core.op import Op, Options, Sizes, Tensors, Variant
 from fused_vendor.runtime import usage
 from fused_vendor.runtime.planning import Plan, make_plan
 
 MAX_PLANS = 4096
+MAX_FAMILIES = 1024
+MAX_VARIANTS = 1024
+
+Entry = tuple[Callable[..., Any], usage.Record, Plan]
+# What tells variants apart, and for each variant its plan and the record of each bucket that it has served.
+Variants = tuple[list[Variant], dict[Hashable, tuple[Plan, dict[Hashable, usage.Record]]]]
 
 _float32 = torch.float32
-_plans: dict[tuple[Any, ...], tuple[Callable[..., Any], usage.Record, Plan]] = {}
+_plans: OrderedDict[Hashable, Entry] = OrderedDict()
+# A family has variants of its own for each back end that it has taken.
+_families: OrderedDict[Hashable, dict[Hashable, Variants]] = OrderedDict()
 # For each thread that is inside `explain`, the plans that have run there.
 explained: dict[int, list[Plan]] = {}
 
@@ -51,11 +65,18 @@ def run(
         make_plan(op, tensors, options, backend, config, out)  # its checks give the clearer error
         raise
     if entry is None:
-        plan = make_plan(op, tensors, options, backend, config, out)
-        entry = (plan.launch.run, usage.note_miss(op.name, tensors[0].dtype, plan), plan)
-        if len(_plans) >= MAX_PLANS:
-            _plans.clear()
+        member = op.family(operands, [*key[6:]]) if isinstance(op, HasFamilies) else None
+        family, sizes = ((key[:6], member[0]), member[1]) if member else (None, ())
+        entry = _resized(op, operands, options, family, sizes) if family else None
+        if entry is None:
+            plan = make_plan(op, tensors, options, backend, config, out)
+            entry = (plan.launch.run, usage.record_of(op.name, tensors[0].dtype, plan, plan.bucket), plan)
+            entry[1].misses += 1
+            if family and plan.launch.resized:
+                _share(plan, entry[1], family, sizes)
         _plans[key] = entry
+        if len(_plans) > MAX_PLANS:
+            _drop_oldest(_plans)
     entry[1].calls += 1
     if explained:
         explained.get(threading.get_ident(), []).append(entry[2])
@@ -64,6 +85,39 @@ def run(
             raise ValueError("out must be a normal tensor outside inference_mode, got an inference tensor")
         torch.autograd.graph.increment_version(out)
     return entry[0](*operands)
+
+
+def _resized(
+    op: Op[Any], operands: Tensors, options: Options, family: Hashable, sizes: Sizes
+) -> Entry | None:
+    bucket = sizes[0]
+    # A copy, since another thread may add to it.
+    for variants, plans in [*(_families.get(family) or _families.get((family, bucket), {})).values()]:
+        if found := plans.get(tuple([variant(sizes) for variant in variants])):
+            plan, records = found
+            if bucket not in records:
+                name = op.describe(facts_of(operands[0].device), operands, options).bucket()
+                records[bucket] = usage.record_of(op.name, operands[0].dtype, plan, name)
+            return plan.launch.resized(sizes, operands), records[bucket], plan  # type: ignore[misc]
+    return None
+
+
+def _share(plan: Plan, record: usage.Record, family: Hashable, sizes: Sizes) -> None:
+    backends = _families.setdefault((family, sizes[0]) if plan.is_by_bucket else family, {})
+    if len(_families) > MAX_FAMILIES:
+        _drop_oldest(_families)
+    if (asked := (plan.backend, *plan.passed_over)) not in backends:
+        backends[asked] = [variant for make in plan.variants if (variant := make())], {}
+    variants, plans = backends[asked]
+    if len(plans) >= MAX_VARIANTS:
+        plans.clear()
+    plans[tuple([variant(sizes) for variant in variants])] = plan, {sizes[0]: record}
+
+
+def _drop_oldest(cache: OrderedDict[Hashable, Any]) -> None:
+    """Freeing one entry for each new one keeps Python's garbage collector from running."""
+    with contextlib.suppress(KeyError):  # another thread has emptied it
+        cache.popitem(last=False)
 
 
 def writes_in_place(op: Op[Any], tensors: Tensors, out: Tensor) -> bool:
@@ -88,3 +142,4 @@ def writes_in_place(op: Op[Any], tensors: Tensors, out: Tensor) -> bool:
 
 def forget_plans() -> None:
     _plans.clear()
+    _families.clear()

@@ -1,8 +1,9 @@
 """Turns the first call with some signature into a plan, which later calls only run."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,14 +16,17 @@ from fused_vendor.core import aliasing, checks
 from fused_vendor.core.contexts import relaxed_capture
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import is_scattered, packed, row_levels
-from fused_vendor.core.op import Launch, Op, Options, Rewrite, Tensors, rewritten
+from fused_vendor.core.op import Launch, Op, Options, Rewrite, Sizes, Tensors, Variant, rewritten
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.core.traits import ChainedOp, ChecksValues, CopiesOperands, FusedInTorch, in_torch
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
+from fused_vendor.runtime.tuning import store
 
 # These mean that the user has lost a back end that the GPU could run, which is worth one warning.
 _MISSING_TOOLS = ("_not_found", "_not_installed", "_too_old", "_mismatch")
+# Another size could fare better than one that was refused for these reasons.
+_SIZE_BOUND = ("too_large", "no_algorithm", "build_failed", "load_failed")
 _warned: set[tuple[str, str]] = set()
 
 
@@ -34,6 +38,11 @@ class Plan:
     config: str | None = None
     config_source: str | None = None
     passed_over: dict[str, Decline] = field(default_factory=dict)
+    variants: Sequence[Callable[[], Variant | None]] = ()  # `variant_of` of each back end that was asked
+    is_by_bucket: bool = False  # whether the tuning file may decide otherwise for another bucket
+
+
+Fallback = Callable[[], Plan]  # makes the plan that runs plain torch
 
 
 def check_call(op: Op[Any], tensors: Tensors, options: Options, backend: Any, config: Any, out: Any) -> None:
@@ -82,20 +91,25 @@ def _plan_call(
     rewrites = rewrites_of(op, tensors, options)
     # A kernel can write to `out` only if its rows are evenly spaced. Otherwise the result is copied there.
     writes_out = out is not None and not out.is_neg() and len(row_levels(out, out.shape)) <= 1
+    copies_out = out is not None and not writes_out
     operands = (*rewritten(tensors, rewrites), *[out] * writes_out)
     problem = op.describe(facts_of(tensors[0].device), operands, options)
-    fallback = Plan(_torch_launch(op, tensors, options, out), "torch", problem.bucket())
+
+    def fallback() -> Plan:
+        resized = None if rewrites or copies_out else partial(_resized_torch, op, options)
+        launch = replace(_torch_launch(op, tensors, options, out), resized=resized)
+        return Plan(launch, "torch", problem.bucket())
+
     if backend == "torch":
-        return fallback
+        return fallback()
     if 0 in op.result_shape(*tensors, *options):
         if backend != "auto":
             require_usable(op, problem, backend)
-        launch = replace(fallback.launch, kernel="none", launches=0, note="the result is empty")
-        return replace(fallback, launch=launch, backend="torch" if backend == "auto" else backend)
+        launch = Launch(fallback().launch.run, "none", 0, "the result is empty")
+        return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
 
     planner: Callable[..., Plan] = _plan_stages if isinstance(op, ChainedOp) else _plan_problem
     plan = planner(op, problem, fallback, backend, config)
-    copies_out = out is not None and not writes_out
     if plan.backend == "torch" or not (rewrites or copies_out):
         return plan
     launch = plan.launch.after(rewrites, "an operand's layout needs a copy")
@@ -113,10 +127,20 @@ def _prepared(problem: Any, choice: Choice) -> Plan:
             raise
         # What won on one problem may not fit another in its bucket.
         return _prepared(problem, Choice(implementation, implementation.default_config(problem), "heuristic"))
-    return Plan(launch, implementation.backend, problem.bucket(), choice.config, choice.source)
+    variants = [partial(implementation.variant_of, problem, choice.config)]
+    return Plan(launch, implementation.backend, problem.bucket(), choice.config, choice.source, {}, variants)
 
 
-def _plan_problem(op: Op[Any], problem: Any, fallback: Plan, backend: str, config: str | None) -> Plan:
+def _plan_problem(op: Op[Any], problem: Any, fallback: Fallback, backend: str, config: str | None) -> Plan:
+    plan = _first_that_runs(op, problem, fallback, backend, config)
+    passed_over = filter(None, map(op.implementation, plan.passed_over))
+    variants: list[Any] = [*plan.variants, *[partial(each.variant_of, problem, None) for each in passed_over]]
+    if any(decline.reason in _SIZE_BOUND for decline in plan.passed_over.values()):
+        plan = replace(plan, launch=replace(plan.launch, resized=None))
+    return replace(plan, variants=variants, is_by_bucket=store.has_entries(op, problem.device))
+
+
+def _first_that_runs(op: Op[Any], problem: Any, fallback: Fallback, backend: str, config: str | None) -> Plan:
     if backend != "auto":
         try:
             return _prepared(problem, choose_named(op, problem, backend, config))
@@ -137,7 +161,7 @@ def _plan_problem(op: Op[Any], problem: Any, fallback: Plan, backend: str, confi
         except BuildError as error:
             passed_over[name] = Decline(error.reason, error.message)
             _warn_once(name, passed_over[name])
-    return replace(fallback, passed_over=passed_over)
+    return replace(fallback(), passed_over=passed_over)
 
 
 def stage_configs(config: str | None, stages: int) -> list[str | None]:
@@ -147,7 +171,9 @@ def stage_configs(config: str | None, stages: int) -> list[str | None]:
     return configs
 
 
-def _plan_stages(op: ChainedOp[Any], problem: Any, fallback: Plan, backend: str, config: str | None) -> Plan:
+def _plan_stages(
+    op: ChainedOp[Any], problem: Any, fallback: Fallback, backend: str, config: str | None
+) -> Plan:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
     configs = stage_configs(config, len(stages))
@@ -168,10 +194,26 @@ def _plan_stages(op: ChainedOp[Any], problem: Any, fallback: Plan, backend: str,
 
     launches = sum(plan.launch.launches or 0 for plan in plans)
     note = next((plan.launch.note for plan in plans if plan.launch.note), None)
-    launch = Launch(op.chain(runs), joined("launch.kernel"), launches, note)
-    passed_over = {name: decline for plan in plans for name, decline in plan.passed_over.items()}
+    resizers = [plan.launch.resized for plan in plans if plan.launch.resized]
+
+    def resized(sizes: Sizes, tensors: Tensors) -> Callable[..., Any]:
+        return op.chain([each(sizes, tensors) for each in resizers])
+
     return Plan(
-        launch, joined("backend"), problem.bucket(), joined("config"), joined("config_source"), passed_over
+        Launch(
+            op.chain(runs),
+            joined("launch.kernel"),
+            launches,
+            note,
+            resized if len(resizers) == len(runs) else None,
+        ),
+        joined("backend"),
+        problem.bucket(),
+        joined("config"),
+        joined("config_source"),
+        {name: decline for plan in plans for name, decline in plan.passed_over.items()},
+        [each for plan in plans for each in plan.variants],
+        any(plan.is_by_bucket for plan in plans),
     )
 
 
@@ -182,16 +224,24 @@ def _warn_once(backend: str, decline: Decline) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _resized_torch(op: Op[Any], options: Options, _: Sizes, operands: Tensors) -> Callable[..., Any]:
+    count = len(op.tensor_names)
+    return _torch_launch(op, operands[:count], options, operands[-1] if operands[count:] else None).run
+
+
 def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: Tensor | None) -> Launch:
     on_nvidia = tensors[0].is_cuda and not torch.version.hip
     copies: dict[int, Rewrite] = {
         i: packed
         for i, each in enumerate(tensors)
-        if each is not None and each.is_cuda and is_scattered(each.shape, each.stride(), each.dtype)
+        if each is not None
+        and each.is_cuda
+        and not each.is_contiguous()
+        and is_scattered(each.shape, each.stride(), each.dtype)
     }
     function = in_torch(op)
     launch = Launch(lambda *given: function(*given, *options), "torch", None)
-    if copies:  # most plans never run this launch, so nothing is copied yet
+    if copies:
         launch = replace(launch.after(copies, "an operand's strides need a copy"), launches=None)
     elif isinstance(op, FusedInTorch) and (shortcut := op.shortcut(tensors, options)):
         launch = replace(launch, run=shortcut)

@@ -23,12 +23,10 @@ class Record:
 _records: dict[tuple[Any, ...], Record] = {}
 
 
-def note_miss(op: str, dtype: torch.dtype, plan: Plan) -> Record:
+def record_of(op: str, dtype: torch.dtype, plan: Plan, bucket: str) -> Record:
     launches = plan.launch.launches
-    key = (op, plan.bucket, dtype_name(dtype), plan.backend, plan.config, plan.config_source, launches)
-    record = _records.setdefault(key, Record(launches))
-    record.misses += 1
-    return record
+    key = (op, bucket, dtype_name(dtype), plan.backend, plan.config, plan.config_source, launches)
+    return _records.setdefault(key, Record(launches))
 
 
 def entries() -> list[dict[str, Any]]:

@@ -53,7 +53,10 @@ class Watch:
         self.device, self.kernels, self.outputs = device, kernels, []
 
     def allocate(self, output):
-        operand = Operand(tuple(output.shape), output.dtype, strides=output.strides)
+        return self.allocate_strided(tuple(output.shape), output.strides, output.dtype)
+
+    def allocate_strided(self, shape, strides, dtype):
+        operand = Operand(shape, dtype, strides=strides)
         self.outputs.append(Guarded(operand, self.device, is_output=True))
         return self.outputs[-1].tensor
 
@@ -84,7 +87,7 @@ class Watch:
 
         with (
             mock.patch.object(launch, "bind", bind),
-            mock.patch.object(launch, "_allocator", lambda output, _: lambda: self.allocate(output)),
+            mock.patch.object(launch, "_allocator", lambda _: self.allocate_strided),
             mock.patch.object(build, "launcher", launcher),
         ):
             plan_cache.forget_plans()

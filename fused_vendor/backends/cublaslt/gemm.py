@@ -16,12 +16,12 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends.abi import GemmParams, Operand, fields, gemm_defines, gemm_launcher
-from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.backend import decline_extents, following_length
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
-from fused_vendor.core.op import Implementation, Launch, Rewrite
+from fused_vendor.core.op import Implementation, Launch, Rewrite, Variant
 from fused_vendor.core.problems import MAX_EXTENT
-from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.problems.gemm import GemmProblem, rows_bucket
 from fused_vendor.core.reasons import BackendError, Decline
 
 HEURISTICS = 8
@@ -48,6 +48,13 @@ def _is_blas_matrix(layout: Layout, rows: int, cols: int) -> bool:
     return (layout.is_row_major(cols) or layout.transposed().is_row_major(rows)) and not is_scattered(
         (rows, cols), (layout.row_stride, layout.col_stride), layout.dtype
     )
+
+
+def _planned(problem: GemmProblem) -> GemmProblem:
+    """With the most rows of its tuning bucket, so that one algorithm and workspace serve the whole bucket."""
+    if not problem.x.is_row_major(problem.k):
+        return problem
+    return replace(problem, out_shape=(min(MAX_EXTENT, rows_bucket(problem.m)), problem.n))
 
 
 def _with_copies(problem: GemmProblem) -> tuple[GemmProblem, dict[int, Rewrite]]:
@@ -169,7 +176,7 @@ class CublasLtGemm(Implementation[GemmProblem]):
         return decline_extents(problem.m, problem.n, problem.k)
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
-        return [f"heuristic{rank}_m{problem.m}" for rank in range(HEURISTICS)]
+        return [f"heuristic{rank}_m{_planned(problem).m}" for rank in range(HEURISTICS)]
 
     def accepts(self, problem: GemmProblem, config: str) -> bool:
         match = _CONFIG.fullmatch(config)
@@ -177,33 +184,32 @@ class CublasLtGemm(Implementation[GemmProblem]):
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[build.BuildSpec]:
         arch = "sm_{}{}".format(*problem.device.capability)
-        return [
-            build.BuildSpec(
-                f"cublaslt_{arch}", "cublaslt_fused/gemm.cu", arch, gemm_defines(), needs=("cublaslt",)
-            )
-        ]
+        source = "cublaslt_fused/gemm.cu"
+        return [build.BuildSpec(f"cublaslt_{arch}", source, arch, gemm_defines(), needs=("cublaslt",))]
+
+    def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
+        return None if config is None else lambda sizes: sizes[0]
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         (spec,) = self.builds(problem, config)
         match = _CONFIG.fullmatch(config)
         assert match is not None
-        problem, copies = _with_copies(problem)
-        for split in Split.options(problem):
-            params = _params(problem, split)
+        planned, copies = _with_copies(_planned(problem))
+        for split in Split.options(planned):
+            params = following_length(_params(planned, split), problem)
             if _plan(spec, params, problem.device.index, rows=int(match[2]), rank=int(match[1])):
                 break
         else:
             raise BackendError("no_algorithm", f"cuBLASLt has no algorithm {config} for this problem")
-        product_bytes = problem.m * problem.n * split.product_dtype.itemsize * split.product_in_workspace
+        product_bytes = planned.m * planned.n * split.product_dtype.itemsize * split.product_in_workspace
+        workspace = params.algorithm_bytes + product_bytes
         launch = Launch(
-            gemm_launcher(
-                spec, params, problem, any_rows=False, workspace_bytes=params.algorithm_bytes + product_bytes
-            ),
+            gemm_launcher(spec, params, problem, any_rows=True, workspace_bytes=workspace),
             f"cublasLtMatmul({split.epilogue})" + "+finish_epilogue" * bool(split.left),
             launches=1 + bool(split.left),
             note=f"a second launch applies {', '.join(split.left)}" if split.left else None,
         )
-        return launch.after(copies, "an operand's layout needs a copy") if copies else launch
+        return launch.after(copies, "an operand's layout needs a copy") if copies else launch.at_any_size()
 
 
 def _plan(spec: build.BuildSpec, params: CublasLtParams, device_index: int, *, rows: int, rank: int) -> bool:

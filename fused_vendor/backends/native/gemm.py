@@ -1,15 +1,18 @@
 """`linear` and `gated_linear` on our own Hopper kernels."""
 
-from __future__ import annotations
-
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
+from fused_vendor.backends.backend import following_length
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_configs import CONFIGS, successor
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
-from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.op import Implementation, Launch, Variant
+from fused_vendor.core.problems import MAX_EXTENT
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
 
@@ -50,8 +53,21 @@ class NativeGemm(Implementation[GemmProblem]):
         aligned = realigned(problem)
         return [CONFIGS[config].spec(aligned), *[COPY_SPEC] * (aligned is not problem)]
 
+    def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
+        def can_run(m: int) -> bool:
+            return realigned(replace(problem, out_shape=(m, problem.n))).has_aligned_inputs
+
+        # Aligned copies pay only from some row count on.
+        least = 0 if problem.has_aligned_inputs else bisect_left(range(MAX_EXTENT), True, key=can_run)
+        if config is None:
+            return (lambda sizes: sizes[1] >= least) if least else None
+        aligned, n = realigned(problem), problem.n
+        fastest = lru_cache(1024)(lambda m: gemm_choice.fastest(replace(aligned, out_shape=(m, n))).name)
+        return lambda sizes: sizes[1] >= least and fastest(gemm_choice.rounded_rows(sizes[1]))
+
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         chosen, aligned = CONFIGS[config], realigned(problem)
-        run = gemm_launcher(chosen.spec(aligned), chosen.params(aligned), aligned, any_rows=self.any_rows)
+        params = following_length(chosen.params(aligned), aligned)
+        run = gemm_launcher(chosen.spec(aligned), params, aligned, any_rows=self.any_rows)
         launch = Launch(run, chosen.kernel)
-        return launch if aligned is problem else with_copies(launch, problem, aligned)
+        return (launch if aligned is problem else with_copies(launch, problem, aligned)).at_any_size()

@@ -132,7 +132,8 @@ class NativeRows(Implementation[RowProblem]):
             rows="rows",
             device_index=problem.device.index,
         )
-        return Launch(run, self.kernel)
+        launch = Launch(run, self.kernel)
+        return launch.at_any_size() if len(problem.row_sizes) == 1 else launch
 
 
 def _spec(source: str, **values: object) -> build.BuildSpec:

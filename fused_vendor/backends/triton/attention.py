@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from fused_vendor.backends.triton.calls import (
 )
 from fused_vendor.backends.triton.gemm import dot_precision
 from fused_vendor.backends.triton.launch import Run, TritonImplementation
-from fused_vendor.core.layouts import Output, Strided
+from fused_vendor.core.layouts import Output, Strided, dense_strides
+from fused_vendor.core.op import Resize, Sizes, Tensors, Variant
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.attention import AttentionProblem
 from fused_vendor.core.reasons import Decline
@@ -35,6 +37,18 @@ MIN_KEYS_TO_SPLIT = 512
 
 def _block_cols(width: int) -> int:
     return max(16, power_of_two_at_least(width))
+
+
+def _mask_multiple(keys: int, strides: Sequence[int], has_rows: bool) -> int:
+    """What the keys and a mask's strides are all multiples of. Each value needs a kernel of its own, which
+    only a mask with a row for each query is worth.
+    """
+    multiple = math.gcd(16, keys, *[each for each in strides if each != 1])
+    return multiple if has_rows or multiple == 16 else 1
+
+
+def _takes_more_keys(problem: AttentionProblem) -> bool:
+    return problem.widest <= 64 and not (problem.mask or problem.causal)
 
 
 @dataclass(frozen=True)
@@ -66,15 +80,26 @@ class Config:
         return device.kind == "cpu" or shared_bytes + 1024 <= device.shared_bytes
 
     def filling(self, problem: AttentionProblem) -> Config:
-        """With the keys split so as to give each SM work. The interpreter counts as 4 SMs."""
+        """With the keys split so as to give each SM work."""
         problem = problem.with_groups_as_queries()
-        keys, sms = problem.k.shape[2], problem.device.sm_count or 4
+        batch, heads, queries, _ = problem.q.shape
+        return replace(self, spans=self.spans_to_fill(problem, batch * heads, queries, problem.k.shape[2]))
+
+    def spans_to_fill(self, problem: AttentionProblem, heads: int, queries: int, keys: int) -> int:
+        """`heads` counts those of all batches. The interpreter counts as 4 SMs."""
         if problem.causal or keys < MIN_KEYS_TO_SPLIT:
-            return self
+            return 1
         # With few queries, one program for each SM saturates DRAM. With more, the merge is dearer.
-        per_sm, shortest = (1, 128) if problem.q.shape[2] <= 16 else (2, 512)
-        spans = min(MAX_SPANS, keys // shortest, per_sm * sms // max(1, problem.blocks(self.queries)))
-        return replace(self, spans=max(1, spans))
+        per_sm, shortest = (1, 128) if queries <= 16 else (2, 512)
+        blocks = heads * -(-queries // self.queries) or 1
+        return min(MAX_SPANS, keys // shortest, per_sm * (problem.device.sm_count or 4) // blocks) or 1
+
+    def split(self, keys: int) -> tuple[int | None, int]:
+        """The keys in a span, and how many spans that makes."""
+        if self.spans == 1:
+            return None, 1
+        span = -(-keys // (self.spans * self.keys)) * self.keys
+        return span, -(-keys // span)
 
 
 UNSPLIT = (
@@ -109,9 +134,25 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
 
     def default_config(self, problem: AttentionProblem) -> str:
         """Blocks are small, so that one's softmax runs under another's products on the same SM."""
-        takes_more_keys = problem.widest <= 64 and not (problem.mask or problem.causal)
-        takes_more_keys &= problem.k.shape[2] % 128 == 0
+        takes_more_keys = _takes_more_keys(problem) and problem.k.shape[2] % 128 == 0
         return next(name for name in self.configs(problem) if takes_more_keys or CONFIGS[name].keys <= 64)
+
+    def variant_of(self, problem: AttentionProblem, config: str | None) -> Variant | None:
+        if config is None:
+            return None
+        regrouped, chosen = problem.with_groups_as_queries(), CONFIGS[config]
+        heads, group = regrouped.q.shape[1], problem.q.shape[1] // regrouped.q.shape[1]
+        has_rows = bool(regrouped.mask and regrouped.mask.broadcast(regrouped.mask.shape)[2])
+        # The blocks of keys that this configuration takes, and those that the default can.
+        blocks = min(64, chosen.keys), 128 if _takes_more_keys(problem) else chosen.keys
+
+        def variant(sizes: Sizes) -> Hashable:
+            _, batch, queries, keys, _, _, _, mask = sizes
+            spans = chosen.spans_to_fill(problem, batch * heads, queries * group, keys)
+            multiple = mask and _mask_multiple(keys, mask, has_rows)
+            return spans, multiple, keys % blocks[0] == 0, keys % blocks[1] == 0
+
+        return variant
 
     def kernel_calls(self, problem: AttentionProblem, config: str) -> Sequence[KernelCall]:
         out = Output(problem.out_shape, problem.dtype, problem.out_order)
@@ -121,8 +162,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         _, k_heads, k_length, v_width = problem.v.shape
         result = out.strided.viewed(lambda each: each.view(batch, heads, q_length, v_width))
 
-        span = math.ceil(k_length / chosen.spans / chosen.keys) * chosen.keys if chosen.spans > 1 else None
-        spans = math.ceil(k_length / span) if span else 1
+        span, spans = chosen.split(k_length)
         written = Output((batch * heads, q_length, spans, v_width + 2), torch.float32) if span else out
 
         def operand(tensor: Strided, positions: int) -> Any:
@@ -130,22 +170,26 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
                 return Pointer.to(tensor)
             strides = tuple(stride or 16 for stride in tensor.broadcast(tensor.shape)[:3])
             block = (1, 1, positions, _block_cols(tensor.shape[3]))
-            return Descriptor(tensor.dtype, tensor.shape, strides, block)
+            return Descriptor(tensor.dtype, tensor.shape, (*strides, 1), block)
 
-        operands = (problem.q, problem.k, problem.v, mask, result)
+        operands = (problem.q, problem.k, problem.v, result)
+        strides: list[Any] = [stride_arguments(*each.broadcast(each.shape)) for each in operands]
+        steps = mask.broadcast(mask.shape) if mask else (0, 0, 0, 0)
+        multiple = _mask_multiple(k_length, steps, steps[2] > 0) if mask else 1
+        strides.insert(3, mask and tuple(1 if step == 1 else Integer(step, multiple) for step in steps))
         scalars: dict[str, Any] = {
-            "strides": tuple(each and stride_arguments(*each.broadcast(each.shape)) for each in operands),
+            "strides": tuple(strides),
             "batches": Integer(batch, bits=32),
             "heads": Integer(heads, bits=32),
             "group": Integer(heads // k_heads, bits=32),
             "q_length": Integer(q_length, bits=32),
-            "k_length": (Integer.aligned if mask else Integer)(k_length, bits=32),
+            "k_length": Integer(k_length, multiple, bits=32),
             "span": span and Integer.aligned(span, bits=32),
             "scale": problem.scale,
             "CAUSAL": problem.causal,
             "RAGGED": problem.causal or k_length % chosen.keys != 0,
             "FOLDED": problem.scale > 1e-30 and not (mask and mask.dtype.is_floating_point),
-            "MASK_ROWS": chosen.queries if mask and mask.broadcast(mask.shape)[2] else 1,
+            "MASK_ROWS": chosen.queries if steps[2] else 1,
             "PRECISION": dot_precision(problem.tf32, problem.device),
             "WIDTH": width,
             "V_WIDTH": v_width,
@@ -164,6 +208,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             outputs=[written],
             scalars=scalars,
             options={"num_warps": chosen.warps, "num_stages": chosen.stages},
+            varying=("strides", "batches", "q_length", "k_length", "span"),
         )
         if not span:
             return [call]
@@ -175,8 +220,39 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             outputs=[out],
             scalars=scalars
             | {"strides": scalars["strides"][-1], "spans": Integer(spans, bits=32), "SPANS": MAX_SPANS},
+            varying=("strides", "q_length", "spans"),
         )
         return [call, merge]
 
     def join(self, problem: AttentionProblem, config: str, runs: Sequence[Run]) -> Run:
         return runs[0] if len(runs) == 1 else lambda *tensors: runs[1](runs[0](*tensors))
+
+    def resizer(self, problem: AttentionProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
+        chosen, dtype, heads = CONFIGS[config], problem.dtype, problem.with_groups_as_queries().q.shape[1]
+        (_, all_heads, _, width), (_, k_heads, _, v_width) = problem.q.shape, problem.v.shape
+        group, is_interleaved = all_heads // heads, problem.out_order == (0, 2, 1, 3)
+
+        def resized(sizes: Sizes, _: Tensors) -> Run:
+            _, batch, queries, keys, q, k, v, mask = sizes
+            inner = (v_width, all_heads * v_width) if is_interleaved else (queries * v_width, v_width)
+            out = (all_heads * queries * v_width, *inner, 1)
+            outputs = [((batch, all_heads, queries, v_width), out, dtype)]
+            if group > 1:  # as in with_groups_as_queries
+                queries = group
+                q, mask, out = [each and (each[0], each[1] * group, each[1], 1) for each in (q, mask, out)]
+            span, spans = chosen.split(keys)
+            extents = (
+                ((batch, heads, queries, width), q),
+                ((batch, k_heads, keys, width), k),
+                ((batch, k_heads, keys, v_width), v),
+            )
+            programs = batch * heads * -(-queries // chosen.queries) * spans
+            attend = programs, ((q, k, v, mask, out), batch, queries, keys, span), extents
+            if not span:
+                return partial(runs[0].func, *attend, outputs)
+            parts = (batch * heads, queries, spans, v_width + 2)
+            first = partial(runs[0].func, *attend, [(parts, dense_strides(parts), torch.float32)])
+            merge = partial(runs[1].func, batch * heads * queries, (out, queries, spans), (), outputs)
+            return self.join(problem, config, (first, merge))
+
+        return resized

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +43,7 @@ class Descriptor:
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # all but the last, which is 1
+    strides: tuple[int, ...]  # the last is 1
     block: tuple[int, ...]
 
 
@@ -78,6 +78,7 @@ class KernelCall:
     outputs: Sequence[Output]
     scalars: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)
+    varying: tuple[str, ...] = ()  # the scalars that get other values when the launch is resized
 
     def function(self) -> Any:
         return getattr(importlib.import_module(f"fused_vendor.triton_kernels.{self.module}"), self.kernel)
@@ -89,12 +90,9 @@ class KernelCall:
             for name in self.function().arg_names
         ]
 
-    def values(self) -> list[Any]:
-        """The arguments, with plain numbers."""
-        return [_value_of(each) for each in self.arguments()]
-
-    def tensor_positions(self) -> list[int]:
-        return [i for i, name in enumerate(self.function().arg_names) if name not in self.scalars]
+    def values(self, names: Iterable[str]) -> list[Any]:
+        """Those scalars as plain numbers."""
+        return [_value_of(self.scalars[name]) for name in names]
 
     def signature(self) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
         """For the compiler: the arguments' types, the constants, and what each number is a multiple of."""

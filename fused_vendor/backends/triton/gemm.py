@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from fused_vendor.backends.triton.calls import (
     Pointer,
     stride_arguments,
 )
-from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
+from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import Layout, Output
+from fused_vendor.core.layouts import Layout, Output, dense_strides
+from fused_vendor.core.op import Resize, Sizes, Tensors, Variant
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
 
@@ -132,6 +134,11 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         configs = [CONFIGS[name] for name in self.configs(problem)]
         return largest_that_fills(configs, problem.m, problem.n * len(problem.weights), problem.device).name
 
+    def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
+        # The default changes only after a multiple of 8 rows, where a tile is half full or a new one starts.
+        default = lru_cache(2048)(lambda m: self.default_config(replace(problem, out_shape=(m, problem.n))))
+        return None if config is None else lambda sizes: default(-(-sizes[1] // 8) * 8)
+
     def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
         block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
@@ -142,7 +149,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         def matrix(layout: Layout | None, shape: tuple[int, int], block: tuple[int, int]) -> Any:
             if layout is None or not tma:
                 return Pointer.to(layout)
-            return Descriptor(layout.dtype, shape, (layout.row_stride,), block)
+            return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
 
         def weight(layout: Layout | None) -> Any:
             if layout and problem.transposed_weight:
@@ -184,5 +191,23 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             outputs=[Output(problem.out_shape, problem.out.dtype)],
             scalars=scalars,
             options=chosen.options,
+            varying=("m", "strides"),
         )
         return [call]
+
+    def resizer(self, problem: GemmProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
+        chosen, n, columns = CONFIGS[config], problem.n, problem.n * len(problem.weights)
+        most = problem.device.sm_count if chosen.loads == "tma" else math.inf
+        _, (_, strides), extents, _ = runs[0].args
+        weights = range(1, 1 + len(problem.weights))
+
+        def resized(sizes: Sizes, _: Tensors) -> Run:
+            _, m, leading = sizes
+            batched = tuple([(*each[:2], leading[-1], each[3]) if each[2:] else each for each in strides])
+            matrices = [
+                (shape if i in weights else (m, shape[1]), steps) for i, (shape, steps) in enumerate(extents)
+            ]
+            out = ((*leading, n), dense_strides((*leading, n)), problem.out.dtype)
+            return partial(runs[0].func, min(most, chosen.tiles(m, columns)), (m, batched), matrices, [out])
+
+        return resized

@@ -18,8 +18,7 @@ from fused_vendor.build import BuildError
 from fused_vendor.core import torch_private
 from fused_vendor.core.contexts import ensure_context
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import Implementation, Launch, P
+from fused_vendor.core.op import Implementation, Launch, P, Resize
 from fused_vendor.core.reasons import Decline
 
 Run = Callable[..., Any]
@@ -28,12 +27,12 @@ _compiling = threading.Lock()
 _loaded: dict[tuple[str, int], Any] = {}
 
 
-def _launcher(kernel: Any, programs: int, device_index: int) -> Run:
+def _launcher(kernel: Any, device_index: int) -> Run:
     """As `kernel[grid]`, without the launch hooks, which cost the host more than the launch does."""
     run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
     current_stream = torch_private.current_raw_stream
 
-    def launch(*arguments: Any) -> None:
+    def launch(programs: int, arguments: Sequence[Any]) -> None:
         run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
 
     return launch
@@ -54,68 +53,72 @@ def _compile(call: KernelCall, device: DeviceFacts) -> Run:
             except (triton.TritonError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
                 raise BuildError("build_failed", f"Triton cannot build {call.kernel}: {error}") from error
             _loaded[key] = kernel
-        return _launcher(_loaded[key], call.programs, device.index)
+        return _launcher(_loaded[key], device.index)
 
 
-def _addresses(tensors: Sequence[Any]) -> list[Any]:
+def _addresses(tensors: Sequence[Any], _: Any = ()) -> list[Any]:
     """Given a tensor, Triton would ask the driver about its address."""
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def _argument_maker(call: KernelCall, device: DeviceFacts) -> Callable[[Sequence[Any]], list[Any]]:
-    interpreted = device.kind == "cpu"
-    descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
-    if interpreted or not descriptors:
-        return list if interpreted else _addresses
+def _with_descriptors(descriptors: dict[int, Descriptor], device_index: int) -> Callable[..., list[Any]]:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     fields: dict[int, dict[str, Any]] = {}
 
-    def with_descriptors(tensors: Sequence[Any]) -> list[Any]:
+    def arguments_of(tensors: Sequence[Any], extents: Sequence[Any]) -> list[Any]:
         """A descriptor's own checks cost as much as a launch, and hold for every call of a plan."""
-        ensure_context(device.index)  # Triton encodes descriptors before it sees to that itself
+        ensure_context(device_index)  # Triton encodes descriptors before it sees to that itself
         arguments = _addresses(tensors)
-        for i, each in descriptors.items():
+        for i, (shape, strides) in zip(descriptors, extents, strict=False):
             if i not in fields:
-                checked = TensorDescriptor(tensors[i], [*each.shape], [*each.strides, 1], [*each.block])
+                checked = TensorDescriptor(tensors[i], [*shape], [*strides], [*descriptors[i].block])
                 fields[i] = vars(checked) | {"base": None}
             arguments[i] = descriptor = object.__new__(TensorDescriptor)
-            vars(descriptor).update(fields[i], base=tensors[i])
+            descriptor.__dict__ = {**fields[i], "base": tensors[i], "shape": shape, "strides": strides}
         return arguments
 
-    return with_descriptors
+    return arguments_of
 
 
-def _allocator(output: Output, device: DeviceFacts) -> Callable[[], torch.Tensor]:
+def _allocator(device: DeviceFacts) -> Callable[..., torch.Tensor]:
     """It allocates on the current GPU, as Inductor's code does, in half the time of torch.empty."""
-    allocate = torch_private.empty_strided_cpu if device.kind == "cpu" else torch_private.empty_strided_cuda
-    return functools.partial(allocate, tuple(output.shape), output.strides, output.dtype)
+    return torch_private.empty_strided_cpu if device.kind == "cpu" else torch_private.empty_strided_cuda
 
 
-def bind(call: KernelCall, device: DeviceFacts) -> Run:
-    """A callable that takes the kernel's input tensors, then optionally its outputs."""
-    interpreted = device.kind == "cpu"
-    launch = call.function()[(call.programs,)] if interpreted else _compile(call, device)
-    count, inputs = len(call.tensors), len(call.tensors) - len(call.outputs)
-    scalars, positions = call.values(), call.tensor_positions()
-    # Picks the kernel's arguments from the tensors followed by the scalars.
-    arrange = operator.itemgetter(
-        *[positions.index(i) if i in positions else count + i for i in range(len(scalars))]
+def bind(call: KernelCall, device: DeviceFacts) -> functools.partial[Any]:
+    """A callable that takes the kernel's input tensors, then optionally its outputs.
+
+    Its `func` serves other sizes. Before the tensors, that takes the number of programs, the `varying`
+    scalars, each descriptor's shape and strides, and each output's shape, strides and dtype.
+    """
+    interpreted, function = device.kind == "cpu", call.function()
+    descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
+    arguments_of: Run = _with_descriptors(descriptors, device.index) if descriptors else _addresses
+    launch: Run = (
+        (lambda programs, given: function[(programs,)](*given)) if interpreted else _compile(call, device)
     )
-    arguments_of = _argument_maker(call, device)
-    allocators = [_allocator(output, device) for output in call.outputs]
-    index, current_device = device.index, torch_private.current_cuda_device
+    count, inputs = len(call.tensors), len(call.tensors) - len(call.outputs)
+    fixed = [name for name in call.scalars if name not in call.varying]
+    # Picks the kernel's arguments from the tensors followed by the scalars.
+    names = [*[name for name in function.arg_names if name not in call.scalars], *call.varying, *fixed]
+    arrange, scalars = operator.itemgetter(*map(names.index, function.arg_names)), call.values(fixed)
+    index, current_device, allocate = device.index, torch_private.current_cuda_device, _allocator(device)
 
-    def run(*tensors: Any) -> Any:
+    def run(programs: int, varying: Any, extents: Any, outputs: Any, *tensors: Any) -> Any:
         if not interpreted and current_device() != index:
             with torch.cuda.device(index):
-                return run(*tensors)
+                return run(programs, varying, extents, outputs, *tensors)
         if len(tensors) < count:
-            tensors += tuple([allocate() for allocate in allocators])
-        launch(*arrange(arguments_of(tensors) + scalars))
+            for output in outputs:
+                tensors += (allocate(*output),)
+        arguments = tensors if interpreted else arguments_of(tensors, extents)
+        launch(programs, arrange([*arguments, *varying, *scalars]))
         return tensors[inputs] if count - inputs == 1 else tensors[inputs:]
 
-    return run
+    extents = [(each.shape, each.strides) for each in descriptors.values()]
+    outputs = [(tuple(each.shape), each.strides, each.dtype) for each in call.outputs]
+    return functools.partial(run, call.programs, call.values(call.varying), extents, outputs)
 
 
 def decline_erf(activation: str | None, dtype: torch.dtype) -> Decline | None:
@@ -146,7 +149,12 @@ class TritonImplementation(Implementation[P]):
         (run,) = runs
         return run
 
+    def resizer(self, problem: P, config: str, runs: Sequence[functools.partial[Any]]) -> Resize | None:
+        """As `Launch.resized`, from what `bind` returned for each kernel."""
+        return None
+
     def prepare(self, problem: P, config: str) -> Launch:
         calls = self.kernel_calls(problem, config)
-        run = self.join(problem, config, [bind(call, problem.device) for call in calls])
-        return Launch(run, "+".join(call.kernel for call in calls), len(calls))
+        runs = [bind(call, problem.device) for call in calls]
+        kernel, resized = "+".join(call.kernel for call in calls), self.resizer(problem, config, runs)
+        return Launch(self.join(problem, config, runs), kernel, len(calls), resized=resized)

@@ -6,14 +6,16 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
-from fused_vendor.backends.triton.launch import TritonImplementation, activation_constants, decline_erf
-from fused_vendor.core.layouts import Layout, Output
+from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
+from fused_vendor.core.layouts import Layout, Output, dense_strides
+from fused_vendor.core.op import Resize, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.rows import RowOperand, RowProblem
 from fused_vendor.core.reasons import Decline
@@ -125,8 +127,23 @@ class TritonRows(TritonImplementation[RowProblem]):
             outputs=[Output(problem.shape, dtype) for dtype in outputs],
             scalars=scalars,
             options={"num_warps": tile.warps} | ({"launch_pdl": True} if dependent else {}),
+            varying=("row_count",),
         )
         return [call]
+
+    def resizer(self, problem: RowProblem, config: str, runs: Sequence[partial[Any]]) -> Resize | None:
+        tile, width, run = Tile.named(config), problem.width, runs[0].func
+        tiles_per_row = 1 if self.holds_rows else math.ceil(width / tile.cols)
+        dtypes = [dtype for _, _, dtype in runs[0].args[-1]]
+
+        def resized(sizes: Sizes, _: Tensors) -> Run:
+            _, rows, leading = sizes
+            shape = (*leading, width)
+            strides = (leading[1] * width, width, 1) if len(leading) == 2 else dense_strides(shape)
+            outputs = [(shape, strides, dtype) for dtype in dtypes]
+            return partial(run, -(-rows // tile.rows) * tiles_per_row, (rows,), (), outputs)
+
+        return resized if len(problem.row_sizes) == 1 else None
 
 
 class TritonBiasAct(TritonRows):

@@ -12,6 +12,11 @@ from fused_vendor.core.layouts import Strided
 from fused_vendor.core.problems import power_of_two_at_least
 
 
+def is_regular(batch: int, queries: int, keys: int) -> bool:
+    """cuDNN takes milliseconds to plan each new shape, so it gets only shapes from this small set."""
+    return queries % 512 == 0 and keys % 512 == 0 and batch & (batch - 1) == 0
+
+
 @dataclass(frozen=True)
 class AttentionProblem:
     """The operands are [batch, head, position, feature], whatever the rank of the call's."""

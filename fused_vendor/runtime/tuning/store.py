@@ -109,6 +109,11 @@ def _is_refused(op: Op[Any], problem: Any, backend: str, config: str) -> bool:
     return not implementation.accepts(problem, config)
 
 
+def has_entries(op: Op[Any], device: DeviceFacts) -> bool:
+    is_gpu = device.kind in ("cuda", "hip")
+    return is_gpu and any(name == op.name for name, *_ in _loaded(path_for(device), device))
+
+
 def lookup(op: Op[Any], problem: Any) -> dict[str, str]:
     """The tuned configuration of each back end, fastest first."""
     if problem.device.kind not in ("cuda", "hip"):

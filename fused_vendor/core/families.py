@@ -1,0 +1,120 @@
+"""Sorts calls into families, whose members differ only in their batch size and lengths.
+
+A family's key must settle all else: its members pass the same checks and rank the back ends alike. What
+changes is returned as the sizes. The first of them tells which tuning bucket the call is in.
+Every call with a new shape comes through here, so nothing here asks a tensor what its signature already says.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable
+from math import gcd, prod
+from operator import mul
+from typing import Any
+
+from fused_vendor.core.op import Sizes, Tensors
+from fused_vendor.core.problems import MAX_EXTENT
+from fused_vendor.core.problems.attention import is_regular
+from fused_vendor.core.problems.gemm import rows_bucket
+
+# For each tensor: None, or its shape and strides followed by what no size changes, such as its dtype.
+Signatures = list[Any]
+Member = tuple[Hashable, Sizes]
+
+# The row counts after which an op may rank its back ends otherwise. One row has a layout of its own.
+RANK_STEPS = (1, 32, 256)
+# The most rows of each tuning bucket.
+BUCKETS = sorted({rows_bucket(digits << shift) for digits in range(1, 9) for shift in range(29)})
+# Tensors that reach over fewer elements are never `is_scattered`.
+NEAR_ELEMENTS = 2**29
+
+
+class HasFamilies:
+    """An op whose plans can serve other sizes."""
+
+    def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
+        """The key of the call's family and its sizes, if it has one. The arguments are unchecked."""
+        raise NotImplementedError
+
+
+class FamiliesByRows(HasFamilies):
+    """The sizes are the bucket, the row count and the first tensor's leading dimensions."""
+
+    row_tensors: tuple[int, ...] = (0,)  # the positions of those that have, or broadcast to, these dimensions
+
+    def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
+        leading = (*signatures[0][0],)[:-1]
+        rows = prod(leading)
+        if not (leading and 0 < rows <= MAX_EXTENT):
+            return None
+        for i in self.row_tensors:
+            if i < len(signatures) and (signature := signatures[i]) and len(shape := signature[0]) > 1:
+                if shape == (*leading, width := shape[-1]) and tensors[i].is_contiguous():
+                    signatures[i] = (width, signature[2:])
+                elif form := _strided_form(shape, signature[1], leading):
+                    signatures[i] = (form, signature[2:])
+                else:
+                    return None
+        return (bisect_left(RANK_STEPS, rows), *signatures), (bisect_left(BUCKETS, rows), rows, leading)
+
+
+def _strided_form(shape: Any, strides: Any, leading: tuple[int, ...]) -> Hashable:
+    """For contiguous rows that are spaced out, or broadcast along [batch, position]."""
+    if not len(shape) - 1 <= len(leading) <= 2 or strides[-1] != 1:
+        return None
+    batches, length = (1, *leading)[-2:]
+    own_batches, own_length, width = (1, *shape)[-3:]
+    outer, inner = strides[0] * (own_batches > 1), strides[-2] * (own_length > 1)
+    fits = own_batches in (1, batches) and own_length in (1, length) and 1 not in (outer, inner)
+    if not fits or batches * outer + length * inner + width >= NEAR_ELEMENTS:
+        return None
+    batch_stride = None if batches == 1 or outer == length * inner else outer
+    return width, inner, batch_stride, shape == (*leading, width), bisect_left(RANK_STEPS, length)
+
+
+def by_lengths(signatures: Signatures) -> Member | None:
+    """For attention on [B, H, S, D] with aligned rows, where only the mask broadcasts.
+
+    The sizes are the bucket, B, the two lengths, and the strides of q, k, v and the mask.
+    """
+    q, k, v, mask = signatures
+    if not (q and k and v and len(q[0]) == len(k[0]) == len(v[0]) == 4):
+        return None
+    (batch, heads, queries, width), (_, k_heads, keys, v_width) = q[0], v[0]
+    steps = q[1][:3] + k[1][:3] + v[1][:3]
+    if not (
+        k[0] == (batch, k_heads, keys, width)
+        and v[0][0] == batch
+        and heads >= k_heads
+        and 0 < batch * heads * queries <= MAX_EXTENT
+        and 1 < keys <= MAX_EXTENT
+        and q[1][3] == k[1][3] == v[1][3] == 1
+        and 0 not in steps
+        and (multiple := gcd(16, *steps)) >= 8
+    ):
+        return None
+    if mask:
+        shape, strides = (1, 1, 1, 1, *mask[0])[-4:], (0, 0, 0, 0, *mask[1])[-4:]
+        strides = (
+            strides[0] * (shape[0] > 1),
+            strides[1] * (shape[1] > 1),
+            strides[2] * (shape[2] > 1),
+            strides[3],
+        )
+        fits = shape[0] in (1, batch) and shape[1] in (1, heads) and shape[2] in (1, queries)
+        if not fits or len(mask[0]) > 4 or shape[3] != keys or strides[3] != 1 or 1 in strides[:3]:
+            return None
+        mask = (strides[1] > 0, strides[2] > 0, mask[2:])
+    else:
+        strides = None
+        reach = sum(map(mul, (*q[0], *k[0], *v[0]), q[1] + k[1] + v[1]))
+        if is_regular(batch, queries, keys) or reach >= 2 * NEAR_ELEMENTS or batch >= 2**16:
+            return None  # only here can the sizes decide between SDPA and Triton
+    key = (
+        (heads, k_heads, width, v_width, q[2:], k[2:], v[2:], mask),
+        (queries == 1, steps[1] < steps[2]),  # these settle the order of the result's dimensions
+        # Kernels are compiled for what each stride is a multiple of, the result's too.
+        (multiple == 16 and v_width % 16 == 0)
+        or (batch == 1, gcd(16, queries * v_width), *[step % 16 for step in steps]),
+    )
+    bucket = ((batch * heads - 1).bit_length(), (queries - 1).bit_length(), (keys - 1).bit_length())
+    return key, (bucket, batch, queries, keys, q[1], k[1], v[1], strides)
