@@ -73,7 +73,7 @@ def training_workloads() -> list[GemmWorkload]:
     """Decoders have few rows and round widths, which fall on DRAM's channels in their own way."""
     any_size = _of_any_size(300)
     odd = [replace(each, n=each.n + 1) for each in any_size if not (each.gated or each.transposed_weight)]
-    return [*any_size, *odd[:24], *_of_decoders(130), *_of_transformers(400)]
+    return [*any_size, *odd[:24], *_of_decoders(130), *_of_transformers(400), *_ragged(80), *_shallow(30)]
 
 
 def sustained_workloads() -> list[GemmWorkload]:
@@ -82,6 +82,7 @@ def sustained_workloads() -> list[GemmWorkload]:
     return [
         *_power_limited([*GEMM_WORKLOADS.values(), plain, *_of_any_size(300)])[:32],
         *_power_limited(_of_transformers(400))[:26],
+        *_power_limited(_shallow(30))[:4],
     ]
 
 
@@ -145,6 +146,33 @@ def _of_transformers(count: int) -> list[GemmWorkload]:
         layers = _layers(m, hidden, wide)
         workload = generator.choice([*layers, layers[-1], _projection(m, projected, hidden)])
         return _if_affordable(workload, flops=MAX_FLOPS / 2, outputs=5e7)
+
+    return _first_unseen(count, draw)
+
+
+def _ragged(count: int) -> list[GemmWorkload]:
+    """A few hundred rows, and a K whose rows straddle cache lines."""
+    generator = random.Random(3)
+
+    def draw() -> GemmWorkload | None:
+        m, n = round(_log_uniform(generator, 130, 900)), 128 * round(_log_uniform(generator, 6, 48))
+        step = generator.choice((8, 16, 16, 32))
+        k = step * round(_log_uniform(generator, 600, 7000) / step)
+        return generator.choice((_projection, _up, _down, _down))(m, n, k) if k % 64 else None
+
+    return _first_unseen(count, draw)
+
+
+def _shallow(count: int) -> list[GemmWorkload]:
+    """Many rows and a short K, as in small encoders and vision models."""
+    generator = random.Random(4)
+
+    def draw() -> GemmWorkload | None:
+        m, k = round(_log_uniform(generator, 2000, 40000)), 64 * generator.randint(3, 8)
+        form, widths = generator.choice(
+            [(_up, (4, 5, 6)), (_up, (3, 4)), (_projection, (3,)), (_down, (1, 2))]
+        )
+        return form(m, k * generator.choice(widths), k)
 
     return _first_unseen(count, draw)
 

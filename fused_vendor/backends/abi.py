@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -33,7 +33,7 @@ class Operand(ctypes.Structure):
 class GemmParams(ctypes.Structure):
     """A kernel that needs more derives from this, here and in C++."""
 
-    _fields_ = (
+    _fields_: ClassVar[Any] = (
         *fields(ctypes.c_int32, "m", "n", "k", "activation", "fp32_out", "sm_count"),
         *fields(Operand, *OPERANDS),
     )

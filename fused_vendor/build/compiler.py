@@ -1,7 +1,5 @@
 """Drives one worker process, which is reused because importing torch takes longer than a small kernel."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

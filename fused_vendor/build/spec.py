@@ -1,7 +1,5 @@
 """What to build, and how a build says that it cannot be done."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

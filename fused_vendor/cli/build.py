@@ -1,11 +1,8 @@
 """Compile C++ kernels ahead of time. It needs no GPU."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +17,7 @@ from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
 from fused_vendor.core.op import OPS, Op, Sample
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
+from fused_vendor.tools.workloads import GemmWorkload, problem_of
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
 
@@ -38,24 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _every_gemm(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
-    # A width that is no multiple of 8 selects the general epilogue.
-    forms = [GemmWorkload(4096, 4096, 4096, transposed_weight=each) for each in (False, True)]
-    forms += [replace(each, gated=True) for each in forms] + [
-        replace(each, fp32_residual=True) for each in forms
-    ]
-    for workload, width in itertools.product(forms, (4096, 4095)):
-        whole = workload.sample(tensor_maker(dtype, "meta"))
-        x, *others = whole.args
-        residual = {"residual": whole.kwargs["residual"][:, :width]} if workload.fp32_residual else {}
-        sample = Sample("", (x, *[each[:width] for each in others]), residual)
-        problem = problem_of(workload.op, sample, device)
+    forms = ({}, {"gated": True}, {"fp32_residual": True})
+    for form, is_transposed in itertools.product(forms, (False, True)):
+        workload = GemmWorkload(4096, 4096, 4096, None, transposed_weight=is_transposed, **form)
+        problem = workload.problem(dtype, device)
         if (gemm := workload.op.implementation(backend)) and not gemm.decline(problem):
             yield from (spec for config in gemm.configs(problem) for spec in gemm.builds(problem, config))
 
 
 def _row_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
     """Calls for which `auto` takes the native row kernels: wide ones, or any where Triton cannot build."""
-    for width in (4096, 16384, 32768, 50257, 131072, 256001, 262144):
+    for width in (4096, 50257):  # rows that are aligned, and rows that are not
         x = torch.empty(2, width, dtype=dtype, device="meta")
         for mask in (None, x > 0, x):
             operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": mask}

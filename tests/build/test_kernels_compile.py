@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends.abi import GemmParams
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.gemm import CutlassParams
-from fused_vendor.backends.native.gemm_configs import TILED, StreamingParams
+from fused_vendor.backends.native.gemm_configs import TILED, StreamingParams, TiledParams
 from fused_vendor.backends.native.realign import RealignParams
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.compile
 TRIVIAL_SPILL_BYTES = 64
 FULL = GemmWorkload(4096, 4096, 4096, "gelu", residual=True, output_scale=True)
 PARAMS = {
-    "tiled.cu": GemmParams,
+    "tiled.cu": TiledParams,
     "streaming.cu": StreamingParams,
     "gemm_sm90.cu": CutlassParams,
     "gemm_sm80.cu": CutlassParams,

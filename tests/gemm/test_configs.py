@@ -15,8 +15,15 @@ from fused_vendor.tools.workloads import GemmWorkload
 from tests.support import GPU, HALF_DTYPES, Target
 
 pytestmark = pytest.mark.gpu
-SHIPPED = {"native": NATIVE, "cutlass": CUTLASS, "triton": TRITON, "cublaslt": ["heuristic0_m512"]}
-TILES = ["pingpong_128x192_c1x2", "pingpong_128x160_c2x1", "pingpong_64x64_c1x1", "cooperative_128x224_c2x1"]
+# A tile's cluster is only an argument, so a few tiles stand for all in the unusual ones.
+TILES = ["pingpong_128x192_c1x2", "pingpong_64x64_c1x1", "cooperative_128x224_c2x1", "doubles_128x128_c1x2"]
+NATIVE_SAMPLE = [
+    name
+    for name, config in NATIVE.items()
+    if getattr(config, "has_usual_cluster", True)
+    or config.tile in ("pingpong_64x128", "pingpong_192x128", "cooperative_128x80")
+]
+SHIPPED = {"native": NATIVE_SAMPLE, "cutlass": CUTLASS, "triton": TRITON, "cublaslt": ["heuristic0_m512"]}
 
 
 def on_configs(backends=tuple(SHIPPED), dtypes=(torch.bfloat16,)):
@@ -74,7 +81,7 @@ def test_exact_integers_in_each_variant_of_the_kernel(target, config):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("config", ["pingpong_64x128_c2x1", "cooperative_128x64_c2x4"])
+@pytest.mark.parametrize("config", ["pingpong_64x128_c2x4", "cooperative_128x64_c2x4"])
 def test_each_variant_where_a_cluster_overhangs_the_matrix(config):
     assert_each_variant_exact(Target("native", GPU, torch.bfloat16), config, 300, 280)
 
@@ -128,7 +135,7 @@ def test_chained_launches_see_each_others_results(target, config):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("config", [*TILES, "streaming_32x64_k3"])
+@pytest.mark.parametrize("config", [*TILES, "pingpong_128x160_c2x1", "streaming_32x128_k3"])
 def test_exact_integers_where_threads_move_the_operands(config):
     """An odd width starts rows at every distance from a 16-byte boundary."""
     target = Target("native", GPU, torch.bfloat16)

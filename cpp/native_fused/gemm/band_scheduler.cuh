@@ -1,7 +1,7 @@
 // Deals the tiles of one dense matrix to persistent blocks.
 //
-// A scheduler is planned on the host and passed to the kernel. It numbers the tiles of a whole cluster. A
-// cluster starts at first() and moves on by stride() while that is below count().
+// A scheduler is planned on the host and passed to the kernel. It numbers the tiles of a whole cluster, from
+// 0 to count(). Cluster c starts at tile c, and moves on by the number of clusters.
 #pragma once
 
 #include "common/abi.h"
@@ -13,46 +13,70 @@ struct Corner {
   int row, col;
 };
 
+// Divides by multiplying. A real division takes hundreds of cycles, which nothing hides when K is short.
+struct Divisor {
+  int value;
+  uint32_t multiplier, shift;
+
+  static Divisor of(int value) {
+    uint32_t shift = 0;
+    while (int64_t{1} << shift < value) ++shift;
+    return {value, static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
+  }
+
+  __device__ int divide(int dividend) const { return (__umulhi(dividend, multiplier) + dividend) >> shift; }
+};
+
 // Tiles are visited in horizontal bands, column by column, so that those in flight share operands in L2.
 // Every second band runs backwards, starting with the weights that the last one left there.
-template <int kRows, int kCols, int kClusterSize>
 struct BandScheduler {
   // A wave of tiles from a band this high is about square, which needs the least from DRAM.
   static constexpr int kBandRows = 2048;
 
-  int high, wide, band_height;  // counted in tiles
+  int tile_rows, tile_cols;
+  int high, wide;  // this and the rest count tiles
+  Divisor band_tiles, band_height, last_band_height;
   int rounds;
+  int clusters;  // the fewest that need no extra round: they stay in step, so they share more in L2
 
   // `room` is how many clusters the GPU runs at once.
-  static BandScheduler plan(int m, int n, int room) {
-    const int high = ceil_div(m, kRows), wide = ceil_div(n, kCols);
-    return {high, wide, lesser(kBandRows / kRows, high), int(ceil_div(int64_t{high} * wide, room))};
+  static BandScheduler plan(int m, int n, int tile_rows, int tile_cols, int room) {
+    const int high = ceil_div(m, tile_rows), wide = ceil_div(n, tile_cols);
+    const int height = lesser(kBandRows / tile_rows, high), rounds = ceil_div(high * wide, room);
+    return {tile_rows,
+            tile_cols,
+            high,
+            wide,
+            Divisor::of(height * wide),
+            Divisor::of(height),
+            Divisor::of((high - 1) % height + 1),
+            rounds,
+            static_cast<int>(ceil_div(high * wide, rounds))};
   }
 
-  // The fewest that need no extra round. They stay in step, so they share more in L2.
-  int clusters() const { return ceil_div(int64_t{high} * wide, rounds); }
   bool reads_weights_once() const { return high == 1; }
 
-  __device__ int first() const { return blockIdx.x / kClusterSize; }
-  __device__ int stride() const { return gridDim.x / kClusterSize; }
   __device__ int count() const { return high * wide; }
 
   __device__ Corner corner(int tile) const {
-    const int band_tiles = band_height * wide;
-    const int band = tile / band_tiles;
-    const int in_band = tile - band * band_tiles;
-    const int height = min(band_height, high - band * band_height);
-    const int column = in_band / height;
-    const int row = band * band_height + in_band - column * height;
-    return {row * kRows, (band % 2 ? wide - 1 - column : column) * kCols};
+    const int band = band_tiles.divide(tile), top = band * band_height.value;
+    const int in_band = tile - band * band_tiles.value;
+    const Divisor height = top + band_height.value < high ? band_height : last_band_height;
+    const int column = height.divide(in_band);
+    return {(top + in_band - column * height.value) * tile_rows,
+            (band % 2 ? wide - 1 - column : column) * tile_cols};
   }
 
-  // This cluster's place among those whose first tiles read the same operand.
+  // A cluster's place among those whose first tiles read the same operand.
   struct Sharers {
     int place, count;
   };
-  __device__ Sharers of_weights() const { return {first() % band_height, band_height}; }
-  __device__ Sharers of_x() const { return {first() / band_height, max(1, stride() / band_height)}; }
+  __device__ Sharers of_weights(int cluster) const {
+    return {cluster - band_height.divide(cluster) * band_height.value, band_height.value};
+  }
+  __device__ Sharers of_x(int cluster) const {
+    return {band_height.divide(cluster), max(1, band_height.divide(clusters))};
+  }
 };
 
 }  // namespace fv

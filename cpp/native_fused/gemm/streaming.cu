@@ -31,7 +31,7 @@ __device__ __forceinline__ void produce(const Arguments& args, const SplitTile& 
     for_weight_boxes(step, prefetch);
   }
   // All column tiles read the same x, so each prefetches a share.
-  const CUtensorMap& x_map = args.x.map_at(tile.token, args.gemm.m);
+  const CUtensorMap& x_map = args.x.map_at(tile.token);
   const int column_tiles = (args.gemm.n + kOutN - 1) / kOutN;
   for (int step = tile.col / kOutN; step < min(tile.steps, kMostPrefetchSteps); step += column_tiles) {
     tma_prefetch(x_map, tile.token, depth(step));
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_const
       for (int i = 0; i < stages; ++i) barriers[warp * stages + i].init(warp == 0 ? 1 : kConsumers / 32);
       Mbarrier::publish_inits();
     } else if (warp == 2) {
-      args.x.prefetch_maps(args.gemm.m);
+      args.x.prefetch_maps();
       prefetch_tensor_map(args.weight_map);
     }
   }
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_const
 void launch(const Params& params, void*, cudaStream_t stream) {
   Arguments args = {};
   const GemmParams& gemm = args.gemm = params;
-  args.x.describe(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, true);
+  args.x.describe(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kTokens, true);
   args.weight_map = make_weight_map(gemm, gemm.weight, kMmaM, kStepDepth<Input>, true);
   if (kGated) args.up_weight_map = make_weight_map(gemm, gemm.up_weight, kMmaM, kStepDepth<Input>, true);
   args.is_in_quads = gemm.fp32_out ? Output<float>::is_in_quads(gemm) : Output<T>::is_in_quads(gemm);

@@ -26,7 +26,7 @@ struct Params : GemmParams {
 };
 
 struct Arguments {
-  RowBoxes<kTokens> x;
+  RowBoxes x;
   CUtensorMap weight_map, up_weight_map;
   GemmParams gemm;
   int splits, token_tiles, stages, prefetch_steps;

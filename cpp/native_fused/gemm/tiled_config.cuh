@@ -12,19 +12,23 @@ constexpr int kTileM = FV_TILE_M;
 // A gated tile is gate columns followed by the matching up columns, so each thread holds both of a pair.
 constexpr int kTileN = kMmaN;
 constexpr int kOutN = kGated ? kTileN / 2 : kTileN;
-constexpr int kClusterM = FV_CLUSTER_M;
-constexpr int kClusterN = FV_CLUSTER_N;
-constexpr int kClusterSize = kClusterM * kClusterN;
-// The blocks that load for a given one: those in its row and its column of the cluster.
-constexpr int kPeers = kClusterM + kClusterN - 1;
-// In ping-pong, the two consumer warpgroups take whole tiles in turn, so that one's epilogue runs under the
-// other's main loop. Otherwise they share each tile, which allows larger tiles.
-constexpr bool kPingPong = FV_PINGPONG;
+// A team of consumer warpgroups shares a tile. Teams take tiles in turn, so that one's epilogue runs under
+// another's main loop, which is called ping-pong. A single team has room for larger tiles.
+//
+// A lone warp gets under half an instruction a cycle out of the unrolled epilogue: it waits to fetch them,
+// and for the registers that wgmma uses. So with a short K, two teams of two warpgroups beat two of one.
+constexpr int kTeams = FV_TEAMS;
+constexpr int kGroupsPerTeam = FV_GROUPS_PER_TEAM;
+constexpr bool kPingPong = kTeams > 1;
 
-constexpr int kThreads = 384;
-constexpr int kConsumerWarps = 8;
-constexpr int kWarpsPerTile = kPingPong ? 4 : 8;
-constexpr int kGroupRows = kPingPong ? kTileM : kTileM / 2;
+constexpr int kWarpsPerTile = 4 * kGroupsPerTeam;
+constexpr int kConsumerWarps = kTeams * kWarpsPerTile;
+constexpr int kThreads = 128 + 32 * kConsumerWarps;
+// The producer's warpgroup hands all other registers to the consumers. Both come in steps of 8.
+constexpr int kProducerRegisters = 24;
+constexpr int kConsumerRegisters =
+    (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kConsumerWarps) / 8 * 8;
+constexpr int kGroupRows = kTileM / kGroupsPerTeam;
 constexpr int kMmaBlocks = kGroupRows / kMmaM;
 constexpr int kWarpRows = 16;
 
@@ -41,11 +45,10 @@ constexpr int kBarriersOffset = kSlotsOffset + kWarpsPerTile * kSlots * kSlotByt
 constexpr int kSharedBytes = kBarriersOffset + kBarrierBytes;
 
 // Named barriers. Number 0 is __syncthreads.
-constexpr int kFirstTurnBarrier = 1;  // and the next: one for each warpgroup
-constexpr int kLastTileBarrier = 3;
+constexpr int kLastTileBarrier = 1;
+constexpr int kFirstTurnBarrier = 2;  // and the next ones: one for each team
 
 static_assert(kGroupRows % kMmaM == 0 && kOutN % 16 == 0 && kStages >= 3);
-static_assert(kClusterM <= 2 && kClusterN <= 4);
 static_assert(!kTransposedWeight || kOutN % kMmaM == 0);
 
 using Accumulators = float[kMmaBlocks][kAccumulators];

@@ -1,7 +1,7 @@
 // Takes a finished tile's sums through the epilogue and out to global memory.
 //
 // Each warp works alone, in rounds of as many chunks as it has slots. A chunk's residual arrives in a slot,
-// is replaced there by the result, and leaves again. In ping-pong the two warpgroups share the slots, which
+// is replaced there by the result, and leaves again. In ping-pong the teams share the slots, which
 // frees room for one more stage. Nothing hides a block's last epilogue, so that one borrows the idle stages,
 // and has a slot for every chunk.
 #pragma once
@@ -32,11 +32,12 @@ class Output {
     plan.stores_by_tma = ChunkMaps::can_describe(gemm, gemm.out) && gemm.n % Chunk::kPerPiece == 0;
     if (plan.stores_by_tma) plan.out_maps.describe(gemm, gemm.out);
 
-    plan.is_in_pairs = true;
+    plan.vectors_in_pairs = plan.matrices_in_pairs = true;
+    Columns().for_readers(gemm, [&](auto& reader) { plan.vectors_in_pairs &= reader.has_fast_way(gemm); });
     bool is_all_fast = plan.stores_by_tma;
     Matrices().for_readers(gemm, [&](auto& reader) {
       is_all_fast &= reader.has_fast_way(gemm);
-      if (!reader.kIsStaged) plan.is_in_pairs &= reader.has_fast_way(gemm);
+      if (!reader.kIsStaged) plan.matrices_in_pairs &= reader.has_fast_way(gemm);
     });
     if (!is_all_fast && !kThreadsCanMove) fail("%s", "this tile needs aligned operands");
     // TMA fills the slots early, so no other operand may pass through them.
@@ -51,9 +52,9 @@ class Output {
     Columns().for_readers(gemm, [&](auto& reader) { reader.prefetch(gemm, tile_col); });
   }
 
-  static __device__ __forceinline__ Columns load_columns(const GemmParams& gemm, int tile_col) {
+  __device__ __forceinline__ Columns load_columns(int tile_col) const {
     Columns columns;
-    columns.for_readers(gemm, [&](auto& reader) { reader.load(gemm, tile_col); });
+    columns.for_readers(gemm_, [&](auto& reader) { reader.load(gemm_, plan_, tile_col); });
     return columns;
   }
 
@@ -106,7 +107,7 @@ class Output {
     parity_ ^= 1;
     if (kPingPong && !is_last && elect_one()) {
       wait_for_store_reads();
-      turn(warp_ ^ 4).arrive();
+      turn((warp_ + kWarpsPerTile) % kConsumerWarps).arrive();
     }
   }
 
@@ -191,9 +192,9 @@ class Output {
   __device__ bool stores_by_tma() const { return !kThreadsCanMove || plan_.stores_by_tma; }
   __device__ bool stages_by_tma() const { return !kGated && plan_.stages_by_tma; }
 
-  // The other warpgroup is done with the slots.
+  // The team before is done with the slots.
   __device__ Mbarrier turn(int warp) const { return barriers_[warp * kBarriersPerWarp + kChunks]; }
-  __device__ void wait_for_turn() const { turn(warp_).wait(parity_ ^ (warp_ < 4)); }
+  __device__ void wait_for_turn() const { turn(warp_).wait(parity_ ^ (warp_ < kWarpsPerTile)); }
   // TMA has filled a chunk's slot.
   __device__ Mbarrier loaded(int index) const { return barriers_[warp_ * kBarriersPerWarp + index]; }
 

@@ -10,7 +10,8 @@ struct OutputPlan {
   ChunkMaps out_maps, staged_maps;
   int stores_by_tma;
   int stages_by_tma;  // whether the operand that is like the output is there, and TMA loads it
-  int is_in_pairs;    // whether a lane can read the other matrices directly, two neighbours at a time
+  // Whether a lane can read two neighbours at a time, of the vectors and of the other matrices.
+  int vectors_in_pairs, matrices_in_pairs;
   Eviction out_eviction;
 };
 
@@ -26,16 +27,24 @@ class ColumnReader {
     prefetch_to_l2(locate(gemm, tile_col + lane_index() * kOutN / 31));
   }
 
-  __device__ void load(const GemmParams& gemm, int tile_col) {
-    const Operand& vector = Part::operand(gemm);
-    const bool in_pairs =
-        vector.col_stride == 1 && gemm.n % 2 == 0 && reinterpret_cast<uintptr_t>(vector.data) % 4 == 0;
+  static bool has_fast_way(const GemmParams& gemm) {
+    return gemm.n % 2 == 0 && Part::operand(gemm).template has_aligned_rows<T>(4);
+  }
+
+  __device__ __forceinline__ void load(const GemmParams& gemm, const OutputPlan& plan, int tile_col) {
+    const int col = tile_col + 2 * lane_index();
+    if (plan.vectors_in_pairs) {
+      const T* vector = Part::operand(gemm).template as<T>();
+#pragma unroll
+      for (int i = 0; i < kPairsPerLane; ++i) {
+        pairs_[i] = *reinterpret_cast<const uint32_t*>(vector + min(col + 64 * i, gemm.n - 2));
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kPairsPerLane; ++i) {
-      const int col = tile_col + 64 * i + 2 * lane_index();
-      const auto at = [&](int side) { return locate(gemm, col + side); };
-      pairs_[i] = in_pairs ? *reinterpret_cast<const uint32_t*>(vector.as<T>() + min(col, gemm.n - 2))
-                           : Packed<T, 2>::gather(at, [](int) { return true; }).words[0];
+      const auto at = [&](int side) { return locate(gemm, col + 64 * i + side); };
+      pairs_[i] = Packed<T, 2>::gather(at, [](int) { return true; }).words[0];
     }
   }
 
@@ -93,7 +102,8 @@ class MatrixReader {
 
   template <class Round, class Use>
   __device__ __forceinline__ void read(const Round& round, Use&& use) const {
-    const bool is_fast = !kThreadsCanMove || (kIsStaged ? round.plan.stages_by_tma : round.plan.is_in_pairs);
+    const bool is_fast =
+        !kThreadsCanMove || (kIsStaged ? round.plan.stages_by_tma : round.plan.matrices_in_pairs);
     if (!kIsStaged && is_fast) {
       round.for_chunks([&](const Chunk& chunk, int first, auto width) {
         read_pairs<width>(round.gemm, chunk, [&](int i, float value) { use(first + i, value); });
@@ -104,8 +114,9 @@ class MatrixReader {
       round.wait_for_staged();
     } else {
       round.wait_for_slots();
-      round.loop_over_chunks(
-          [&](const Chunk& chunk) { chunk.fill_by_threads<Element>(round.gemm, operand(round.gemm)); });
+      round.loop_over_chunks([&](const Chunk& chunk) {
+        chunk.fill_by_threads<Element, kIsStaged>(round.gemm, operand(round.gemm));
+      });
       __syncwarp();
     }
     round.for_chunks([&](const Chunk& chunk, int first, auto width) {

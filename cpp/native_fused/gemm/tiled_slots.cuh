@@ -15,7 +15,8 @@ constexpr int kChunksPerRow = ceil_div(kOutN, kChunkWidth);
 constexpr int kChunks = kMmaBlocks * kChunksPerRow;
 constexpr int kTailWidth = kOutN % kChunkWidth;
 // Moving by threads needs registers, which the largest tile does not leave.
-constexpr bool kThreadsCanMove = kMmaBlocks * kAccumulators <= 192;
+constexpr int kSpareRegisters = kConsumerRegisters - kMmaBlocks * kAccumulators;
+constexpr bool kThreadsCanMove = kSpareRegisters >= 48;
 
 static_assert(kOutBytes == 2 || kTailWidth == 0);
 
@@ -37,6 +38,8 @@ struct ChunkMaps {
 
 struct Chunk {
   static constexpr int kPerPiece = 16 / kOutBytes;  // a piece is 16 bytes
+
+  using Bits = Packed<Out, kPerPiece>;
 
   int row, col, width;
   uint32_t slot;
@@ -84,35 +87,39 @@ struct Chunk {
     }
   }
 
-  // Eight lanes share a row, and each takes a piece. What lies outside the matrix is left as it was.
-  template <class Element>
+  // What lies outside the matrix is undefined. The quicker way is compiled only for an operand kLikeOutput.
+  template <class Element, bool kLikeOutput>
   __device__ __forceinline__ void fill_by_threads(const GemmParams& gemm, const Operand& matrix) const {
-    using Source = Packed<Element, kPerPiece>;
-    const int piece = lane_index() % 8, first = col + piece * kPerPiece;
-    if (piece * kPerPiece >= width || first >= gemm.n) return;
+    if constexpr (kLikeOutput) {
+      if (matrix.col_stride == 1 && col + width <= gemm.n) return fill_shifted(gemm, matrix);
+    }
+    const int lane = fresh_lane_index();
+    // Eight lanes share a line, and each gathers a piece.
+    const int piece = lane % 8, first = col + piece * kPerPiece;
+    if (piece * kPerPiece >= width) return;
 #pragma unroll 1
-    for (int line = lane_index() / 8; line < min(kWarpRows, gemm.m - row); line += 4) {
+    for (int line = lane / 8; line < min(kWarpRows, gemm.m - row); line += 4) {
       const Element* source = matrix.at<Element>(row + line, first);
-      const bool is_vector = matrix.col_stride == 1 && first + kPerPiece <= gemm.n &&
-                             reinterpret_cast<uintptr_t>(source) % sizeof(Source) == 0;
-      const Source loaded = is_vector ? *reinterpret_cast<const Source*>(source)
-                                      : Source::gather([&](int i) { return source + i * matrix.col_stride; },
-                                                       [&](int i) { return first + i < gemm.n; });
+      const auto loaded = Packed<Element, kPerPiece>::gather(
+          [&](int i) { return source + i * matrix.col_stride; }, [&](int i) { return first + i < gemm.n; });
       store_shared_piece(piece_address(line, piece), loaded.template converted<Out>());
     }
   }
 
   __device__ __forceinline__ void store_by_threads(const GemmParams& gemm) const {
+    const int lane = fresh_lane_index();
     const int lines = min(kWarpRows, gemm.m - row);
     if (gemm.out.col_stride == 1 && col + width <= gemm.n) {
 #pragma unroll 2
-      for (int line = lane_index() / 8; line < kWarpRows; line += 4) {
-        store_shifted(line, line < lines, gemm.out.as<Out>() + (row + line) * gemm.out.row_stride + col);
+      for (int top = 0; top < kWarpRows; top += 4) {
+        const int line = top + lane / 8;
+        store_shifted(lane, line, line < lines,
+                      gemm.out.as<Out>() + (row + line) * gemm.out.row_stride + col);
       }
       return;
     }
 #pragma unroll 1
-    for (int i = lane_index(); i < lines * kChunkWidth; i += 32) {
+    for (int i = lane; i < lines * kChunkWidth; i += 32) {
       const int line = i / kChunkWidth, across = i % kChunkWidth;
       if (across >= width || col + across >= gemm.n) continue;
       gemm.out.as<Out>()[(row + line) * gemm.out.row_stride + (col + across) * gemm.out.col_stride] =
@@ -136,24 +143,68 @@ struct Chunk {
     return piece_address(lane_index() / 4 + pair % 2 * 8, piece) + lane_index() % 2 * 8;
   }
 
-  // Eight lanes store a line wherever it starts. They shift its pieces onto the target's 16-byte boundaries,
-  // which leaves 16 bytes at its two ends, and each lane stores two of those.
-  __device__ __forceinline__ void store_shifted(int line, bool is_inside, Out* start) const {
+  // Eight lanes move a line wherever it starts in global memory. All but 16 of its bytes lie in aligned
+  // vectors, which are shifted pieces. The rest lie at its two ends, and each lane takes two of those.
+  struct Span {
+    int head;  // the bytes before the first vector, from 2 to 16
+    int vectors, lane;
+
+    __device__ Span(const void* start, int width, int warp_lane)
+        : head(16 - reinterpret_cast<uintptr_t>(start) % 16),
+          vectors(width / kPerPiece - 1),
+          lane(warp_lane % 8) {}
+    __device__ int vector() const { return min(lane, vectors - 1); }
+    __device__ int vector_byte() const { return head + 16 * vector(); }
+    __device__ int end_byte() const { return 2 * lane + (2 * lane < head ? 0 : 16 * vectors); }
+  };
+
+  __device__ __forceinline__ void store_shifted(int lane, int line, bool is_inside, Out* start) const {
+    const Span span(start, width, lane);
+    const auto low = load_shared<Bits>(piece_address(line, span.vector() + span.head / 16));
+    const Bits vector = shifted(low, load_shared<Bits>(piece_address(line, span.vector() + 1)), span.head);
+    const uint16_t end = load_shared<uint16_t>(byte_address(line, span.end_byte()));
     char* target = reinterpret_cast<char*>(start);
-    const int head = -reinterpret_cast<uintptr_t>(target) % 16;
-    const int lane = lane_index() % 8, last_piece = width / kPerPiece - 1;
-    const int piece = min(lane, last_piece - 1);
-    const uint4 middle = shifted(load_shared<uint4>(piece_address(line, piece)),
-                                 load_shared<uint4>(piece_address(line, piece + 1)), head);
-    const int byte = 2 * lane + (2 * lane < head ? 0 : 16 * last_piece);
-    const uint16_t end = load_shared<uint16_t>(byte_address(line, byte));
-    if (is_inside && lane < last_piece) *reinterpret_cast<uint4*>(target + head + 16 * lane) = middle;
-    if (is_inside) *reinterpret_cast<uint16_t*>(target + byte) = end;
+    if (is_inside && span.lane < span.vectors) *reinterpret_cast<Bits*>(target + span.vector_byte()) = vector;
+    if (is_inside) *reinterpret_cast<uint16_t*>(target + span.end_byte()) = end;
   }
 
-  // The 16 bytes that start `bytes` into two pieces. Registers cannot be indexed, so it shifts in stages.
-  static __device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, int bytes) {
-    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  __device__ __forceinline__ void fill_shifted(const GemmParams& gemm, const Operand& matrix) const {
+    constexpr int kAtOnce = 2;  // lines for each lane, whose loads are in flight together
+    const int lane = fresh_lane_index();
+#pragma unroll 1
+    for (int top = 0; top < kWarpRows; top += 4 * kAtOnce) {
+      const int first = top + lane / 8;
+      const char* starts[kAtOnce];
+      Bits vectors[kAtOnce];
+      uint16_t ends[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        starts[i] = reinterpret_cast<const char*>(matrix.at<Out>(min(row + first + 4 * i, gemm.m - 1), col));
+        const Span span(starts[i], width, lane);
+        vectors[i] = *reinterpret_cast<const Bits*>(starts[i] + span.vector_byte());
+        ends[i] = *reinterpret_cast<const uint16_t*>(starts[i] + span.end_byte());
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Span span(starts[i], width, lane);
+        Bits before;
+#pragma unroll
+        for (int word = 0; word < 4; ++word)
+          before.words[word] = __shfl_up_sync(~0u, vectors[i].words[word], 1);
+        const Bits piece = shifted(before, vectors[i], 16 - span.head);
+        if (span.lane <= span.vectors) store_shared_piece(piece_address(first + 4 * i, span.lane), piece);
+        __syncwarp();  // the ends replace parts of the first and last pieces
+        store_shared_half(byte_address(first + 4 * i, span.end_byte()), ends[i]);
+      }
+    }
+  }
+
+  // The 16 bytes that start `bytes` % 16 into two pieces. Registers cannot be indexed, so it shifts in
+  // stages.
+  static __device__ __forceinline__ Bits shifted(const Bits& low, const Bits& high, int bytes) {
+    uint32_t words[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[i] = (i < 4 ? low : high).words[i % 4];
 #pragma unroll
     for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
 #pragma unroll

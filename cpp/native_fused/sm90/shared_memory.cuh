@@ -20,6 +20,10 @@ __device__ __forceinline__ void store_shared_pair(uint32_t address, float first,
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
 }
 
+__device__ __forceinline__ void store_shared_half(uint32_t address, uint16_t bits) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(bits) : "memory");
+}
+
 template <class Piece>
 __device__ __forceinline__ void store_shared_piece(uint32_t address, const Piece& piece) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(piece.words[0]),

@@ -16,11 +16,24 @@ __device__ __forceinline__ void static_for(Body&& body) {
   }
 }
 
+// Calls body with the flag as a constant, which takes a branch out of the loops in it.
+template <class Body>
+__device__ __forceinline__ void with_constant(bool flag, Body&& body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
+// For a rare path. What is computed from this is not hoisted out of loops, where it would hold registers.
+__device__ __forceinline__ int fresh_lane_index() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % 32;
+}
 
 // The shuffle tells the compiler that the result is the same in all lanes.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }

@@ -54,28 +54,29 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// A matrix that is loaded kRows rows at a time. TMA fills rows beyond the matrix more slowly than it loads
+// A matrix that is loaded some rows at a time. TMA fills rows beyond the matrix more slowly than it loads
 // real ones, so the last box is cut to fit. The rest of its tile keeps stale values, whose sums are never
 // stored.
-template <int kRows>
 struct RowBoxes {
   CUtensorMap whole, last;
+  int whole_rows, rows;  // in whole boxes, and in all
 
   template <class Element>
-  void describe(const Element* data, int rows, int cols, int64_t row_stride, bool fetch_ahead) {
-    const auto map = [&](int box_rows) {
-      return make_tensor_map(data, rows, cols, row_stride, box_rows, kSwizzledBytes / sizeof(Element),
-                             fetch_ahead);
+  void describe(const Element* data, int m, int k, int64_t row_stride, int box_rows, bool fetch_ahead) {
+    const auto map = [&](int height) {
+      return make_tensor_map(data, m, k, row_stride, height, kSwizzledBytes / sizeof(Element), fetch_ahead);
     };
-    if (rows >= kRows) whole = map(kRows);
-    if (rows % kRows) last = map(rows % kRows);
+    rows = m;
+    whole_rows = m - m % box_rows;
+    if (whole_rows > 0) whole = map(box_rows);
+    if (whole_rows < rows) last = map(rows - whole_rows);
   }
 
-  __device__ const CUtensorMap& map_at(int row, int rows) const { return rows - row >= kRows ? whole : last; }
+  __device__ const CUtensorMap& map_at(int row) const { return row < whole_rows ? whole : last; }
 
-  __device__ void prefetch_maps(int rows) const {
-    if (rows >= kRows) prefetch_tensor_map(whole);
-    if (rows % kRows) prefetch_tensor_map(last);
+  __device__ void prefetch_maps() const {
+    if (whole_rows > 0) prefetch_tensor_map(whole);
+    if (whole_rows < rows) prefetch_tensor_map(last);
   }
 };
 

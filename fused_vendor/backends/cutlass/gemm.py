@@ -1,7 +1,5 @@
 """`linear` as one CUTLASS kernel. The epilogue is compiled in, so each kind of epilogue is its own build."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 from collections.abc import Sequence

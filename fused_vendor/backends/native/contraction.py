@@ -1,7 +1,5 @@
 """A contraction that is one matrix product, on the native GEMM."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -3,19 +3,18 @@
 The first call on a layer estimates thousands of row counts at once, so a new row count is only a look-up.
 """
 
-from __future__ import annotations
-
 import bisect
-from dataclasses import replace
 
 import numpy as np
 
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.backends.native.gemm_configs import COLUMNS, TILED, Config, Streaming
+from fused_vendor.backends.native.gemm_configs import COLUMNS, TILED, Config
 from fused_vendor.backends.native.gemm_cost import (
     CLUSTER_M,
     CLUSTER_SIZE,
+    GROUPS_PER_TEAM,
     SPLITS,
+    TEAMS,
     TILE_M,
     TILE_N,
     TOKENS,
@@ -31,10 +30,9 @@ TABLE_ROWS = 16384
 _ROW_STEPS = (*range(16, 512, 16), *range(512, TABLE_ROWS + 1, 64))
 # Each build takes seconds to compile, so the row counts between these use only the builds that these chose.
 ROUND_ROWS = (16, 32, *range(64, 513, 64))
-# For each column, the first with the same build. The split of K is only an argument.
-_BUILD_OF = np.array(
-    [COLUMNS.index(replace(each, splits=1) if isinstance(each, Streaming) else each) for each in COLUMNS]
-)
+_BUILDS = [each.tile for each in COLUMNS]
+_BUILD_OF = np.array([_BUILDS.index(tile) for tile in _BUILDS])  # the first column with the same build
+_HAS_USUAL_CLUSTER = np.array([each.has_usual_cluster for each in TILED])
 # Far more than a model has kinds of layer, at about 2 KB each.
 MAX_TABLES = 1024
 
@@ -61,9 +59,14 @@ def _tiled_contends(layer: Layer, m: np.ndarray, waves: np.ndarray, padded_m: np
     )
     fits_few_rows = (m > 16) & (np.maximum(64, padded_m) >= TILE_M * CLUSTER_M)
     fits_waves = (area >= np.minimum(128**2, 3072 * waves)) & (area <= 128**2 * np.maximum(1, 3 * waves))
-    return np.where(
-        CLUSTER_SIZE > 2, (m > 128) & fills_one_round, np.where(m <= 128, fits_few_rows, fits_waves)
+    fits = np.where(m <= 128, fits_few_rows, fits_waves) & (
+        (CLUSTER_SIZE <= 2) | ((m > 64) & fills_one_round)
     )
+    # With a few hundred rows L2 sets the pace, so the cluster's shape matters as much as the tile's.
+    is_bound_by_l2 = (m > 64) & (m <= 1024) & ~gemm_cost.reaches_power_limit(m, layer.n, layer.k)
+    # A second warpgroup in each team speeds up the epilogue alone, which counts if the main loop is short.
+    is_short = (layer.k <= 512) & (m > 256) & _HAS_USUAL_CLUSTER
+    return fits & np.where(TEAMS * GROUPS_PER_TEAM > 2, is_short, _HAS_USUAL_CLUSTER | is_bound_by_l2)
 
 
 def _streaming_contends(layer: Layer, m: np.ndarray, waves: np.ndarray, padded_m: np.ndarray) -> np.ndarray:

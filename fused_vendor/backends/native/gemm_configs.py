@@ -15,6 +15,12 @@ BLOCK_K = 64
 ROW_BYTES = 2 * BLOCK_K
 # With more sums than this, a thread has no registers left to move a result that TMA cannot.
 MOST_SUMS_TO_MOVE = 192
+# How many teams take tiles in turn, and how many warpgroups each has.
+SCHEDULES = {"pingpong": (2, 1), "cooperative": (1, 2), "doubles": (2, 2)}
+
+
+class TiledParams(GemmParams):
+    _fields_ = fields(ctypes.c_int32, "cluster_log_high", "cluster_log_wide")
 
 
 class StreamingParams(GemmParams):
@@ -58,7 +64,7 @@ def form_of(problem: GemmProblem) -> str:
 class Tiled:
     """cpp/native_fused/gemm/tiled.cu. When gated, `tile_n` counts gate and up columns together."""
 
-    schedule: str  # "pingpong" or "cooperative"
+    schedule: str  # one of SCHEDULES
     tile_m: int
     tile_n: int
     cluster_m: int
@@ -71,14 +77,23 @@ class Tiled:
         return cls(name.split("_")[0], *map(int, re.findall(r"\d+", name)))
 
     @functools.cached_property
+    def tile(self) -> str:
+        """The part of the name that picks the build. The cluster is only an argument."""
+        return f"{self.schedule}_{self.tile_m}x{self.tile_n}"
+
+    @functools.cached_property
     def name(self) -> str:
-        return f"{self.schedule}_{self.tile_m}x{self.tile_n}_c{self.cluster_m}x{self.cluster_n}"
+        return f"{self.tile}_c{self.cluster_m}x{self.cluster_n}"
+
+    @property
+    def has_usual_cluster(self) -> bool:
+        return f"{self.cluster_m}x{self.cluster_n}" in TILES[self.tile][1]
 
     def suits(self, problem: GemmProblem) -> bool:
-        sums_per_thread = self.tile_m * self.tile_n // (128 if self.schedule == "pingpong" else 256)
+        sums_per_thread = self.tile_m * self.tile_n // (128 * SCHEDULES[self.schedule][1])
         if sums_per_thread > MOST_SUMS_TO_MOVE and moves_by_threads(problem):
             return False
-        return form_of(problem) in TILE_FORMS[self.name].split()
+        return form_of(problem) in TILES[self.tile][0].split()
 
     def distance(self, other: "Tiled") -> float:
         sides = abs(math.log2(self.tile_m / other.tile_m)) + abs(math.log2(self.tile_n / other.tile_n))
@@ -88,18 +103,18 @@ class Tiled:
     def spec(self, problem: GemmProblem) -> BuildSpec:
         return _spec(
             problem,
-            self.name + "_fp32out" * problem.has_fp32_out,
+            self.tile + "_fp32out" * problem.has_fp32_out,
             "tiled.cu",
-            pingpong=self.schedule == "pingpong",
+            teams=SCHEDULES[self.schedule][0],
+            groups_per_team=SCHEDULES[self.schedule][1],
             tile_m=self.tile_m,
             mma_n=self.tile_n,
-            cluster_m=self.cluster_m,
-            cluster_n=self.cluster_n,
             out_dtype=problem.out.dtype,
         )
 
     def params(self, problem: GemmProblem) -> GemmParams:
-        return GemmParams(problem)
+        high, wide = self.cluster_m.bit_length() - 1, self.cluster_n.bit_length() - 1
+        return TiledParams(problem, cluster_log_high=high, cluster_log_wide=wide)
 
 
 @dataclass(frozen=True)
@@ -113,15 +128,18 @@ class Streaming:
     kernel = "streaming_gemm"
 
     @functools.cached_property
+    def tile(self) -> str:
+        return f"streaming_{self.tokens}x{self.weight_rows}"
+
+    @functools.cached_property
     def name(self) -> str:
-        return f"streaming_{self.tokens}x{self.weight_rows}_k{self.splits}"
+        return f"{self.tile}_k{self.splits}"
 
     def suits(self, problem: GemmProblem) -> bool:
         return self.weight_rows >= 64 * len(problem.weights) and self.splits <= -(-problem.k // BLOCK_K)
 
     def spec(self, problem: GemmProblem) -> BuildSpec:
-        name = f"streaming_{self.tokens}x{self.weight_rows}"
-        return _spec(problem, name, "streaming.cu", mma_n=self.tokens, weight_rows=self.weight_rows)
+        return _spec(problem, self.tile, "streaming.cu", mma_n=self.tokens, weight_rows=self.weight_rows)
 
     def params(self, problem: GemmProblem) -> GemmParams:
         return StreamingParams(problem, splits=self.splits)
@@ -129,40 +147,36 @@ class Streaming:
 
 Config = Tiled | Streaming
 
-# The forms that each tile is built in. A build takes seconds, so a form has only the tiles that would be
-# missed on the stored timings. A tile with no form is retired, and a call that names it gets its successor.
-TILE_FORMS = {
-    "pingpong_128x208_c2x1": "plain",
-    "pingpong_128x192_c2x1": "plain gated",
-    "pingpong_128x192_c1x2": "plain plain_kn",
-    "pingpong_192x128_c1x2": "plain gated fp32out plain_kn gated_kn fp32out_kn",
-    "pingpong_192x96_c1x2": "",
-    "pingpong_128x176_c2x1": "",
-    "pingpong_128x160_c2x1": "plain",
-    "pingpong_128x128_c2x1": "plain",
-    "pingpong_64x192_c2x1": "",
-    "pingpong_64x128_c2x2": "",
-    "pingpong_64x128_c2x1": "plain plain_kn",
-    "pingpong_64x128_c1x1": "plain gated fp32out plain_kn gated_kn fp32out_kn",
-    "pingpong_64x96_c2x1": "plain",
-    "pingpong_64x96_c1x1": "plain gated",
-    "pingpong_64x64_c2x1": "plain",
-    "pingpong_64x64_c1x1": "plain fp32out plain_kn",
-    "cooperative_128x256_c2x1": "",
-    "cooperative_128x256_c1x2": "plain fp32out plain_kn",
-    "cooperative_256x128_c1x2": "plain gated",
-    "cooperative_256x160_c1x2": "gated",
-    "cooperative_128x224_c2x1": "plain gated",
-    "cooperative_128x192_c1x1": "plain",
-    "cooperative_128x160_c2x1": "gated",
-    "cooperative_128x128_c2x1": "plain gated",
-    "cooperative_128x128_c1x1": "plain fp32out plain_kn gated_kn fp32out_kn",
-    "cooperative_128x96_c1x1": "plain gated",
-    "cooperative_128x64_c2x4": "plain",
-    "cooperative_128x64_c2x2": "",
-    "cooperative_128x64_c1x2": "",
+# For each tile: the forms that it is built in, and the clusters that are worth trying at any size. A build
+# takes seconds, so a form has only the tiles that would be missed on the stored timings. A tile with no form
+# is retired, and a call that names it gets its successor.
+TILES = {
+    "pingpong_128x208": ("plain", "2x1"),
+    "pingpong_128x192": ("plain gated plain_kn", "2x1 1x2"),
+    "pingpong_192x128": ("plain gated fp32out plain_kn gated_kn fp32out_kn", "1x2"),
+    "pingpong_192x96": ("", ""),
+    "pingpong_128x176": ("", ""),
+    "pingpong_128x160": ("plain", "2x1"),
+    "pingpong_128x128": ("plain", "2x1"),
+    "pingpong_64x192": ("", ""),
+    "pingpong_64x128": ("plain gated fp32out plain_kn gated_kn fp32out_kn", "1x1 2x1 2x2"),
+    "pingpong_64x96": ("plain gated", "1x1 2x1"),
+    "pingpong_64x64": ("plain fp32out plain_kn", "1x1 2x1"),
+    "doubles_128x128": ("plain", "1x2"),
+    "cooperative_128x256": ("plain fp32out plain_kn", "2x1 1x2"),
+    "cooperative_256x128": ("plain gated", "1x2"),
+    "cooperative_256x160": ("gated", "1x2"),
+    "cooperative_128x224": ("plain gated", "2x1"),
+    "cooperative_128x192": ("plain", "1x1"),
+    "cooperative_128x160": ("plain gated", "2x1"),
+    "cooperative_128x128": ("plain gated fp32out plain_kn gated_kn fp32out_kn", "1x1 2x1"),
+    "cooperative_128x96": ("plain", "1x1"),
+    "cooperative_128x80": ("plain", ""),
+    "cooperative_128x64": ("plain", "1x2 2x2 2x4"),
 }
-TILED = tuple(Tiled.named(name) for name, forms in TILE_FORMS.items() if forms)
+CLUSTERS = ("1x1", "2x1", "1x2", "2x2", "1x4", "2x4")
+_ALL_TILED = {name: Tiled.named(name) for name in (f"{tile}_c{each}" for tile in TILES for each in CLUSTERS)}
+TILED = tuple(each for each in _ALL_TILED.values() if TILES[each.tile][0])
 STREAMING = tuple(
     Streaming(tokens, weight_rows, splits)
     for tokens in (16, 32, 64)
@@ -175,6 +189,6 @@ CONFIGS = {config.name: config for config in COLUMNS}
 
 def successor(problem: GemmProblem, name: str) -> str:
     """The nearest tile that is built for this problem. All tiles give the same bits."""
-    if name not in TILE_FORMS:
+    if name not in _ALL_TILED:
         return name
-    return min((each for each in TILED if each.suits(problem)), key=Tiled.named(name).distance).name
+    return min((each for each in TILED if each.suits(problem)), key=_ALL_TILED[name].distance).name

@@ -6,8 +6,6 @@ DRAM. No constant belongs to one configuration, so a new tile needs no new fit. 
 Everything works on arrays, with a row for each row count and a column for each configuration.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +13,7 @@ import numpy as np
 from fused_vendor.backends.native.gemm_configs import (
     BLOCK_K,
     ROW_BYTES,
+    SCHEDULES,
     STREAMING,
     TILED,
     moves_by_threads,
@@ -40,63 +39,71 @@ class Constants(NamedTuple):
     """
 
     # Decode on 8192×8192 weights reads 3.1e6, with its start and epilogue counted in.
-    dram_bytes: float = 3.7e6
+    dram_bytes: float = 3.67e6
     # What all SMs together can receive. Multicast saves little of this time: each SM still gets its copy.
-    l2_bytes: float = 1.36e7
+    l2_bytes: float = 1.56e7
     # What one SM can receive, and so what a few streaming blocks are bound by.
-    sm_load_bytes: float = 1.35e5
+    sm_load_bytes: float = 1.34e5
     # With few SMs at work, a step of a 128×128 tile takes 0.28 µs, which is 7.6e6.
-    sm_flops: float = 8.83e6
+    sm_flops: float = 8.88e6
     # Every 64 rows of a tile read all its weights again, which binds narrow tiles.
-    sm_shared_bytes: float = 3.59e5
+    sm_shared_bytes: float = 3.71e5
     # A stage is refilled only after it is used, so a large tile with few stages waits for its loads.
-    load_latency: float = 0.961
+    load_latency: float = 1.27
     # The clock falls as more SMs work. With L2's share, a 128×128 tile's step grows from 0.28 to 0.42 µs.
-    busy_slowdown: float = 0.197
-    # For each row beyond the matrix that TMA fills with zeros. On 64×64 tiles with N near 4096, a step takes
-    # 0.30 µs with 73 rows and 0.20 µs with 128.
-    padded_row: float = 4.83e-5
+    busy_slowdown: float = 0.219
+    # For each row beyond the weights that TMA fills with zeros, which is slower than loading a real one.
+    padded_row: float = 6e-5
+    # If K is no multiple of 64, each 128 bytes of a row lie in two cache lines. That costs L2 time for each
+    # byte read, and the block that asks for it time for each row. Multicast saves both.
+    second_line: float = 3.92e-8
+    straddling_row: float = 0.00101
     # The extra DRAM time when several blocks fetch the same weights, each at its own moment.
-    refetch_share: float = 0.166
+    refetch_share: float = 0.142
 
     # The shortest calls take about 2.2 µs in all. A cluster's blocks must first meet at a barrier.
-    start: float = 1.4
-    cluster_start: float = 0.433
+    start: float = 1.56
+    cluster_start: float = 0.535
     # The tensor cores drain and refill between a block's tiles.
-    next_tile: float = 0.373
+    next_tile: float = 0.448
     # With over half of the SMs taken, only some blocks of the next launch find room to start early and
     # prefetch. That costs a fixed time, and a share of the DRAM time.
-    crowded_start: float = 1.08
-    crowded_share: float = 0.181
+    crowded_start: float = 0.449
+    crowded_share: float = 0.176
 
     # The tiled epilogue's time for 128×128 results, and what each of its options adds.
-    epilogue: float = 1.45
-    activation: float = 0.736
-    residual: float = 0.425
-    thread_moves: float = 2.78
+    epilogue: float = 0.919
+    activation: float = 0.777
+    residual: float = 0.32
+    thread_stores: float = 0.771
+    thread_loads: float = 0.918
     # The extra share when a cluster is one tile wide. With a GELU and a residual, 4096×4096×4096 is 6%
     # slower on 128×256 tiles in 2×1 clusters than on 256×128 in 1×2, and with no epilogue they tie.
-    narrow_store_share: float = 0.038
-    # Ping-pong leaves a block's last epilogue to one warpgroup, and hides only part of the others.
-    pingpong_last_epilogue: float = 1.22
-    pingpong_exposed_share: float = 0.368
+    narrow_store_share: float = 0.0294
+    # How much longer an epilogue takes for one warpgroup than for two, and beside a main loop than alone.
+    lone_group: float = 1.37
+    beside_main_loop: float = 1.69
+    # The share of a hidden epilogue's time by which it slows the main loop.
+    pingpong_exposed_share: float = 0.0689
 
     # The streaming epilogue's time for 64×64 results, and what each further split of K adds to the sum.
-    streaming_epilogue: float = 1.6
-    split: float = 0.223
+    streaming_epilogue: float = 1.4
+    split: float = 0.233
     # Streaming blocks are not persistent, so each further round of them starts with an empty pipeline.
-    next_round: float = 0.644
+    next_round: float = 0.642
     # At 16×2048×2048, 96 blocks take 4.8 µs, and 128, of which some must share an SM, take 7.1 µs.
-    shared_sm: float = 0.583
+    shared_sm: float = 0.572
+    # What a byte costs extra if its row straddles cache lines.
+    streaming_straddle: float = 0.311
     # The share of an uneven last round's idle time in which DRAM idles too.
-    imbalance_share: float = 0.284
+    imbalance_share: float = 0.253
 
     # At the power limit a stall is partly repaid as a higher clock, so only this share of the time counts,
-    sustained_share: float = 0.923
+    sustained_share: float = 0.925
     # and energy costs time: for a byte read from L2, a byte that enters an SM, and a µs of epilogue.
-    l2_byte_energy: float = 2.55e-8
-    sm_byte_energy: float = 3.46e-9
-    epilogue_energy: float = 0.46
+    l2_byte_energy: float = 2.98e-8
+    sm_byte_energy: float = 1.5e-9
+    epilogue_energy: float = 0.619
 
 
 class Layer(NamedTuple):
@@ -115,7 +122,7 @@ class Layer(NamedTuple):
     straddles_lines: bool
 
     @classmethod
-    def of(cls, problem: GemmProblem) -> Layer:
+    def of(cls, problem: GemmProblem) -> "Layer":
         device = problem.device
         return cls(
             device.sm_count,
@@ -132,11 +139,8 @@ class Layer(NamedTuple):
         )
 
 
-TILE_M, TILE_N, CLUSTER_M, CLUSTER_N, IS_PINGPONG = np.array(
-    [
-        (each.tile_m, each.tile_n, each.cluster_m, each.cluster_n, each.schedule == "pingpong")
-        for each in TILED
-    ],
+TILE_M, TILE_N, CLUSTER_M, CLUSTER_N, TEAMS, GROUPS_PER_TEAM = np.array(
+    [(each.tile_m, each.tile_n, each.cluster_m, each.cluster_n, *SCHEDULES[each.schedule]) for each in TILED],
     dtype=float,
 ).T
 CLUSTER_SIZE = CLUSTER_M * CLUSTER_N
@@ -189,7 +193,7 @@ def _tile_epilogue(layer: Layer, constants: Constants) -> np.ndarray:
         constants.epilogue
         + constants.activation * layer.has_activation
         + constants.residual * layer.has_residual
-        + constants.thread_moves * layer.moves_by_threads
+        + (constants.thread_stores + constants.thread_loads * layer.has_residual) * layer.moves_by_threads
     )
     squares = TILE_M * TILE_N / layer.weights / 128**2
     return square * squares * (1 + constants.narrow_store_share * (CLUSTER_N == 1))
@@ -217,8 +221,11 @@ def tiled_microseconds(
     x_read, weight_read = steps * ROW_BYTES * m * wide, steps * ROW_BYTES * columns * high
     received = x_read * CLUSTER_N + weight_read * CLUSTER_M
     second_lines = (x_read + weight_read) * layer.straddles_lines
-    padding = (high * TILE_M * CLUSTER_M - m) * wide + (wide * TILE_N * CLUSTER_N - columns) * high
-    l2 = (received + second_lines) / constants.l2_bytes + steps * padding * constants.padded_row
+    padding = (wide * TILE_N * CLUSTER_N - columns) * high
+    l2 = received / constants.l2_bytes + second_lines * constants.second_line
+    l2 += steps * padding * constants.padded_row
+    rows_asked = np.minimum(m, TILE_M) / CLUSTER_N + TILE_N / CLUSTER_M
+    asking = rounds * steps * rows_asked * constants.straddling_row * layer.straddles_lines
 
     stage_bytes = (TILE_M + TILE_N) * ROW_BYTES
     stages = np.maximum(1, (layer.shared_bytes - BYTES_BESIDE_STAGES) // stage_bytes)
@@ -226,15 +233,17 @@ def tiled_microseconds(
     main_loop = _overlapped(
         TILED_OVERLAP,
         np.maximum(rounds * steps * _tile_step(busy, constants), l2),
+        asking,
         rounds * steps * constants.load_latency / stages,
         _dram_microseconds(layer, m, constants) * dram_factor,
     )
 
     epilogue = _tile_epilogue(layer, constants)
-    # The general epilogue is too slow for ping-pong to hide any of it.
-    exposed = np.where(layer.moves_by_threads, 1, constants.pingpong_exposed_share)
-    in_pingpong = constants.pingpong_last_epilogue + (rounds - 1) * exposed
-    ends = epilogue * np.where(IS_PINGPONG, in_pingpong, rounds) + (rounds - 1) * constants.next_tile
+    by_team = epilogue * np.where(GROUPS_PER_TEAM == 1, constants.lone_group, 1)
+    # If an epilogue outlasts the other team's main loop, the tensor cores wait for half of the excess.
+    excess = np.maximum(0, by_team * constants.beside_main_loop - main_loop / rounds) / 2
+    between = np.where(TEAMS > 1, epilogue * constants.pingpong_exposed_share + excess, epilogue)
+    ends = by_team + (rounds - 1) * (between + constants.next_tile)
     start = (
         constants.start + constants.cluster_start * (CLUSTER_SIZE > 1) + constants.crowded_start * crowding
     )
@@ -255,11 +264,12 @@ def streaming_microseconds(layer: Layer, m: np.ndarray, constants: Constants) ->
     # Large clusters that would fit exactly are measured to share SMs already.
     load = blocks / (resident_blocks(layer, SPLITS) - (SPLITS > 2))
     on_busiest_sm = np.ceil(load)
-    # As in the launch in streaming.cu.
+    # As in streaming.cu.
     is_crowded = (SPLITS == 1) & (load > 0.5) & (load <= 1)
     rounds = np.ceil(load / np.where((SPLITS > 1) | is_crowded, 2, 1))
 
-    block_bytes = steps * (TOKENS + WEIGHT_ROWS) * ROW_BYTES
+    row_bytes = ROW_BYTES * (1 + constants.streaming_straddle * layer.straddles_lines)
+    block_bytes = steps * (np.minimum(m, TOKENS) + WEIGHT_ROWS) * row_bytes
     dram_factor = (
         1
         + constants.crowded_share * is_crowded

@@ -4,8 +4,6 @@ TMA reads only rows that start on 16 bytes. The kernels that read any other are 
 each element is used often enough, a padded copy is the faster way.
 """
 
-from __future__ import annotations
-
 import ctypes
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The problem that `linear`, `gated_linear` and each half of `mlp` pose."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import get_type_hints
