@@ -113,10 +113,10 @@ def gpu(monkeypatch):
     """Runs all of the host's part on meta tensors, and notes the launches that a GPU would get."""
     fake = SimpleNamespace(facts=H100, launches=[], kernels=set())
 
-    def launcher(spec, params, *, inputs, outputs, device_index, rows=None, workspace_bytes=0):
+    def launcher(spec, params, *, inputs, outputs, device_index, rows=None, lengths=(), workspace_bytes=0):
         def run(*given):
             filled, leading = type(params).from_buffer_copy(params), given[0].shape[:-1]
-            values = dict.fromkeys(getattr(params, "lengths", ()), leading[-1:] and leading[-1])
+            values = dict.fromkeys(lengths, leading[-1:] and leading[-1])
             for path, value in (values | ({rows: leading.numel()} if rows else {})).items():
                 *outer, name = path.split(".")
                 setattr(functools.reduce(getattr, outer, filled), name, value)

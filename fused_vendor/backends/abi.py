@@ -79,13 +79,18 @@ def gemm_launcher(
     any_rows: bool,
     workspace_bytes: int = 0,
 ) -> Callable[..., Any]:
-    """With `any_rows`, each call takes its row count from x, and not from the problem."""
+    """With `any_rows`, each call takes its sizes from x, and not from the problem."""
+    # For a result of [B, S, N], an operand's batches have S rows.
+    batched = [
+        name for name, each in problem.operands.items() if each.batch_rows and len(problem.out_shape) == 3
+    ]
     return build.launcher(
         spec,
         params,
         inputs=problem.inputs,
         outputs={"out": ((..., problem.n) if any_rows else problem.out_shape, problem.out.dtype)},
         rows="m" if any_rows else None,
+        lengths=[f"{name}.batch_rows" for name in batched if any_rows],
         device_index=problem.device.index,
         workspace_bytes=workspace_bytes,
     )

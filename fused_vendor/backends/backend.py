@@ -1,11 +1,8 @@
 """What a back end says about itself, whatever the op. Each folder's `__init__.py` fills this in."""
 
-from typing import Any
-
 from fused_vendor import build
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.core.problems import MAX_EXTENT
-from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
 
 
@@ -47,13 +44,6 @@ class Backend:
         if device.kind == "cpu" and not (named and self.runs_on_cpu_if_named()):
             return Decline(*(missing_gpu() or ("tensor_not_on_cuda", "the tensors are on the CPU")))
         return self.unsupported_device(device) or self.missing_tool()
-
-
-def following_length(params: Any, problem: GemmProblem) -> Any:
-    """For a result of [B, S, N], an operand's batches have S rows, which each call then reads from x."""
-    if len(problem.out_shape) == 3:
-        params.lengths = [f"{name}.batch_rows" for name, each in problem.operands.items() if each.batch_rows]
-    return params
 
 
 def decline_extents(*extents: int) -> Decline | None:

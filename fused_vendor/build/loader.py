@@ -72,6 +72,7 @@ def launcher(
     outputs: Mapping[str, tuple[Sequence[Any], torch.dtype]],
     device_index: int,
     rows: str | None = None,
+    lengths: Sequence[str] = (),
     workspace_bytes: int = 0,
 ) -> Callable[..., Any]:
     """A callable that runs the library's `fv_launch` on the current stream, with a copy of `params`.
@@ -81,8 +82,8 @@ def launcher(
     tuple of several. It checks devices only: shapes, strides and dtypes are the caller's to get right.
 
     The 32-bit field `rows` gets the first input's row count on each call. An output's shape may then start
-    with `...`, which stands for that input's leading dimensions. If `params` has a list `lengths`, the
-    64-bit fields that it names get the last of those dimensions.
+    with `...`, which stands for that input's leading dimensions. The 64-bit fields in `lengths` get
+    the last of those dimensions.
     """
     library, binding = _load(spec)
     library.fv_params_bytes.restype = ctypes.c_size_t
@@ -94,7 +95,7 @@ def launcher(
         bytes(params),
         [_offset(params, name) for name in inputs],
         rows and _offset(params, rows),
-        [_offset(params, name) for name in getattr(params, "lengths", ())],
+        [_offset(params, name) for name in lengths],
         [
             (_offset(params, name), ... in shape, [size for size in shape if size is not ...], dtype)
             for name, (shape, dtype) in outputs.items()

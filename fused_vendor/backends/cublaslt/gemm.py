@@ -16,7 +16,7 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends.abi import GemmParams, Operand, fields, gemm_defines, gemm_launcher
-from fused_vendor.backends.backend import decline_extents, following_length
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
 from fused_vendor.core.op import Implementation, Launch, Rewrite, Variant
@@ -196,7 +196,7 @@ class CublasLtGemm(Implementation[GemmProblem]):
         assert match is not None
         planned, copies = _with_copies(_planned(problem))
         for split in Split.options(planned):
-            params = following_length(_params(planned, split), problem)
+            params = _params(planned, split)
             if _plan(spec, params, problem.device.index, rows=int(match[2]), rank=int(match[1])):
                 break
         else:

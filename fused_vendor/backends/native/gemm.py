@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
-from fused_vendor.backends.backend import following_length
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_configs import CONFIGS, successor
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
@@ -67,7 +66,6 @@ class NativeGemm(Implementation[GemmProblem]):
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         chosen, aligned = CONFIGS[config], realigned(problem)
-        params = following_length(chosen.params(aligned), aligned)
-        run = gemm_launcher(chosen.spec(aligned), params, aligned, any_rows=self.any_rows)
+        run = gemm_launcher(chosen.spec(aligned), chosen.params(aligned), aligned, any_rows=self.any_rows)
         launch = Launch(run, chosen.kernel)
         return (launch if aligned is problem else with_copies(launch, problem, aligned)).at_any_size()

@@ -152,7 +152,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
 
         def weight(layout: Layout | None) -> Any:
-            if layout and problem.transposed_weight:
+            if layout and problem.weight_format.transposed:
                 return matrix(layout.transposed(), (problem.k, problem.n), (block_k, block_n))
             return matrix(layout, (problem.n, problem.k), (block_n, block_k))
 
@@ -179,7 +179,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
             **activation_constants(problem.activation, problem.dtype, problem.device),
             **chosen.constants(problem.dtype, problem.tf32, problem.device),
             "BLOCK_N": block_n,
-            "TRANSPOSED": problem.transposed_weight,
+            "TRANSPOSED": problem.weight_format.transposed,
             "HALVES": halves,
         }
         tiles = chosen.tiles(problem.m, problem.n * len(problem.weights))

@@ -70,10 +70,6 @@ class GemmProblem:
         return WeightFormat.of(self.weight)
 
     @property
-    def transposed_weight(self) -> bool:
-        return self.weight_format.transposed
-
-    @property
     def has_fp32_out(self) -> bool:
         """Whether 16-bit operands give an fp32 result."""
         return self.out.dtype != self.dtype
