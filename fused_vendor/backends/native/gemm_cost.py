@@ -41,69 +41,69 @@ class Constants(NamedTuple):
     # Decode on 8192×8192 weights reads 3.1e6, with its start and epilogue counted in.
     dram_bytes: float = 3.67e6
     # What all SMs together can receive. Multicast saves little of this time: each SM still gets its copy.
-    l2_bytes: float = 1.56e7
+    l2_bytes: float = 1.52e7
     # What one SM can receive, and so what a few streaming blocks are bound by.
-    sm_load_bytes: float = 1.34e5
+    sm_load_bytes: float = 1.35e5
     # With few SMs at work, a step of a 128×128 tile takes 0.28 µs, which is 7.6e6.
-    sm_flops: float = 8.88e6
+    sm_flops: float = 8.75e6
     # Every 64 rows of a tile read all its weights again, which binds narrow tiles.
-    sm_shared_bytes: float = 3.71e5
+    sm_shared_bytes: float = 3.68e5
     # A stage is refilled only after it is used, so a large tile with few stages waits for its loads.
     load_latency: float = 1.27
     # The clock falls as more SMs work. With L2's share, a 128×128 tile's step grows from 0.28 to 0.42 µs.
-    busy_slowdown: float = 0.219
+    busy_slowdown: float = 0.218
     # For each row beyond the weights that TMA fills with zeros, which is slower than loading a real one.
-    padded_row: float = 6e-5
+    padded_row: float = 5.76e-5
     # If K is no multiple of 64, each 128 bytes of a row lie in two cache lines. That costs L2 time for each
     # byte read, and the block that asks for it time for each row. Multicast saves both.
-    second_line: float = 3.92e-8
-    straddling_row: float = 0.00101
+    second_line: float = 3.78e-8
+    straddling_row: float = 0.00102
     # The extra DRAM time when several blocks fetch the same weights, each at its own moment.
-    refetch_share: float = 0.142
+    refetch_share: float = 0.141
 
     # The shortest calls take about 2.2 µs in all. A cluster's blocks must first meet at a barrier.
     start: float = 1.56
-    cluster_start: float = 0.535
+    cluster_start: float = 0.533
     # The tensor cores drain and refill between a block's tiles.
-    next_tile: float = 0.448
+    next_tile: float = 0.435
     # With over half of the SMs taken, only some blocks of the next launch find room to start early and
     # prefetch. That costs a fixed time, and a share of the DRAM time.
-    crowded_start: float = 0.449
-    crowded_share: float = 0.176
+    crowded_start: float = 0.44
+    crowded_share: float = 0.178
 
     # The tiled epilogue's time for 128×128 results, and what each of its options adds.
-    epilogue: float = 0.919
-    activation: float = 0.777
-    residual: float = 0.32
-    thread_stores: float = 0.771
-    thread_loads: float = 0.918
+    epilogue: float = 0.863
+    activation: float = 0.795
+    residual: float = 0.287
+    thread_stores: float = 0.77
+    thread_loads: float = 0.788
     # The extra share when a cluster is one tile wide. With a GELU and a residual, 4096×4096×4096 is 6%
     # slower on 128×256 tiles in 2×1 clusters than on 256×128 in 1×2, and with no epilogue they tie.
-    narrow_store_share: float = 0.0294
+    narrow_store_share: float = 0.0273
     # How much longer an epilogue takes for one warpgroup than for two, and beside a main loop than alone.
     lone_group: float = 1.37
-    beside_main_loop: float = 1.69
+    beside_main_loop: float = 1.77
     # The share of a hidden epilogue's time by which it slows the main loop.
-    pingpong_exposed_share: float = 0.0689
+    pingpong_exposed_share: float = 0.0285
 
     # The streaming epilogue's time for 64×64 results, and what each further split of K adds to the sum.
-    streaming_epilogue: float = 1.4
-    split: float = 0.233
+    streaming_epilogue: float = 1.38
+    split: float = 0.232
     # Streaming blocks are not persistent, so each further round of them starts with an empty pipeline.
-    next_round: float = 0.642
+    next_round: float = 0.635
     # At 16×2048×2048, 96 blocks take 4.8 µs, and 128, of which some must share an SM, take 7.1 µs.
-    shared_sm: float = 0.572
+    shared_sm: float = 0.559
     # What a byte costs extra if its row straddles cache lines.
     streaming_straddle: float = 0.311
     # The share of an uneven last round's idle time in which DRAM idles too.
-    imbalance_share: float = 0.253
+    imbalance_share: float = 0.257
 
     # At the power limit a stall is partly repaid as a higher clock, so only this share of the time counts,
-    sustained_share: float = 0.925
+    sustained_share: float = 0.901
     # and energy costs time: for a byte read from L2, a byte that enters an SM, and a µs of epilogue.
-    l2_byte_energy: float = 2.98e-8
-    sm_byte_energy: float = 1.5e-9
-    epilogue_energy: float = 0.619
+    l2_byte_energy: float = 3.11e-8
+    sm_byte_energy: float = 1e-9
+    epilogue_energy: float = 0.65
 
 
 class Layer(NamedTuple):
