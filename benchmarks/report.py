@@ -10,6 +10,7 @@ from tabulate import tabulate
 from benchmarks.result_file import Results, fastest, over_yardstick, path_named
 
 NO_GPU = "**No GPU path ran.** These are small shapes on the CPU, and say nothing about the kernels."
+MOST_REGISTRY_ROWS = 200  # suite `serving` makes one for every bucket of rows
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
@@ -92,4 +93,6 @@ def skipped_section(results: Results) -> str:
 
 def registry_section(results: Results) -> str:
     rows = [entry for entry in results["autotune_registry"] if entry["backend"] != "torch"]
+    if len(rows) > MOST_REGISTRY_ROWS:
+        return f"## Autotune registry\n\nIt has {len(rows)} entries. The file that --json writes lists them."
     return "## Autotune registry\n\n" + (table(rows) if rows else "No kernel was configured.")

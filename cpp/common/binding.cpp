@@ -39,6 +39,12 @@ struct OutputSpec {
   c10::ScalarType dtype;
 };
 
+// Where the first input's sizes go, in a launcher that serves any.
+struct RowFields {
+  std::optional<size_t> count, stride;
+  std::vector<size_t> lengths;  // these get the last of its leading dimensions
+};
+
 // A new thread has no CUDA context until the runtime needs one, but kernels may first call the driver, to
 // encode a tensor map for example. A context that is current already may be a green one, and must stay.
 void bind_context(c10::DeviceIndex device) {
@@ -55,8 +61,7 @@ struct Launcher {
   LaunchFunction launch;
   std::string params;
   std::vector<size_t> input_offsets;
-  std::optional<size_t> rows_offset;   // of the field that gets the first input's row count
-  std::vector<size_t> length_offsets;  // of those that get the last of its leading dimensions
+  RowFields row_fields;
   std::vector<OutputSpec> outputs;
   c10::Device device;
   int64_t workspace_bytes;
@@ -95,13 +100,18 @@ struct Launcher {
       if (args[i] != Py_None) fill(input_offsets[i], unpack(args[i], i).const_data_ptr());
     }
     c10::IntArrayRef leading;
-    if (rows_offset) {
-      const c10::IntArrayRef sizes = unpack(args[0], 0).sizes();
-      leading = sizes.slice(0, sizes.size() - 1);
+    if (row_fields.count) {
+      const at::Tensor& first = unpack(args[0], 0);
+      leading = first.sizes().slice(0, first.dim() - 1);
       const int64_t rows = c10::multiply_integers(leading);
       TORCH_CHECK_VALUE(rows > 0 && rows <= INT32_MAX, name, " cannot take ", rows, " rows");
-      fill(*rows_offset, static_cast<int32_t>(rows));
-      for (const size_t offset : length_offsets) fill(offset, leading.empty() ? int64_t{1} : leading.back());
+      fill(*row_fields.count, static_cast<int32_t>(rows));
+      for (const size_t offset : row_fields.lengths)
+        fill(offset, leading.empty() ? int64_t{1} : leading.back());
+      // The innermost dimension that has several rows decides.
+      for (size_t dim = 0; row_fields.stride && dim < leading.size(); ++dim) {
+        if (leading[dim] > 1) fill(*row_fields.stride, first.stride(dim));
+      }
     }
     c10::SmallVector<py::object, 4> results;
     for (const OutputSpec& output : outputs) {
@@ -146,21 +156,16 @@ PyMethodDef call_definition = {"launch", reinterpret_cast<PyCFunction>(reinterpr
 py::object make_launcher(
     const std::string& name, uintptr_t address, const std::string& params,
     const std::vector<size_t>& input_offsets, std::optional<size_t> rows_offset,
-    const std::vector<size_t>& length_offsets,
+    std::optional<size_t> stride_offset, const std::vector<size_t>& length_offsets,
     const std::vector<std::tuple<size_t, bool, std::vector<int64_t>, py::object>>& outputs, int device_index,
     int64_t workspace_bytes) {
   if (params.size() > kMaxParamsBytes) throw py::value_error(name + ": its params are too large");
   const c10::Device device =
       device_index < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, device_index);
-  auto launcher = std::make_unique<Launcher>(Launcher{name,
-                                                      reinterpret_cast<LaunchFunction>(address),
-                                                      params,
-                                                      input_offsets,
-                                                      rows_offset,
-                                                      length_offsets,
-                                                      {},
-                                                      device,
-                                                      workspace_bytes});
+  const RowFields row_fields = {rows_offset, stride_offset, length_offsets};
+  const auto launch = reinterpret_cast<LaunchFunction>(address);
+  auto launcher = std::make_unique<Launcher>(
+      Launcher{name, launch, params, input_offsets, row_fields, {}, device, workspace_bytes});
   for (const auto& [offset, follows_rows, shape, dtype] : outputs) {
     if (!THPDtype_Check(dtype.ptr()))
       throw py::type_error(name + ": an output's dtype must be a torch.dtype");

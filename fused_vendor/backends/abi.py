@@ -90,6 +90,7 @@ def gemm_launcher(
         inputs=problem.inputs,
         outputs={"out": ((..., problem.n) if any_rows else problem.out_shape, problem.out.dtype)},
         rows="m" if any_rows else None,
+        row_stride="x.row_stride" if any_rows else None,
         lengths=[f"{name}.batch_rows" for name in batched if any_rows],
         device_index=problem.device.index,
         workspace_bytes=workspace_bytes,

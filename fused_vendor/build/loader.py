@@ -72,6 +72,7 @@ def launcher(
     outputs: Mapping[str, tuple[Sequence[Any], torch.dtype]],
     device_index: int,
     rows: str | None = None,
+    row_stride: str | None = None,
     lengths: Sequence[str] = (),
     workspace_bytes: int = 0,
 ) -> Callable[..., Any]:
@@ -82,8 +83,8 @@ def launcher(
     tuple of several. It checks devices only: shapes, strides and dtypes are the caller's to get right.
 
     The 32-bit field `rows` gets the first input's row count on each call. An output's shape may then start
-    with `...`, which stands for that input's leading dimensions. The 64-bit fields in `lengths` get
-    the last of those dimensions.
+    with `...`, which stands for that input's leading dimensions. Of the 64-bit fields,
+    `row_stride` gets the distance between its rows, and those in `lengths` the last leading dimension.
     """
     library, binding = _load(spec)
     library.fv_params_bytes.restype = ctypes.c_size_t
@@ -95,6 +96,7 @@ def launcher(
         bytes(params),
         [_offset(params, name) for name in inputs],
         rows and _offset(params, rows),
+        row_stride and _offset(params, row_stride),
         [_offset(params, name) for name in lengths],
         [
             (_offset(params, name), ... in shape, [size for size in shape if size is not ...], dtype)

@@ -37,24 +37,46 @@ class HasFamilies:
 
 
 class FamiliesByRows(HasFamilies):
-    """The sizes are the bucket, the row count and the first tensor's leading dimensions."""
+    """The sizes are the bucket, the row count, and the first tensor's leading dimensions and spacing.
+
+    The spacing is 0, unless the op `takes_any_spacing` and the rows are one token of each sequence, as
+    in `hidden[:, -1]`. Then it is their stride, which changes with the length.
+    """
 
     row_tensors: tuple[int, ...] = (0,)  # the positions of those that have, or broadcast to, these dimensions
+    takes_any_spacing = False
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         leading = (*signatures[0][0],)[:-1]
         rows = prod(leading)
         if not (leading and 0 < rows <= MAX_EXTENT):
             return None
+        spacing = 0
         for i in self.row_tensors:
             if i < len(signatures) and (signature := signatures[i]) and len(shape := signature[0]) > 1:
                 if shape == (*leading, width := shape[-1]) and tensors[i].is_contiguous():
                     signatures[i] = (width, signature[2:])
+                elif i == 0 and self.takes_any_spacing and (spacing := _spacing(signature, rows)):
+                    signatures[i] = (width, spacing % 16, signature[2:])
                 elif form := _strided_form(shape, signature[1], leading):
                     signatures[i] = (form, signature[2:])
                 else:
                     return None
-        return (bisect_left(RANK_STEPS, rows), *signatures), (bisect_left(BUCKETS, rows), rows, leading)
+        return (bisect_left(RANK_STEPS, rows), *signatures), (
+            bisect_left(BUCKETS, rows),
+            rows,
+            leading,
+            spacing,
+        )
+
+
+def _spacing(signature: Any, rows: int) -> int:
+    """The stride of aligned rows that lie along the first dimension alone, or else 0."""
+    shape, strides, _, _, misalignment, _ = signature
+    is_aligned = strides[-1] == 1 and strides[0] % 8 == 0 and misalignment == 0
+    return strides[0] * (
+        is_aligned and shape[0] == rows > 1 and shape[-1] < strides[0] < NEAR_ELEMENTS // rows
+    )
 
 
 def _strided_form(shape: Any, strides: Any, leading: tuple[int, ...]) -> Hashable:
@@ -82,7 +104,8 @@ def by_lengths(signatures: Signatures) -> Member | None:
     (batch, heads, queries, width), (_, k_heads, keys, v_width) = q[0], v[0]
     steps = q[1][:3] + k[1][:3] + v[1][:3]
     if not (
-        k[0] == (batch, k_heads, keys, width)
+        min(width, v_width) > 1
+        and k[0] == (batch, k_heads, keys, width)
         and v[0][0] == batch
         and heads >= k_heads
         and 0 < batch * heads * queries <= MAX_EXTENT

@@ -26,11 +26,7 @@ class LinearFusion:
             weight = module.weight
             if module.training or kwargs or len(args) != 1 or not can_multiply(args[0], weight):
                 return original(module, *args, **kwargs)
-            x = args[0]
-            # A pooler takes one token of each sequence. Its stride would need a new plan for every length.
-            if x.dim() == 2 and x.stride(0) > 4 * x.shape[1]:
-                x = x.contiguous()
-            return linear(x, weight.t() if transposed else weight, module.bias)
+            return linear(args[0], weight.t() if transposed else weight, module.bias)
 
         return forward
 

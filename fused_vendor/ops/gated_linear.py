@@ -29,6 +29,7 @@ class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
     option_schema = ("str? activation",)
     autocast_names = tensor_names
+    takes_any_spacing = True
     implementations = (NativeGemm(), TritonGemm("gated_gemm"))
     result_shape = LINEAR.result_shape
 

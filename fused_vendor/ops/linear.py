@@ -30,6 +30,7 @@ class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
     option_schema = ("str? activation",)
     autocast_names = ("x", "weight", "bias", "output_scale")
     row_tensors = (0, 3, 4, 5)  # the last is `out`
+    takes_any_spacing = True
     implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
 
     def check(self, *arguments: Any) -> None:

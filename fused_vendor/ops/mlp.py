@@ -36,6 +36,7 @@ class Mlp(ChainedOp[MlpProblem], CopiesOperands, FamiliesByRows):
     option_schema = ("str? activation",)
     autocast_names = tensor_names[:-1]
     row_tensors = (0, 5)
+    takes_any_spacing = True
     implementations: Sequence[Any] = LINEAR.implementations
 
     def check(self, *arguments: Any) -> None:

@@ -157,3 +157,21 @@ def test_only_modules_are_accepted():
     for function in (fv.optimize, fv.restore):
         with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
             function({})
+
+
+class Pooler(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.Linear(64, 32)
+
+    def forward(self, hidden):
+        return self.dense(hidden[:, 0])
+
+
+def test_a_pooler_exports_for_any_length():
+    model, short = Pooler().eval(), torch.randn(3, 2, 64)
+    expected = model(short)
+    assert fv.optimize(model).fused
+    lengths = ({1: torch.export.Dim("length", max=512)},)
+    program = torch.export.export(model, (torch.randn(3, 20, 64),), dynamic_shapes=lengths)
+    torch.testing.assert_close(program.module()(short), expected)

@@ -188,7 +188,7 @@ class CublasLtGemm(Implementation[GemmProblem]):
         return [build.BuildSpec(f"cublaslt_{arch}", source, arch, gemm_defines(), needs=("cublaslt",))]
 
     def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
-        return None if config is None else lambda sizes: sizes[0]
+        return None if config is None else lambda sizes: (sizes[0], sizes[3])
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         (spec,) = self.builds(problem, config)

@@ -4,6 +4,8 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 from fused_vendor.backends.abi import (
     GemmParams,
@@ -16,7 +18,7 @@ from fused_vendor.build import BuildSpec
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout
-from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.op import Implementation, Launch, Variant
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
 
@@ -58,9 +60,7 @@ CONFIGS = {
 
 def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
     rows = problem.batch_rows
-    stride = (
-        0 if rows == problem.m else layout.batch_stride if layout.batch_rows else rows * layout.row_stride
-    )
+    stride = layout.batch_stride if layout.batch_rows else rows * layout.row_stride
     return replace(layout, batch_rows=rows, batch_stride=stride)
 
 
@@ -137,15 +137,21 @@ class CutlassGemm(Implementation[GemmProblem]):
         source, arch = ("gemm_sm80.cu", "sm_80") if chosen.schedule == "sm80" else ("gemm_sm90.cu", "sm_90a")
         return [BuildSpec(name, f"cutlass_fused/{source}", arch, macros, needs=("cutlass",))]
 
+    def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
+        # Every tile's height is a multiple of 64.
+        default = lru_cache(1024)(lambda m: self.default_config(replace(problem, out_shape=(m, problem.n))))
+        return None if config is None else lambda sizes: default(-(-sizes[1] // 64) * 64)
+
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
-        batched = replace(
-            problem,
-            x=_in_batches(problem.x, problem),
-            out=_in_batches(problem.out, problem),
-            scale=problem.scale and _in_batches(problem.scale, problem),
-            residual=problem.residual and _in_batches(problem.residual, problem),
-        )
-        params = CutlassParams(batched, batches=problem.m // problem.batch_rows)
+        batches = problem.m // problem.batch_rows
+        matrices = ("x", "out", "scale", "residual")
+        batched: dict[str, Any] = {
+            name: _in_batches(layout, problem)
+            for name, layout in problem.operands.items()
+            if name in matrices
+        }
+        params = CutlassParams(replace(problem, **batched) if batches > 1 else problem, batches=batches)
         kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"
         (spec,) = self.builds(problem, config)
-        return Launch(gemm_launcher(spec, params, problem, any_rows=params.batches == 1), kernel)
+        launch = Launch(gemm_launcher(spec, params, problem, any_rows=batches == 1), kernel)
+        return launch.at_any_size() if batches == 1 else launch

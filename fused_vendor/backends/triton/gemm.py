@@ -137,7 +137,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
     def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
         # The default changes only after a multiple of 8 rows, where a tile is half full or a new one starts.
         default = lru_cache(2048)(lambda m: self.default_config(replace(problem, out_shape=(m, problem.n))))
-        return None if config is None else lambda sizes: default(-(-sizes[1] // 8) * 8)
+        return None if config is None else lambda sizes: (default(-(-sizes[1] // 8) * 8), sizes[3])
 
     def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
@@ -201,8 +201,8 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         _, (_, strides), extents, _ = runs[0].args
         weights = range(1, 1 + len(problem.weights))
 
-        def resized(sizes: Sizes, _: Tensors) -> Run:
-            _, m, leading = sizes
+        def resized(sizes: Sizes, tensors: Tensors) -> Run:
+            _, m, leading, _ = sizes
             batched = tuple([(*each[:2], leading[-1], each[3]) if each[2:] else each for each in strides])
             matrices = [
                 (shape if i in weights else (m, shape[1]), steps) for i, (shape, steps) in enumerate(extents)

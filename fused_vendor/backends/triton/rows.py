@@ -136,8 +136,8 @@ class TritonRows(TritonImplementation[RowProblem]):
         tiles_per_row = 1 if self.holds_rows else math.ceil(width / tile.cols)
         dtypes = [dtype for _, _, dtype in runs[0].args[-1]]
 
-        def resized(sizes: Sizes, _: Tensors) -> Run:
-            _, rows, leading = sizes
+        def resized(sizes: Sizes, tensors: Tensors) -> Run:
+            _, rows, leading, _ = sizes
             shape = (*leading, width)
             strides = (leading[1] * width, width, 1) if len(leading) == 2 else dense_strides(shape)
             outputs = [(shape, strides, dtype) for dtype in dtypes]
