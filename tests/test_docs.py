@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 
@@ -17,3 +18,47 @@ def test_tables_match_the_stored_results(page):
     assert publish.with_current_tables(page.read_text()) == page.read_text(), (
         "run python -m benchmarks.publish"
     )
+
+
+def apply_examples(root):
+    """Makes every change that docs/extending.md shows. Each of its blocks starts with the name of a file."""
+    page = (ROOT / "docs" / "extending.md").read_text()
+    for language, name, code in re.findall(r"```(python|diff)\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        if language == "diff":
+            hunks, code = code.split("@@\n"), (root / name).read_text()
+            for lines in (hunk.splitlines(keepends=True) for hunk in hunks):
+                old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+                assert code.count(old) == 1, f"{name} must hold this once:\n{old}"
+                code = code.replace(old, new)
+        (root / name).write_text(code)
+
+
+def test_the_examples_of_extending_work(tmp_path):
+    for folder in ("fused_vendor", "triton_kernels", "cpp"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    apply_examples(tmp_path)
+    script = """
+import torch, fused_vendor as fv
+for rows in (5, 70):
+    x, up = 3 * torch.randn(2, rows, 200)
+    result = fv.act_mul(x, up, activation="hardswish", backend="triton")
+    torch.testing.assert_close(result, torch.nn.functional.hardswish(x) * up)
+"""
+    run_python("-c", script, cwd=tmp_path, TRITON_INTERPRET=1)
+
+
+def anchors(page):
+    headings = re.findall(
+        r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE
+    )
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_resolve(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
