@@ -103,7 +103,7 @@ class Recipe:
 
     @property
     def portable_name(self) -> str:
-        """Covers what decides whether a library can be used here. It needs no compiler to work out."""
+        """The name in a wheel: a hash of all that decides whether it runs here. It needs no compiler."""
         runtime = [platform.machine(), toolchain.torch_cuda_major()]
         if self.spec == BINDING:
             runtime += [str(torch.__version__), sysconfig.get_config_var("SOABI")]
@@ -112,7 +112,7 @@ class Recipe:
 
     @property
     def cache_name(self) -> str:
-        """Also covers the tools, so that upgrading one rebuilds."""
+        """The name in the cache. It also hashes the tools' versions, so that upgrading one rebuilds."""
         tools = [str(torch.__version__), torch.version.cuda, toolchain.find_toolkit().version]
         if "cutlass" in self.spec.needs:
             tools.append(toolchain.find_cutlass().version)

@@ -8,9 +8,9 @@ DEPENDENCIES = ("cutlass", "cublaslt")
 
 @dataclass(frozen=True)
 class BuildSpec:
-    """One variant of a kernel, which becomes one shared library."""
+    """A source file with one set of macros, which becomes one shared library."""
 
-    name: str  # readable, and unique per variant
+    name: str  # readable, and unique to this build
     source: str  # one .cu file, relative to cpp/
     arch: str  # such as "sm_90a" or "sm_80"
     defines: tuple[tuple[str, str], ...] = ()
@@ -25,6 +25,7 @@ class BuildSpec:
             raise ValueError(f"needs must be among {DEPENDENCIES}, got {self.needs!r}")
 
 
+# The only library that includes torch. It turns tensors into addresses, and calls the kernels' libraries.
 BINDING = BuildSpec("fused_vendor_binding", "common/binding.cpp", "host")
 
 

@@ -20,7 +20,7 @@ def _driver() -> ctypes.CDLL:
 def ensure_context(device_index: int) -> None:
     """A new thread has no CUDA context until it calls the runtime, and the driver's calls need one.
 
-    A context that is current already may be a green one, and stays.
+    A context that is current already stays, since it may be a green one: a share of the GPU.
     """
     if getattr(_thread, "has_context", False):
         return

@@ -13,7 +13,7 @@ class DeviceFacts:
     index: int = -1
     name: str = ""
     capability: tuple[int, int] = (0, 0)
-    sm_count: int = 0
+    sm_count: int = 0  # how many processors (SMs) the GPU has
     l2_bytes: int = 0
     shared_bytes: int = 0  # the most that one block can have
 

@@ -1,7 +1,9 @@
 """Sorts calls into families, whose members differ only in their batch size and lengths.
 
-A family's key must settle all else: its members pass the same checks and rank the back ends alike. What
-changes is returned as the sizes. The first of them tells which tuning bucket the call is in.
+One plan can be resized to serve many members. So a family's key must hold everything else about a call: its
+members pass the same checks and rank the back ends alike. What changes is returned as the sizes. The first of
+them is the call's bucket, the range of sizes that shares one entry of the tuning file.
+
 Every call with a new shape comes through here, so nothing here asks a tensor what its signature already says.
 """
 
@@ -24,7 +26,7 @@ Member = tuple[Hashable, Sizes]
 RANK_STEPS = (1, 32, 256)
 # The most rows of each tuning bucket.
 BUCKETS = sorted({rows_bucket(digits << shift) for digits in range(1, 9) for shift in range(29)})
-# Tensors that reach over fewer elements are never `is_scattered`.
+# A tensor that reaches over fewer elements is never `is_scattered`, so it needs no copy at any size.
 NEAR_ELEMENTS = 2**29
 
 
@@ -80,7 +82,7 @@ def _spacing(signature: Any, rows: int) -> int:
 
 
 def _strided_form(shape: Any, strides: Any, leading: tuple[int, ...]) -> Hashable:
-    """For contiguous rows that are spaced out, or broadcast along [batch, position]."""
+    """The key for rows that are spaced out, or broadcast along [batch, position]. None for any others."""
     if not len(shape) - 1 <= len(leading) <= 2 or strides[-1] != 1:
         return None
     batches, length = (1, *leading)[-2:]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-VECTOR_BYTES = 16  # the widest load, and the alignment that TMA needs
+VECTOR_BYTES = 16  # the widest load, and the alignment that TMA, Hopper's copy unit, needs
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def alignment_of(tensor: torch.Tensor) -> int:
 
 
 def layout_of(tensor: torch.Tensor, shape: Sequence[int] | None = None) -> Layout:
-    """`tensor` must have at most two row levels."""
+    """`tensor` must have at most two `row_levels`: its rows are evenly spaced, or come in batches."""
     shape = tensor.shape if shape is None else shape
     levels = row_levels(tensor, shape)
     # A stride that is never used gets the value that most kernels accept.

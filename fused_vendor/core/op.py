@@ -1,4 +1,8 @@
-"""What an op and an implementation of it are, and the list of all ops."""
+"""What an op and an implementation of it are, and the list of all ops.
+
+An Op says what is computed, and describes each call as a Problem. An Implementation is one back end's way to
+run that op: it declines the problem, or prepares a Launch. docs/extending.md adds one of each.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -28,7 +32,7 @@ class Problem(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def bucket(self) -> str:
-        """Names the group of problems that share a tuned configuration."""
+        """Names the group of similar problems that share one entry of the tuning file."""
         ...
 
 
@@ -50,7 +54,7 @@ class Launch:
         return replace(self, resized=lambda sizes, tensors: self.run)
 
     def after(self, rewrites: dict[int, Rewrite], note: str) -> "Launch":
-        """The same on rewritten tensors. Each rewrite counts as a launch."""
+        """This launch, after copying some of its tensors. Each copy counts as a launch."""
         inner = self.run
         return Launch(
             lambda *tensors: inner(*rewritten(tensors, rewrites)),
@@ -97,9 +101,10 @@ class Implementation(ABC, Generic[P]):
         return ()
 
     def variant_of(self, problem: P, config: str | None) -> Variant | None:
-        """Tells apart the sizes for which it would decline, configure or compile differently, if any do.
+        """A function of a call's sizes, whose value changes wherever this back end would act differently.
 
-        `config` is None if it was passed over.
+        Sizes with equal values share one plan, and None means that all may. `config` is None if the back end
+        was passed over, so that only its declining matters.
         """
         return None
 

@@ -1,4 +1,8 @@
-"""Runs a block's own `forward` on a view of it, in which some projections are deferred."""
+"""Runs a block's own `forward` on a view of it, in which some projections are deferred.
+
+A view stands in for the module as `self`. Its linear layers return a Deferred instead of a tensor, so that
+the activation or add that follows can join their launch. A Role says what the view does for each submodule.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

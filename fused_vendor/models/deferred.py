@@ -1,4 +1,4 @@
-"""A linear layer's result that has not been computed yet, so that what follows can join its epilogue.
+"""A linear layer's result that has not been computed yet, so that what follows can join its launch.
 
 A block's own `forward` handles it like a tensor. That keeps us out of the way that a block passes its
 arguments, which changes from one release of a model library to the next.

@@ -1,8 +1,11 @@
 """Keeps plans, so that few calls pay for planning.
 
 A signature is all that a plan may depend on: the op, its options, and each tensor's shape and layout. A call
-with a known signature only launches. One with a new signature resizes the plan of an earlier call of its
-family and variant, which gives the very launch that planning would give.
+with a known signature only launches.
+
+Calls that differ only in batch size and lengths are a family, and those of them that get the same kernel are
+a variant. A call with a new signature resizes the plan of its variant, if there is one. That gives the very
+launch that planning would give.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Turns the first call with some signature into a plan, which later calls only run."""
+"""Makes a plan: checks a call, chooses its back end and prepares a launch that later calls can reuse."""
 
 import warnings
 from collections.abc import Callable, Sequence

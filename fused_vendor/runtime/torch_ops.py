@@ -45,7 +45,7 @@ def define(op: Op[Any]) -> None:
         *tensors, kept = ctx.saved_tensors
         needed = ctx.needs_input_grad[:count]
         found = None
-        # A backward kernel cannot be differentiated in its turn.
+        # Grad mode here means a second derivative, which a backward kernel cannot give.
         if isinstance(op, OpWithBackwardKernel) and not torch.is_grad_enabled():
             found = op.gradients(Backward(tuple(tensors), ctx.options, ctx.backend, kept, grads, needed))
         if found is None:

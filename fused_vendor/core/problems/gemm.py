@@ -87,7 +87,7 @@ class GemmProblem:
 
     @property
     def is_unaligned_decode(self) -> bool:
-        """Here Triton beats cuBLAS, given enough columns to fill the GPU without splitting K."""
+        """Few unaligned rows, and enough columns to fill the GPU. There Triton beats cuBLAS."""
         return not self.has_aligned_inputs and self.m <= 32 and self.n >= 2048
 
     @property
