@@ -455,3 +455,7 @@ def test_threads_share_families(backend, device, name, monkeypatch):
         results = list(pool.map(run, calls))
     plan_cache.forget_plans()
     assert all(torch.equal(result, run(call)) for result, call in zip(results, calls, strict=True))
+
+
+def test_a_tensor_with_no_dimensions_has_no_row_count_to_read(gpu):
+    assert fv.log_softmax(torch.empty((), dtype=HALF, device="meta"), backend="native").shape == ()

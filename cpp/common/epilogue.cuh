@@ -2,7 +2,8 @@
 //
 // It is a list of parts. A part says which operand it reads and what it does to a sum, but not how the
 // operand is loaded. That depends on which sums a thread holds, so each kernel brings a Reader for each
-// extent. A new part with a known extent therefore needs no change in any kernel.
+// extent. A new part needs no change in any kernel, if it keeps the tiled kernel's order: vectors in Start,
+// and matrices in Rest.
 #pragma once
 
 #include <type_traits>

@@ -94,6 +94,7 @@ def test_cublaslt(gpu):
 )
 def test_native_rows(name):
     op = OPS[name]
-    samples = {sample.name: sample for sample in op.samples(tensor_maker(torch.bfloat16, "meta"))}
-    problems = [problem_of(op, samples[each], H100) for each in ("plain", "wide")]
-    assert_clean([op.implementation("native").builds(problem, "cluster4_t256")[0] for problem in problems])
+    problems = [problem_of(op, sample, H100) for sample in op.samples(tensor_maker(torch.bfloat16, "meta"))]
+    assert_clean(
+        list({op.implementation("native").builds(each, "cluster4_t256")[0]: None for each in problems})
+    )

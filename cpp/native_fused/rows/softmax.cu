@@ -56,7 +56,7 @@ __device__ __forceinline__ void apply_mask(float (&values)[kPiece], const Piece<
     if constexpr (std::is_same_v<Element, boolean>) {
       if ((mask.words[i / 4] & 0xffu << i % 4 * 8) == 0) values[i] = -INFINITY;
     } else {
-      values[i] += static_cast<float>(mask.get(i));
+      values[i] += widen(mask.get(i));
     }
   }
 }

@@ -124,12 +124,13 @@ class NativeRows(Implementation[RowProblem]):
             weight_stride=problem.weight.col_stride if problem.weight else 0,
             bias_stride=problem.bias.col_stride if problem.bias else 0,
         )
+        shape = (..., problem.width) if problem.shape else ()  # a tensor with no dimensions is one row
         run = build.launcher(
             self.builds(problem, config)[0],
             params,
             inputs=self.inputs,
-            outputs={name: ((..., problem.width), dtype) for name, dtype in self.outputs(problem).items()},
-            rows="rows",
+            outputs={name: (shape, dtype) for name, dtype in self.outputs(problem).items()},
+            rows="rows" if shape else None,
             device_index=problem.device.index,
         )
         launch = Launch(run, self.kernel)
