@@ -4,6 +4,7 @@ import sys as _sys
 
 from fused_vendor.backends import availability
 from fused_vendor.build.sources import KERNEL_ROOT as _KERNEL_ROOT
+from fused_vendor.core.quantized import Quantized, quantize
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.models import optimize, restore
 from fused_vendor.ops.attention import attention
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "KernelRunResult",
+    "Quantized",
     "add_layer_norm",
     "add_rms_norm",
     "attention",
@@ -41,6 +43,7 @@ __all__ = [
     "masked_softmax",
     "mlp",
     "optimize",
+    "quantize",
     "restore",
     "rms_norm",
 ]

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
 
 _C: Any = torch._C
 
@@ -20,6 +21,10 @@ is_autocasting = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
 is_transforming = _C._are_functorch_transforms_active
 dispatch_mode_count = _C._len_torch_dispatch_stack
+
+register_pytree_node = _pytree.register_pytree_node
+GetAttrKey = _pytree.GetAttrKey
+scaled_mm = torch._scaled_mm
 
 disable_autocast = _C._DisableAutocast
 disable_view_tracking = _C._AutoDispatchBelowADInplaceOrView
