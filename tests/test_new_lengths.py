@@ -17,6 +17,7 @@ from fused_vendor.backends.cublaslt import gemm as cublaslt
 from fused_vendor.backends.triton import launch
 from fused_vendor.core import torch_private
 from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.core.quantized import FP8, scale_shape
 from fused_vendor.runtime import plan_cache, planning, usage
 from fused_vendor.runtime.tuning import store
 from fused_vendor.tools import accuracy
@@ -43,6 +44,11 @@ def in_place(make, b, s, w):
 
 def linear(make, b, s, w, **keywords):
     return fv.linear, (make(b, s, w), make(w, w, scale=0.1), make(w)), keywords
+
+
+def fp8(make, *shape, scheme):
+    scale = make(*scale_shape(shape, scheme)).float()
+    return fv.Quantized(torch.empty(shape, dtype=FP8, device=scale.device), scale)
 
 
 def decode(make, b, s, mask=None):
@@ -93,6 +99,28 @@ ATTENTIONS = {
     "biased_decode": lambda make, b, s, w: decode(make, b, s, make(8, 1, s)),
 }
 CALLS = LINEARS | OTHER_GEMMS | ROWS | OTHER_ROWS | ATTENTIONS
+FP8_CALLS = {
+    "fp8_gate": lambda make, b, s, w: (
+        fv.linear,
+        (make(b, s, w), fp8(make, w, w, scheme="block")),
+        {"output_scale": make(b, 1, w), "residual": make(b, s, w)},
+    ),
+    "fp8_last_token": lambda make, b, s, w: (
+        fv.linear,
+        (make(b + 70, s, w)[:, -1], fp8(make, w, w, scheme="row")),
+        {},
+    ),
+    "fp8_gated": lambda make, b, s, w: (
+        fv.gated_linear,
+        (fp8(make, b, s, w, scheme="tensor"), *[fp8(make, w, w, scheme="row")] * 2),
+        {},
+    ),
+    "fp8_mlp": lambda make, b, s, w: (
+        fv.mlp,
+        (fp8(make, b, s, w, scheme="group"), *[fp8(make, w, w, scheme="block")] * 2),
+        {},
+    ),
+}
 
 
 def random_sizes(count, seed=0, batches=9, longest=2100):
@@ -198,7 +226,8 @@ def gpu(monkeypatch):
 
 def on_meta(name, size, dtype=HALF):
     """With no arithmetic, which is slow on meta tensors."""
-    return CALLS[name](lambda *shape, scale=1: torch.empty(shape, dtype=dtype, device="meta"), *size, 768)
+    call = CALLS.get(name) or FP8_CALLS[name]
+    return call(lambda *shape, scale=1: torch.empty(shape, dtype=dtype, device="meta"), *size, 768)
 
 
 def assert_like_fresh_plans(gpu, name, sizes, dtype=HALF, **choice):
@@ -228,6 +257,12 @@ def assert_like_fresh_plans(gpu, name, sizes, dtype=HALF, **choice):
 def test_a_resized_plan_is_the_one_that_planning_gives(gpu, name, dtype):
     plans = assert_like_fresh_plans(gpu, name, random_sizes(200), dtype)
     assert plans < 150 or (name, dtype) == ("last_token", FLOAT)  # cuBLASLt plans for each stride
+
+
+@pytest.mark.parametrize("name", FP8_CALLS)
+def test_so_it_is_in_fp8(gpu, name):
+    plans = assert_like_fresh_plans(gpu, name, random_sizes(80))
+    assert plans < 50 or name == "fp8_last_token"  # Triton plans for each stride
 
 
 @pytest.mark.parametrize("backend", [*GEMM_BACKENDS, "torch"])

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from torch.distributed.tensor.debug import CommDebugMode
 
 import fused_vendor as fv
+from fused_vendor.core.quantized import SCHEMES
 
 WHOLE, COLUMNS, ROWS = Replicate(), Shard(0), Shard(1)
 
@@ -64,6 +65,45 @@ def check_that_an_mlp_needs_one_reduction(mesh):
     assert (result.placements, collectives) == ((WHOLE,), 1)
 
 
+def check_fp8(mesh):
+    def spread(value, placement=WHOLE):
+        if not isinstance(value, fv.Quantized):
+            return distribute_tensor(value, mesh, [placement], src_data_rank=None)
+        is_cut = value.scheme == "group" or (value.scheme, placement) == ("row", COLUMNS)
+        return fv.Quantized(
+            spread(value.data, placement), spread(value.scale, placement if is_cut else WHOLE), value.dtype
+        )
+
+    def assert_same(result, expected):
+        torch.testing.assert_close(result.full_tensor(), expected, rtol=1e-4, atol=1e-4)
+
+    def quantized(scheme, n, k):
+        return fv.quantize(torch.randn(n, k) * torch.rand(n, 1) * torch.rand(k) / 4, scheme)
+
+    torch.manual_seed(0)
+    x, bias, fp8_x = torch.randn(5, 256), torch.randn(300), quantized("row", 5, 256)
+    # A rank's 150 rows end inside a block.
+    for scheme, placement in itertools.product(SCHEMES, [COLUMNS, ROWS]):
+        weight = quantized(scheme, 300, 256)
+        result = fv.linear(
+            spread(fp8_x, Shard(0)), spread(weight, placement), spread(bias), activation="gelu"
+        )
+        assert_same(result, fv.linear(fp8_x, weight, bias, activation="gelu"))
+        result = fv.gated_linear(spread(fp8_x), *[spread(weight, placement)] * 2)
+        assert_same(result, fv.gated_linear(fp8_x, weight, weight))
+    # Groups do not cross ranks, so each rank quantises its part of the hidden rows as one process would.
+    w1, w2 = quantized("block", 512, 256), quantized("block", 300, 512)
+    sharded = spread(x), spread(w1, COLUMNS), spread(w2, ROWS)
+    with CommDebugMode() as collectives:
+        result = fv.mlp(*sharded)
+    assert_same(result, fv.mlp(x, w1, w2))
+    assert collectives.get_total_counts() == 1
+    with pytest.raises(ValueError, match="each rank's part of K must be a multiple of 128"):
+        fv.linear(spread(torch.ones(5, 384)), spread(quantized("block", 8, 384), ROWS))
+    with pytest.raises(TypeError, match="weight_scale must be a DTensor"):
+        fv.linear(spread(x), fv.Quantized(spread(w1.data), w1.scale))
+
+
 def check_mistakes(mesh):
     x = distribute_tensor(torch.ones(4, 4), mesh, [WHOLE])
     with pytest.raises(TypeError, match="bias must be a DTensor"):
@@ -77,6 +117,7 @@ def rank_main(rank, rendezvous):
     mesh = init_device_mesh("cpu", (2,))
     for check in (check_linear, check_gated_linear, check_that_an_mlp_needs_one_reduction, check_mistakes):
         check(mesh)
+    check_fp8(mesh)
     dist.destroy_process_group()
 
 

@@ -11,8 +11,11 @@ from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout
-from fused_vendor.core.problems.gemm import OPERANDS, GemmProblem
+from fused_vendor.core.problems.gemm import FP8_SCALES, OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
+
+# No C++ kernel takes FP8, and a larger structure would cost every launch.
+CPP_OPERANDS = tuple(name for name in OPERANDS if name not in FP8_SCALES)
 
 
 def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -35,7 +38,7 @@ class GemmParams(ctypes.Structure):
 
     _fields_: ClassVar[Any] = (
         *fields(ctypes.c_int32, "m", "n", "k", "activation", "fp32_out", "sm_count"),
-        *fields(Operand, *OPERANDS),
+        *fields(Operand, *CPP_OPERANDS),
     )
 
     def __init__(self, problem: GemmProblem, **more: Any) -> None:
@@ -57,7 +60,7 @@ def defines(**values: object) -> tuple[tuple[str, str], ...]:
 
 def gemm_defines(**values: object) -> tuple[tuple[str, str], ...]:
     """These also give C++ the operands' names, so that both sides lay out the same structure."""
-    return defines(gemm_operands=", ".join(OPERANDS), **values)
+    return defines(gemm_operands=", ".join(CPP_OPERANDS), **values)
 
 
 def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:

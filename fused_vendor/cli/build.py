@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _every_gemm(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
-    forms: tuple[dict[str, bool], ...] = ({}, {"gated": True}, {"fp32_residual": True})
+    forms: tuple[dict[str, Any], ...] = ({}, {"gated": True}, {"fp32_residual": True})
     for form, is_transposed in itertools.product(forms, (False, True)):
         workload = GemmWorkload(4096, 4096, 4096, None, transposed_weight=is_transposed, **form)
         problem = workload.problem(dtype, device)

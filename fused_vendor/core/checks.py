@@ -41,7 +41,9 @@ def redefines_functions(tensor: torch.Tensor | None) -> bool:
 
 def check_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        kind = type(tensor).__name__
+        hint = ". A GEMM's weights may be Quantized if all are, and only then x" * (kind == "Quantized")
+        raise TypeError(f"{name} must be a tensor, got {kind}{hint}")
     if is_causal_bias(tensor):
         raise TypeError(
             f"{name} must be a dense tensor, got a CausalBias, which only attention's mask may be"

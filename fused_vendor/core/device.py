@@ -22,6 +22,11 @@ class DeviceFacts:
         return self.kind == "cuda" and self.capability == (9, 0)
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether its tensor cores multiply float8_e4m3fn."""
+        return self.kind == "cuda" and self.capability >= (8, 9)
+
+    @property
     def torch_device(self) -> torch.device:
         return torch.device("cuda", self.index) if self.kind in ("cuda", "hip") else torch.device(self.kind)
 

@@ -161,3 +161,5 @@ class Op(ABC, Generic[P]):
 
 
 OPS: dict[str, Op[Any]] = {}
+# What the GEMMs in OPS become when their weights are FP8. These have no public functions of their own.
+FP8_OPS: dict[str, Any] = {}

@@ -24,7 +24,6 @@ dispatch_mode_count = _C._len_torch_dispatch_stack
 
 register_pytree_node = _pytree.register_pytree_node
 GetAttrKey = _pytree.GetAttrKey
-scaled_mm = torch._scaled_mm
 
 disable_autocast = _C._DisableAutocast
 disable_view_tracking = _C._AutoDispatchBelowADInplaceOrView

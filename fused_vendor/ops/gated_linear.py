@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import checks
@@ -17,9 +18,11 @@ from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import layout_of, vector_layout
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.traits import CopiesOperands
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import dense_copies
+from fused_vendor.ops.fp8 import Fp8GatedLinear
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.runtime import dispatch
 
@@ -30,7 +33,7 @@ class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
     option_schema = ("str? activation",)
     autocast_names = tensor_names
     takes_any_spacing = True
-    implementations = (NativeGemm(), TritonGemm("gated_gemm"))
+    implementations: Sequence[GemmImplementation] = (NativeGemm(), TritonGemm("gated_gemm"))
     result_shape = LINEAR.result_shape
 
     def check(self, *arguments: Any) -> None:
@@ -84,13 +87,15 @@ class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
 
 
 GATED_LINEAR = GatedLinear()
+FP8_GATED_LINEAR = Fp8GatedLinear(GATED_LINEAR)
 
 
+@FP8_GATED_LINEAR.register
 @dispatch.register(GATED_LINEAR)
 def gated_linear(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
+    x: Tensor | Quantized,
+    gate_weight: Tensor | Quantized,
+    up_weight: Tensor | Quantized,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     *,
@@ -101,6 +106,12 @@ def gated_linear(
     """activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)
 
     Both weights are [N, K]. They may be separate tensors, or the halves of a packed one in either order.
+    Both may be `Quantized` by one scheme, and then x may be too.
     """
+    if type(gate_weight) is Quantized:
+        x, weights, scales, dtype = FP8_GATED_LINEAR.unpack(x, (gate_weight, up_weight))
+        biases = bias_vector(gate_bias, x, weights[0]), bias_vector(up_bias, x, weights[1])
+        operands = x, *weights, *biases, *scales
+        return dispatch.call(FP8_GATED_LINEAR, operands, (activation, dtype), backend, config)
     biases = bias_vector(gate_bias, x, gate_weight), bias_vector(up_bias, x, up_weight)
     return dispatch.call(GATED_LINEAR, (x, gate_weight, up_weight, *biases), (activation,), backend, config)

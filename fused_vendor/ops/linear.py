@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_vendor.backends.cublaslt.gemm import CublasLtGemm
 from fused_vendor.backends.cutlass.gemm import CutlassGemm
+from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import aliasing, checks
@@ -18,20 +19,27 @@ from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
-from fused_vendor.core.traits import CopiesOperands
+from fused_vendor.core.quantized import Quantized
+from fused_vendor.core.traits import CopiesOperands, WritesOut
+from fused_vendor.ops import fp8
 from fused_vendor.ops.arguments import bias_vector, may_broadcast
 from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
 from fused_vendor.runtime import dispatch, torch_ops
 
 
-class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
+class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows, WritesOut):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     option_schema = ("str? activation",)
     autocast_names = ("x", "weight", "bias", "output_scale")
     row_tensors = (0, 3, 4, 5)  # the last is `out`
     takes_any_spacing = True
-    implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
+    implementations: Sequence[GemmImplementation] = (
+        NativeGemm(),
+        CutlassGemm(),
+        CublasLtGemm(),
+        TritonGemm("fused_gemm"),
+    )
 
     def check(self, *arguments: Any) -> None:
         x, weight, bias, scale, residual, activation = arguments
@@ -57,6 +65,9 @@ class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
 
     def result_shape(self, x: Tensor, weight: Tensor, *_: Any) -> tuple[int, ...]:
         return (*x.shape[:-1], weight.shape[0])
+
+    def out_dtype(self, tensors: Tensors, options: Options) -> torch.dtype:
+        return checks.result_dtype(tensors[0], tensors[4])
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         shape = self.result_shape(*tensors)
@@ -116,9 +127,10 @@ class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
 
 
 LINEAR = Linear()
+FP8_LINEAR = fp8.Fp8Linear(LINEAR)
 
 
-def _bias_as_residual(x: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
+def _bias_as_residual(x: Any, weight: Any, bias: Tensor) -> Tensors:
     """F.linear takes a bias that differs from row to row. Only a residual may do so in the kernels."""
     x, weight, bias, _, _ = torch_ops.autocast(LINEAR, (x, weight, bias, None, None))
     LINEAR.check(x, weight, None, None, None, None)
@@ -126,10 +138,24 @@ def _bias_as_residual(x: Tensor, weight: Tensor, bias: Tensor) -> Tensors:
     return x, weight, None, None, bias
 
 
+def _fp8_arguments(x: Any, weight: Quantized, *epilogue: Any) -> tuple[Tensors, Options]:
+    bias, scale, residual, activation = epilogue
+    x, (data,), scales, dtype = FP8_LINEAR.unpack(x, (weight,))
+    tensors, options = (x, data, bias_vector(bias, x, data), scale, residual, *scales), (activation, dtype)
+    is_matrix = isinstance(tensors[2], Tensor) and tensors[2].dim() > 1
+    if not (is_matrix and activation is None and scale is None and residual is None):
+        return tensors, options
+    x, _, bias, *_ = torch_ops.autocast(FP8_LINEAR, tensors)  # as in `_bias_as_residual`
+    FP8_LINEAR.check(x, data, None, None, None, *scales, *options)
+    fp8.check_broadcast("bias", bias, x, LINEAR.result_shape(x, data), fp8.value_dtype(x, dtype))
+    return (x, data, None, None, bias, *scales), options
+
+
+@FP8_LINEAR.register
 @dispatch.register(LINEAR)
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor | Quantized,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -143,8 +169,12 @@ def linear(
 
     `x` is [..., K] and `weight` is [N, K], possibly a transposed view. `output_scale` and `residual`
     broadcast to the result. An fp32 residual gives an fp32 result, unless it is 0-dimensional, which counts
-    as a plain number, as in torch. `out` may be the residual itself.
+    as a plain number, as in torch. `out` may be the residual itself. The weight may be `Quantized`, and
+    then x may be too.
     """
+    if type(weight) is Quantized:
+        arguments = _fp8_arguments(x, weight, bias, output_scale, residual, activation)
+        return dispatch.call(FP8_LINEAR, *arguments, backend, config, out)
     if bias is not None and may_broadcast(bias):
         bias = bias_vector(bias, x, weight)
         if bias.ndim > 1 and activation is None and output_scale is None and residual is None:

@@ -1,7 +1,6 @@
 """Linear, activation, Linear, as two chained fused GEMMs: the hidden rows are too wide to stay on chip."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,23 +10,14 @@ from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
-from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.problems.gemm import MlpProblem
+from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.traits import ChainedOp, CopiesOperands
 from fused_vendor.ops.arguments import bias_vector
 from fused_vendor.ops.common import dense_copies, residual_rewrite
-from fused_vendor.ops.linear import LINEAR
+from fused_vendor.ops.fp8 import Fp8Mlp
+from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
 from fused_vendor.runtime import dispatch
-
-
-@dataclass(frozen=True)
-class MlpProblem:
-    device: DeviceFacts
-    dtype: torch.dtype
-    up: GemmProblem
-    down: GemmProblem
-
-    def bucket(self) -> str:
-        return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
 class Mlp(ChainedOp[MlpProblem], CopiesOperands, FamiliesByRows):
@@ -93,13 +83,15 @@ class Mlp(ChainedOp[MlpProblem], CopiesOperands, FamiliesByRows):
 
 
 MLP = Mlp()
+FP8_MLP = Fp8Mlp(MLP, FP8_LINEAR)
 
 
+@FP8_MLP.register
 @dispatch.register(MLP)
 def mlp(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    x: Tensor | Quantized,
+    w1: Tensor | Quantized,
+    w2: Tensor | Quantized,
     b1: Tensor | None = None,
     b2: Tensor | None = None,
     *,
@@ -110,7 +102,13 @@ def mlp(
 ) -> Tensor:
     """residual + activation(x @ w1.T + b1) @ w2.T + b2
 
-    `config` is one name for both products, or two joined by "+".
+    `config` is one name for both products, or two joined by "+". Both weights may be `Quantized`, and then x
+    may be too.
     """
+    if type(w1) is Quantized:
+        x, weights, scales, dtype = FP8_MLP.unpack(x, (w1, w2))
+        biases = bias_vector(b1, x, weights[0]), bias_vector(b2, x, weights[1])
+        operands = x, *weights, *biases, residual, *scales
+        return dispatch.call(FP8_MLP, operands, (activation, dtype), backend, config)
     tensors = x, w1, w2, bias_vector(b1, x, w1), bias_vector(b2, x, w2), residual
     return dispatch.call(MLP, tensors, (activation,), backend, config)

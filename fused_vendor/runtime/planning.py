@@ -19,7 +19,14 @@ from fused_vendor.core.layouts import is_scattered, packed, row_levels
 from fused_vendor.core.op import Launch, Op, Options, Rewrite, Sizes, Tensors, Variant, rewritten
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import is_stream_capturing
-from fused_vendor.core.traits import ChainedOp, ChecksValues, CopiesOperands, FusedInTorch, in_torch
+from fused_vendor.core.traits import (
+    ChainedOp,
+    ChecksValues,
+    CopiesOperands,
+    FusedInTorch,
+    WritesOut,
+    in_torch,
+)
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
 from fused_vendor.runtime.tuning import store
 
@@ -54,8 +61,8 @@ def check_call(op: Op[Any], tensors: Tensors, options: Options, backend: Any, co
     op.check(*tensors, *options)
     if out is None:
         return
-    x, residual = tensors[0], tensors[op.tensor_names.index("residual")]
-    dtype = checks.result_dtype(x, residual)
+    assert isinstance(op, WritesOut)
+    x, dtype = tensors[0], op.out_dtype(tensors, options)
     if isinstance(out, torch.Tensor) and out.dtype != dtype:
         raise TypeError(f"out must have dtype {checks.dtype_name(dtype)}, got {checks.dtype_name(out.dtype)}")
     checks.check_operand("out", out, x, dtype)

@@ -4,19 +4,29 @@ The rules work on local shards, not through `register_sharding`: that can only m
 row-parallel weight, since the epilogue must wait for the reduction.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fused_vendor.core.activations import activate
-from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.core.op import FP8_OPS, OPS, Op, Options, Tensors
+from fused_vendor.core.quantized import SPAN, along_rows
 from fused_vendor.runtime import plan_cache, torch_ops
 from fused_vendor.runtime.observers import observer_of
 from fused_vendor.runtime.planning import stage_configs
 
 GEMM_OPS = ("linear", "gated_linear", "mlp")
 Choice = tuple[str, str | None]  # a back end and a config
+
+
+class Matrix(NamedTuple):
+    """x or a weight, whole or local. Only an FP8 one has a scale, and only an FP8 x needs `dtype`."""
+
+    data: Any
+    scale: Any = None
+    dtype: torch.dtype | None = None
 
 
 class _Split:
@@ -46,19 +56,55 @@ class _Split:
         ]
         return tensor.redistribute(self.mesh, placements).to_local(grad_placements=grads)
 
-    def local_x(self, x: DTensor) -> torch.Tensor:
+    def _local_matrix(self, matrix: Matrix, placements: list[Any]) -> Matrix:
+        data = matrix.data
+        if matrix.scale is None:
+            return Matrix(self._local(data, placements, self.product))
+        # gloo cannot send FP8, so its bytes travel.
+        own, layout = (
+            data.detach().to_local().view(torch.uint8),
+            {"shape": data.shape, "stride": data.stride()},
+        )
+        as_bytes = DTensor.from_local(own, self.mesh, data.placements, **layout)
+        local = self._local(as_bytes, placements, self.product).view(data.dtype)
+        return Matrix(local, self._local_scale(matrix.scale, data.shape, placements), matrix.dtype)
+
+    def _local_scale(self, scale: DTensor, shape: torch.Size, of_data: list[Any]) -> torch.Tensor:
+        """A scale is cut where its data is, along each dimension where it has more than one value."""
+
+        def splits_a_span(dim: int) -> bool:
+            ranks = math.prod([self.mesh.size(i) for i, each in enumerate(of_data) if each.is_shard(dim)])
+            return ranks > 1 and scale.shape[dim] not in (1, shape[dim]) and shape[dim] % (SPAN * ranks) != 0
+
+        whole = [Replicate()] * len(of_data)
+        if scale.dim() == 0:
+            return self._local(scale, whole, self.product)
+        if splits_a_span(len(shape) - 1):
+            raise ValueError(
+                f"with group or block scales, each rank's part of K must be a multiple of {SPAN}, "
+                f"got K={shape[-1]} on a mesh of shape {list(self.mesh.shape)}"
+            )
+        if len(shape) == 2 and splits_a_span(0):  # each row takes its block's scales with it
+            by_row = along_rows(scale.redistribute(self.mesh, whole).to_local(), shape)
+            scale = DTensor.from_local(by_row, self.mesh, whole)
+        placements = [
+            each if each.is_shard() and scale.shape[each.dim] > 1 else Replicate() for each in of_data
+        ]
+        return self._local(scale, placements, self.product)
+
+    def local_x(self, x: Matrix) -> Matrix:
         placements = [
             Shard(self.last) if each.is_partial() else Replicate() if each.is_shard(self.last) else each
             for each in self.product
         ]
-        return self._local(x, placements, self.product)
+        return self._local_matrix(x, placements)
 
-    def local_weight(self, weight: DTensor) -> torch.Tensor:
+    def local_weight(self, weight: Matrix) -> Matrix:
         placements = [
             Shard(1) if each.is_partial() else Shard(0) if each.is_shard(self.last) else Replicate()
             for each in self.product
         ]
-        return self._local(weight, placements, self.product)
+        return self._local_matrix(weight, placements)
 
     def local_operand(self, operand: DTensor | None) -> torch.Tensor | None:
         """Of the epilogue, which broadcasts to the result."""
@@ -89,35 +135,43 @@ class _Split:
         return self._joined(result, self.result)
 
 
-def _on_shards(name: str, tensors: Tensors, activation: str | None, choice: Choice) -> torch.Tensor:
+def _on_shards(op: Op[Any], tensors: Tensors, options: Options, choice: Choice) -> torch.Tensor:
     run = torch_ops.call if observer_of(tensors) else plan_cache.run
-    return run(OPS[name], tensors, (activation,), *choice)
+    return run(op, tensors, options, *choice)
 
 
-def _summed_product(split: _Split, x: torch.Tensor, weight: torch.Tensor, choice: Choice) -> torch.Tensor:
-    return split.reduced(_on_shards("linear", (x, weight, None, None, None), None, choice))
+def _gemm(name: str, matrices: list[Matrix], rest: Tensors, activation: Any, choice: Choice) -> torch.Tensor:
+    """`matrices` are x and the weights, and `rest` the op's other tensors."""
+    tensors = (*[each.data for each in matrices], *rest)
+    if matrices[1].scale is None:
+        return _on_shards(OPS[name], tensors, (activation,), choice)
+    tensors += tuple([each.scale for each in matrices])
+    return _on_shards(FP8_OPS[f"fp8_{name}"], tensors, (activation, matrices[0].dtype), choice)
 
 
-def _linear(tensors: Tensors, activation: str | None, choice: Choice) -> DTensor:
-    split = _Split(*tensors[:2])
-    x, weight = split.local_x(tensors[0]), split.local_weight(tensors[1])
-    bias, scale, residual = [split.local_operand(each) for each in tensors[2:]]
+def _summed_product(split: _Split, x: Matrix, weight: Matrix, choice: Choice) -> torch.Tensor:
+    return split.reduced(_gemm("linear", [x, weight], (None, None, None), None, choice))
+
+
+def _linear(x: Matrix, weight: Matrix, rest: Tensors, activation: str | None, choice: Choice) -> DTensor:
+    split = _Split(x.data, weight.data)
+    x, weight = split.local_x(x), split.local_weight(weight)
+    bias, scale, residual = [split.local_operand(each) for each in rest]
     if not split.is_reduced:
-        return split.whole(_on_shards("linear", (x, weight, bias, scale, residual), activation, choice))
-    sums = _summed_product(split, x, weight, choice)
+        return split.whole(_gemm("linear", [x, weight], (bias, scale, residual), activation, choice))
+    sums, bias_act = _summed_product(split, x, weight, choice), OPS["bias_act"]
     if scale is None:
-        return split.whole(_on_shards("bias_act", (sums, bias, residual), activation, ("auto", None)))
-    scaled = _on_shards("bias_act", (sums, bias, None), activation, ("auto", None)) * scale
+        return split.whole(_on_shards(bias_act, (sums, bias, residual), (activation,), ("auto", None)))
+    scaled = _on_shards(bias_act, (sums, bias, None), (activation,), ("auto", None)) * scale
     return split.whole(scaled if residual is None else scaled + residual)
 
 
-def _gated_linear(tensors: Tensors, activation: str | None, choice: Choice) -> DTensor:
-    x, gate_weight, up_weight, gate_bias, up_bias = tensors
-    split = _Split(x, gate_weight)
-    x, weights = split.local_x(x), [split.local_weight(gate_weight), split.local_weight(up_weight)]
-    biases = [split.local_operand(gate_bias), split.local_operand(up_bias)]
+def _gated_linear(matrices: list[Matrix], rest: Tensors, activation: str | None, choice: Choice) -> DTensor:
+    split = _Split(matrices[0].data, matrices[1].data)
+    x, weights = split.local_x(matrices[0]), [split.local_weight(each) for each in matrices[1:]]
+    biases = tuple([split.local_operand(each) for each in rest])
     if not split.is_reduced:
-        return split.whole(_on_shards("gated_linear", (x, *weights, *biases), activation, choice))
+        return split.whole(_gemm("gated_linear", [x, *weights], biases, activation, choice))
     sums = [_summed_product(split, x, weight, choice) for weight in weights]
     gate, up = [each if bias is None else each + bias for each, bias in zip(sums, biases, strict=True)]
     return split.whole(activate(gate, activation) * up)
@@ -125,7 +179,8 @@ def _gated_linear(tensors: Tensors, activation: str | None, choice: Choice) -> D
 
 def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> DTensor:
     """The arguments have passed the op's own checks."""
-    if op.name not in GEMM_OPS:
+    kind = op.name.removeprefix("fp8_")
+    if kind not in GEMM_OPS:
         raise TypeError(
             f"{op.name} must be given local tensors, got a DTensor. Only {', '.join(GEMM_OPS)} take those"
         )
@@ -134,9 +189,17 @@ def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: 
             raise TypeError(f"{name} must be a DTensor, as another argument is, got {type(tensor).__name__}")
         if tensor is not None and tensor.device_mesh != tensors[0].device_mesh:
             raise ValueError(f"{name} must be on x's mesh, got {tensor.device_mesh}")
-    if op.name != "mlp":
-        return (_linear if op.name == "linear" else _gated_linear)(tensors, options[0], (backend, config))
-    x, w1, w2, b1, b2, residual = tensors
+    count = 2 if kind == "linear" else 3
+    if kind == op.name:
+        matrices, rest = [Matrix(each) for each in tensors[:count]], tensors[count:]
+    else:
+        pairs = zip(tensors[:count], tensors[-count:], strict=True)
+        matrices, rest = [Matrix(*pair, options[1]) for pair in pairs], tensors[count:-count]
+    if kind == "linear":
+        return _linear(matrices[0], matrices[1], rest, options[0], (backend, config))
+    if kind == "gated_linear":
+        return _gated_linear(matrices, rest, options[0], (backend, config))
+    (x, w1, w2), (b1, b2, residual) = matrices, rest
     first, second = stage_configs(config, 2)
-    hidden = _linear((x, w1, b1, None, None), options[0], (backend, first))
-    return _linear((hidden, w2, b2, None, residual), None, (backend, second))
+    hidden = _linear(x, w1, (b1, None, None), options[0], (backend, first))
+    return _linear(Matrix(hidden), w2, (b2, None, residual), None, (backend, second))

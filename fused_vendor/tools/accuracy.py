@@ -86,7 +86,13 @@ class Yardstick:
         return None
 
 
+def operand_dtype(arguments: Sequence[Any]) -> torch.dtype:
+    """x's. An FP8 x counts as the dtype that is its op's last option."""
+    return arguments[-1] if arguments[0].dtype == torch.float8_e4m3fn else arguments[0].dtype
+
+
 def yardsticks(reference: Callable[..., Any], arguments: Sequence[Any]) -> list[Yardstick]:
     """One for each result of `reference(*arguments)`."""
     exact, eager = as_tuple(in_fp64(reference, arguments)), as_tuple(reference(*arguments))
-    return [Yardstick(*pair, arguments[0].dtype) for pair in zip(exact, eager, strict=True)]
+    dtype = operand_dtype(arguments)
+    return [Yardstick(*pair, dtype) for pair in zip(exact, eager, strict=True)]

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from fused_vendor import catalog
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.core.op import OPS
+from fused_vendor.core.op import FP8_OPS, OPS
 
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
 # By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.
@@ -28,8 +28,15 @@ def _runs() -> dict[str, dict[str, list[str]]]:
     return json.loads(RUNS_FILE.read_text(encoding="utf-8"))
 
 
+def _backends(op: str) -> list[str]:
+    """Those with a kernel for the op. On FP8, the rest are listed only to say why they decline."""
+    return list(
+        FP8_OPS[op].kernel_backends if op in FP8_OPS else [each.backend for each in OPS[op].implementations]
+    )
+
+
 def status(op: str, backend: str, hardware: str) -> str:
-    if not OPS[op].implementation(backend) or KERNEL_BACKENDS[backend].unsupported_device(HARDWARE[hardware]):
+    if backend not in _backends(op) or KERNEL_BACKENDS[backend].unsupported_device(HARDWARE[hardware]):
         return REFERENCE
     return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
 
@@ -38,13 +45,14 @@ def table(backend: str | None = None) -> str:
     """As Markdown: of one back end, or of all."""
 
     def cell(op: str, hardware: str) -> str:
-        backends = [backend] if backend else [each.backend for each in OPS[op].implementations]
+        backends = [backend] if backend else _backends(op)
         parts = []
         for kind in (RAN, COMPILES):
             if names := [each for each in backends if status(op, each, hardware) == kind]:
                 parts.append(kind if backend else f"{kind}: {', '.join(names)}")
         return "; ".join(parts) or REFERENCE
 
-    ops = catalog.operators(backend or "torch")
+    fp8_ops = [op for op in sorted(FP8_OPS) if backend is None or backend in _backends(op)]
+    ops = [*catalog.operators(backend or "torch"), *fp8_ops]
     rows = [[op, *[cell(op, hardware) for hardware in HARDWARE]] for op in ops]
     return tabulate(rows, ["op", *HARDWARE], "github")

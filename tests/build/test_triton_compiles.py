@@ -42,6 +42,18 @@ def calls_for(device):
     return calls
 
 
+def fp8_calls_for(device):
+    """Between them, the quantiser, both products, both kinds of scale, and x in FP8 and in 16 bits."""
+    calls = []
+    for workload in (
+        GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True, scheme="block"),
+        GemmWorkload(16, 4096, 4096, "silu", gated=True, scheme="row"),
+    ):
+        triton, problem = workload.op.implementation("triton"), workload.problem(torch.bfloat16, device)
+        calls += triton.kernel_calls(problem, triton.default_config(problem))
+    return calls
+
+
 def backward_calls():
     half, single = Pointer(torch.bfloat16), Pointer(torch.float32)
     pointers = {
@@ -66,6 +78,7 @@ def compile_all(name):
     from fused_vendor.backends.triton.compiler import compile_kernel
 
     calls, target = calls_for(HARDWARE[name]) + backward_calls(), GPUTarget(*TARGETS[name])
+    calls += fp8_calls_for(HARDWARE[name])
     for call in calls:
         metadata = compile_kernel(call, target).metadata
         assert metadata.shared <= HARDWARE[name].shared_bytes and metadata.enable_fp_fusion, call

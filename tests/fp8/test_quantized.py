@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.core.quantized import FP8, SCHEMES
-
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+from fused_vendor.core.quantized import FP8
+from tests.fp8.support import every_scheme
 
 
 def regions(scheme, n, k):

@@ -17,9 +17,10 @@ import torch
 from fused_vendor import build
 from fused_vendor.backends.abi import GemmParams, Operand, fields, gemm_defines, gemm_launcher
 from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
-from fused_vendor.core.op import Implementation, Launch, Rewrite, Variant
+from fused_vendor.core.op import Launch, Rewrite, Variant
 from fused_vendor.core.problems import MAX_EXTENT
 from fused_vendor.core.problems.gemm import GemmProblem, rows_bucket
 from fused_vendor.core.reasons import BackendError, Decline
@@ -158,14 +159,15 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
     )
 
 
-class CublasLtGemm(Implementation[GemmProblem]):
+class CublasLtGemm(GemmImplementation):
     backend = "cublaslt"
+    operands = ("x", "weight", "out", "bias", "scale", "residual")
     entries = (
         ("cpp/cublaslt_fused/gemm.cu", "cublasLtMatmul"),
         ("cpp/cublaslt_fused/finish.cuh", "finish_epilogue"),
     )
 
-    def decline(self, problem: GemmProblem) -> Decline | None:
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
         if problem.k == 0:
             return Decline("empty_reduction", "K must be at least 1")
         if 1 in (problem.n, problem.k):

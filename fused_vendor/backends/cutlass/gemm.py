@@ -14,11 +14,12 @@ from fused_vendor.backends.abi import (
     gemm_defines,
     gemm_launcher,
 )
+from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout
-from fused_vendor.core.op import Implementation, Launch, Variant
+from fused_vendor.core.op import Launch, Variant
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
 
@@ -64,11 +65,12 @@ def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
     return replace(layout, batch_rows=rows, batch_stride=stride)
 
 
-class CutlassGemm(Implementation[GemmProblem]):
+class CutlassGemm(GemmImplementation):
     backend = "cutlass"
+    operands = ("x", "weight", "out", "bias", "scale", "residual")
     entries = (("cpp/cutlass_fused/gemm_sm90.cu", "Kernel"), ("cpp/cutlass_fused/gemm_sm80.cu", "Kernel"))
 
-    def decline(self, problem: GemmProblem) -> Decline | None:
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
         if decline := decline_for_tensor_cores(problem):
             return decline
         if problem.k % 8:

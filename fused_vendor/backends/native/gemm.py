@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import lru_cache
 
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
+from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_configs import CONFIGS, successor
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
-from fused_vendor.core.op import Implementation, Launch, Variant
+from fused_vendor.core.op import Launch, Variant
 from fused_vendor.core.problems import MAX_EXTENT
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.reasons import Decline
@@ -18,8 +19,9 @@ from fused_vendor.core.reasons import Decline
 CANDIDATES = 10
 
 
-class NativeGemm(Implementation[GemmProblem]):
+class NativeGemm(GemmImplementation):
     backend = "native"
+    operands = ("x", "weight", "out", "bias", "up_weight", "up_bias", "scale", "residual")
     entries = (
         ("cpp/native_fused/gemm/tiled.cu", "tiled_gemm"),
         ("cpp/native_fused/gemm/streaming.cu", "streaming_gemm"),
@@ -29,7 +31,7 @@ class NativeGemm(Implementation[GemmProblem]):
     def __init__(self, *, any_rows: bool = True) -> None:
         self.any_rows = any_rows  # false for a caller whose first tensor is not shaped as x is
 
-    def decline(self, problem: GemmProblem) -> Decline | None:
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
         return decline_for_tensor_cores(realigned(problem))
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:

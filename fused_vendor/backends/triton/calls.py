@@ -21,6 +21,8 @@ _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.uint8: "u8",
     torch.bool: "u1",
     torch.int32: "i32",
     torch.int64: "i64",

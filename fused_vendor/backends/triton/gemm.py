@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,
@@ -117,18 +118,30 @@ def largest_that_fills(
     return configs[-1]
 
 
-class TritonGemm(TritonImplementation[GemmProblem]):
+class TritonGemm(TritonImplementation[GemmProblem], GemmImplementation):
+    operands: ClassVar[tuple[str, ...]] = (
+        "x",
+        "weight",
+        "out",
+        "bias",
+        "up_weight",
+        "up_bias",
+        "scale",
+        "residual",
+    )
+    table: ClassVar[Mapping[str, Config]] = CONFIGS
+
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
         self.entries = (("triton_kernels/gemm.py", kernel),)
 
-    def decline(self, problem: GemmProblem) -> Decline | None:
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
         return decline_erf(problem.activation, problem.dtype) or decline_extents(
             problem.m, problem.n, problem.k
         )
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
-        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+        return [name for name, config in self.table.items() if config.suits(problem)]
 
     def default_config(self, problem: GemmProblem) -> str:
         configs = [CONFIGS[name] for name in self.configs(problem)]
@@ -196,7 +209,7 @@ class TritonGemm(TritonImplementation[GemmProblem]):
         return [call]
 
     def resizer(self, problem: GemmProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
-        chosen, n, columns = CONFIGS[config], problem.n, problem.n * len(problem.weights)
+        chosen, n, columns = self.table[config], problem.n, problem.n * len(problem.weights)
         most = problem.device.sm_count if chosen.loads == "tma" else math.inf
         _, (_, strides), extents, _ = runs[0].args
         weights = range(1, 1 + len(problem.weights))

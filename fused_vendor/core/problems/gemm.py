@@ -11,13 +11,16 @@ from fused_vendor.core.formats import WeightFormat
 from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems import power_of_two_at_least
 
+FP8_SCALES = ("x_scale", "weight_scale", "up_weight_scale")
+
 
 @dataclass(frozen=True)
 class GemmProblem:
     """out = residual + scale * activation(x @ weight.T + bias), or with an up weight,
     out = activation(x @ weight.T + bias) * (x @ up_weight.T + up_bias).
 
-    Each Layout here is an operand, and kernels know it by this name.
+    Each Layout here is an operand, and kernels know it by this name. An FP8 matrix stands for its values
+    times its scale, which has a stride of 0 along each dimension that it lacks.
     """
 
     device: DeviceFacts
@@ -34,6 +37,12 @@ class GemmProblem:
     residual: Layout | None = None  # it has the output's dtype
     in_place: bool = False  # out is the residual
     tf32: bool = False
+    x_scale: Layout | None = None  # a row for each of x's; None if x is not FP8
+    weight_scale: Layout | None = None  # a row for each of the weight's, or for each of its blocks
+    up_weight_scale: Layout | None = None
+    x_scheme: str | None = None  # "row" or "group": how x is quantised, or would be
+    weight_scheme: str | None = None  # of both weights
+    value_dtype: torch.dtype | None = None  # what an FP8 x counts as
 
     @property
     def m(self) -> int:
@@ -45,7 +54,7 @@ class GemmProblem:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.x.dtype
+        return self.value_dtype or self.x.dtype
 
     @property
     def gated(self) -> bool:
@@ -63,11 +72,12 @@ class GemmProblem:
     def inputs(self) -> tuple[str, ...]:
         """The operand that each of the op's tensors is."""
         rest = ("up_weight", "bias", "up_bias") if self.gated else ("bias", "scale", "residual")
-        return ("x", "weight", *rest)
+        scales = FP8_SCALES[: 2 + self.gated] if self.weight_scale else ()
+        return ("x", "weight", *rest, *scales)
 
     @property
     def weight_format(self) -> WeightFormat:
-        return WeightFormat.of(self.weight)
+        return WeightFormat.of(self.weight, self.weight_scheme)
 
     @property
     def has_fp32_out(self) -> bool:
@@ -106,10 +116,22 @@ class GemmProblem:
             "fp32out": self.has_fp32_out,
             "tf32": self.tf32,
             "unaligned": not (self.has_aligned_inputs and self.has_aligned_output),
+            f"x{self.x_scheme}": self.x_scale is not None,
         }
         shape = f"{rows_bucket(self.m)}x{self.n}x{self.k}"
         present = [str(name) for name, is_present in features.items() if is_present]
         return ",".join([shape, *self.weight_format.words, *present])
+
+
+@dataclass(frozen=True)
+class MlpProblem:
+    device: DeviceFacts
+    dtype: torch.dtype
+    up: GemmProblem
+    down: GemmProblem
+
+    def bucket(self) -> str:
+        return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
 OPERANDS = tuple(

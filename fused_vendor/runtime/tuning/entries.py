@@ -7,8 +7,9 @@ from typing import Any
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.core.files import TEXT
-from fused_vendor.core.op import OPS
+from fused_vendor.core.op import FP8_OPS, OPS
 from fused_vendor.core.problems.gemm import rows_bucket
+from fused_vendor.core.quantized import SCHEMES
 from fused_vendor.core.spellings import name_among, shape_of
 
 Entry = dict[str, Any]
@@ -16,9 +17,12 @@ Key = tuple[str, ...]
 
 KEY_FIELDS = ("op", "bucket", "dtype", "kernel_version")
 SCHEMA = {**dict.fromkeys(KEY_FIELDS, TEXT), "ranking": [{"backend": TEXT, "config": TEXT}]}
-GEMM_OPS = ("linear", "gated_linear")
+GEMM_OPS = ("linear", "gated_linear", "fp8_linear", "fp8_gated_linear")
 # In the order in which GemmProblem.bucket writes them.
-GEMM_FEATURES = ("kn", *filter(None, ACTIVATIONS), "scale", "residual", "fp32out", "tf32", "unaligned")
+GEMM_FEATURES = (
+    *("kn", *SCHEMES, *filter(None, ACTIVATIONS)),
+    *("scale", "residual", "fp32out", "tf32", "unaligned", "xrow", "xgroup"),
+)
 
 
 def key(entry: Entry) -> Key:
@@ -45,10 +49,11 @@ def understood(entry: Entry) -> tuple[Entry, list[str]]:
         ordered = dict.fromkeys([*filter(features.__contains__, GEMM_FEATURES), *features])
         return ",".join([f"{rows_bucket(m)}x{n}x{k}", *ordered])
 
-    op = name("op", entry["op"], OPS)
-    if op not in OPS:
+    ops = OPS | FP8_OPS
+    op = name("op", entry["op"], ops)
+    if op not in ops:
         return entry, doubts
-    backends = [each.backend for each in OPS[op].implementations]
+    backends = [each.backend for each in ops[op].implementations]
 
     def ranked(place: Entry) -> Entry:
         backend = name("backend", place["backend"], backends)

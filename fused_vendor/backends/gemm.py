@@ -1,0 +1,24 @@
+"""What every back end's GEMM inherits, so that none can ignore an operand."""
+
+from abc import abstractmethod
+from typing import ClassVar, final
+
+from fused_vendor.core.op import Implementation
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
+
+
+class GemmImplementation(Implementation[GemmProblem]):
+    # The operands of a GemmProblem that its kernels apply. It declines a problem that has any other.
+    operands: ClassVar[tuple[str, ...]]
+
+    @final
+    def decline(self, problem: GemmProblem) -> Decline | None:
+        if unknown := [name for name in problem.operands if name not in self.operands]:
+            weight = "; it takes no FP8 weights" * ("weight_scale" in unknown)
+            return Decline("unsupported_operand", f"its kernels do not apply {' or '.join(unknown)}{weight}")
+        return self.decline_known(problem)
+
+    @abstractmethod
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
+        """Its other limits, for a problem whose operands it knows."""

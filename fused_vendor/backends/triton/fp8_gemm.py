@@ -1,0 +1,224 @@
+"""`linear` and `gated_linear` on FP8 weights as Triton kernels, for any shape and strides.
+
+A "wide" configuration leaves a 16-bit x as it is, and widens the weights as it reads them. The others first
+quantise such an x in a launch of its own, and then multiply in FP8 if the GPU can.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, Pointer
+from fused_vendor.backends.triton.gemm import (
+    BAND_ROWS,
+    Config,
+    TritonGemm,
+    largest_that_fills,
+    matrix_strides,
+)
+from fused_vendor.backends.triton.launch import Run, activation_constants
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import VECTOR_BYTES, Layout, Output, dense_layout
+from fused_vendor.core.op import Resize, Sizes, Tensors
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
+from fused_vendor.core.quantized import FP8, SPAN, spans
+from fused_vendor.core.reasons import Decline
+
+# Up to this many rows, reading the weights takes the time, so quantising x would only add a launch.
+WIDE_ROWS = 64
+# What one program of the quantiser holds at a time.
+PIECE_ELEMENTS = 4096
+
+
+class Fp8Config(Config):
+    """`block_k` counts FP8 elements."""
+
+    @property
+    def is_wide(self) -> bool:
+        return self.loads == "wide"
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.block_m * (1 + self.is_wide) + self.block_n) * self.block_k
+
+    def suits(self, problem: GemmProblem) -> bool:
+        if self.is_wide:
+            return problem.x.dtype.itemsize == 2 and self.fits(problem.device)
+        if self.loads == "tma" and problem.weight_format.transposed:
+            return False
+        return super().suits(with_fp8_x(problem))
+
+
+CONFIGS = {
+    config.name: config
+    for config in (
+        Fp8Config("tma", 128, 128, SPAN, 8, 4),
+        Fp8Config("pointer", 128, 128, SPAN, 8, 3),
+        Fp8Config("pointer", 64, 128, SPAN, 4, 3),
+        Fp8Config("pointer", 64, 64, SPAN, 4, 3),
+        Fp8Config("pointer", 16, 32, SPAN, 4, 6),
+        Fp8Config("wide", 128, 64, SPAN, 8, 3),
+        Fp8Config("wide", 64, 64, SPAN, 4, 3),
+        Fp8Config("wide", 32, 32, SPAN, 4, 4),
+        Fp8Config("wide", 16, 32, SPAN, 4, 6),
+    )
+}
+
+
+def with_fp8_x(problem: GemmProblem) -> GemmProblem:
+    """The problem that is left once x is quantised. The quantiser pads rows, so that they are aligned."""
+    if problem.x_scale:
+        return problem
+    return replace(
+        problem,
+        x=dense_layout(FP8, math.ceil(problem.k / VECTOR_BYTES) * VECTOR_BYTES),
+        x_scale=dense_layout(torch.float32, spans(problem.k) if problem.x_scheme == "group" else 1),
+        value_dtype=problem.dtype,
+    )
+
+
+def _pointer(layout: Layout | None, device: DeviceFacts) -> Pointer | None:
+    """Triton refuses the FP8 type on a GPU that lacks it."""
+    if layout and layout.dtype == FP8 and not device.has_fp8:
+        return Pointer(torch.uint8, layout.alignment)
+    return Pointer.to(layout)
+
+
+class Quantizer:
+    """How the kernel `quantize_rows` divides the x of a problem."""
+
+    def __init__(self, problem: GemmProblem) -> None:
+        quantized = with_fp8_x(problem)
+        assert quantized.x_scale
+        self.problem, self.results = problem, (quantized.x, quantized.x_scale)
+        self.by_group = problem.x_scheme == "group"
+        self.cols = SPAN if self.by_group else min(power_of_two_at_least(problem.k), PIECE_ELEMENTS)
+        self.rows = min(PIECE_ELEMENTS // self.cols, 32)
+
+    def programs(self, m: int) -> int:
+        return math.ceil(m / self.rows) * (spans(self.problem.k) if self.by_group else 1)
+
+    def outputs(self, m: int) -> list[Output]:
+        return [Output((m, each.row_stride), each.dtype) for each in self.results]
+
+    def call(self) -> KernelCall:
+        problem, matrices = self.problem, (self.problem.x, *self.results)
+        scalars = {
+            "strides": tuple(map(matrix_strides, matrices)),
+            "m": Integer(problem.m, bits=32),
+            "k": Integer.aligned(problem.k, bits=32),
+            "most": torch.finfo(problem.dtype).max,
+            "BY_GROUP": self.by_group,
+            "IN_PIECES": not self.by_group and problem.k > self.cols,
+            "HAS_FP8": problem.device.has_fp8,
+            "ROWS": self.rows,
+            "COLS": self.cols,
+        }
+        tensors = [_pointer(each, problem.device) for each in matrices]
+        programs, outputs = self.programs(problem.m), self.outputs(problem.m)
+        return KernelCall(
+            "fp8", "quantize_rows", programs, tensors, outputs, scalars, {"num_warps": 4}, ("m",)
+        )
+
+
+class TritonFp8Gemm(TritonGemm):
+    operands = (*TritonGemm.operands, *FP8_SCALES)
+    table = CONFIGS
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+        self.entries = (("triton_kernels/fp8_gemm.py", kernel), ("triton_kernels/fp8.py", "quantize_rows"))
+
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
+        if problem.k == 0:
+            return Decline("empty_reduction", "K must be at least 1")
+        return super().decline_known(problem)
+
+    def default_config(self, problem: GemmProblem) -> str:
+        configs = [CONFIGS[name] for name in self.configs(problem)]
+        stays_wide = problem.x.dtype.itemsize == 2 and (problem.m <= WIDE_ROWS or not problem.device.has_fp8)
+        of_that_kind = [each for each in configs if each.is_wide == stays_wide]
+        return largest_that_fills(
+            of_that_kind, problem.m, problem.n * len(problem.weights), problem.device
+        ).name
+
+    def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
+        chosen = CONFIGS[config]
+        if chosen.is_wide or problem.x_scale:
+            return [self._product(problem, chosen)]
+        return [Quantizer(problem).call(), self._product(with_fp8_x(problem), chosen)]
+
+    def _product(self, problem: GemmProblem, chosen: Fp8Config) -> KernelCall:
+        m, n, k, tma = problem.m, problem.n, problem.k, chosen.loads == "tma"
+        block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
+        # The shape and the block of each operand that TMA may move.
+        matrices = {
+            "x": ((m, k), (block_m, SPAN)),
+            **dict.fromkeys(("weight", "up_weight"), ((n, k), (block_n, SPAN))),
+            **dict.fromkeys(("residual", "out"), ((m, n), (block_m, block_n))),
+        }
+
+        def tensor(name: str) -> Pointer | Descriptor | None:
+            layout = getattr(problem, name)
+            if not (layout and tma and name in matrices):
+                return _pointer(layout, problem.device)
+            shape, block = matrices[name]
+            return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
+
+        unscaled, scales = problem.inputs[:5], problem.inputs[5:]
+        scalars = {
+            "strides": tuple(matrix_strides(getattr(problem, name)) for name in (*unscaled, "out", *scales)),
+            "m": Integer(m, bits=32),
+            "n": Integer.aligned(n, bits=32),
+            "k": Integer.aligned(k, bits=32),
+            **activation_constants(problem.activation, problem.dtype, problem.device),
+            "HAS_FP8": problem.device.has_fp8,
+            "SCHEME": problem.weight_format.scheme,
+            "X_BY_GROUP": problem.x_scale is not None and problem.x_scheme == "group",
+            "BLOCK_M": block_m,
+            "BLOCK_N": block_n,
+            "BAND": BAND_ROWS // block_m,
+        }
+        tiles = chosen.tiles(m, n * len(problem.weights))
+        return KernelCall(
+            "fp8_gemm",
+            self.kernel,
+            programs=min(tiles, problem.device.sm_count) if tma else tiles,
+            tensors=[tensor(name) for name in (*problem.inputs, "out")],
+            outputs=[Output(problem.out_shape, problem.out.dtype)],
+            scalars=scalars,
+            options=chosen.options,
+            varying=("m", "strides"),
+        )
+
+    def join(self, problem: GemmProblem, config: str, runs: Sequence[Run]) -> Run:
+        if len(runs) == 1:
+            return runs[0]
+        quantize, multiply = runs
+
+        def run(x: Any, weight: Any, a: Any, b: Any, c: Any, _: None, *rest: Any) -> Any:
+            data, scale = quantize(x)
+            return multiply(data, weight, a, b, c, scale, *rest)
+
+        return run
+
+    def resizer(self, problem: GemmProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
+        product = super().resizer(problem, config, runs[-1:])
+        if len(runs) == 1:
+            return product
+        quantizer = Quantizer(problem)
+
+        def resized(sizes: Sizes, tensors: Tensors) -> Run:
+            m = sizes[1]
+            outputs = [(each.shape, each.strides, each.dtype) for each in quantizer.outputs(m)]
+            quantize = partial(runs[0].func, quantizer.programs(m), [m], [], outputs)
+            return self.join(problem, config, [quantize, product(sizes, tensors)])
+
+        return resized

@@ -1,0 +1,66 @@
+"""Operands whose scales differ enough that a wrong one shows, and the judges of FP8 results."""
+
+import pytest
+import torch
+
+import fused_vendor as fv
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.op import FP8_OPS
+from fused_vendor.core.quantized import FP8, SCHEMES, scale_shape
+from fused_vendor.runtime.dispatch import bind
+from fused_vendor.tools import accuracy
+from tests.support import Target, assert_same_strides, targets
+
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+REFERENCE = Target("torch", "cpu", torch.float16)
+on_both_back_ends = pytest.mark.parametrize(
+    "target",
+    [pytest.param(REFERENCE, id=str(REFERENCE)), *targets(["triton", "torch"], (torch.bfloat16,))],
+)
+
+
+def op_of(function):
+    return FP8_OPS[f"fp8_{function.__name__}"]
+
+
+def random_fp8(target, scheme, *shape, size=1.0):
+    """Values of about that size, under scales that differ by up to eight times."""
+    data = (torch.randn(shape, device=target.device) * 64).clamp(-448, 448).to(FP8)
+    scale = 8 ** torch.rand(scale_shape(shape, scheme), device=target.device) * (size / 256)
+    return fv.Quantized(data, scale, target.dtype)
+
+
+def integer_fp8(target, scheme, *shape):
+    """Mostly zeros under scales of 1 or 2, so that every sum is exact in bfloat16."""
+    signs = torch.randint(-1, 2, shape, device=target.device) * (
+        torch.rand(shape, device=target.device) < 0.3
+    )
+    scale = torch.randint(1, 3, scale_shape(shape, scheme), device=target.device)
+    return fv.Quantized(signs.float().to(FP8), scale.float(), target.dtype)
+
+
+def configs_for(target, function, *args, **kwargs):
+    op = op_of(function)
+    tensors, options = bind(op, *args, **kwargs)
+    return op.implementation(target.backend).configs(
+        op.describe(facts_of(tensors[0].device), tensors, options)
+    )
+
+
+def check(target, function, *args, **kwargs):
+    """Holds a call to the accuracy guarantee for FP8, and makes sure that its inputs are unchanged."""
+    op = op_of(function)
+    tensors, options = bind(op, *args, **kwargs)
+    (yardstick,) = accuracy.yardsticks(op.reference, (*tensors, *options))
+    inputs = [t for t in tensors if t is not None and t is not kwargs.get("out")]
+    before = [t.float().clone() for t in inputs]
+    output = target.run(function, *args, **kwargs)
+    assert (violation := yardstick.violation(output)) is None, violation
+    if "out" not in kwargs:
+        assert_same_strides(output, op.reference(*tensors, *options))
+    torch.testing.assert_close([t.float() for t in inputs], before, rtol=0, atol=0, equal_nan=True)
+    return output
+
+
+def relative_error(result, exact):
+    return float((result.double() - exact).norm() / exact.norm())
