@@ -50,4 +50,6 @@ def activate(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constex
         x = sigmoid_gate(x, x, PRECISE, PTX)
     elif ACTIVATION == "relu":
         x = relu(x)
+    else:
+        tl.static_assert(ACTIVATION is None, "this activation has no branch in activate")
     return x

@@ -26,6 +26,8 @@ def through_activation(grad, x, ACTIVATION: tl.constexpr):
         grad *= gate_slope(x, x, 1.0)
     elif ACTIVATION == "relu":
         grad = tl.where(x <= 0.0, 0.0, grad)
+    else:
+        tl.static_assert(ACTIVATION is None, "this activation has no branch in through_activation")
     return grad
 
 

@@ -29,7 +29,12 @@ __device__ __forceinline__ float relu(float x) {
 struct HalfLogit {
   float linear, cubic;
 
-  static __device__ __forceinline__ HalfLogit of(Activation activation) {
+  static __device__ __forceinline__ constexpr bool describes(Activation activation) {
+    return activation == Activation::kGeluTanh || activation == Activation::kQuickGelu ||
+           activation == Activation::kSilu;
+  }
+
+  static __device__ __forceinline__ constexpr HalfLogit of(Activation activation) {
     if (activation == Activation::kGeluTanh) return {0.797884560803f, 0.0356774081363f};
     // A cubic term of zero would give NaN when x * x overflows. This one counts only where sigmoid is flat.
     return {activation == Activation::kQuickGelu ? 0.851f : 0.5f, 1e-30f};
@@ -59,13 +64,14 @@ __device__ __forceinline__ float fast_gelu(float x) {
 }
 
 // One branch for many values, so that choosing at run time costs next to nothing.
+// Returns whether it knows the activation, which only the check below asks.
 template <int kCount, bool kPrecise = false>
-__device__ __forceinline__ void activate_all(Activation activation, float* values) {
+__device__ __forceinline__ constexpr bool activate_all(Activation activation, float* values) {
   const auto apply = [&](auto&& function) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = function(values[i]);
   };
-  if (activation == Activation::kNone) return;
+  if (activation == Activation::kNone) return true;
   if (activation == Activation::kGelu) {
     apply([](float x) { return kPrecise ? 0.5f * x * (1.0f + erff(0.70710678119f * x)) : fast_gelu(x); });
   } else if (activation == Activation::kRelu) {
@@ -73,7 +79,14 @@ __device__ __forceinline__ void activate_all(Activation activation, float* value
   } else {
     const HalfLogit terms = HalfLogit::of(activation);
     apply([&](float x) { return sigmoid_gate<kPrecise>(x, terms); });
+    return HalfLogit::describes(activation);
   }
+  return true;
 }
+
+__device__ constexpr bool knows_the_first(int count) {
+  return count == 0 || (activate_all<0>(Activation(count - 1), nullptr) && knows_the_first(count - 1));
+}
+static_assert(knows_the_first(FV_ACTIVATION_COUNT), "one of ACTIVATIONS has no branch in activate_all");
 
 }  // namespace fv

@@ -3,11 +3,9 @@
 import contextlib
 import glob
 import os
-import queue
 import re
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -70,28 +68,21 @@ def _build_all(missing: list[tuple[Recipe, Path]]) -> list[BuildError]:
 
     from fused_vendor.build.jobs import job_count
 
-    compilers = [Compiler() for _ in range(job_count([recipe.spec for recipe, _ in missing]))]
-    idle: queue.SimpleQueue[Compiler] = queue.SimpleQueue()
-    for compiler in compilers:
-        idle.put(compiler)
-    cancelled = threading.Event()
+    compiler = Compiler()
 
     def build(recipe: Recipe, library: Path) -> BuildError | None:
-        compiler = idle.get()
         try:
             with _naming_damage(cache.prebuilt_path(recipe)), _naming_damage(library):
-                _build_once(recipe, library, compiler, cancelled)
+                _build_once(recipe, library, compiler)
         except BuildError as error:
             return error
-        finally:
-            idle.put(compiler)
         return None
 
     slowest_first = sorted(missing, key=lambda job: "cutlass" not in job[0].spec.needs)
     others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
     title = f"fused_vendor: compiling {slowest_first[0][0].spec.name}{others}"
     line = tqdm(None, title, len(missing), bar_format="{desc}: {n}/{total} [{elapsed}]")
-    with ThreadPoolExecutor(len(compilers)) as pool, line:
+    with ThreadPoolExecutor(job_count([recipe.spec for recipe, _ in missing])) as pool, line:
         try:
             futures = [pool.submit(build, *job) for job in slowest_first]
             pending = set(futures)
@@ -101,17 +92,15 @@ def _build_all(missing: list[tuple[Recipe, Path]]) -> list[BuildError]:
                 line.n += len(done)
                 line.refresh()
         finally:
-            cancelled.set()
-            for compiler in compilers:
-                compiler.close()
+            compiler.close()
     return [error for future in futures if (error := future.result())]
 
 
-def _build_once(recipe: Recipe, library: Path, compiler: Compiler, cancelled: threading.Event) -> None:
+def _build_once(recipe: Recipe, library: Path, compiler: Compiler) -> None:
     from filelock import FileLock, Timeout
 
     workshop = library.parent / "building"
-    while not cancelled.is_set() and not is_whole(library):
+    while not compiler.is_closed and not is_whole(library):
         try:
             workshop.mkdir(parents=True, exist_ok=True)
             # The operating system frees this lock when its holder dies, so a killed build blocks nobody.

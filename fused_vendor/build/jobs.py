@@ -32,7 +32,7 @@ def usable_memory() -> int:
 
 
 def job_count(specs: Sequence[BuildSpec]) -> int:
-    # nvcc peaks at 3.6 GB on a CUTLASS kernel, and the worker around it holds a copy of torch.
+    # nvcc peaks at 3.6 GB on a CUTLASS kernel.
     per_job = 4 * GIB if any("cutlass" in spec.needs for spec in specs) else 2 * GIB
     limits = [len(specs), usable_cores(), usable_memory() // per_job]
     if (requested := os.environ.get("MAX_JOBS", "")).isdigit():

@@ -15,6 +15,7 @@ import torch
 from fused_vendor.build import toolchain
 from fused_vendor.build.sources import KERNEL_ROOT
 from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
+from fused_vendor.core.activations import ACTIVATIONS
 
 SOURCE_ROOT = KERNEL_ROOT / "cpp"
 
@@ -25,17 +26,17 @@ KERNEL_FLAGS = (
     "-O3",
     "-DNDEBUG",
     "-std=c++17",
+    "--expt-relaxed-constexpr",
     "-Xptxas=-v",
     "-Xfatbin=-compress-all",
     # Without -fno-gnu-unique, all variants of a template would share its static variables.
-    "-Xcompiler=-fvisibility=hidden,-fvisibility-inlines-hidden,-fno-gnu-unique,-Wno-psabi",
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-fvisibility-inlines-hidden,-fno-gnu-unique,-Wno-psabi",
     "-Icpp",
-    # torch defines these to protect its own half types, which kernels never see.
-    "-U__CUDA_NO_HALF_OPERATORS__",
-    "-U__CUDA_NO_HALF_CONVERSIONS__",
-    "-U__CUDA_NO_HALF2_OPERATORS__",
-    "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-isystem=cuda/include",
 )
+# nvcc parses <cmath> three times. This include guard keeps out libstdc++'s Bessel functions and their kin,
+# which are a quarter of the time that an empty file takes.
+LEAN_HEADERS = "-D_GLIBCXX_BITS_SPECFUN_H"
 DEPENDENCY_FLAGS = {
     "cutlass": ("-Icutlass", "-DCUTLASS_ENABLE_GDC_FOR_SM90=1", "-Xcompiler=-fno-strict-aliasing"),
     # As a system folder it is searched after the toolkit, whose runtime headers must match nvcc.
@@ -89,9 +90,12 @@ class Recipe:
             return [*HOST_FLAGS]
         arch = self.spec.arch
         virtual = arch.replace("sm_", "compute_")
-        flags = [*KERNEL_FLAGS, f"-gencode=arch={virtual},code={arch}"]
+        flags = [*KERNEL_FLAGS, f"-DFV_ACTIVATION_COUNT={len(ACTIVATIONS)}"]
+        flags.append(f"-gencode=arch={virtual},code={arch}")
         if not arch.endswith("a"):
             flags.append(f"-gencode=arch={virtual},code={virtual}")
+        if not self.spec.needs:  # other people's headers may count on all that <cmath> brings
+            flags.append(LEAN_HEADERS)
         return flags + [flag for need in self.spec.needs for flag in DEPENDENCY_FLAGS[need]]
 
     @property
@@ -99,7 +103,8 @@ class Recipe:
         if self.spec == BINDING:
             return [*LINK_FLAGS]
         # A direct call into libcuda would stop the library from loading without a driver: fail it here.
-        return [*LINK_FLAGS, "-Wl,--no-undefined", *(["-lcublasLt"] if "cublaslt" in self.spec.needs else [])]
+        cublaslt = ["-lcublasLt"] if "cublaslt" in self.spec.needs else []
+        return [*LINK_FLAGS, "-shared", "-Wl,--no-undefined", *cublaslt, "-lcudart"]
 
     @property
     def portable_name(self) -> str:

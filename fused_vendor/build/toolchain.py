@@ -188,8 +188,12 @@ def find_cutlass() -> Cutlass:
     raise BuildError("cutlass_not_found", f"The CUTLASS headers were not found. {advice}")
 
 
+def host_compiler_command() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def find_host_compiler() -> Path:
-    name = shlex.split(os.environ.get("CXX") or "c++")[0]
+    name = host_compiler_command()[0]
     if found := shutil.which(name):
         return Path(found)
     raise BuildError(

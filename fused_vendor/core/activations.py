@@ -18,4 +18,6 @@ def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
         return F.silu(x)
     if activation == "relu":
         return F.relu(x)
+    if activation is not None:
+        raise NotImplementedError(f"{activation!r} has no branch in core.activations.activate")
     return x

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from fused_vendor import build
-from fused_vendor.build import builder, cache, jobs, recipe, toolchain
+from fused_vendor.build import builder, cache, compiler, jobs, recipe, toolchain
 from fused_vendor.build.recipe import Recipe
 from tests.support import ROOT
 
@@ -26,11 +26,13 @@ __global__ void kernel() { asm volatile("wgmma.fence.sync.aligned;"); }  // asse
 extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }
 """
 LOAD = """
-import ctypes, pathlib, sys
+import ctypes, os, pathlib, sys
 from fused_vendor import build
 build.recipe.SOURCE_ROOT = pathlib.Path(sys.argv[1])
+for _ in range(int(sys.argv[2])):  # they share one import of torch, and so start at the same moment
+    os.fork()
 (path,) = build.ensure([build.BuildSpec("tiny", "tiny.cu", "sm_90a", (("ANSWER", "42"),))])
-print(ctypes.CDLL(str(path)).answer(), path.stat().st_ino)
+os.write(1, b"%d %d," % (ctypes.CDLL(str(path)).answer(), path.stat().st_ino))
 """
 
 
@@ -59,7 +61,7 @@ def whole(tmp_path_factory):
 def quick_builds(sources, whole, tmp_path, monkeypatch):
     """Every build gives `whole` at once. The package's prebuilt libraries move to a temporary folder."""
 
-    def compile_(compiler, recipe, folder, log):
+    def compile_(self, recipe, folder, log):
         log.touch()
         (folder / "built.so").write_bytes(whole)
         return folder / "built.so"
@@ -70,21 +72,21 @@ def quick_builds(sources, whole, tmp_path, monkeypatch):
     (sources / build.BINDING.source).touch()
 
 
-def start_loading(sources):
+def start_loading(sources, doublings=0):
     return subprocess.Popen(
-        [sys.executable, "-c", LOAD, sources], cwd=ROOT, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", LOAD, sources, str(doublings)], cwd=ROOT, stdout=subprocess.PIPE, text=True
     )
 
 
 def test_eight_processes_share_one_build(sources):
-    outputs = {process.communicate(timeout=600)[0] for process in [start_loading(sources) for _ in range(8)]}
+    output, _ = start_loading(sources, doublings=3).communicate(timeout=600)
     (library,) = build.ensure([SPEC])
-    assert outputs == {f"42 {library.stat().st_ino}\n"}
+    assert output == f"42 {library.stat().st_ino}," * 8
 
 
 def test_a_killed_build_is_redone(sources):
     victim = start_loading(sources)
-    while not list(build.cache_dir().glob("**/build.ninja")):
+    while not list(build.cache_dir().glob("**/variant.cu")):
         assert victim.poll() is None
         time.sleep(0.02)
     for process in [psutil.Process(victim.pid), *psutil.Process(victim.pid).children(recursive=True)]:
@@ -92,7 +94,23 @@ def test_a_killed_build_is_redone(sources):
     victim.communicate()
     assert not list(build.cache_dir().glob("*/*.so"))
     assert start_loading(sources).communicate(timeout=600)[0].startswith("42 ")
-    assert not list(build.cache_dir().glob("**/build.ninja"))
+    assert not list(build.cache_dir().glob("**/variant.cu"))
+
+
+def test_an_interrupted_build_stops_its_compiler_and_starts_no_other(sources, tmp_path, monkeypatch):
+    def interrupt(*_):
+        while not (tmp_path / "started").exists():
+            time.sleep(0.02)
+        raise KeyboardInterrupt
+
+    hang = f"echo $$ >> {tmp_path}/ids; touch {tmp_path}/started; exec sleep 1000"
+    monkeypatch.setattr(compiler, "_commands", lambda *_: [["sh", "-c", hang]] * 2)
+    monkeypatch.setattr(builder, "wait", interrupt)
+    monkeypatch.setenv("MAX_JOBS", "1")
+    with pytest.raises(KeyboardInterrupt):
+        build.ensure([SPEC, replace(SPEC, name="second")])
+    (only,) = (tmp_path / "ids").read_text().split()
+    assert not psutil.pid_exists(int(only))
 
 
 def test_whatever_shapes_a_library_changes_its_name(sources, monkeypatch):
