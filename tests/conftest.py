@@ -1,3 +1,5 @@
+import gc
+import importlib.util
 import os
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from tests.gpu_runs import RunRecorder
 # Triton reads this when a kernel is defined.
 if missing_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("tests.quick_interpreter").install()
 
 
 def pytest_addoption(parser):
@@ -24,7 +28,19 @@ def pytest_configure(config):
     if (path := config.getoption("--record-runs")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(RunRecorder(path))
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and torch in the workers and in the tests' own processes
     torch.backends.cudnn.allow_tf32 = False  # or eager's own error would excuse a large one
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and test items last to the end, so the garbage collector need not keep walking them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
