@@ -5,7 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
+export PIP_COMPILE=0 # most modules are never imported, and the rest get their bytecode when they are
 export CUDA_HOME="$work/no toolkit" FUSED_VENDOR_CACHE_DIR="$work/kernel cache"
 
 "${PYTHON:-python3}" -m venv "$work/base"
@@ -37,7 +38,7 @@ fi
 "$python" -m fused_vendor info
 "$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 16x4096x4096 --backend native cublaslt
 "$python" -m fused_vendor build --dtype bfloat16 --shape 16x4096x4096 --backend cutlass
-"$python" -m pytest -q -m "not gpu" -k "not (sm_80 or sm_100 or gfx942)" --numprocesses 2 \
+"$python" -m pytest -q -m "not gpu" -k "not (sm_80 or sm_100 or gfx942)" \
   tests/test_catalog.py tests/test_parity.py tests/test_torch.py \
   tests/build/test_triton_compiles.py tests/build/test_assembler.py tests/models/test_families.py
 
