@@ -408,6 +408,8 @@ def check_sweep(target, name):
         sizes, width = [*sizes, (1, 30), (1, 17), *random_sizes(24, batches=4, longest=1300)], 128
     elif name == "decode":
         sizes = [(1, 600), (1, 610)]  # which split the keys
+    elif name == "last_token":
+        sizes.append((4, 9))  # Triton plans for each row stride, so only a new batch size shares a plan
     calls = [CALLS[name](target.make, *size, width) for size in sizes]
     before = plans_made()
     results = []
