@@ -41,6 +41,10 @@ class Quantized:
         check_value_dtype(self.dtype)
 
     @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    @property
     def scheme(self) -> str:
         return scheme_of(self.data.shape, self.scale.shape)
 
@@ -170,11 +174,12 @@ def _largest_of_spans(magnitudes: Tensor) -> Tensor:
     return F.pad(magnitudes, (0, count * SPAN - magnitudes.shape[-1])).unflatten(-1, (count, SPAN)).amax(-1)
 
 
-def _unchecked(fields: Any, dtype_name: str) -> Quantized:
-    """Tracers put other things than tensors in a record, such as the marks of dynamic sizes."""
+def unchecked(data: Any, scale: Any, dtype: torch.dtype) -> Quantized:
+    """Also for tracers, which put other things than tensors in a record, such as marks of dynamic sizes."""
     record = object.__new__(Quantized)
-    for name, value in zip(("data", "scale", "dtype"), (*fields, getattr(torch, dtype_name)), strict=True):
-        object.__setattr__(record, name, value)
+    object.__setattr__(record, "data", data)
+    object.__setattr__(record, "scale", scale)
+    object.__setattr__(record, "dtype", dtype)
     return record
 
 
@@ -182,7 +187,7 @@ def _unchecked(fields: Any, dtype_name: str) -> Quantized:
 torch_private.register_pytree_node(
     Quantized,
     lambda each: ([each.data, each.scale], checks.dtype_name(each.dtype)),
-    _unchecked,
+    lambda fields, dtype_name: unchecked(fields[0], fields[1], getattr(torch, dtype_name)),
     serialized_type_name="fused_vendor.Quantized",
     flatten_with_keys_fn=lambda each: (
         [(torch_private.GetAttrKey(name), getattr(each, name)) for name in ("data", "scale")],

@@ -14,7 +14,7 @@ from fused_vendor.core.torch_private import has_global_hooks
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import Deferred, settle
 from fused_vendor.models.families import entry_of
-from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply
+from fused_vendor.models.guards import approximation_of, can_be_bypassed, linear_operands
 from fused_vendor.models.patching import Forward
 
 
@@ -112,9 +112,8 @@ class View:
                     is_same = approximation_of(module) == script.approximation
                     if is_same and isinstance(x, Deferred) and x.takes_activation():
                         return x.activated(script.activation)
-                elif can_multiply(x := settle(x), weight := module.weight):
-                    weight = weight.t() if script.transposed else weight
-                    product = Deferred(x, weight, module.bias, last=script.last)
+                elif operands := linear_operands(module, x := settle(x), script.transposed):
+                    product = Deferred(x, *operands, last=script.last)
                     return product if action == "defer" else product.settled()
         return module(*settle(args), **settle(kwargs))
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_vendor.core.quantized import Quantized
 from fused_vendor.models.guards import is_autocast, is_plain
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
@@ -27,7 +28,7 @@ class Deferred:
     def __init__(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Any,  # a tensor or a Quantized
         bias: Tensor | None,
         activation: str | None = None,
         scale: Tensor | None = None,
@@ -76,7 +77,7 @@ class Deferred:
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, Deferred) and self._takes_scale() and other._takes_scale():
             gate, up = (other, self) if self._activation is None else (self, other)
-            if up._activation is None and gate._x is up._x and gate._weight.shape == up._weight.shape:
+            if up._activation is None and gate._x is up._x and _are_alike(gate._weight, up._weight):
                 return gated_linear(
                     gate._x, gate._weight, up._weight, gate._bias, up._bias, activation=gate._activation
                 )
@@ -96,7 +97,8 @@ class Deferred:
 
     def chunk(self, chunks: int, dim: int = 0) -> Any:
         """The halves of a packed gate and up projection."""
-        if not (self.takes_activation() and chunks == 2 and dim in (-1, self._x.dim() - 1)):
+        can_split = self.takes_activation() and type(self._weight) is not Quantized
+        if not (can_split and chunks == 2 and dim in (-1, self._x.dim() - 1)):
             return self.settled().chunk(chunks, dim)
         weights = self._weight.chunk(2)
         biases = (None, None) if self._bias is None else self._bias.chunk(2)
@@ -126,6 +128,12 @@ class Deferred:
 
 ADDS = (operator.add, Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add)
 PRODUCTS = (operator.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
+
+
+def _are_alike(gate: Any, up: Any) -> bool:
+    if type(gate) is Quantized or type(up) is Quantized:
+        return type(gate) is type(up) and gate.shape == up.shape and gate.scale.shape == up.scale.shape
+    return gate.shape == up.shape
 
 
 def _on_the_tensor(name: str) -> Callable[..., Any]:

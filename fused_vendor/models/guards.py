@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fused_vendor.core.checks import DTYPES
+from fused_vendor.core.fp8_formats import read_layer
+from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
@@ -30,6 +32,26 @@ def can_multiply(x: Any, weight: Any) -> bool:
     if not (is_plain(x) and is_plain(weight) and x.dtype in DTYPES and weight.dtype in DTYPES):
         return False
     return x.dtype == weight.dtype or is_autocast(x)
+
+
+def fp8_weight(module: nn.Module) -> Quantized | None:
+    weight = read_layer(module)
+    return (
+        weight if isinstance(weight, Quantized) and is_plain(weight.data) and is_plain(weight.scale) else None
+    )
+
+
+def linear_operands(module: Any, x: Any, transposed: bool) -> tuple[Tensor | Quantized, Tensor | None] | None:
+    """A linear layer's weight, as [N, K], and its bias. None if the ops cannot stand in for it on this x."""
+    weight = module.weight
+    # Casting a module widens its FP8 data, which still needs its scale.
+    if can_multiply(x, weight) and "weight_scale" not in module._parameters:
+        return weight.t() if transposed else weight, module.bias
+    if transposed or not (is_plain(x) and x.dtype in DTYPES) or (quantized := fp8_weight(module)) is None:
+        return None
+    if is_autocast(x) and x.dtype != torch.get_autocast_dtype(x.device.type):
+        return None  # FP8 layers keep x's dtype
+    return quantized, None if module.bias is None else module.bias.to(x.dtype)
 
 
 def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:

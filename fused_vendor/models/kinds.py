@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fused_vendor.core.activations import ACTIVATIONS, activate
+from fused_vendor.core.fp8_formats import is_fp8_linear
 
 # Modules from these packages have no side effects, so it is safe to try them.
 _LIBRARIES = ("torch.nn.modules.", "transformers.activations", "timm.layers.")
@@ -15,7 +16,7 @@ _PROBE_WIDTH = 8
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or stores_transposed(module)
+    return type(module) is nn.Linear or stores_transposed(module) or is_fp8_linear(module)
 
 
 def stores_transposed(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.torch_private import is_autocasting
-from fused_vendor.models.guards import can_multiply, is_plain
+from fused_vendor.models.guards import can_multiply, is_plain, linear_operands
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.norm import layer_norm, rms_norm
@@ -23,10 +23,10 @@ class LinearFusion:
         transposed = self.transposed
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            weight = module.weight
-            if module.training or kwargs or len(args) != 1 or not can_multiply(args[0], weight):
-                return original(module, *args, **kwargs)
-            return linear(args[0], weight.t() if transposed else weight, module.bias)
+            is_usual = not (module.training or kwargs) and len(args) == 1
+            if is_usual and (operands := linear_operands(module, args[0], transposed)):
+                return linear(args[0], *operands)
+            return original(module, *args, **kwargs)
 
         return forward
 

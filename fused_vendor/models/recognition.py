@@ -4,10 +4,11 @@ import torch
 from torch import nn
 
 from fused_vendor.core.checks import DTYPES, dtype_name
+from fused_vendor.core.fp8_formats import is_fp8_linear, read_layer, read_weight
 from fused_vendor.models import discovery, encoder_layer, kinds
 from fused_vendor.models.blocks import BlockFusion, role_of
 from fused_vendor.models.families import Family, embeds_patches, family_of
-from fused_vendor.models.guards import approximation_of, is_plain
+from fused_vendor.models.guards import approximation_of, fp8_weight, is_plain
 from fused_vendor.models.layers import LinearFusion, NormFusion, PatchFusion, cuts_into_patches
 from fused_vendor.models.patching import Fusion
 from fused_vendor.models.report import Skip
@@ -19,19 +20,29 @@ _RECORDING_HOOKS = "transformers.utils.output_capturing"
 _RATES = ("dropout", "activation_dropout", "attention_dropout")
 
 
+def _is_fp8(module: nn.Module) -> bool:
+    """Whether it is a linear layer whose FP8 weight the ops take."""
+    return (type(module) is nn.Linear or is_fp8_linear(module)) and fp8_weight(module) is not None
+
+
 def _why_opaque(module: nn.Module) -> str | None:
     cls = type(module)
     if hasattr(module, "lora_A") or (cls.__name__.lower().startswith("lora") and hasattr(module, "weight")):
         return "it has a LoRA adapter"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
+    if _is_fp8(module):
+        return None
+    if isinstance(reason := read_layer(module), str):
+        return f"it is quantised, and {reason}"
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     weight = vars(module).get("_parameters", {}).get("weight")
     is_packed = hasattr(module, "in_features") and any(
         each.dtype.itemsize == 1 or each.dtype == torch.int32 for each in tensors
     )
     is_special = weight is not None and not is_plain(weight) and not nn.parameter.is_lazy(weight)
-    if ".quantized." in cls.__module__ or is_packed or is_special:
+    has_fp8 = any(read_weight(each) or (each.is_floating_point() and each.itemsize == 1) for each in tensors)
+    if ".quantized." in cls.__module__ or is_packed or is_special or has_fp8:
         return "its weights are quantised, sharded or otherwise not plain tensors"
     return None
 
@@ -52,7 +63,7 @@ def _why_not(module: nn.Module) -> str | None:
     if reason := _why_opaque(module) or _why_hooked(module):
         return reason
     dtypes = {each.dtype for each in module.parameters(recurse=False)} - set(DTYPES)
-    return f"its dtype is {dtype_name(dtypes.pop())}" if dtypes else None
+    return f"its dtype is {dtype_name(dtypes.pop())}" if dtypes and not _is_fp8(module) else None
 
 
 def _has_active_dropout(module: nn.Module) -> bool:
@@ -102,7 +113,7 @@ def _family_block(block: nn.Module, family: Family) -> Fusion | Skip:
 def _encoder_layer(layer: nn.Module) -> Fusion | Skip:
     for name, cls in encoder_layer.BYPASSED.items():
         child = layer.get_submodule(name)
-        if type(child) is not cls or _why_not(child):
+        if type(child) is not cls or _why_not(child) or _is_fp8(child):
             return Skip(f"its {name} is not a plain {cls.__name__}")
     if not (activation := encoder_layer.activation_of_layer(layer)):
         return Skip("its activation has no fused form")
