@@ -32,6 +32,7 @@ class Case:
     flops: int | None = None
     elements: int | None = None
     workload: GemmWorkload | None = None  # of a GEMM, whose need for memory can be foreseen
+    bytes_moved: Callable[[torch.dtype], int] | None = None  # where a call reads only part of its inputs
 
 
 def gemm_case(name: str, workload: GemmWorkload) -> Case:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fused_vendor as fv
-from benchmarks import peers
+from benchmarks import moe_peers, peers
 from benchmarks.cases import Case
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
@@ -108,7 +108,8 @@ def _our_paths(
 
 def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[str, str]) -> Iterator[Path]:
     torch.compiler.reset()  # or the cases of one op would use up its recompilations
-    for name, finder in peers.finders_for(case.op, autotune=settings.max_autotune).items():
+    finders = peers.finders_for(case.op, autotune=settings.max_autotune)
+    for name, finder in (moe_peers.FINDERS if case.op.name == "moe" else finders).items():
         if not settings.wants(name):
             continue
         try:
@@ -167,14 +168,14 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     make = tensor_maker(dtype, device.torch_device)
     inputs = [case.make_inputs(make)]
     tensors, options = bind(op, *inputs[0][0].args, **inputs[0][0].kwargs)
-    inputs += [
-        case.make_inputs(make) for _ in range(timing.input_set_count(timing.bytes_of(tensors), device) - 1)
-    ]
+    moved = case.bytes_moved(dtype) if case.bytes_moved else None
+    set_count = timing.input_set_count(moved or timing.bytes_of(tensors), device)
+    inputs += [case.make_inputs(make) for _ in range(set_count - 1)]
     samples = [sample for sample, _ in inputs]
     calls = [sum(bind(op, *sample.args, **sample.kwargs), ()) for sample in samples]
     work = timing.work_of(op, tensors, options)
     work = timing.Work(
-        case.flops or work.flops, case.elements * dtype.itemsize if case.elements else work.bytes
+        case.flops or work.flops, case.elements * dtype.itemsize if case.elements else moved or work.bytes
     )
 
     skipped: dict[str, str] = {}

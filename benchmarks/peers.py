@@ -90,7 +90,7 @@ def three_steps(op: Op[Any], *arguments: Any) -> Function:
     return run
 
 
-def _module(name: str) -> Any:
+def installed_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -98,9 +98,9 @@ def _module(name: str) -> Any:
 
 
 def quack(op: Op[Any], *arguments: Any) -> Function:
-    gemms = _module("quack.gemm_interface")
+    gemms = installed_module("quack.gemm_interface")
     if op.name == "rms_norm":
-        return lambda x, weight, eps: _module("quack.rmsnorm").rmsnorm(x, weight, eps=eps)
+        return lambda x, weight, eps: installed_module("quack.rmsnorm").rmsnorm(x, weight, eps=eps)
     activations = {None: None, "gelu_tanh": "gelu_tanh_approx", "silu": "silu", "relu": "relu"}
     if op.name != "linear" or arguments[-1] not in activations:
         raise Unavailable("this benchmark has no QuACK call for this function")
@@ -115,7 +115,7 @@ def quack(op: Op[Any], *arguments: Any) -> Function:
 
 
 def liger(op: Op[Any], *arguments: Any) -> Function:
-    kernels = _module("liger_kernel.transformers.functional")
+    kernels = installed_module("liger_kernel.transformers.functional")
     functions: dict[str, Function] = {
         "layer_norm": lambda x, weight, bias, eps, _: kernels.liger_layer_norm(x, weight, bias, eps),
         "rms_norm": kernels.liger_rms_norm,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from benchmarks import attention_cases, extras_cases
+from benchmarks import attention_cases, extras_cases, moe_cases
 from benchmarks.cases import Case, gemm_case, mlp_case, row_case
 from fused_vendor.tools.workloads import GemmWorkload
 
@@ -62,12 +62,14 @@ SUITES: dict[str, list[Case]] = {
         _MLP,
         *[row_case(op, *shapes[0]) for op, shapes in ROW_SHAPES.items()],
         attention_cases.CASES[0],
+        moe_cases.CASES[1],
     ],
     "gemm": [*_GEMM.values(), _MLP],
     "mlp": [_MLP],
     "rows": [row_case(op, *shape) for op, shapes in ROW_SHAPES.items() for shape in shapes],
     "awkward": [gemm_case(name, workload) for name, workload in AWKWARD_WORKLOADS.items()],
     "attention": attention_cases.CASES,
+    "moe": moe_cases.CASES,
     "extras": extras_cases.CASES,
 }
 
@@ -78,6 +80,7 @@ SMALL_CASES = [
     mlp_case("small-mlp", 64, 128, 256),
     *[row_case(op, 64, 256) for op in ROW_SHAPES],
     attention_cases.SMALL_CASE,
+    *moe_cases.SMALL_CASES,
     *extras_cases.SMALL_CASES,
 ]
 

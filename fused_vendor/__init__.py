@@ -12,6 +12,7 @@ from fused_vendor.ops.bias_act import bias_act
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
+from fused_vendor.ops.moe import moe
 from fused_vendor.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fused_vendor.ops.softmax import log_softmax, masked_softmax
 from fused_vendor.runtime.dispatch import KernelRunResult, explain
@@ -42,6 +43,7 @@ __all__ = [
     "log_softmax",
     "masked_softmax",
     "mlp",
+    "moe",
     "optimize",
     "quantize",
     "restore",

@@ -32,8 +32,9 @@ def test_every_op_has_a_case():
     assert {case.op.name for case in suites.SUITES["extras"]} == set(extras.__all__)
 
 
-def test_the_attention_and_extras_suites_run(tmp_path):
-    assert run_all.main([*QUICK, "--suite", "attention", "extras", "--json", str(tmp_path / "a.json")]) == 0
+def test_the_attention_moe_and_extras_suites_run(tmp_path):
+    names = ["attention", "moe", "extras"]
+    assert run_all.main([*QUICK, "--suite", *names, "--json", str(tmp_path / "a.json")]) == 0
     assert {case["op"] for case in result_file.load(tmp_path / "a.json")["cases"]} == set(SHAPED_OPS)
 
 

@@ -131,7 +131,10 @@ class Trial:
         tensors, options = bind(self.op, **self.arguments)
         check_values = isinstance(self.op, ChecksValues) and self.op.value_check(options)
         # Only the op knows how far its indices may go, so they shrink until it agrees.
-        for bound in (4000, 500, 60, 12, 4, 1)[self.rng.randrange(4) :]:
+        bounds = (4000, 500, 60, 12, 4, 1)[self.rng.randrange(4) :]
+        if "expert_ids" in self.arguments:  # any id is valid, but only those of experts reach the products
+            bounds = (self.rng.choice([2, *[len(tensors[1]) + 2] * 3]),)
+        for bound in bounds:
             for each in indices:
                 count = each.tensor.numel()
                 values = torch.randperm(

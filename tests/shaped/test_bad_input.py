@@ -33,7 +33,7 @@ def test_a_wrong_type_dtype_device_or_rank(op, name):
         mistakes.append((tensor.to("meta"), ValueError))
     if op.name in ("attention", "batch_norm") and name in ("q", "k", "v", "input"):
         mistakes.append((tensor.flatten(), ValueError))
-    elif op.name != "matmul" and not (op.name == "einsum" and position == 0):
+    elif op.name != "matmul" and not (op.name in ("einsum", "moe") and position == 0):
         mistakes.append((tensor[(None,) * 4], ValueError))
     for wrong, error in mistakes:
         args, kwargs = with_tensors(sample, lambda t, wrong=wrong: wrong if t is tensor else t)

@@ -1,0 +1,57 @@
+"""transformers' own expert layers, as peers of `moe`."""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from benchmarks.peers import Function, Unavailable, installed_module
+from fused_vendor.core.activations import activate
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.op import Op
+
+# batched_mm copies an expert's weights for each token that chose it.
+MOST_COPIED_BYTES = 2**34
+
+
+def _gate(activation: str | None, both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, -1)
+    return activate(gate, activation) * up
+
+
+def experts_of(name: str, op: Op[Any], *arguments: Any) -> Function:
+    x, gate_up, down, ids = arguments[:4]
+    if name == "batched_mm" and ids.numel() * (gate_up[0].nbytes + down[0].nbytes) > MOST_COPIED_BYTES:
+        raise Unavailable(f"it would copy more than {MOST_COPIED_BYTES >> 30} GiB of weights")
+    is_one_kernel = x.dtype == torch.bfloat16 and facts_of(x.device).capability[0] in (9, 10)
+    if name == "grouped_mm" and x.is_cuda and not is_one_kernel:
+        raise Unavailable("a graph can capture it only in bfloat16, on sm_90 or sm_100")
+    forward = installed_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS[name]
+
+    def run(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, _: None, activation: Any) -> Any:
+        experts = SimpleNamespace(
+            gate_up_proj=gate_up,
+            down_proj=down,
+            num_experts=len(down),
+            has_gate=True,
+            has_bias=False,
+            is_transposed=False,
+            _apply_gate=functools.partial(_gate, activation),
+        )
+        return forward(experts, x, ids, weights)
+
+    return run
+
+
+def compiled_experts_of(name: str, op: Op[Any], *arguments: Any) -> Function:
+    return torch.compile(experts_of(name, op, *arguments), dynamic=False, fullgraph=True)
+
+
+FINDERS = {
+    f"{name}{suffix}": functools.partial(finder, name)
+    for name in ("grouped_mm", "batched_mm")
+    for suffix, finder in (("", experts_of), (" compiled", compiled_experts_of))
+}

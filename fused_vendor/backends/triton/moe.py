@@ -1,0 +1,261 @@
+"""`moe` as Triton kernels: up to two that sort the pairs, two grouped products, and the weighted sum.
+
+The host never learns the routing. Each product is launched with as many programs as the worst routing needs,
+and those that find no tile end at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from typing import Any
+
+import torch
+
+from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.triton.gemm import BAND_ROWS, dot_precision, matrix_strides
+from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
+from fused_vendor.backends.triton.moe_configs import CONFIGS, Block, Config, default_config
+from fused_vendor.core.layouts import Output, Strided
+from fused_vendor.core.op import Resize, Sizes, Tensors, Variant
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.moe import MoeProblem
+from fused_vendor.core.reasons import Decline
+
+MAX_EXPERTS = 2048  # the sort holds a count for each in registers
+# Up to this many pairs, the products find their own rows, and nothing is sorted.
+UNSORTED_PAIRS = 32
+# Up to this many, the sort needs no launch that counts first.
+UNCOUNTED_PAIRS = 1024
+SORT_BLOCK = 128
+MAX_STRETCHES = 128  # each program of the sort reads the counts of all
+SUM_ELEMENTS = 1024  # in a program of `sum_experts`
+TOKEN_BYTES = 16384  # of weights, which a program of `down_and_sum` loads at a time
+MAX_CHOICES = 8  # of a token, that are loaded at a time
+
+
+def sorting_launches(problem: MoeProblem) -> int:
+    return (problem.pairs > UNSORTED_PAIRS) + (problem.pairs > UNCOUNTED_PAIRS)
+
+
+def _ids_in_registers(problem: MoeProblem) -> int | None:
+    return None if sorting_launches(problem) else 16 if problem.pairs <= 16 else UNSORTED_PAIRS
+
+
+def _call(
+    problem: MoeProblem,
+    kernel: str,
+    programs: int,
+    inputs: Sequence[Any],
+    outputs: Sequence[Output],
+    options: dict[str, Any],
+    sizes: dict[str, int],
+    **scalars: Any,
+) -> KernelCall:
+    """`sizes` are the scalars that follow the number of tokens."""
+    dependent = problem.device.kind == "cuda" and problem.device.capability >= (9, 0)
+    scalars |= {
+        "id_strides": matrix_strides(problem.expert_ids),
+        "EXPERTS": problem.experts,
+        "TOP_K": problem.top_k,
+        "WIDTH": problem.width,
+        "INNER": problem.inner,
+        "DEPENDENT": dependent,
+        **{name: Integer(size, bits=32) for name, size in sizes.items()},
+    }
+    return KernelCall(
+        "moe_grouping" if kernel.endswith("_pairs") else "moe",
+        kernel,
+        programs,
+        [each if isinstance(each, Descriptor) else Pointer.to(each) for each in (*inputs, *outputs)],
+        outputs,
+        scalars,
+        options | ({"launch_pdl": True} if dependent else {}),
+        varying=tuple(sizes),
+    )
+
+
+def sorting_calls(problem: MoeProblem, tile_rows: int) -> list[KernelCall]:
+    """The last call's outputs are the tables that triton_kernels/moe_grouping.py describes."""
+    span = ceil(problem.pairs / (MAX_STRETCHES * SORT_BLOCK)) * SORT_BLOCK
+    stretches, tile_count = ceil(problem.pairs / span), problem.most_tiles(tile_rows)
+    bins = max(32, power_of_two_at_least(problem.experts))
+    sizes, options = {"pair_count": problem.pairs, "span": span}, {"num_warps": 8}
+    counts = Output((stretches, bins), torch.int32) if problem.pairs > UNCOUNTED_PAIRS else None
+    sort = _call(
+        problem,
+        "sort_pairs",
+        stretches,
+        [problem.expert_ids, counts],
+        [Output((problem.pairs,), torch.int32), Output((tile_count, 4), torch.int32)],
+        options,
+        sizes | {"tile_count": tile_count},
+        BINS=bins,
+        BLOCK=SORT_BLOCK,
+        ALL_PAIRS=UNCOUNTED_PAIRS,
+        TILE_ROWS=tile_rows,
+        BAND=BAND_ROWS // tile_rows,
+    )
+    if counts is None:
+        return [sort]
+    inputs = [problem.expert_ids]
+    return [
+        _call(problem, "count_pairs", stretches, inputs, [counts], options, sizes, BINS=bins, BLOCK=512),
+        sort,
+    ]
+
+
+def _product_calls(problem: MoeProblem, config: Config, tables: Sequence[Output | None]) -> list[KernelCall]:
+    hidden = Output((problem.pairs, problem.inner), problem.dtype)
+    is_sorted = config.loads == "tma" and tables[0] is not None
+
+    def product(
+        kernel: str, block: Block, x: Any, weight: Strided, parts: int, out: Output, **scalars: Any
+    ) -> KernelCall:
+        """The weight is `parts` matrices, one below the other, and a tile takes the same rows of each."""
+        n, k = out.shape[1], weight.shape[2]
+        block_n, block_k = block.cols // parts, block.depth * 2 // problem.dtype.itemsize
+        operand: Strided | Descriptor = weight
+        if config.loads == "tma":
+            strides = (weight.strides[0], n * weight.strides[1], weight.strides[1], 1)
+            shape = (problem.experts, parts, n, k)
+            operand = Descriptor(weight.dtype, shape, strides, (1, parts, block_n, block_k))
+            if x is hidden and is_sorted:
+                x = Descriptor(x.dtype, tuple(x.shape), x.strides, (config.rows, block_k))
+        return _call(
+            problem,
+            kernel,
+            problem.most_tiles(config.rows) * ceil(n / block_n),
+            [x, operand, problem.expert_ids, *tables],
+            [out],
+            {"num_warps": block.warps, "num_stages": block.stages},
+            {"pair_count": problem.pairs},
+            weight_strides=stride_arguments(*weight.strides),
+            PRECISION=dot_precision(problem.tf32, problem.device),
+            ALL_PAIRS=_ids_in_registers(problem),
+            BLOCK_M=config.rows,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            **scalars,
+        )
+
+    gating = activation_constants(problem.activation, problem.dtype, problem.device)
+    gating |= {"x_strides": matrix_strides(problem.x), "SORTED": is_sorted}
+    up = product("experts_up", config.up, problem.x, problem.gate_up, 2, hidden, **gating)
+    if config.down is None:
+        return [up, _down_and_sum(problem, hidden, config.token_cols)]
+    pair_rows = Output((problem.pairs, problem.width), problem.dtype)
+    down = product("experts_down", config.down, hidden, problem.down, 1, pair_rows)
+    return [up, down, _sum_experts(problem, pair_rows)]
+
+
+def _choices_at_once(problem: MoeProblem) -> int:
+    return min(MAX_CHOICES, power_of_two_at_least(problem.top_k))
+
+
+def _last_call(
+    problem: MoeProblem, kernel: str, rows: int, cols: int, *inputs: Any, **scalars: Any
+) -> KernelCall:
+    """It applies the router's weights and the residual, to tiles of `rows` tokens."""
+    return _call(
+        problem,
+        kernel,
+        ceil(problem.tokens / rows) * ceil(problem.width / cols),
+        [*inputs, problem.expert_ids, problem.expert_weights, problem.residual],
+        [Output(problem.out_shape, problem.out_dtype)],
+        {"num_warps": 4, "num_stages": 1},
+        {"token_count": problem.tokens},
+        share_strides=matrix_strides(problem.expert_weights),
+        residual_strides=matrix_strides(problem.residual),
+        ROWS=rows,
+        COLS=cols,
+        CHOICES=_choices_at_once(problem),
+        **scalars,
+    )
+
+
+def _sum_experts(problem: MoeProblem, pair_rows: Output | None) -> KernelCall:
+    cols = min(SUM_ELEMENTS, power_of_two_at_least(problem.width))
+    return _last_call(problem, "sum_experts", SUM_ELEMENTS // cols, cols, pair_rows)
+
+
+def _down_and_sum(problem: MoeProblem, hidden: Output, cols: int) -> KernelCall:
+    depth = TOKEN_BYTES // (_choices_at_once(problem) * cols * problem.down.dtype.itemsize)
+    scalars = {
+        "weight_strides": stride_arguments(*problem.down.strides),
+        "BLOCK_K": min(depth, power_of_two_at_least(problem.inner)),
+    }
+    return _last_call(problem, "down_and_sum", 1, cols, hidden, problem.down, **scalars)
+
+
+def _with_tokens(problem: MoeProblem, sizes: Sizes) -> MoeProblem:
+    return replace(problem, out_shape=(*sizes[2], problem.width))
+
+
+class TritonMoe(TritonImplementation[MoeProblem]):
+    entries = (
+        *[("triton_kernels/moe_grouping.py", name) for name in ("count_pairs", "sort_pairs")],
+        *[("triton_kernels/moe.py", name) for name in ("experts_up", "experts_down")],
+        *[("triton_kernels/moe.py", name) for name in ("sum_experts", "down_and_sum")],
+    )
+
+    def decline(self, problem: MoeProblem) -> Decline | None:
+        if problem.experts > MAX_EXPERTS:
+            return Decline("too_large", f"there must be at most {MAX_EXPERTS} experts, got {problem.experts}")
+        widest = max(problem.width, 2 * problem.inner)
+        most_programs = max(problem.tokens, problem.most_tiles(16)) * ceil(widest / 4)
+        return decline_erf(problem.activation, problem.dtype) or decline_extents(
+            problem.pairs, widest, most_programs
+        )
+
+    def configs(self, problem: MoeProblem) -> Sequence[str]:
+        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+
+    def default_config(self, problem: MoeProblem) -> str:
+        return default_config(problem).name
+
+    def variant_of(self, problem: MoeProblem, config: str | None) -> Variant:
+        def variant(sizes: Sizes) -> tuple[Any, ...]:
+            resized = _with_tokens(problem, sizes)
+            is_declined = self.decline(resized) is not None
+            return is_declined, default_config(resized), sorting_launches(resized), _ids_in_registers(resized)
+
+        return variant
+
+    def kernel_calls(self, problem: MoeProblem, config: str) -> Sequence[KernelCall]:
+        if not problem.has_products:
+            return [_sum_experts(problem, None)]
+        chosen = CONFIGS[config]
+        sorting = sorting_calls(problem, chosen.rows) if sorting_launches(problem) else []
+        return [*sorting, *_product_calls(problem, chosen, sorting[-1].outputs if sorting else (None, None))]
+
+    def join(self, problem: MoeProblem, config: str, runs: Sequence[Run]) -> Run:
+        if not problem.has_products:
+            return lambda x, gate_up, down, *routing: runs[0](None, *routing)
+        sorting = runs[: sorting_launches(problem)]
+        project_up, *project_down, add_up = runs[len(sorting) :]
+
+        def run(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, residual: Any) -> Any:
+            tables = sorting[-1](ids, sorting[0](ids) if sorting[1:] else None) if sorting else (None, None)
+            rows = project_up(x, gate_up, ids, *tables)
+            if not project_down:
+                return add_up(rows, down, ids, weights, residual)
+            rows = project_down[0](rows, down, ids, *tables)  # this frees the hidden rows for the result
+            return add_up(rows, ids, weights, residual)
+
+        return run
+
+    def resizer(self, problem: MoeProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
+        def fitted(run: partial[Any], call: KernelCall) -> Run:
+            extents = [(each.shape, each.strides) for each in call.tensors if isinstance(each, Descriptor)]
+            outputs = [(tuple(each.shape), each.strides, each.dtype) for each in call.outputs]
+            return partial(run.func, call.programs, call.values(call.varying), extents, outputs)
+
+        def resized(sizes: Sizes, _: Tensors) -> Run:
+            calls = self.kernel_calls(_with_tokens(problem, sizes), config)
+            return self.join(problem, config, [fitted(*pair) for pair in zip(runs, calls, strict=True)])
+
+        return resized

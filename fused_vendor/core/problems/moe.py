@@ -1,0 +1,73 @@
+"""The problem that `moe` poses."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout, Strided
+from fused_vendor.core.problems.gemm import rows_bucket
+
+
+@dataclass(frozen=True)
+class MoeProblem:
+    """A pair is a token with one of its `top_k` choices. Each Layout has a row for each token."""
+
+    device: DeviceFacts
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    top_k: int
+    activation: str | None
+    x: Layout
+    gate_up: Strided  # [experts, 2 * inner, width]
+    down: Strided  # [experts, width, inner]
+    expert_ids: Layout
+    expert_weights: Layout
+    residual: Layout | None
+    tf32: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.out_shape[:-1])
+
+    @property
+    def pairs(self) -> int:
+        return self.tokens * self.top_k
+
+    @property
+    def experts(self) -> int:
+        return self.down.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.down.shape[1]
+
+    @property
+    def inner(self) -> int:
+        return self.down.shape[2]
+
+    @property
+    def has_products(self) -> bool:
+        return self.pairs * self.experts * self.inner > 0
+
+    @property
+    def has_aligned_weights(self) -> bool:
+        """Whether TMA can read the weights, and the hidden rows between them."""
+        return self.inner * self.dtype.itemsize % 16 == 0 and all(
+            each.has_aligned_rows() and all(stride > 0 and stride % 8 == 0 for stride in each.strides[:2])
+            for each in (self.gate_up, self.down)
+        )
+
+    def most_tiles(self, tile_rows: int) -> int:
+        """How many tiles of rows the worst routing needs: there each expert's last tile has one row."""
+        hit = min(self.experts, self.pairs)
+        return hit + (self.pairs - hit) // tile_rows
+
+    def bucket(self) -> str:
+        shape = f"{rows_bucket(self.tokens)}x{self.inner}x{self.width}"
+        return f"{shape},{self.top_k}of{self.experts}" + ",unaligned" * (not self.has_aligned_weights)
