@@ -12,10 +12,11 @@ import torch
 import fused_vendor as fv
 from benchmarks import moe_peers, peers
 from benchmarks.cases import Case
+from benchmarks.opencl import clblast, steps
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Sample
-from fused_vendor.core.traits import stages_of
+from fused_vendor.core.op import Op, Options, Sample, Tensors
+from fused_vendor.core.traits import ChainedOp, stages_of
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
 from fused_vendor.tools import accuracy, timing, tuner
@@ -25,6 +26,7 @@ from fused_vendor.tools.workloads import problem_of, tensor_maker
 PEER_SLACK = 2.0
 # Smaller calls do not reach the power limit, so they need no long rounds to settle.
 LONG_ROUNDS_FROM_FLOPS = 2e9
+CPU_PEERS = ("eager", "torch._addmm_activation", clblast.NAME)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,9 @@ def _our_paths(
     for backend in filter(settings.wants, ("auto", *[each.backend for each in case.op.implementations])):
         if unwanted := set(settings.skipped_backends) & (automatic if backend == "auto" else {backend}):
             skipped[backend] = f"--skip-{min(unwanted)} was given"
-        elif backend != "auto" and settings.device.kind == "cpu":
+        elif backend == "opencl" and settings.device.kind != "cpu":
+            skipped[backend] = "it takes tensors on the CPU, so it runs with --device cpu"
+        elif backend not in ("auto", "opencl") and settings.device.kind == "cpu":
             skipped[backend] = "it needs a GPU"
         elif backend not in measured:
             try:
@@ -109,11 +113,15 @@ def _our_paths(
 def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[str, str]) -> Iterator[Path]:
     torch.compiler.reset()  # or the cases of one op would use up its recompilations
     finders = peers.finders_for(case.op, autotune=settings.max_autotune)
-    for name, finder in (moe_peers.FINDERS if case.op.name == "moe" else finders).items():
+    if case.op.name == "moe":
+        finders = moe_peers.FINDERS
+    if settings.device.kind == "cpu" and case.op.name in clblast.OPS:
+        finders[clblast.NAME] = clblast.finder
+    for name, finder in finders.items():
         if not settings.wants(name):
             continue
         try:
-            if settings.device.kind == "cpu" and name not in ("eager", "torch._addmm_activation"):
+            if settings.device.kind == "cpu" and name not in CPU_PEERS:
                 raise peers.Unavailable("it is compared on GPUs only")
             function = finder(case.op, *calls[0])
             function(*calls[0])
@@ -151,6 +159,28 @@ def _count_launches(run: timing.Path) -> int | None:
     with timing.capturing(graph, lambda: run(0)):
         run(0)
     return int(driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))[2])
+
+
+def _opencl_fields(
+    op: Op[Any], paths: Sequence[Path], tensors: Tensors, options: Options, schedule: timing.Schedule
+) -> dict[str, dict[str, float]]:
+    """For each path that is one call on the OpenCL device, its kernel's time and its copies'."""
+    found = {}
+    for path in paths:
+        if path.name == "opencl" and not isinstance(op, ChainedOp):
+            found[path.name] = steps.ours(op, tensors, options, path.facts["config"])
+        elif path.name == clblast.NAME:
+            found[path.name] = clblast.product(op, *tensors)
+    if not found:
+        return {}
+    kernels, transfers = (
+        steps.kernel_microseconds(found, schedule),
+        steps.transfer_microseconds(found, schedule),
+    )
+    return {
+        name: {"kernel_us": round(kernels[name], 3), "transfer_us": round(transfers[name], 3)}
+        for name in found
+    }
 
 
 def timing_fields(measured: timing.Timing) -> dict[str, float]:
@@ -195,6 +225,7 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     timings = timing.race({path.name: path.run for path in paths}, len(inputs), work, device, schedule)
     on_gpu = device.kind != "cpu"
     host = timing.host_microseconds({p.name: functools.partial(p.run, 0) for p in paths}) if on_gpu else {}
+    on_opencl = _opencl_fields(op, paths, tensors, options, schedule)
     return {
         "name": case.name,
         "op": op.name,
@@ -210,6 +241,7 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
                 **timing_fields(timings[path.name]),
                 "host_us": round(host[path.name], 2) if host else None,
                 "launches": _count_launches(path.run) if device.kind == "cuda" else None,
+                **on_opencl.get(path.name, {}),
                 **path.facts,
             }
             for path in sorted(paths, key=lambda path: timings[path.name].p50)

@@ -19,6 +19,8 @@ COLOURS = {
     "cutlass": "#009e73",
     "cublaslt": "#8fd3bd",
     "triton": "#cc79a7",
+    "opencl": "#a6761d",
+    "CLBlast": "#1b4f3a",
     "eager": "#999999",
     "torch.compile": "#e69f00",
     "max-autotune": "#d55e00",

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks import json_lines, plot, report, result_file
 from benchmarks.result_file import fastest, over_yardstick, path_named
-from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import Parser
@@ -78,7 +78,7 @@ def _back_ends() -> str:
     rows = [
         {
             "case": case["name"],
-            **{backend: _ratio(case, backend) for backend in KERNEL_BACKENDS},
+            **{backend: _ratio(case, backend) for backend in AUTOMATIC_BACKENDS},
             "auto's configuration": _row(case, "auto").get("config"),
             "host µs, auto": report.formatted(_row(case, "auto").get("host_us"), ".1f"),
             "host µs, bare": report.formatted(fastest(case, "yardstick").get("host_us"), ".1f"),
@@ -93,7 +93,7 @@ def _mlp() -> str:
         row = path_named(case, name)
         return f"{row['p50_us']:.0f} / {row['p99_us']:.0f}" if row else None
 
-    names = ("bare matmul", "eager", "torch.compile", *KERNEL_BACKENDS)
+    names = ("bare matmul", "eager", "torch.compile", *AUTOMATIC_BACKENDS)
     cases = _results("mlp")["cases"]
     return report.table(
         [{"path": name, **{case["dtype"]: cell(case, name) for case in cases}} for name in names]

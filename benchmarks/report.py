@@ -9,7 +9,11 @@ from tabulate import tabulate
 
 from benchmarks.result_file import Results, fastest, over_yardstick, path_named
 
-NO_GPU = "**No GPU path ran.** These are small shapes on the CPU, and say nothing about the kernels."
+NO_GPU = (
+    "**No GPU path ran**, unless OpenCL's device is a GPU. These tensors are on the CPU, and the suites' "
+    "shapes are small, so they say nothing about the CUDA kernels."
+)
+OPENCL_COLUMNS = {"kernel_us": "kernel µs", "transfer_us": "transfer µs"}
 MOST_REGISTRY_ROWS = 200  # suite `serving` makes one for every bucket of rows
 
 
@@ -56,6 +60,7 @@ def serving_cells(row: dict[str, Any]) -> dict[str, Any]:
 def case_section(case: dict[str, Any]) -> str:
     eager, yardstick = path_named(case, "eager"), fastest(case, "yardstick")
     ranked = [row for row in case["paths"] if row is not yardstick]
+    parts_of_time = OPENCL_COLUMNS if any("kernel_us" in row for row in ranked) else {}
 
     def cells(row: dict[str, Any]) -> dict[str, Any]:
         if row.get("host_p50_us") is not None:
@@ -65,6 +70,7 @@ def case_section(case: dict[str, Any]) -> str:
             "path": f"*{row['path']}*" if row is yardstick else label(row),
             "P50 µs": f"{row['p50_us']:.1f}",
             "P99 µs": f"{row['p99_us']:.1f}",
+            **{title: formatted(row.get(field), ".1f") for field, title in parts_of_time.items()},
             **_rate(case, row),
             "speed-up over eager": formatted((eager and eager["p50_us"] / row["p50_us"]) or None, ".2f", "×"),
             f"time over {yardstick['path']}": f"{over_yardstick(case, row):.3f}",

@@ -39,6 +39,7 @@ _PATH = {
     **dict.fromkeys(("p50_us", "p99_us", "samples?"), POSITIVE),
     **dict.fromkeys(("host_us?", "launches?", "peak_mib?"), AMOUNT),
     **dict.fromkeys(("host_p50_us?", "host_p99_us?", "plans?"), AMOUNT),
+    **dict.fromkeys(("kernel_us?", "transfer_us?"), AMOUNT),
     **dict.fromkeys(("backend?", "kernel?", "config?", "note?"), TEXT),
     "max_abs_error?": NUMBER,
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fused_vendor.backends.opencl import driver
 from fused_vendor.core.device import missing_gpu
 from fused_vendor.runtime import plan_cache
 from tests.gpu_runs import RunRecorder
@@ -48,13 +49,22 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))  # one at a time
+        if item.get_closest_marker("opencl"):
+            item.add_marker(pytest.mark.xdist_group("opencl"))  # one process compiles each kernel once
         if item.get_closest_marker("gpu") and missing_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("opencl") and (obstacle := driver.obstacle()):
+        pytest.skip(obstacle.message)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if report.skipped and os.environ.get("REQUIRE_OPENCL") and item.get_closest_marker("opencl"):
+        report.outcome = "failed"
     if report.skipped and item.config.getoption("--require-gpu") and item.get_closest_marker("gpu"):
         report.outcome = "failed"
     return report

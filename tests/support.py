@@ -96,18 +96,26 @@ def assert_same_strides(results, expected):
         assert strides[0] == strides[1] or result.numel() == 0
 
 
-def targets(backends, dtypes=DTYPES, *, interpreted=True, without_fp32=()):
-    """Each back end on the GPU and, where there is none, Triton in its interpreter, which lacks bf16."""
+def targets(backends, dtypes=DTYPES, *, interpreted=True, without_fp32=(), opencl=False):
+    """Each back end on the GPU and, where there is none, Triton in its interpreter.
+
+    OpenCL takes tensors on the CPU. It joins if it is listed or with `opencl`. Both lack bf16, and get fp16
+    instead. `interpreted=False` leaves both out, for a test that needs a GPU's speed.
+    """
     found = [
         Target(backend, GPU, dtype)
         for backend in backends
+        if backend != "opencl"
         for dtype in dtypes
         if dtype != torch.float32 or backend not in without_fp32
     ]
     params = [pytest.param(target, id=str(target), marks=pytest.mark.gpu) for target in found]
+    on_cpu = dict.fromkeys(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in dtypes)
     if interpreted and "triton" in backends and missing_gpu():
-        on_cpu = dict.fromkeys(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in dtypes)
         params += [pytest.param(t := Target("triton", "cpu", dtype), id=str(t)) for dtype in on_cpu]
+    if interpreted and (opencl or "opencl" in backends):
+        found = [Target("opencl", "cpu", dtype) for dtype in on_cpu]
+        params += [pytest.param(target, id=str(target), marks=pytest.mark.opencl) for target in found]
     return params
 
 

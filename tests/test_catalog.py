@@ -15,6 +15,7 @@ from tests.support import H100
 def test_each_back_end_lists_its_ops():
     assert catalog.operators() == catalog.operators("triton") == sorted(OPS)
     assert catalog.operators("cutlass") == catalog.operators("cublaslt") == ["linear", "mlp"]
+    assert {"linear", "conv2d", "layer_norm"} < set(catalog.operators("opencl"))
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -61,6 +62,7 @@ def test_only_a_recorded_run_counts_as_one(monkeypatch, capsys):
         "ran: triton; compiles only: native",
         *["compiles only: triton"] * 3,
         "reference only",
+        "compiles only: opencl",
     ]
     assert cli.main(["ops", "--backend", "cutlass"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 4

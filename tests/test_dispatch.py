@@ -159,7 +159,10 @@ def test_cpu_tensors_take_torch_with_a_reason():
     result = fv.explain(fv.linear, torch.ones(2, 8), torch.ones(4, 8))
     assert result.backend == "torch"
     assert result.fallback_reason in ("cuda_unavailable", "cuda_device_not_found", "tensor_not_on_cuda")
-    assert [name for name, status in fv.availability("cpu").items() if status] == ["torch"]
+    assert [name for name, status in fv.availability("cpu").items() if status] in (
+        ["torch"],
+        ["opencl", "torch"],
+    )
 
 
 def test_importing_needs_no_triton_or_compiler_and_starts_nothing(tmp_path):

@@ -25,7 +25,7 @@ def cases():
 
 @pytest.mark.parametrize(("op", "name", "target"), list(cases()))
 def test_sample(op, name, target, record_property):
-    if target.device == GPU:
+    if target.device == GPU or target.backend == "opencl":
         record_property("runs", (op.name, target.backend))
     sample = sample_of(op, name, target.make)
     target.check(op.function, *sample.args, **sample.kwargs)

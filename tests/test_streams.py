@@ -18,6 +18,7 @@ every_implementation = pytest.mark.parametrize(
         pytest.param(op, Target(each.backend, GPU, torch.bfloat16), id=f"{op.name}-{each.backend}")
         for op in OPS.values()
         for each in op.implementations
+        if each.backend != "opencl"
     ],
 )
 

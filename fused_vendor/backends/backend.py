@@ -1,7 +1,10 @@
 """What a back end says about itself, whatever the op. Each folder's `__init__.py` fills this in."""
 
+from typing import Any
+
 from fused_vendor import build
 from fused_vendor.core.device import DeviceFacts, missing_gpu
+from fused_vendor.core.op import Implementation
 from fused_vendor.core.problems import MAX_EXTENT
 from fused_vendor.core.reasons import Decline
 
@@ -12,12 +15,21 @@ class Backend:
     name: str
     device_kinds: tuple[str, ...] = ("cuda",)
     capabilities = "8.0 or later"  # what `has_capability` allows, in words
+    is_automatic = True  # or else it runs only when it is named, and is never tuned
 
     # The rest is for building ahead of time.
     build_needs: tuple[str, ...] | None = ()  # libraries beyond the CUDA toolkit; None if it has no C++
     is_optional = False  # whether `build` goes on without it when those libraries are missing
     builds_every_config = False  # or else only the configuration for one typical call
     helper_builds: tuple[build.BuildSpec, ...] = ()  # kernels to build with those, which only odd calls use
+
+    def implementations(self) -> dict[str, Implementation[Any]]:
+        """By an op's name, the kernels that it adds to those which the op lists itself."""
+        return {}
+
+    def own_device(self) -> str | None:
+        """The name of the device that it computes on, if that is not the tensors'."""
+        return None
 
     def has_capability(self, capability: tuple[int, int]) -> bool:
         return capability >= (8, 0)

@@ -9,7 +9,7 @@ import torch
 from tabulate import tabulate
 
 import fused_vendor
-from fused_vendor.backends import availability
+from fused_vendor.backends import KERNEL_BACKENDS, availability
 from fused_vendor.build import BuildError, cache, toolchain
 from fused_vendor.core.device import facts_of, missing_gpu
 from fused_vendor.runtime.tuning import store
@@ -84,7 +84,12 @@ def _cache_rows() -> Rows:
 
 def _backend_rows() -> Rows:
     for name, status in availability().items():
-        yield name, "usable" if status else f"{status.reason}: {status.message}"
+        if not status:
+            yield name, f"{status.reason}: {status.message}"
+        elif name in KERNEL_BACKENDS and (device := KERNEL_BACKENDS[name].own_device()):
+            yield name, f"usable, on {device}"
+        else:
+            yield name, "usable"
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from tabulate import tabulate
 
-from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
 from fused_vendor.cli.console import CommandError, show
 from fused_vendor.cli.parser import any_of, user_path
@@ -18,7 +18,7 @@ from fused_vendor.tools import memory, tuner
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", **any_of(DTYPES_BY_NAME), default=["bfloat16"])
     parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
-    parser.add_argument("--backend", **any_of(KERNEL_BACKENDS), default=list(KERNEL_BACKENDS))
+    parser.add_argument("--backend", **any_of(AUTOMATIC_BACKENDS), default=list(AUTOMATIC_BACKENDS))
     parser.add_argument("--exhaustive", action="store_true", help="time unlikely configurations too")
     parser.add_argument("--file", type=user_path, help="default: the file that the library reads")
     add_workload_arguments(parser, required=True)

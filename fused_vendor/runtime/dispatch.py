@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.op import OPS, Op, Options, Tensors
 from fused_vendor.core.torch_private import disable_autocast
 from fused_vendor.runtime import plan_cache, torch_ops
@@ -39,6 +40,8 @@ def register(op: Op[Any]) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         op.function = function
+        offered = [each.implementations().get(op.name) for each in KERNEL_BACKENDS.values()]
+        op.implementations = (*op.implementations, *filter(None, offered))
         OPS[op.name] = op
         torch_ops.define(op)
         return function

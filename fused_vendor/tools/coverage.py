@@ -14,12 +14,13 @@ from fused_vendor.core.op import FP8_OPS, OPS
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
 # By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.
 RUNS_FILE = Path(__file__).with_name("gpu_runs.json")
-# The tests compile for each of these GPUs.
+# The tests compile for each of these, except MPS.
 HARDWARE = {
     **KNOWN_GPUS,
     "sm_100": DeviceFacts("cuda", 0, "NVIDIA B200", (10, 0), 148, 126 * 2**20, 227 * 1024),
     "gfx942": DeviceFacts("hip", 0, "AMD Instinct MI300X", (9, 4), 304, 4 * 2**20, 64 * 1024),
     "MPS": DeviceFacts("mps"),
+    "OpenCL": DeviceFacts("cpu"),  # any OpenCL device, whose tensors stay on the CPU
 }
 
 

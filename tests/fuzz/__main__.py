@@ -14,6 +14,7 @@ import torch
 from tabulate import tabulate
 
 from fused_vendor.backends import BACKENDS
+from fused_vendor.backends.opencl import driver
 from fused_vendor.build.jobs import usable_cores
 from fused_vendor.core.device import missing_gpu
 from fused_vendor.core.op import OPS
@@ -82,6 +83,11 @@ def main():
     if missing_gpu():
         os.environ["TRITON_INTERPRET"] = "1"
         device, usable = "cpu", ["triton", "torch"]
+    usable = [each for each in usable if each != "opencl"]
+    if not (obstacle := driver.obstacle()):
+        usable.append("opencl")
+    elif "opencl" in (arguments.backend or ()):
+        sys.exit(obstacle.message)
     pairs = [
         (name, backend)
         for name in arguments.op or OPS

@@ -17,6 +17,7 @@ from tests.fuzz.operands import Operand
 
 ON_A_GPU = Limits(elements=2**21, flops=2**32)
 ON_A_CPU = Limits(elements=2**13, flops=2**21)  # Triton's interpreter is slow
+ON_OPENCL = Limits(elements=2**17, flops=2**25)  # the reference runs on the CPU
 PROGRAMS_ON_A_CPU = 10
 ATTEMPTS = 200
 
@@ -57,10 +58,11 @@ def draw(case, device):
     op, rng = OPS[case.op], random.Random(str(case))
     # The interpreter gets bfloat16 wrong.
     dtypes = [torch.float16, torch.float16, torch.float32] + [torch.bfloat16] * 2 * (device.kind != "cpu")
+    limits = ON_OPENCL if case.backend == "opencl" else ON_A_CPU if device.kind == "cpu" else ON_A_GPU
     for _ in range(ATTEMPTS):
         dtype = rng.choice(dtypes)
         aligned = rng.random() < (0.8 if case.backend in ("native", "cutlass") else 0.35)
-        walked = Walk(op, dtype, rng, ON_A_CPU if device.kind == "cpu" else ON_A_GPU, aligned).run()
+        walked = Walk(op, dtype, rng, limits, aligned).run()
         if walked is None:
             continue
         # Most real calls have dense operands, and no pinned configuration.
@@ -79,7 +81,7 @@ def draw(case, device):
             (each, problem, rng.choice(each.configs(problem)) if is_pinned else each.default_config(problem))
             for each, problem in stages
         ]
-        if device.kind == "cpu" and _programs(stages) > PROGRAMS_ON_A_CPU:
+        if device.kind == "cpu" and case.backend == "triton" and _programs(stages) > PROGRAMS_ON_A_CPU:
             continue
         config = "+".join(config for *_, config in stages) if is_pinned else None
         return Call(case, arguments, config, tf32, stages, out)

@@ -20,7 +20,10 @@ TRITON_DEVICE = "cpu" if missing_gpu() else GPU
 def pairs():
     for op in OPS.values():
         for backend in backends_of(op):
-            yield pytest.param(op.name, backend, GPU, marks=pytest.mark.gpu)
+            if backend == "opencl":
+                yield pytest.param(op.name, backend, "cpu", marks=pytest.mark.opencl)
+            else:
+                yield pytest.param(op.name, backend, GPU, marks=pytest.mark.gpu)
         yield op.name, "torch", "cpu"
         if missing_gpu():
             yield op.name, "triton", "cpu"
@@ -28,7 +31,8 @@ def pairs():
 
 @pytest.mark.parametrize(("op", "backend", "device"), list(pairs()))
 def test_random_calls(op, backend, device):
-    count = 1 if backend == "cutlass" else 2  # each of its variants takes a minute to build
+    # A variant of CUTLASS takes a minute to build, and an OpenCL kernel seconds.
+    count = 1 if backend in ("cutlass", "opencl") else 2
     outcomes = (run_case(Case(op, backend, number), device, build_cutlass=True) for number in range(10))
     # A case can have no valid values, as with more distinct ids than tiles.
     outcomes = list(itertools.islice((each for each in outcomes if each.calls or each.failure), count))
@@ -89,6 +93,21 @@ def test_a_kernel_that_writes_a_row_too_many_or_too_few_is_found(rows, message, 
     monkeypatch.setattr(triton, "kernel_calls", kernel_calls)
     monkeypatch.setattr("tests.fuzz.operands.MARGIN", 2**17)
     assert message in failures("log_softmax", "triton", TRITON_DEVICE)
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize(("more", "message"), [(1, "wrote outside a result"), (-1, "off by inf")])
+def test_an_opencl_kernel_that_writes_too_much_or_too_little_is_found(more, message, monkeypatch):
+    opencl = OPS["max_pool2d"].implementation("opencl")
+    real = opencl.kernel_call
+
+    def kernel_call(problem, config):
+        call = real(problem, config)
+        windows, count, *others = call.scalars
+        return replace(call, groups=call.groups + 1, scalars=(windows, count + more, *others))
+
+    monkeypatch.setattr(opencl, "kernel_call", kernel_call)
+    assert message in failures("max_pool2d", "opencl", "cpu")
 
 
 def test_a_cases_line_runs_it_again():

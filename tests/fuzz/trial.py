@@ -23,6 +23,7 @@ from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.torch_ops import fake_results
 from fused_vendor.tools import accuracy
 from tests.fuzz.calls import Case, draw
+from tests.fuzz.opencl_guards import guarded_buffers
 from tests.fuzz.operands import INTEGERS, VALUE_RANGES, Guarded, Operand
 from tests.support import assert_same_strides
 
@@ -89,6 +90,7 @@ class Watch:
             mock.patch.object(launch, "bind", bind),
             mock.patch.object(launch, "_allocator", lambda _: self.allocate_strided),
             mock.patch.object(build, "launcher", launcher),
+            guarded_buffers(self.kernels),
         ):
             plan_cache.forget_plans()
             try:
@@ -233,7 +235,10 @@ def _needs_slow_build(call):
 
 
 def run_case(case, device, build_cutlass=False):
-    outcome, device = Outcome(case), torch.empty(0, device=device).device
+    outcome, device = (
+        Outcome(case),
+        torch.empty(0, device="cpu" if case.backend == "opencl" else device).device,
+    )
     watch = Watch(device, outcome.kernels)
     try:
         call = draw(case, facts_of(device))

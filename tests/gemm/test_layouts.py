@@ -27,7 +27,7 @@ def operands(target, m, n, k, scale=False):
     )
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 @both_kernels
 @pytest.mark.parametrize("name", OPERANDS)
 def test_one_operand_starts_inside_its_buffer(target, m, name):
@@ -51,7 +51,7 @@ def check_with_guards(target, m, n, k):
     assert (guarded == 7).all()
 
 
-@on_gemm_targets((torch.bfloat16, torch.float32))
+@on_gemm_targets((torch.bfloat16, torch.float32), opencl=True)
 @pytest.mark.parametrize(
     "shape", [(1, 105, 107), (7, 50257, 768), (300, 769, 72), (130, 3584, 8), (9, 8, 769)]
 )
@@ -60,7 +60,7 @@ def test_awkward_shapes_stay_inside_out(target, shape):
     check_with_guards(target, m, n % 4096 if target.device == "cpu" else n, k)
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 @both_kernels
 def test_every_small_width_stays_inside_out(target, m):
     for width in range(1, 131, 13 if target.device == "cpu" else 1):
@@ -109,7 +109,7 @@ def declines_for(name, restride):
     return UNALIGNED | ({"cublaslt": "unsupported_strides"} if restride in ("stepped", "expanded") else {})
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 @both_kernels
 @pytest.mark.parametrize("name", OPERANDS)
 def test_one_operand_is_strided(target, m, name):
@@ -120,7 +120,7 @@ def test_one_operand_is_strided(target, m, name):
             target.check_or_decline(declines_for(name, restride), fv.linear, **changed)
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 @pytest.mark.parametrize(
     "shape", [(), (72,), (5, 1), (4, 1, 1, 72), (3, 1, 72), (4, 1, 5, 72), (1, 3, 5, 1)], ids=str
 )
@@ -139,7 +139,7 @@ def test_any_broadcast(target, name, shape):
         assert error.reason in ("unaligned", "unsupported_broadcast")
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 @pytest.mark.parametrize("rows", [7, 333])
 @pytest.mark.parametrize("residual_dtype", [None, torch.float32])
 def test_a_gate_per_batch_with_tiles_across_batches(target, rows, residual_dtype):
@@ -150,7 +150,7 @@ def test_a_gate_per_batch_with_tiles_across_batches(target, rows, residual_dtype
     )
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 @both_kernels
 @pytest.mark.parametrize("k", [3, 1001])
 def test_an_odd_k_in_aligned_rows(target, m, k):
@@ -159,14 +159,14 @@ def test_an_odd_k_in_aligned_rows(target, m, k):
         target.check_or_decline(CUTLASS_UNALIGNED, fv.linear, x, weight)
 
 
-@on_gemm_targets(backends=["triton"])
+@on_gemm_targets(backends=["triton"], opencl=True)
 def test_an_mlp_with_no_hidden_features_gives_its_bias(target):
     bias = target.make(32)
     result = target.run(fv.mlp, target.make(4, 64), target.make(0, 64), target.make(32, 0), None, bias)
     assert torch.equal(result, bias.expand(4, 32))
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 def test_leading_dimensions_that_do_not_merge(target):
     x, weight = target.make(6, 5, 64).transpose(0, 1), target.make(72, 64, scale=0.1)
     out = target.full((6, 5, 72), torch.nan).transpose(0, 1)
@@ -174,7 +174,7 @@ def test_leading_dimensions_that_do_not_merge(target):
     assert fv.explain(fv.linear, x, weight, out=out, backend=target.backend).meta["launches"] == 3
 
 
-@on_gemm_targets()
+@on_gemm_targets(opencl=True)
 def test_empty_dimensions(target):
     for m, n in [(0, 8), (8, 0), (0, 0)]:
         assert target.check(fv.linear, **operands(target, m, n, 16)).shape == (m, n)
@@ -182,7 +182,7 @@ def test_empty_dimensions(target):
     target.check_or_decline(reasons, fv.linear, **operands(target, 20, 24, 0), activation="gelu")
 
 
-@on_gemm_targets((torch.bfloat16, torch.float32))
+@on_gemm_targets((torch.bfloat16, torch.float32), opencl=True)
 @both_kernels
 @pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh"])
 def test_out_may_be_the_residual_on_a_first_call(target, m, activation, cold_plans):
@@ -194,7 +194,7 @@ def test_out_may_be_the_residual_on_a_first_call(target, m, activation, cold_pla
     assert torch.equal(result, expected) or (target.backend, activation) == ("cublaslt", None)
 
 
-@on_gemm_targets((torch.bfloat16,))
+@on_gemm_targets((torch.bfloat16,), opencl=True)
 @both_kernels
 def test_out_may_be_an_fp32_residual(target, m):
     tensors = operands(target, m, 136, 64)
@@ -221,7 +221,7 @@ def test_more_than_65535_batches(target):
     target.check(fv.linear, x, weight, output_scale=target.make(70000, 1, 64), residual=x)
 
 
-@on_gemm_targets((torch.float16,))
+@on_gemm_targets((torch.float16,), opencl=True)
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=30, database=None)
 @hypothesis.given(data=st.data())
 def test_random_shapes_and_strides(target, data):
@@ -238,7 +238,7 @@ def test_random_shapes_and_strides(target, data):
     try:
         target.check(fv.linear, **tensors, activation=activation)
     except fv.BackendError as error:
-        assert target.backend != "triton"
+        assert target.backend not in ("triton", "opencl")
         assert error.reason in (
             "unaligned",
             "unsupported_strides",

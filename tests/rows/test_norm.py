@@ -5,28 +5,29 @@ import fused_vendor as fv
 from tests.support import HALF_DTYPES, on_row_targets
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 def test_the_variance_is_the_biased_one(target):
     result = target.run(fv.layer_norm, target.tensor([1, 2, 3]))
     torch.testing.assert_close(result, target.tensor([-1.2247, 0, 1.2247]), rtol=0, atol=1e-4)
 
 
-@on_row_targets((torch.float32,))
+@on_row_targets((torch.float32,), opencl=True)
 @pytest.mark.parametrize("width", [768, 32768, 100001])
 def test_a_large_mean_costs_no_accuracy(target, width):
     result = target.check(fv.layer_norm, 100 + target.make(4, width, scale=0.01))
     assert result.std().item() == pytest.approx(0.953, abs=0.01)
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 @pytest.mark.parametrize("width", [777, 5120, 40001])
 def test_a_constant_row_normalises_to_zero(target, width):
     x = target.tensor([1000.1, 0.3, -77.7, 12345.6])[:, None].repeat(1, width)
     assert not target.run(fv.layer_norm, x).any()
-    assert not target.run(fv.add_layer_norm, x, x.float() / 3)[0].any()
+    if target.backend != "opencl":
+        assert not target.run(fv.add_layer_norm, x, x.float() / 3)[0].any()
 
 
-@on_row_targets((torch.float32,))
+@on_row_targets((torch.float32,), opencl=True)
 def test_a_leading_outlier_costs_no_accuracy(target):
     x = target.make(4, 32768)
     x[:, 0] = 1e4

@@ -7,7 +7,7 @@ from tests.support import on_row_targets
 widths = pytest.mark.parametrize("width", [100, 40000])
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 @widths
 def test_a_fully_masked_row_gives_zeros(target, width):
     x, keep = target.make(3, width), target.make(3, width) > 0
@@ -18,7 +18,7 @@ def test_a_fully_masked_row_gives_zeros(target, width):
         assert result.float().sum(-1).tolist() == pytest.approx([1, 0, 1], abs=0.01)
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 @widths
 @pytest.mark.parametrize("scale", [1.0, 0.0, -1.0])
 def test_what_lies_under_a_boolean_mask_does_not_matter(target, width, scale):
@@ -31,7 +31,7 @@ def test_what_lies_under_a_boolean_mask_does_not_matter(target, width, scale):
         )
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 @widths
 def test_nan_that_is_kept_spreads_but_masked_positions_stay_zero(target, width):
     x, keep = target.make(width), torch.arange(width, device=target.device) % 2 == 0
@@ -41,7 +41,7 @@ def test_nan_that_is_kept_spreads_but_masked_positions_stay_zero(target, width):
     assert (result[~keep] == 0).all()
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 def test_one_finite_value_among_minus_infinities(target):
     x = target.full((100000,), -torch.inf)
     x[50000] = -3
@@ -49,7 +49,7 @@ def test_one_finite_value_among_minus_infinities(target):
     assert torch.equal(target.run(fv.log_softmax, x), x + 3)
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 @widths
 def test_an_additive_row_of_the_lowest_value_stays_finite(target, width):
     x, mask = target.make(2, width), target.full((2, width), torch.finfo(target.dtype).min)
@@ -57,7 +57,7 @@ def test_an_additive_row_of_the_lowest_value_stays_finite(target, width):
     torch.testing.assert_close(target.run(fv.masked_softmax, x, mask), expected)
 
 
-@on_row_targets()
+@on_row_targets(opencl=True)
 @widths
 def test_large_logits_do_not_overflow(target, width):
     x = target.make(4, width, scale=3) + 1000

@@ -9,7 +9,15 @@ from fused_vendor import extras
 from fused_vendor.core.op import OPS
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
-from tests.support import RESTRIDES, SHAPED_OPS, assert_same_strides, on_triton, shifted, with_tensors
+from tests.support import (
+    RESTRIDES,
+    SHAPED_OPS,
+    assert_same_strides,
+    on_triton,
+    shifted,
+    targets,
+    with_tensors,
+)
 
 every_op = pytest.mark.parametrize("op", [OPS[name] for name in SHAPED_OPS], ids=SHAPED_OPS)
 
@@ -26,8 +34,14 @@ def restrided(sample, restride):
     return with_tensors(sample, lambda t: RESTRIDES[restride](t) if t.dim() else t)
 
 
-@on_triton()
-@every_op
+@pytest.mark.parametrize(
+    ("op", "target"),
+    [
+        pytest.param(OPS[name], *target.values, id=f"{name}-{target.id}", marks=target.marks)
+        for name in SHAPED_OPS
+        for target in targets(["triton"], [torch.bfloat16], opencl=bool(OPS[name].implementation("opencl")))
+    ],
+)
 @pytest.mark.parametrize("restride", ["transposed", "odd_rows", "stepped", "expanded"])
 def test_every_operand_is_strided(target, op, restride):
     args, kwargs = restrided(fullest_sample(op, target), restride)
@@ -59,7 +73,7 @@ def test_the_torch_back_end_computes_the_same(target, op, restride):
         assert not any(yardstick.violation(result, slack=2) for yardstick, result in pairs), sample.name
 
 
-@on_triton()
+@on_triton(opencl=True)
 def test_empty_inputs(target):
     make, ids = target.make, torch.zeros(2, 0, dtype=torch.long, device=target.device)
     maps = [make(2, 3, 8, 8), make(2, 3, 8, 8), make(2, 1, 8, 8), make(2, 1, 8, 8)]
@@ -82,7 +96,8 @@ def test_empty_inputs(target):
         (extras.gather_gate_scatter, *maps, ids, 4),
         (extras.ssm_scan, make(2, 0, 8), 0.5),
     ]:
-        target.check(function, *arguments)
+        if OPS[function.__name__].implementation(target.backend):
+            target.check(function, *arguments)
 
 
 @on_triton(interpreted=False)

@@ -48,7 +48,7 @@ def test_batch_norm_of_a_crop(target):
     target.check(extras.batch_norm, target.make(3, 5, 9, 9)[..., 1:8, 1:8], None, None, training=True)
 
 
-@on_triton((torch.float32,))
+@on_triton((torch.float32,), opencl=True)
 @hypothesis.settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @hypothesis.given(data=st.data())
 def test_random_windows(target, data):
@@ -62,7 +62,7 @@ def test_random_windows(target, data):
         target.check(extras.avg_pool2d, x, size, stride, padding, ceil_mode, data.draw(st.booleans()))
 
 
-@on_triton()
+@on_triton(opencl=True)
 @pytest.mark.parametrize("function", [extras.max_pool2d, extras.avg_pool2d], ids=["max", "avg"])
 def test_a_nan_reaches_its_windows_and_no_other(target, function):
     x = target.make(1, 1, 8, 16)

@@ -87,7 +87,7 @@ def test_every_lstm_config(target):
         target.check(extras.lstm_cell, *arguments, config=config)
 
 
-@on_triton()
+@on_triton(opencl=True)
 def test_a_convolutions_residual_is_added_after_its_activation(target):
     x, weight, bias = target.full((1, 8, 4), 0), target.make(8, 8, 3), target.full((8,), 1)
     options = {"activation": "gelu_tanh", "residual": target.full((1,), -1)}

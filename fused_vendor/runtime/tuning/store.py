@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.build import cache_dir
 from fused_vendor.build.sources import KERNEL_ROOT, files_behind
 from fused_vendor.core.checks import dtype_name
@@ -41,7 +42,8 @@ def gpu_name(device: DeviceFacts) -> str:
 @functools.cache
 def kernel_version(op: Op[Any]) -> str:
     """A hash of the source of the op's kernels: timings of other code say nothing about these."""
-    files = {name for each in op.implementations for file, _ in each.entries for name in files_behind(file)}
+    tuned = [each for each in op.implementations if each.backend in AUTOMATIC_BACKENDS]
+    files = {name for each in tuned for file, _ in each.entries for name in files_behind(file)}
     source = b"".join((KERNEL_ROOT / name).read_bytes() for name in sorted(files))
     return hashlib.sha256(source).hexdigest()[:12]
 

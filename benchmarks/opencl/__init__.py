@@ -1,0 +1,1 @@
+"""Times OpenCL kernels apart from the copies to their device and back."""
