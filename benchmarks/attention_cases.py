@@ -22,7 +22,7 @@ def attention_case(
     keys: int | None = None,
     mask: str | None = None,
 ) -> Case:
-    """`mask` is "padding" or "bias"."""
+    """`mask` is "padding", "bias", or "cache" for a static cache of which a quarter is in use."""
     batch, heads, queries, width = shape
     kv_shape = (batch, kv_heads or heads, keys or queries, width)
 
@@ -32,6 +32,8 @@ def attention_case(
         if mask == "padding":
             lengths = torch.linspace(kv_shape[2] // 2, kv_shape[2], batch, device=q.device)
             given = torch.arange(kv_shape[2], device=q.device) < lengths.view(-1, 1, 1, 1)
+        if mask == "cache":
+            given = (torch.arange(kv_shape[2], device=q.device) <= kv_shape[2] // 4).repeat(batch, 1, 1, 1)
         sdpa = functools.partial(
             F.scaled_dot_product_attention, q, k, v, given, is_causal=causal, enable_gqa=bool(kv_heads)
         )
@@ -57,6 +59,7 @@ CASES = [
     attention_case("biased-attention", (32, 12, 512, 64), mask="bias"),
     attention_case("decode-attention", (16, 32, 1, 128), kv_heads=8, keys=4096),
     attention_case("padded-decode", (1, 32, 1, 128), kv_heads=8, keys=8192, mask="padding"),
+    attention_case("cached-decode", (16, 32, 1, 128), kv_heads=8, keys=1024, mask="cache"),
     attention_case("short-attention", (1, 12, 128, 64)),
 ]
 SMALL_CASE = attention_case("small-attention", (2, 2, 64, 32), causal=True)

@@ -1,8 +1,10 @@
 """Where a test runs, and how its result is judged."""
 
+import importlib
 import os
 import subprocess
 import sys
+from configparser import ConfigParser
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -180,6 +182,29 @@ def assert_within_one_ulp(result, exact):
     excess = (result.double() - exact).abs() - accuracy.ulp(exact, result.dtype).clamp(min=5e-5)
     worst = excess.nan_to_num(0, torch.inf).argmax()
     assert excess.flatten()[worst].nan_to_num(0) <= 0, (result.flatten()[worst], exact.flatten()[worst])
+
+
+def pretrained(kind, name, **settings):
+    """CI sets the variable, so that there a failed download fails the test."""
+    try:
+        return kind.from_pretrained(name, **settings)
+    except OSError:
+        if os.environ.get("REQUIRE_DOWNLOADS"):
+            raise
+        pytest.skip("Hugging Face cannot be reached")
+
+
+def path_as_installed(folder):
+    """A PYTHONPATH that has the project's entry points. A checkout gets the metadata that pip writes."""
+    if (ROOT / "fused_vendor").exists():
+        toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
+        groups = ConfigParser()
+        groups.read_dict(toml.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"])
+        (metadata := folder / "fused_vendor-0.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Name: fused-vendor\nVersion: 0\n")
+        with (metadata / "entry_points.txt").open("w") as file:
+            groups.write(file)
+    return os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
 
 
 def run_python(*arguments, check=True, cwd=ROOT, **environment):

@@ -5,6 +5,9 @@ Tensors are [batch, head, position, feature], as TMA descriptors or pointers. `s
 Where there are too few blocks to fill the GPU, each program takes one `span` of the keys. Its `out` is then
 [batch * head, query, span, feature + 2] in fp32: the sums, their total weight and the peak. `merge_spans`
 joins those.
+
+With a SEARCH_STEP, a program first finds the range of keys that its boolean mask shows, and reads only those.
+That skips the empty slots of a static cache, padding, and all that lies outside a sliding window.
 """
 
 import triton
@@ -79,13 +82,46 @@ def attend(
 
 
 @triton.jit
+def visible_keys(mask, strides, row, q_length, k_length, ROWS: tl.constexpr, STEP: tl.constexpr):
+    """The first key that any of the queries sees, and the one after the last. They are equal if none is seen.
+
+    Each search stops at its first find, so a mask that hides little costs two loads.
+    """
+    offsets = tl.arange(0, STEP)[None, :]
+    first, col = k_length, 0
+    while (first == k_length) & (col < k_length):
+        given = load_block(mask, strides, row, col, q_length, k_length, ROWS, STEP)
+        first = tl.min(tl.where(given, col + offsets, k_length))
+        col += tl.minimum(STEP, k_length - col)
+    end, col = first, (k_length - 1) // STEP * STEP
+    while (end == first) & (first < k_length):
+        given = load_block(mask, strides, row, col, q_length, k_length, ROWS, STEP)
+        end = tl.max(tl.where(given, col + offsets + 1, first))
+        col -= STEP
+    return first, end
+
+
+@triton.jit
+def share_of_keys(first, end, k_length, part, parts, BLOCK_N: tl.constexpr):
+    """Where one of `parts` equal shares of the keys from `first` to `end` starts and ends, in whole blocks."""
+    low, high = first // BLOCK_N, tl.where(first < end, tl.cdiv(end, BLOCK_N), 0)
+    blocks = tl.cdiv(tl.maximum(high - low, 0), parts)
+    low += part * blocks
+    high = tl.minimum(high, low + blocks)
+    return tl.where(low < high, low * BLOCK_N, 0), tl.where(
+        low < high, tl.minimum(high * BLOCK_N, k_length), 0
+    )
+
+
+@triton.jit
 def attention(
     q, k, v, mask, out, strides, batches, heads, group, q_length, k_length, span, scale,
     CAUSAL: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
     PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, COLS: tl.constexpr,
     V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr,
+    SEARCH_STEP: tl.constexpr,
 ):  # fmt: skip
-    block, start, end = tl.program_id(0), 0, k_length
+    block, start, end, part, spans = tl.program_id(0), 0, k_length, 0, 1
     if span is not None:
         spans = tl.cdiv(k_length, span)
         block, part = block // spans, block % spans
@@ -97,6 +133,10 @@ def attention(
     queries = load_positions(q, strides[0], batch, head, row, q_length, WIDTH, BLOCK_M, COLS)
     if mask is not None:
         mask = head_of(mask, strides[3], batch, head)
+    if SEARCH_STEP is not None:
+        along = (strides[3][2], strides[3][3])
+        start, end = visible_keys(mask, along, row, q_length, k_length, MASK_ROWS, SEARCH_STEP)
+        start, end = share_of_keys(start, end, k_length, part, spans, BLOCK_N)
 
     sums = tl.zeros((BLOCK_M, V_COLS), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)

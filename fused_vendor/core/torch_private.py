@@ -6,7 +6,8 @@ Most are plain aliases, since every call pays for them.
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
@@ -48,3 +49,8 @@ def has_global_hooks() -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
+    """What `torch.compile` makes of these arguments. It takes a graph and its inputs, and has `reset`."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)

@@ -7,7 +7,12 @@ import torch
 from fused_vendor.core.checks import redefines_functions
 from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.reasons import BackendError
-from fused_vendor.core.torch_private import disable_view_tracking, is_forward_ad, is_transforming
+from fused_vendor.core.torch_private import (
+    disable_autocast,
+    disable_view_tracking,
+    is_forward_ad,
+    is_transforming,
+)
 from fused_vendor.core.traits import Backward, ChecksValues, DeclaresResults, OpWithBackwardKernel, in_torch
 from fused_vendor.runtime import plan_cache
 
@@ -25,7 +30,7 @@ def define(op: Op[Any]) -> None:
 
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
-        with _without_autocast(arguments[0]), disable_view_tracking():
+        with disable_autocast(), disable_view_tracking():
             return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:

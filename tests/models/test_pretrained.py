@@ -1,25 +1,13 @@
 """Real weights from Hugging Face, before and after, on padded batches."""
 
-import os
-
 import pytest
 import torch
 import transformers as hf
 
 import fused_vendor as fv
+from tests.support import pretrained
 
 pytestmark = pytest.mark.download
-
-
-@pytest.fixture(autouse=True)
-def _skip_when_offline():
-    """CI sets the variable, so that there a failed download fails the test."""
-    try:
-        hf.AutoConfig.from_pretrained("distilbert/distilgpt2")
-    except OSError:
-        if os.environ.get("REQUIRE_DOWNLOADS"):
-            raise
-        pytest.skip("Hugging Face cannot be reached")
 
 
 TEXTS = ["The fastest way to multiply two matrices is", "Hello", "A kernel that reads its input once will"]
@@ -27,9 +15,9 @@ TEXTS = ["The fastest way to multiply two matrices is", "Hello", "A kernel that 
 
 @torch.no_grad()
 def test_distilgpt2_gives_the_same_logits_and_greedy_tokens(calls):
-    tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2", padding_side="left")
+    tokenizer = pretrained(hf.AutoTokenizer, "distilbert/distilgpt2", padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = pretrained(hf.AutoModelForCausalLM, "distilbert/distilgpt2")
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
 
     def answers():
@@ -49,8 +37,8 @@ def test_distilgpt2_gives_the_same_logits_and_greedy_tokens(calls):
 @torch.no_grad()
 def test_minilm_gives_the_same_embeddings(calls):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = hf.AutoModel.from_pretrained(name)
-    batch = hf.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
+    model = pretrained(hf.AutoModel, name)
+    batch = pretrained(hf.AutoTokenizer, name)(TEXTS, padding=True, return_tensors="pt")
     expected = model(**batch).last_hidden_state
     assert not fv.optimize(model).skipped
     torch.testing.assert_close(model(**batch).last_hidden_state, expected, rtol=1e-5, atol=1e-5)

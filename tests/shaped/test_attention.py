@@ -43,6 +43,39 @@ def test_one_query_with_grouped_heads(target, mask_shape, causal):
         target.check(fv.attention, query, k, v[..., :40], mask, causal=causal)
 
 
+def keys_between(target, first, end, keys):
+    """`first` and `end` are lists: an entry for each batch, or a list in each for every query."""
+    first, end = (torch.tensor(each, device=target.device).view(2, 1, -1, 1) for each in (first, end))
+    position = torch.arange(keys, device=target.device)
+    return (first <= position) & (position < end)
+
+
+@on_triton()
+@pytest.mark.sanitize
+@pytest.mark.parametrize("spans", ["", "_k3"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "first", "end"),
+    [
+        (1, 1100, [0, 0], [257, 1]),
+        (1, 1100, [1030, 1099], [1100, 1100]),
+        (1, 1100, [0, 1000], [0, 1050]),
+        (3, 256, [64, 200], [128, 256]),
+        (70, 300, [[*range(130, 200)], [0] * 70], [[*range(140, 210)], [0] * 69 + [300]]),
+    ],
+    ids=["static cache", "left padding", "no key", "whole blocks", "window"],
+)
+def test_keys_outside_what_the_mask_shows_are_not_read(target, spans, queries, keys, first, end):
+    q, k, v = operands(target, queries, keys, 16, k_heads=1)
+    mask = keys_between(target, first, end, keys)
+    mask[..., 70:80] = False
+    config = f"{'tma' if q.is_cuda else 'pointer'}_64x64_w4_s3{spans}_skip"
+    result = target.check(fv.attention, q, k, v, mask, config=config)
+    for batch in range(2):
+        v[batch, :, : torch.tensor(first[batch]).min() // 64 * 64] = torch.nan
+        v[batch, :, -(-torch.tensor(end[batch]).max() // 64) * 64 :] = torch.nan
+    assert torch.equal(target.run(fv.attention, q, k, v, mask, config=config), result)
+
+
 @on_triton((torch.bfloat16, torch.float32))
 @pytest.mark.parametrize("width", [1, 40, 72, 80, 96, 256])
 def test_head_sizes(target, width):

@@ -33,6 +33,8 @@ CAUSAL_BAND = 8
 MAX_VALUES_PER_THREAD = 160
 MAX_SPANS = 32
 MIN_KEYS_TO_SPLIT = 512
+# How many keys a program searches at a time, in a mask with one row and in one with a row for each query.
+SEARCH_STEPS = (1024, 128)
 
 
 def _block_cols(width: int) -> int:
@@ -59,17 +61,23 @@ class Config:
     warps: int
     stages: int
     spans: int = 1  # how many programs share a block's keys
+    skips: bool = False  # whether it leaves out the keys before and after those that the mask shows
 
     @property
     def name(self) -> str:
         split = f"_k{self.spans}" if self.spans > 1 else ""
-        return f"{self.loads}_{self.queries}x{self.keys}_w{self.warps}_s{self.stages}{split}"
+        return (
+            f"{self.loads}_{self.queries}x{self.keys}_w{self.warps}_s{self.stages}{split}"
+            + "_skip" * self.skips
+        )
 
     def suits(self, problem: AttentionProblem) -> bool:
         device, size = problem.device, problem.dtype.itemsize
         if self.loads == "tma" and not (device.is_hopper and problem.has_aligned_inputs and size == 2):
             return False
         if self.spans > 1 and (problem.causal or problem.k.shape[2] == 0):
+            return False
+        if self.skips and (problem.causal or not problem.mask or problem.mask.dtype != torch.bool):
             return False
         cols, v_cols = _block_cols(problem.q.shape[3]), _block_cols(problem.v.shape[3])
         if self.queries * (v_cols + self.keys) * size // 2 > MAX_VALUES_PER_THREAD * 32 * self.warps:
@@ -102,7 +110,7 @@ class Config:
         return span, -(-keys // span)
 
 
-UNSPLIT = (
+TILES = (
     Config("tma", 64, 128, 4, 2),
     Config("tma", 64, 64, 4, 3),
     Config("tma", 64, 64, 4, 2),
@@ -110,6 +118,7 @@ UNSPLIT = (
     Config("pointer", 64, 32, 4, 2),
     Config("pointer", 16, 16, 4, 1),
 )
+UNSPLIT = (*TILES, *[replace(each, skips=True) for each in TILES])
 CONFIGS = {
     config.name: config
     for config in (replace(each, spans=spans) for spans in range(1, MAX_SPANS + 1) for each in UNSPLIT)
@@ -198,6 +207,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             "BLOCK_M": chosen.queries,
             "BLOCK_N": chosen.keys,
             "BAND": CAUSAL_BAND if problem.causal else 1,
+            "SEARCH_STEP": SEARCH_STEPS[steps[2] > 0] if chosen.skips else None,
         }
         inputs = map(operand, operands[:3], (chosen.queries, chosen.keys, chosen.keys))
         call = KernelCall(

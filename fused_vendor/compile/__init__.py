@@ -1,0 +1,68 @@
+"""The back end behind `torch.compile(model, backend="fused_vendor")`. See docs/compile.md.
+
+It rewrites Dynamo's graph, where activations and norms are still whole, and hands the result to Inductor. So
+Inductor's caches see our ops as part of the graph, and need to know nothing of this package.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fused_vendor import patterns
+from fused_vendor.compile import payoff, report
+from fused_vendor.core.torch_private import inductor_backend
+
+FORCE = "fused_vendor.force"
+
+
+def _with_regions(module: GraphModule) -> Iterator[GraphModule]:
+    """`torch.compiler.nested_compile_region` keeps each repeated block in a graph of its own."""
+    yield module
+    calls = [node for node in module.graph.nodes if getattr(node.target, "__name__", "") == "invoke_subgraph"]
+    for name in dict.fromkeys(node.all_input_nodes[0].target for node in calls):
+        yield from _with_regions(getattr(module, str(name)))
+
+
+def _own_option(options: dict[str, Any]) -> bool:
+    force = options.pop(FORCE, False)
+    if unknown := [key for key in options if key.startswith("fused_vendor")]:
+        raise ValueError(f"unknown option {unknown[0]!r}: the only one of fused_vendor's is {FORCE!r}")
+    if not isinstance(force, bool):
+        raise TypeError(f"option {FORCE!r} must be True or False, got {force!r}")
+    return force
+
+
+class _Backend:
+    __name__ = "fused_vendor"
+
+    def __init__(self) -> None:
+        self._by_use_of_cuda_graphs: dict[bool, Any] = {}
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        options = dict(options or {})
+        why_not = (lambda match: None) if _own_option(options) else payoff.why_not
+        inductor = inductor_backend(mode, options)
+        self._by_use_of_cuda_graphs[bool(inductor.config.get("triton.cudagraphs"))] = inductor
+        outcomes: list[patterns.Outcome] = []
+        for each in _with_regions(module):
+            outcomes += patterns.rewrite(each.graph, why_not)
+            each.recompile()
+        compiled = inductor(module, inputs)
+        report.log(outcomes)  # not before: Inductor may ask Dynamo to trace the call again
+        return compiled
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this. Inductor then frees its CUDA graphs."""
+        while self._by_use_of_cuda_graphs:
+            self._by_use_of_cuda_graphs.popitem()[1].reset()
+
+
+backend = _Backend()

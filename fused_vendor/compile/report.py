@@ -1,0 +1,31 @@
+"""Tells the user, through `logging`, what became of each graph."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from fused_vendor.patterns import Outcome
+
+logger = logging.getLogger("fused_vendor.compile")
+
+
+def _path(module: str) -> str:
+    """Turns Dynamo's `L['self'].layers.3.mlp` into `layers.*.mlp`, so that all layers share a line."""
+    path = re.sub(r"\._modules\['(.*?)'\]|\[(\d+)\]", lambda found: f".{found[1] or found[2]}", module)
+    return re.sub(r"\b\d+\b", "*", re.sub(r"^[LG]\['.*?'\]\.?", "", path)) or "-"
+
+
+def _section(title: str, outcomes: Sequence[Outcome]) -> str:
+    counts = Counter((each.what, _path(each.module), each.reason or "") for each in outcomes)
+    rows = [(f"{count} ×", *row) for row, count in counts.items()]
+    return f"{title}: {len(outcomes)}\n{tabulate(rows, tablefmt='plain', disable_numparse=True)}".strip()
+
+
+def log(outcomes: Sequence[Outcome]) -> None:
+    if outcomes and logger.isEnabledFor(logging.INFO):
+        rewritten = _section("Rewritten", [each for each in outcomes if each.rewritten])
+        left = _section("Left to Inductor", [each for each in outcomes if not each.rewritten])
+        logger.info("%s\n%s", rewritten, left, extra={"outcomes": outcomes})

@@ -1,0 +1,60 @@
+"""The blocks that can be fused, found in a traced graph by what it computes. See docs/compile.md.
+
+Each pattern is a module whose `find` looks at one node. It returns a Match, returns None, or raises NearMiss.
+Whether a match is worth applying is for the caller to say.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from fused_vendor.patterns import attention, effects, gated, linear, norm, patches
+from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns.match import Match, NearMiss
+
+# A pattern goes before any that would take a part of it.
+PATTERNS: dict[str, Callable[[Node], Match | None]] = {
+    "patch embedding": patches.find,
+    "attention": attention.find,
+    "gated_linear": gated.find,
+    "linear": linear.find,
+    "norm": norm.find,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one place in the graph."""
+
+    module: str  # the path of the module that made the call, if any
+    what: str
+    rewritten: bool
+    reason: str | None = None  # why it was left, or why a step that follows it was
+
+
+def _module_of(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1] if paths else ""
+
+
+def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Outcome]:
+    """Applies each match that is safe, unless `why_not` gives a reason."""
+    if reason := effects.why_untouchable(graph):
+        yield Outcome("", "the whole graph", False, reason)
+        return
+    effects.follow_writes(graph)
+    for name, find in PATTERNS.items():
+        for node in graph.nodes:
+            try:
+                match = find(node)
+            except NearMiss as miss:
+                yield Outcome(_module_of(node), name, False, str(miss))
+                continue
+            if match is None:
+                continue
+            reason = match.why_unsafe() or why_not(match)
+            yield Outcome(_module_of(node), match.description(), not reason, reason or match.stopped_by)
+            if not reason:
+                editor = Editor(match.root)
+                editor.replace(match.build(editor), match.covered)

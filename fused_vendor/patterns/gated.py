@@ -1,0 +1,55 @@
+"""activation(gate(x)) * up(x), from two weights or from the two halves of one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from fused_vendor.ops.gated_linear import GATED_LINEAR
+from fused_vendor.patterns.activations import activations_of
+from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns.match import Match, NearMiss
+from fused_vendor.patterns.products import Columns, columns_from, columns_of, product_at
+from fused_vendor.patterns.spellings import both_orders, name_of
+from fused_vendor.patterns.values import same_shape, value_of
+
+
+@dataclass
+class GatedMatch(Match):
+    gate: Columns
+    up: Columns
+    activation: str
+
+    kind = "gated_linear"
+
+    def operands(self) -> list[Any]:
+        return [*self.gate.product.operands(), *self.up.product.operands()]
+
+    def description(self) -> str:
+        return f"{self.kind} + {self.activation}"
+
+    def build(self, editor: Editor) -> Node:
+        product = self.gate.product
+        (gate, gate_bias), (up, up_bias) = self.gate.weight_and_bias(editor), self.up.weight_and_bias(editor)
+        x = editor.cast(product.x, product.dtype)
+        return editor.op(GATED_LINEAR, x, gate, up, gate_bias, up_bias, self.activation)
+
+
+def _candidates(gate: Columns) -> Iterator[GatedMatch]:
+    for activated, activation in activations_of(gate.node).items():
+        for user in filter(lambda each: name_of(each) == "mul", activated.users):
+            other = next(second for first, second in both_orders(user) if first is activated)
+            up = columns_of(other)
+            is_pair = up and up.node is not gate.node and up.product.shares_x_with(gate.product)
+            if up and is_pair and same_shape(value_of(up.node).shape, value_of(gate.node).shape):
+                yield GatedMatch(user, gate, up, activation)
+
+
+def find(node: Node) -> GatedMatch | None:
+    """`node` is the gate's product. The `linear` pattern reports the products that no kernel can take."""
+    try:
+        product = product_at(node)
+        return product and next((each for gate in columns_from(product) for each in _candidates(gate)), None)
+    except NearMiss:
+        return None

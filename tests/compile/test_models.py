@@ -1,0 +1,76 @@
+"""Whole architectures through the back end, with every rewrite forced on."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.compile import zoo
+from tests.compile.support import FORCED, QUICK, compiled, only_rewritten, reported, rewritten
+
+RESIDUAL, SCALED, PATCHES = "linear + residual", "linear + scale + residual", "patch embedding"
+GELU, GELU_TANH, GROUPED = "linear + gelu", "linear + gelu_tanh", "attention + grouped heads"
+LLAMA = {GROUPED: 1, "gated_linear + silu": 1, RESIDUAL: 2, "rms_norm": 3}
+ENCODER = {"attention": 1, RESIDUAL: 2, "layer_norm": 3}
+DIFFUSION = {"attention": 2, "linear + silu": 2, RESIDUAL: 1, GELU_TANH: 3}
+# Bare linear layers are not counted.
+EXPECTED = {
+    "llama": LLAMA,
+    "llama-eager-attention": LLAMA,
+    "mistral": LLAMA,
+    "qwen2": LLAMA,
+    "qwen3": LLAMA | {"rms_norm": 5},
+    "gemma2": {"gated_linear + gelu_tanh": 1, "rms_norm": 5},  # it caps its logits
+    "gemma3": {GROUPED: 1, "gated_linear + gelu_tanh": 1, "rms_norm": 7},
+    "phi3": LLAMA,
+    "olmo2": {GROUPED: 1, "gated_linear + silu": 1, "rms_norm": 5},
+    "granite": {GROUPED: 1, "gated_linear + silu": 1, "rms_norm": 3},
+    "cohere": {GROUPED: 1, "gated_linear + silu": 1, RESIDUAL: 2, "layer_norm": 2},
+    "gpt2": ENCODER | {GELU_TANH: 1},
+    "gpt-neox": ENCODER | {GELU: 1, RESIDUAL: 1},
+    "bert": ENCODER | {GELU: 1},
+    "modernbert": ENCODER | {"gated_linear + gelu": 1},
+    "t5": {"attention": 1, "gated_linear + gelu_tanh": 1, RESIDUAL: 2, "rms_norm": 3},
+    "whisper": ENCODER | {GELU: 1},
+    "vit": ENCODER | {PATCHES: 1, GELU: 1},
+    "dinov2": {PATCHES: 1, "attention": 1, GELU: 1, SCALED: 2, "layer_norm": 3},
+    "clip": ENCODER | {PATCHES: 1, "linear + quick_gelu": 1, "layer_norm": 4},
+    "siglip": {PATCHES: 1, "attention": 1, GELU_TANH: 2, RESIDUAL: 4, "layer_norm": 4},
+    "timm-vit": ENCODER | {PATCHES: 1, GELU: 1},
+    "timm-swin": ENCODER | {PATCHES: 1, GELU: 2, "layer_norm": 6},
+    "timm-convnext": {PATCHES: 4, GELU: 1, SCALED: 1, "layer_norm": 6},
+    "flux": DIFFUSION | {SCALED: 5, "layer_norm": 6, "rms_norm": 6},
+    "sd3": DIFFUSION | {PATCHES: 1, SCALED: 6, "layer_norm": 8, "rms_norm": 8},
+}
+# Between them, these have every pattern. The rest spare CI the C++ compiler.
+WITH_GENERATED_CODE = ("qwen3", "dinov2")
+
+
+def fused(outcomes):
+    return {what: count for what, count in rewritten(outcomes).items() if what != "linear"}
+
+
+def output_of(model, inputs):
+    return tree_leaves(model(**inputs))[0]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", zoo.BUILDERS)
+def test_an_architecture_is_rewritten_and_gives_the_same_output(name):
+    model, inputs = zoo.build(name)
+    with reported() as outcomes:
+        result = output_of(compiled(model, FORCED if name in WITH_GENERATED_CODE else QUICK), inputs)
+    assert fused(outcomes) == EXPECTED[name]
+    torch.testing.assert_close(result, output_of(model, inputs), rtol=2e-5, atol=2e-5)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["gemma3", "gpt2"])
+def test_in_16_bits_and_with_dynamic_sizes_the_error_is_near_eagers(name):
+    model, inputs = zoo.build(name)
+    inputs = tree_map_only(torch.Tensor, lambda each: each.repeat(40, 3), inputs)
+    inputs["input_ids"].random_(3, zoo.VOCABULARY)
+    exact = output_of(model.bfloat16().float(), inputs)
+    ours, outcomes = only_rewritten(model.bfloat16(), dynamic=True)
+    error, eagers = ((output_of(each, inputs) - exact).norm() for each in (ours, model))
+    assert fused(outcomes) == EXPECTED[name]
+    assert error <= 1.1 * eagers
