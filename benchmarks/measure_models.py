@@ -1,10 +1,11 @@
-"""Checks and times a whole model: eager, compiled, optimized, and both."""
+"""Checks and times a whole model: eager, optimized, and compiled with and without our back end."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,27 +13,58 @@ from torch import nn
 
 import fused_vendor as fv
 from benchmarks.measure import Settings, timing_fields
-from benchmarks.models import ModelCase
+from benchmarks.models import Compiling, GenerationCase, Inputs, ModelCase, Runner
+from fused_vendor.compile import backend
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.tools import accuracy, timing
 
-# Rounding errors add up differently through many layers, so the bound is looser than an op's.
-ERROR_OVER_EAGER = 1.5
+ERROR_OVER_EAGER = 1.1
 # One call is long enough for a graph, and the weights alone overflow L2.
 ONE_CALL_PER_GRAPH = timing.Work(flops=10**13, bytes=0)
+OUR_COMPILE = "compile, fused_vendor"
 
 
-def _call(model: Callable[..., Any], inputs: Callable[[], dict[str, Any]], _: int = 0) -> torch.Tensor:
-    return model(**inputs())[0]
+def _copy(model: nn.Module, of_parameter: Callable[[nn.Parameter], nn.Parameter] = lambda each: each) -> Any:
+    """By default it shares the weights, so that even the largest model fits for every path."""
+    return copy.deepcopy(model, {id(each): of_parameter(each) for each in model.parameters()})
 
 
-def _in_fp32(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+def _in_fp32(case: ModelCase, model: nn.Module, inputs: Inputs) -> torch.Tensor:
     def widen(value: Any) -> Any:
         for layer in getattr(value, "layers", ()):
             layer.keys, layer.values = layer.keys.float(), layer.values.float()
         return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
-    return copy.deepcopy(model).float()(**{name: widen(value) for name, value in inputs.items()})[0]
+    arguments = {name: widen(value) for name, value in copy.deepcopy(inputs()).items()}
+    wide = _copy(model, lambda each: nn.Parameter(each.float())).float()
+    return case.runner(wide, lambda: arguments, None).checked()
+
+
+def _variants(case: ModelCase, on_gpu: bool) -> Iterator[tuple[str, bool, Compiling]]:
+    """Each path's name, whether it is optimized, and how it is compiled."""
+    yield "eager", False, None
+    yield "optimize", True, None
+    if on_gpu and case.compiles:
+        yield "torch.compile", False, {}
+        yield "optimize + compile", True, {}
+        yield OUR_COMPILE, False, {"backend": backend}
+        if case.autotuned:
+            yield "max-autotune", False, {"mode": "max-autotune-no-cudagraphs"}
+
+
+def _runners(case: ModelCase, model: nn.Module, inputs: Inputs, settings: Settings) -> dict[str, Runner]:
+    runners = {}
+    for name, is_optimized, compiling in _variants(case, settings.device.kind != "cpu"):
+        if name == "eager" or settings.wants(name):  # eager's error sets the limit
+            own = _copy(model)
+            if is_optimized:
+                fv.optimize(own)
+            runners[name] = case.runner(own, inputs, compiling)
+    return runners
+
+
+def _run(runner: Runner, _input_set: int) -> Any:
+    return runner.timed()
 
 
 def _peak_mib(run: timing.Path) -> float:
@@ -51,46 +83,37 @@ def measure_model(case: ModelCase, dtype: torch.dtype, settings: Settings) -> di
     torch.compiler.reset()
     with device.torch_device:
         model, inputs = case.build(dtype)
-    optimized = copy.deepcopy(model)
-    fv.optimize(optimized)
-    variants: dict[str, Callable[..., Any]] = {"eager": model, "optimize": optimized}
-    compiles = on_gpu and case.graphed
-    if compiles:
-        variants["torch.compile"] = torch.compile(model, dynamic=False)
-        variants["optimize + compile"] = torch.compile(optimized, dynamic=False)
-    paths = {
-        name: functools.partial(_call, each, inputs)
-        for name, each in variants.items()
-        if name == "eager" or settings.wants(name)  # eager's error sets the limit
-    }
-
-    yardstick = accuracy.Yardstick(_in_fp32(model, inputs()).double(), paths["eager"](), dtype)
-    errors = {name: yardstick.errors(path()) for name, path in paths.items()}
+    runners = _runners(case, model, inputs, settings)
+    yardstick = accuracy.Yardstick(_in_fp32(case, model, inputs).double(), runners["eager"].checked(), dtype)
+    errors = {name: yardstick.errors(runner.checked()) for name, runner in runners.items()}
     limit = max(ERROR_OVER_EAGER * yardstick.eager.norm, 1e-5)
     wrong = {
         name: f"its norm-wise error against fp32 is {each.norm:.3g}, and the limit is {limit:.3g}"
         for name, each in errors.items()
         if each.norm > limit
     }
-    paths = {name: path for name, path in paths.items() if name not in wrong}
+    paths = {name: functools.partial(_run, each) for name, each in runners.items() if name not in wrong}
     peaks = {name: _peak_mib(path) for name, path in paths.items()} if on_gpu else {}
     schedule = timing.Schedule(
         round_ms=100 if on_gpu else 2, samples=settings.samples, warmup=settings.warmup
     )
+    if isinstance(case, GenerationCase):  # one call takes seconds
+        schedule = replace(schedule, rounds=3, warmup=settings.warmup or 0)
     timings = timing.race(paths, 1, ONE_CALL_PER_GRAPH, device, schedule, graphed=case.graphed)
     baseline = "torch.compile" if "torch.compile" in paths else "eager"
+    ours = ("optimize", "optimize + compile", OUR_COMPILE)
     return {
         "name": case.name,
         "op": "model",
         "shape": case.shape,
-        "detail": "in a CUDA graph" if compiles else "with no graph",
+        "detail": "in a CUDA graph" if on_gpu and case.graphed else "with no graph",
         "dtype": dtype_name(dtype),
         "flops": 0,
         "bytes": 0,
         "paths": [
             {
                 "path": name,
-                "kind": "yardstick" if name == baseline else "ours" if "optimize" in name else "peer",
+                "kind": "yardstick" if name == baseline else "ours" if name in ours else "peer",
                 **timing_fields(timings[name]),
                 "host_us": None,
                 "launches": None,

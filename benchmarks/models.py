@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# A model, and what makes the keyword arguments of one call.
-Built = tuple[nn.Module, Callable[[], dict[str, Any]]]
+# Makes the keyword arguments of one call.
+Inputs = Callable[[], dict[str, Any]]
+Built = tuple[nn.Module, Inputs]
+# Arguments of torch.compile, or None for no compiling.
+Compiling = dict[str, Any] | None
 ATTENTION = "sdpa_without_mask"
+# cuDNN would plan each new length for milliseconds.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Runner:
+    timed: Callable[[], Any]
+    checked: Callable[[], Tensor]  # the same work, with a result that can be compared
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,52 @@ class ModelCase:
     shape: str
     build: Callable[[torch.dtype], Built]  # on the default device
     graphed: bool = True
+    autotuned: bool = False  # it runs only with --max-autotune, which takes minutes for each layer
+    needs: str = "transformers"
+
+    @property
+    def compiles(self) -> bool:
+        return self.graphed
+
+    def runner(self, model: nn.Module, inputs: Inputs, compiling: Compiling) -> Runner:
+        function = model if compiling is None else torch.compile(model, dynamic=False, **compiling)
+
+        def call() -> Tensor:
+            return function(**inputs())[0]
+
+        return Runner(call, call)
+
+
+class GenerationCase(ModelCase):
+    """transformers' `generate`, which compiles only its decode step, and only with a static cache."""
+
+    @property
+    def compiles(self) -> bool:
+        return True
+
+    def runner(self, model: Any, inputs: Inputs, compiling: Compiling) -> Runner:
+        settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        if compiling is not None:
+            config = _transformers().CompileConfig(**compiling)
+            settings |= {"cache_implementation": "static", "compile_config": config}
+
+        def generate(*processors: Callable[[Tensor, Tensor], Tensor]) -> None:
+            with sdpa_kernel(_NOT_CUDNN):
+                model.generate(**inputs(), **settings, logits_processor=list(processors))
+
+        def logits_of_one_text() -> Tensor:
+            """With random weights, one rounding would send two paths on to different texts."""
+            logits = []
+
+            def dictate(tokens: Tensor, scores: Tensor) -> Tensor:
+                logits.append(scores.clone())
+                scores[:, tokens.shape[1]] = torch.inf
+                return scores
+
+            generate(dictate)
+            return torch.stack(logits)
+
+        return Runner(generate, logits_of_one_text)
 
 
 def _transformers() -> Any:
@@ -34,20 +92,29 @@ def _transformers() -> Any:
     return transformers
 
 
-def _model(family: str, dtype: torch.dtype, **settings: Any) -> Any:
+def _model(
+    family: str, dtype: torch.dtype, attention: str = ATTENTION, auto: str = "AutoModel", **settings: Any
+) -> Any:
     transformers = _transformers()
     config = transformers.AutoConfig.for_model(family, **settings)
-    return transformers.AutoModel.from_config(config, attn_implementation=ATTENTION, dtype=dtype).eval()
+    return getattr(transformers, auto).from_config(config, attn_implementation=attention, dtype=dtype).eval()
 
 
 def text_case(
-    name: str, family: str, batch: int, length: int, *, graphed: bool = True, **settings: Any
+    name: str,
+    family: str,
+    batch: int,
+    length: int,
+    *,
+    graphed: bool = True,
+    autotuned: bool = False,
+    **settings: Any,
 ) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
         inputs = {"input_ids": torch.randint(1000, (batch, length)), "use_cache": False}
         return _model(family, dtype, **settings), lambda: inputs
 
-    return ModelCase(name, f"{batch}×{length}", build, graphed)
+    return ModelCase(name, f"{batch}×{length}", build, graphed, autotuned)
 
 
 def vit_case(name: str, batch: int, *, graphed: bool = True, **settings: Any) -> ModelCase:
@@ -59,25 +126,58 @@ def vit_case(name: str, batch: int, *, graphed: bool = True, **settings: Any) ->
     return ModelCase(name, f"{batch} images", build, graphed)
 
 
-def decode_case(name: str, batch: int, context: int, **settings: Any) -> ModelCase:
+def decode_case(
+    name: str, family: str, batch: int, context: int = 256, *, autotuned: bool = False, **settings: Any
+) -> ModelCase:
+    """One step on a static cache that is a quarter full, under transformers' own mask."""
+
     def build(dtype: torch.dtype) -> Built:
-        model = _model("llama", dtype, **settings)
-        cache = model(torch.randint(1000, (batch, context)), use_cache=True).past_key_values
+        model = _model(family, dtype, "sdpa", **settings)
+        cache = _transformers().StaticCache(model.config, max_cache_len=4 * context)
+        model(torch.randint(1000, (batch, context)), past_key_values=cache)
         token = torch.randint(1000, (batch, 1))
+        lengths = [layer.cumulative_length for layer in cache.layers]
+        starts = [each.clone() for each in lengths]
 
         def inputs() -> dict[str, Any]:
-            fresh = copy.copy(
-                cache
-            )  # a step appends to its cache, and every call must start from the same one
-            fresh.layers = [copy.copy(layer) for layer in cache.layers]
-            return {"input_ids": token, "past_key_values": fresh}
+            torch._foreach_copy_(lengths, starts)  # a step advances its cache, and this is one launch
+            return {"input_ids": token, "past_key_values": cache}
 
         return model, inputs
 
-    return ModelCase(name, f"{batch}×1 after {context}", build)
+    return ModelCase(name, f"{batch}×1 after {context}", build, autotuned=autotuned)
 
 
-def _llama(width: int, hidden: int, layers: int) -> dict[str, Any]:
+def generation_case(name: str, prompt: int, new: int, **settings: Any) -> ModelCase:
+    def build(dtype: torch.dtype) -> Built:
+        inputs = {"input_ids": torch.randint(1, 1000, (1, prompt)), "max_new_tokens": new}
+        return _model("llama", dtype, "sdpa", "AutoModelForCausalLM", **settings), lambda: inputs
+
+    return GenerationCase(name, f"{new} tokens after {prompt}", build, graphed=False)
+
+
+def flux_case(name: str, side: int, text: int, **settings: Any) -> ModelCase:
+    """One denoising step on an image of `side` × `side` tokens."""
+
+    def build(dtype: torch.dtype) -> Built:
+        from diffusers import FluxTransformer2DModel
+
+        model: Any = nn.Module.to(FluxTransformer2DModel(**settings), dtype).eval()
+        config, random, places = model.config, functools.partial(torch.randn, dtype=dtype), torch.arange(side)
+        inputs = {
+            "hidden_states": random(1, side * side, config.in_channels),
+            "encoder_hidden_states": random(1, text, config.joint_attention_dim),
+            "pooled_projections": random(1, config.pooled_projection_dim),
+            "timestep": torch.full((1,), 0.5, dtype=dtype),
+            "img_ids": torch.cartesian_prod(places[:1], places, places),
+            "txt_ids": torch.zeros(text, 3, dtype=torch.long),
+        }
+        return model, lambda: inputs
+
+    return ModelCase(name, f"{side * side} + {text} tokens", build, needs="diffusers")
+
+
+def _decoder(width: int, hidden: int, layers: int) -> dict[str, Any]:
     heads = {"num_attention_heads": width // 128, "num_key_value_heads": max(1, width // 512)}
     return {
         "hidden_size": width,
@@ -88,20 +188,29 @@ def _llama(width: int, hidden: int, layers: int) -> dict[str, Any]:
     }
 
 
-_LLAMA = _llama(4096, 14336, 4)  # four layers of the 8B model
+# The layers of the 8B models, by their number.
+_llama, _qwen3 = functools.partial(_decoder, 4096, 14336), functools.partial(_decoder, 4096, 12288)
 MODEL_CASES = [
     text_case("bert-base", "bert", 32, 512),
     vit_case("vit-base", 64),
     text_case("gpt2", "gpt2", 8, 1024),
-    text_case("llama-4-layers-prefill", "llama", 2, 2048, **_LLAMA),
-    decode_case("llama-4-layers-decode", 16, 256, **_LLAMA),
+    text_case("llama-4-layers-prefill", "llama", 2, 2048, **_llama(4)),
+    text_case("qwen3-4-layers-prefill", "qwen3", 2, 2048, **_qwen3(4)),
+    decode_case("llama-4-layers-decode", "llama", 1, **_llama(4)),
+    decode_case("qwen3-4-layers-decode", "qwen3", 16, **_qwen3(4)),
+    flux_case("flux-4-blocks", 64, 512, num_layers=2, num_single_layers=2),
+    text_case("llama-1-layer-prefill", "llama", 2, 2048, autotuned=True, **_llama(1)),
+    decode_case("llama-1-layer-decode", "llama", 1, autotuned=True, **_llama(1)),
     text_case("bert-base-no-graph", "bert", 1, 128, graphed=False),
     vit_case("vit-base-no-graph", 1, graphed=False),
     text_case("gpt2-no-graph", "gpt2", 1, 128, graphed=False),
+    generation_case("llama-8b-generate", 256, 128, **_llama(32) | {"vocab_size": 128256}),
 ]
 SMALL_MODEL_CASES = [
     text_case("small-bert", "bert", 2, 16, num_hidden_layers=1, hidden_size=96, intermediate_size=128),
     vit_case("small-vit", 2, num_hidden_layers=1, hidden_size=96, intermediate_size=128, image_size=32),
     text_case("small-gpt2", "gpt2", 2, 16, n_layer=1, n_embd=96),
-    decode_case("small-llama-decode", 2, 8, **_llama(128, 256, 1)),
+    decode_case("small-llama-decode", "llama", 2, 8, **_decoder(128, 256, 1)),
+    flux_case("small-flux", 2, 3, num_layers=1, num_single_layers=1, num_attention_heads=1),
+    generation_case("small-llama-generate", 4, 3, **_decoder(128, 256, 1)),
 ]

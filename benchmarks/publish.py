@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import json_lines, plot, report, result_file
+from benchmarks.measure_models import OUR_COMPILE
 from benchmarks.result_file import fastest, over_yardstick, path_named
 from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.cli import console
@@ -101,29 +102,28 @@ def _mlp() -> str:
 
 
 def _models() -> str:
-    def milliseconds(case: Case, name: str) -> float | None:
-        row = path_named(case, name)
-        return row["p50_us"] / 1000 if row else None
+    cases = _results("end-to-end")["cases"]
+    ours = [name for name in ("optimize", OUR_COMPILE) if any(path_named(case, name) for case in cases)]
+    names = dict.fromkeys(
+        ["eager", "torch.compile", *(row["path"] for case in cases for row in case["paths"])]
+    )
 
-    def peak(case: Case) -> str:
-        peaks = [_row(case, name).get("peak_mib") for name in ("eager", "optimize")]
-        return " / ".join(report.formatted(each, ".0f") or "-" for each in peaks)
-
-    rows = [
-        {
+    def cells(case: Case) -> dict[str, str | None]:
+        rows, yardstick = {name: path_named(case, name) for name in names}, fastest(case, "yardstick")["path"]
+        peaks = [report.formatted((rows[name] or {}).get("peak_mib"), ".0f") for name in (yardstick, *ours)]
+        return {
             "model": case["name"],
             "input": case["shape"],
+            **{name: row and f"{row['p50_us'] / 1000:.2f}" for name, row in rows.items()},
             **{
-                name: report.formatted(milliseconds(case, name), ".2f")
-                for name in ("eager", "torch.compile", "optimize", "optimize + compile")
+                f"speed-up of {name}": f"**{1 / over_yardstick(case, row):.2f}×** over {yardstick}"
+                for name in ours
+                if (row := rows[name])
             },
-            "speed-up of optimize": f"**{1 / over_yardstick(case, _row(case, 'optimize')):.2f}×** over "
-            + fastest(case, "yardstick")["path"],
-            "peak MiB, eager / optimize": peak(case),
+            f"peak MiB: {' / '.join(['yardstick', *ours])}": " / ".join(each or "-" for each in peaks),
         }
-        for case in _results("end-to-end")["cases"]
-    ]
-    return report.table(rows)
+
+    return report.table([*map(cells, cases)])
 
 
 def _against_torch(name: str, rival: str) -> str:

@@ -99,6 +99,7 @@ def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
         *suites.cases_of([each for each in names if each not in MODEL_SUITES], small=small)
     ]
     cases += [case for name, sized in MODEL_SUITES.items() if name in names for case in sized[small]]
+    cases = [case for case in cases if arguments.max_autotune or not getattr(case, "autotuned", False)]
     cases += [
         gemm_case("x".join(map(str, each)), suites.headline_form(*each)) for each in dict.fromkeys(shapes)
     ]
@@ -106,8 +107,10 @@ def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     return [(case, DTYPES_BY_NAME[dtype]) for dtype in dtypes for case in cases]
 
 
-def _shortage(job: Job, device: DeviceFacts) -> str | None:
+def _obstacle(job: Job, device: DeviceFacts) -> str | None:
     case, dtype = job
+    if isinstance(case, ModelCase) and not importlib.util.find_spec(case.needs):
+        return f"{case.name} needs {case.needs}, which is not installed"
     return memory.shortage(case.workload, dtype, device) if isinstance(case, Case) and case.workload else None
 
 
@@ -120,7 +123,7 @@ def _measure(job: Job, settings: Settings) -> dict[str, Any]:
 
 def _run(
     jobs: list[Job],
-    too_large: dict[Job, str],
+    obstacles: dict[Job, str],
     settings: Settings,
     json_path: Path | None,
     plot_path: Path | None,
@@ -129,7 +132,7 @@ def _run(
     # JSON on standard output must stand alone, so that another program can read it.
     output = sys.stderr if json_path and files.is_same_file(json_path, sys.stdout) else sys.stdout
     cases: list[dict[str, Any]] = []
-    reasons = too_large | dict.fromkeys(jobs, NOT_REACHED)
+    reasons = obstacles | dict.fromkeys(jobs, NOT_REACHED)
 
     def results() -> result_file.Results:
         skipped = [
@@ -185,15 +188,15 @@ def main(argv: Sequence[str] | None = None, *, only_paths: Sequence[str] = ()) -
         device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup, only_paths
     )
     wanted = _jobs(arguments, small=device.kind == "cpu")
-    too_large = {job: reason for job in wanted if (reason := _shortage(job, device))}
-    if not (jobs := [job for job in wanted if job not in too_large]):
-        parser.error("; ".join(too_large.values()))
-    for reason in too_large.values():
+    obstacles = {job: reason for job in wanted if (reason := _obstacle(job, device))}
+    if not (jobs := [job for job in wanted if job not in obstacles]):
+        parser.error("; ".join(obstacles.values()))
+    for reason in obstacles.values():
         show(f"warning: {reason}. It is skipped.", sys.stderr)
     build_ahead([(case, dtype) for case, dtype in jobs if isinstance(case, Case)], settings)
     serving.build_kernels([(case, dtype) for case, dtype in jobs if isinstance(case, ServingCase)], settings)
 
-    if not (cases := _run(jobs, too_large, settings, arguments.json, arguments.plot)):
+    if not (cases := _run(jobs, obstacles, settings, arguments.json, arguments.plot)):
         raise CommandError("every case ran out of memory")
     if wrong := [f"{path} on {case['name']}" for case in cases for path in case["wrong"]]:
         raise CommandError(f"wrong results from {', '.join(wrong)}")

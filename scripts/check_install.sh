@@ -40,7 +40,9 @@ fi
 "$python" -m fused_vendor build --dtype bfloat16 --shape 16x4096x4096 --backend cutlass
 "$python" -m pytest -q -m "not gpu" -k "not (sm_80 or sm_100 or gfx942)" \
   tests/test_catalog.py tests/test_parity.py tests/test_torch.py \
-  tests/build/test_triton_compiles.py tests/build/test_assembler.py tests/models/test_families.py
+  tests/build/test_triton_compiles.py tests/build/test_assembler.py tests/models/test_families.py \
+  tests/compile/test_backend.py::test_torch_finds_the_back_end_by_name_with_no_import \
+  tests/compile/test_patterns.py
 
 # A wheel with kernels inside must load them with no compiler and an empty cache.
 call=(--dtype bfloat16 --shape 16x4096x4096 --backend native)

@@ -8,12 +8,13 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from benchmarks import peers, publish, report, result_file, run_all, serving, suites
+from benchmarks import models, peers, publish, report, result_file, run_all, serving, suites
 from benchmarks.cost_model import timings_file
 from benchmarks.measure import Settings, measure
 from fused_vendor import extras
@@ -69,7 +70,16 @@ def test_the_mlp_suite_runs_in_every_dtype(tmp_path):
 def test_the_end_to_end_suite_checks_and_ranks_whole_models(tmp_path):
     assert run_all.main([*QUICK, "--suite", "end-to-end", "--json", str(tmp_path / "a.json")]) == 0
     cases = result_file.load(tmp_path / "a.json")["cases"]
-    assert [{row["path"] for row in case["paths"]} for case in cases] == [{"eager", "optimize"}] * 4
+    assert [{row["path"] for row in case["paths"]} for case in cases] == [{"eager", "optimize"}] * 6
+
+
+def test_a_model_whose_library_is_missing_is_skipped(monkeypatch, capsys):
+    bert = models.SMALL_MODEL_CASES[0]
+    cases = [bert, replace(bert, name="other", needs="absent"), replace(bert, name="tuned", autotuned=True)]
+    monkeypatch.setitem(run_all.MODEL_SUITES, "end-to-end", (cases, cases))
+    assert run_all.main([*QUICK, "--suite", "end-to-end"]) == 0
+    output = capsys.readouterr().out
+    assert "Skipped other (float16): other needs absent" in output and "tuned" not in output
 
 
 def test_the_serving_suite_times_ops_and_a_model_and_has_a_table(tmp_path, monkeypatch):

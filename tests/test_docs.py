@@ -4,12 +4,13 @@ import shutil
 import pytest
 
 from benchmarks import publish
-from tests.support import ROOT, run_python
+from tests.support import ROOT, path_as_installed, run_python
 
 
-def test_the_readmes_example_runs():
+def test_the_readmes_example_runs(tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    output = run_python("-c", example + "assert y.isfinite().all() and z.isfinite().all()").stdout
+    script = example + "assert y.isfinite().all() and z.isfinite().all()"
+    output = run_python("-c", script, PYTHONPATH=path_as_installed(tmp_path)).stdout
     assert "linear1 with relu" in output
 
 

@@ -103,14 +103,13 @@ def visible_keys(mask, strides, row, q_length, k_length, ROWS: tl.constexpr, STE
 
 @triton.jit
 def share_of_keys(first, end, k_length, part, parts, BLOCK_N: tl.constexpr):
-    """Where one of `parts` equal shares of the keys from `first` to `end` starts and ends, in whole blocks."""
+    """The bounds, in whole blocks, of one of `parts` equal shares of the keys from `first` to `end`."""
     low, high = first // BLOCK_N, tl.where(first < end, tl.cdiv(end, BLOCK_N), 0)
     blocks = tl.cdiv(tl.maximum(high - low, 0), parts)
     low += part * blocks
     high = tl.minimum(high, low + blocks)
-    return tl.where(low < high, low * BLOCK_N, 0), tl.where(
-        low < high, tl.minimum(high * BLOCK_N, k_length), 0
-    )
+    has_keys, end = low < high, tl.minimum(high * BLOCK_N, k_length)
+    return tl.where(has_keys, low * BLOCK_N, 0), tl.where(has_keys, end, 0)
 
 
 @triton.jit

@@ -5,10 +5,11 @@
 // belongs to one tap. The weight is dense, as [filters, taps, channels].
 
 #include "opencl/operands.cl"
+
 #include "opencl/activations.cl"
 #include "opencl/epilogue.cl"
-#include "opencl/windows.cl"
 #include "opencl/tiles.cl"
+#include "opencl/windows.cl"
 
 struct Source {
   global const Element *x, *weight;
@@ -32,7 +33,8 @@ INLINE void fetch_slices(Quad* a, Quad* b, const Source* source, int k) {
   const int count = down < windows.taps[0] ? windows.channels - (int)channel : 0;
   UNROLLED for (int i = 0; i < QUADS(TILE_M); ++i) {
     const int at = tap_offset(windows, source->corners[i], min(down, windows.taps[0] - 1), across);
-    a[i] = fetch_quad(source->x, at + channel * windows.channel_stride, windows.channel_stride, at < 0 ? 0 : count);
+    a[i] = fetch_quad(source->x, at + channel * windows.channel_stride, windows.channel_stride,
+                      at < 0 ? 0 : count);
   }
   UNROLLED for (int i = 0; i < QUADS(TILE_N); ++i) {
     b[i] = fetch_quad(source->weight, source->filter_starts[i] + tap * windows.channels + channel, 1, count);

@@ -2,6 +2,7 @@
 // depthwise ones are. The weight is dense, as [filters, taps, channels].
 
 #include "opencl/operands.cl"
+
 #include "opencl/activations.cl"
 #include "opencl/epilogue.cl"
 #include "opencl/windows.cl"

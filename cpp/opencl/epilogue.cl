@@ -1,7 +1,7 @@
 // What follows a product: out = residual + scale * activation(sums + bias), rounded once.
 
-#define EPILOGUE_PARAMETERS                                                                        \
-  global const uchar *bias, Layout bias_layout, global const uchar *scale, Layout scale_layout,    \
+#define EPILOGUE_PARAMETERS                                                                       \
+  global const uchar *bias, Layout bias_layout, global const uchar *scale, Layout scale_layout,   \
       global const uchar *residual, Layout residual_layout, global uchar *out, Layout out_layout, \
       int activation
 #define EPILOGUE_ARGUMENTS \

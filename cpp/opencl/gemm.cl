@@ -1,6 +1,7 @@
 // A batch of matrix products a @ b.T with an epilogue: linear, matmul and bmm.
 
 #include "opencl/operands.cl"
+
 #include "opencl/activations.cl"
 #include "opencl/epilogue.cl"
 #include "opencl/tiles.cl"
@@ -31,7 +32,8 @@ INLINE void fetch_panel(Quad* quads, Panel panel, int k, int k_left, int rows, b
   if (panel.has_whole_quads && k_left >= TILE_K) {
     UNROLLED for (int i = 0; i < QUADS(rows); ++i) {
       const uint2 place = quad_place(i, rows, along_k);
-      const uint at = along_k ? place.x * panel.row_stride + place.y + k : place.x + (place.y + k) * panel.k_stride;
+      const uint at =
+          along_k ? place.x * panel.row_stride + place.y + k : place.x + (place.y + k) * panel.k_stride;
       quads[i] = *(global const Quad*)(panel.data + (panel.start + at));
     }
     return;
@@ -51,9 +53,11 @@ INLINE void fetch_slices(Quad* a, Quad* b, const Source* source, int k) {
 }
 
 // The rows of every layout count through the batch too.
-kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void gemm(
-    global const Element* restrict a, Layout a_layout, global const Element* restrict b, Layout b_layout,
-    EPILOGUE_PARAMETERS, int m, int n, int depth) {
+kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void gemm(global const Element* restrict a,
+                                                                    Layout a_layout,
+                                                                    global const Element* restrict b,
+                                                                    Layout b_layout, EPILOGUE_PARAMETERS,
+                                                                    int m, int n, int depth) {
   local Pack stages[STAGES / PACK];
   const Tile tile = own_tile(m, n);
   const Source source = {panel_of(a, a_layout, tile.batch * m + tile.row, m - tile.row, TILE_M, A_ALONG_K),

@@ -1,6 +1,7 @@
 // Max and average pooling, with one work-item for each result.
 
 #include "opencl/operands.cl"
+
 #include "opencl/windows.cl"
 
 // How many of an undilated window's taps along dimension `d` lie in the image, or in a border around it.

@@ -46,7 +46,8 @@ INLINE float2 over_team(float2 value, local Exchange* exchange, bool takes_max) 
     barrier(CLK_LOCAL_MEM_FENCE);
   }
   if (team_rank() < RELAYS) {
-    for (int i = RELAYS; i < TEAM; i += RELAYS) value = combined_pairs(value, exchange->given[item + i], takes_max);
+    for (int i = RELAYS; i < TEAM; i += RELAYS)
+      value = combined_pairs(value, exchange->given[item + i], takes_max);
     relayed[team_rank()] = value;
   }
   barrier(CLK_LOCAL_MEM_FENCE);

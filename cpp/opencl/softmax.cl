@@ -1,6 +1,7 @@
 // Masked softmax and log-softmax. Each work-item keeps a running maximum, and a sum relative to it.
 
 #include "opencl/operands.cl"
+
 #include "opencl/rows.cl"
 
 // A logit must have the same bits wherever it is used, or the largest could exceed the maximum.
@@ -37,7 +38,8 @@ kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void softmax(
     global uchar* restrict out, Layout out_layout, int rows, int width, float scale, int takes_log) {
   local Exchange exchanges[2];
   const int index = team_row(), read = min(index, rows - 1);
-  const Row row = {x, mask, x_layout, mask_layout, row_start(x_layout, read), row_start(mask_layout, read), width, scale};
+  const Row row = {
+      x, mask, x_layout, mask_layout, row_start(x_layout, read), row_start(mask_layout, read), width, scale};
   Pack logits[PACKS];
   float peak = -INFINITY, sum = 0.0f;
   for (int start = 0; start < width; start += CHUNK) {

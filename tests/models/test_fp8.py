@@ -1,6 +1,7 @@
 """`optimize` on other libraries' FP8 models."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -29,14 +30,14 @@ MODELS = {
 
 def emulated(exact, x_scheme):
     """What the library computes in eager, since most of their kernels need a GPU."""
+
+    def forward(wide, x):
+        rows = fv.quantize(x.flatten(0, -2), x_scheme).dequantize(torch.float32)
+        return wide(rows.view(x.shape)).to(x.dtype)
+
     model = copy.deepcopy(exact).bfloat16()
     for name, layer in checkpoints.projections(model).items():
-
-        def forward(x, wide=exact.get_submodule(name)):
-            rows = fv.quantize(x.flatten(0, -2), x_scheme).dequantize(torch.float32)
-            return wide(rows.view(x.shape)).to(x.dtype)
-
-        layer.forward = forward
+        layer.forward = functools.partial(forward, exact.get_submodule(name))
     return model
 
 
