@@ -114,7 +114,7 @@ def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[
     torch.compiler.reset()  # or the cases of one op would use up its recompilations
     finders = peers.finders_for(case.op, autotune=settings.max_autotune)
     if case.op.name == "moe":
-        finders = moe_peers.FINDERS
+        finders = {**moe_peers.FINDERS}
     if settings.device.kind == "cpu" and case.op.name in clblast.OPS:
         finders[clblast.NAME] = clblast.finder
     for name, finder in finders.items():

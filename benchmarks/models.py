@@ -57,7 +57,7 @@ class GenerationCase(ModelCase):
         return True
 
     def runner(self, model: Any, inputs: Inputs, compiling: Compiling) -> Runner:
-        settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        settings: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         if compiling is not None:
             config = _transformers().CompileConfig(**compiling)
             settings |= {"cache_implementation": "static", "compile_config": config}
@@ -162,7 +162,8 @@ def flux_case(name: str, side: int, text: int, **settings: Any) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
         from diffusers import FluxTransformer2DModel
 
-        model: Any = nn.Module.to(FluxTransformer2DModel(**settings), dtype).eval()
+        model: Any = FluxTransformer2DModel(**settings)
+        nn.Module.to(model, dtype).eval()  # its own `to` warns
         config, random, places = model.config, functools.partial(torch.randn, dtype=dtype), torch.arange(side)
         inputs = {
             "hidden_states": random(1, side * side, config.in_channels),

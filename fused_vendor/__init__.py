@@ -6,7 +6,7 @@ from fused_vendor.backends import availability
 from fused_vendor.build.sources import KERNEL_ROOT as _KERNEL_ROOT
 from fused_vendor.core.quantized import Quantized, quantize
 from fused_vendor.core.reasons import BackendError
-from fused_vendor.models import optimize, restore
+from fused_vendor.models import optimize, restore, warm_up
 from fused_vendor.ops.attention import attention
 from fused_vendor.ops.bias_act import bias_act
 from fused_vendor.ops.gated_linear import gated_linear
@@ -48,4 +48,5 @@ __all__ = [
     "quantize",
     "restore",
     "rms_norm",
+    "warm_up",
 ]

@@ -8,6 +8,7 @@ import torch
 
 from fused_vendor.backends.opencl import driver
 from fused_vendor.core.device import missing_gpu
+from fused_vendor.models import guards
 from fused_vendor.runtime import plan_cache
 from tests.gpu_runs import RunRecorder
 
@@ -74,6 +75,12 @@ def pytest_runtest_makereport(item):
 def _seeded_and_untuned(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("FUSED_VENDOR_TUNING_FILE", os.devnull)
+
+
+@pytest.fixture(autouse=True)
+def _optimized_models_run_fused(monkeypatch):
+    """On the CPU they would otherwise run their original code."""
+    monkeypatch.setattr(guards, "FORCED", True)
 
 
 @pytest.fixture(autouse=True)

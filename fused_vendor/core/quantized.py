@@ -183,11 +183,15 @@ def unchecked(data: Any, scale: Any, dtype: torch.dtype) -> Quantized:
     return record
 
 
+def _from_fields(data: Any, scale: Any, *, dtype_name: str) -> Quantized:
+    return unchecked(data, scale, getattr(torch, dtype_name))
+
+
 # These let a record be an input or a result of an exported program, and let torch.load open one.
 torch_private.register_pytree_node(
     Quantized,
     lambda each: ([each.data, each.scale], checks.dtype_name(each.dtype)),
-    lambda fields, dtype_name: unchecked(fields[0], fields[1], getattr(torch, dtype_name)),
+    lambda fields, dtype_name: _from_fields(*fields, dtype_name=dtype_name),
     serialized_type_name="fused_vendor.Quantized",
     flatten_with_keys_fn=lambda each: (
         [(torch_private.GetAttrKey(name), getattr(each, name)) for name in ("data", "scale")],

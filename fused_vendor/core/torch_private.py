@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import FakeCopyMode as FakeCopyMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 
@@ -25,6 +28,7 @@ dispatch_mode_count = _C._len_torch_dispatch_stack
 
 register_pytree_node = _pytree.register_pytree_node
 GetAttrKey = _pytree.GetAttrKey
+tree_leaves = _pytree.tree_leaves
 
 disable_autocast = _C._DisableAutocast
 disable_view_tracking = _C._AutoDispatchBelowADInplaceOrView
@@ -40,6 +44,15 @@ is_stream_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 
 def is_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_fx_tracing() -> bool:
+    return not torch.compiler.is_compiling() and _symbolic_trace._is_fx_tracing_flag
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
 
 
 def has_global_hooks() -> bool:

@@ -4,18 +4,18 @@ A view stands in for the module as `self`. Its linear layers return a Deferred i
 the activation or add that follows can join their launch. A Role says what the view does for each submodule.
 """
 
-from collections.abc import Collection, Mapping
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from fused_vendor.core.torch_private import has_global_hooks
-from fused_vendor.models import kinds
-from fused_vendor.models.deferred import Deferred, settle
-from fused_vendor.models.families import entry_of
-from fused_vendor.models.guards import approximation_of, can_be_bypassed, linear_operands
+from fused_vendor.core.torch_private import has_global_hooks, is_fx_tracing
+from fused_vendor.models.deferred import Deferred, Product, settle
+from fused_vendor.models.guards import approximation_of, can_be_bypassed, gains_from_fusing, linear_operands
 from fused_vendor.models.patching import Forward
+from fused_vendor.ops.linear import linear
 
 
 @dataclass(frozen=True)
@@ -23,60 +23,54 @@ class Role:
     """What a view does in the place of a module of class `cls`."""
 
     cls: type[nn.Module]
-    # "defer" or "project" for a linear layer, "skip", "activate", "open" to run its forward on a view, or
-    # "call" to leave it to the module
+    # "defer" or "project" for a linear layer, "skip", "activate", "open" to run its forward on a view, and
+    # "normalise" or "call" to leave it to the module
     action: str
     activation: str = ""
     transposed: bool = False
     children: tuple[tuple[str, "Role"], ...] = ()
-    entry: str = "forward"  # the method that "open" runs
     last: str | None = None  # the last step that "defer" waits for, where that is known
     approximation: str | None = None
+    introspects: bool = False  # whether its code asks for classes or signatures, which Dynamo cannot follow
 
 
-def role_of(module: nn.Module, deferred: Mapping[str, str | None], opened: Collection[str] = ()) -> Role:
-    """Opens `module`, the modules at the paths in `opened`, and those that hold one of `deferred`.
-
-    `deferred` maps the path of each linear layer to the last step that it waits for, if that is known.
-    """
-
-    def within(paths: Collection[str], name: str) -> list[str]:
-        return [path.removeprefix(f"{name}.") for path in paths if path.startswith(f"{name}.")]
-
-    def child_role(name: str, child: nn.Module) -> Role:
-        cls = type(child)
-        if kinds.is_linear(child):
-            action = "defer" if name in deferred else "project"
-            return Role(cls, action, transposed=kinds.stores_transposed(child), last=deferred.get(name))
-        if kinds.drop_rate(child) is not None:
-            return Role(cls, "skip")
-        if activation := kinds.activation_of(child):
-            return Role(cls, "activate", activation, approximation=approximation_of(child))
-        if name in opened or within(deferred, name):
-            return role_of(child, dict.fromkeys(within(deferred, name)), within(opened, name))
-        return Role(cls, "call")
-
-    children = tuple(
-        (name, child_role(name, child)) for name, child in module._modules.items() if child is not None
-    )
-    return Role(type(module), "open", children=children, entry=entry_of(module))
-
-
-class _Script:
+class Script:
     """A role, prepared for quick look-up."""
 
     def __init__(self, role: Role) -> None:
         self.cls, self.action = role.cls, role.action
         self.activation, self.transposed = role.activation, role.transposed
         self.last, self.approximation = role.last, role.approximation
-        self.children = {name: _Script(child) for name, child in role.children}
-        self.forward = getattr(role.cls, role.entry)
+        self.children = {name: Script(child) for name, child in role.children}
+        self.forward, self.introspects = role.cls.forward, role.introspects
+        self.is_called = role.action in ("call", "normalise")
+        # The module's own methods must get the view as `self` too.
+        own = set(dir(role.cls)) - set(dir(nn.Module)) - set(dir(View)) if role.action == "open" else ()
+        members = {name: inspect.getattr_static(role.cls, name) for name in own}
+        methods = {name: each for name, each in members.items() if inspect.isfunction(each)}
+        self._view, self._impostor = [
+            type("View", (base,), methods) if methods else base for base in (View, _Impostor)
+        ]
+
+    def view(self, module: nn.Module) -> "View":
+        return (self._view if torch.compiler.is_compiling() else self._impostor)(module, self)
+
+    def can_open(self) -> bool:
+        return not (self.introspects and torch.compiler.is_compiling())
+
+    def deferred_layers(self) -> list[tuple[str, ...]]:
+        """The path of each, as a tuple of names."""
+        paths = [(name, *rest) for name, child in self.children.items() for rest in child.deferred_layers()]
+        return [()] if self.action == "defer" else paths
+
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
 
 
 class View:
     """Stands in for a module. A child that has been changed or hooked is called as usual, on real tensors."""
 
-    def __init__(self, module: Any, script: _Script) -> None:
+    def __init__(self, module: Any, script: Script) -> None:
         object.__setattr__(self, "_viewed", module)
         object.__setattr__(self, "_script", script)
 
@@ -84,46 +78,78 @@ class View:
         setattr(self._viewed, name, settle(value))
 
     def __getattr__(self, name: str) -> Any:
-        module, script = self._viewed, self._script
-        child = module._modules.get(name)
-        if child is not None and not isinstance(child, _CONTAINERS):
-            return _view(child, script, name)
+        module = self._viewed
+        if name in module._modules:
+            return self._child(name)
         return getattr(module, name)
+
+    def _child(self, name: str) -> Any:
+        child, script = self._viewed._modules[name], self._script.children.get(name, CALL)
+        if child is None or (script.is_called and isinstance(child, _CONTAINERS)):
+            return child
+        return script.view(child)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' decorators look this up on the class."""
         return self._viewed.forward(*settle(args), **settle(kwargs))
 
     def __iter__(self) -> Any:
-        """For nn.Sequential."""
-        return iter([_view(child, self._script, name) for name, child in self._viewed._modules.items()])
+        return iter([self._child(name) for name in self._viewed._modules])
+
+    def __len__(self) -> int:
+        return len(self._viewed)
+
+    def __bool__(self) -> bool:
+        return True  # an empty container gets no view
+
+    def __getitem__(self, index: Any) -> Any:
+        names = [*self._viewed._modules]
+        if isinstance(index, slice):
+            return [self._child(name) for name in names[index]]
+        return self._child(index if isinstance(index, str) else names[index])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, script = self._viewed, self._script
         action = script.action
-        if action != "call" and can_be_bypassed(module, script.cls):
+        if not script.is_called and can_be_bypassed(module, script.cls):
             if action == "open":
-                return script.forward(self, *args, **kwargs)
-            if len(args) == 1 and not kwargs:
+                if script.can_open():
+                    return script.forward(self, *args, **kwargs)
+            elif len(args) == 1 and not kwargs:
                 x = args[0]
                 if action == "skip":
                     return x
                 if action == "activate":
                     is_same = approximation_of(module) == script.approximation
                     if is_same and isinstance(x, Deferred) and x.takes_activation():
-                        return x.activated(script.activation)
+                        return x.activated(script.activation, module.__dict__.get("inplace", False))
                 elif operands := linear_operands(module, x := settle(x), script.transposed):
-                    product = Deferred(x, *operands, last=script.last)
-                    return product if action == "defer" else product.settled()
+                    if action == "project":
+                        return linear(x, *operands)
+                    return Deferred(Product(x, *operands), script.last)
         return module(*settle(args), **settle(kwargs))
 
 
-def _view(child: nn.Module, parent: _Script, name: str) -> View:
-    return View(child, parent.children.get(name, _UNKNOWN))
+class _Impostor(View):
+    """It passes `isinstance` and `super()` as the module would. torch.compile cannot follow that."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._viewed)
 
 
-_UNKNOWN = _Script(Role(nn.Module, "call"))
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
+CALL = Script(Role(nn.Module, "call"))
+
+
+def _first_weight(block: Any, paths: list[tuple[str, ...]]) -> Any:
+    """A layer may have been replaced since, as by a LoRA adapter."""
+    for path in paths:
+        layer = block
+        for name in path:
+            layer = None if layer is None else layer._modules.get(name)
+        if layer is not None and (weight := layer._parameters.get("weight")) is not None:
+            return weight
+    return None
 
 
 @dataclass(frozen=True)
@@ -132,11 +158,15 @@ class BlockFusion:
     description: str
 
     def replacement(self, original: Forward) -> Forward:
-        script = _Script(self.role)
+        script = Script(self.role)
+        paths = script.deferred_layers()
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if module.training or has_global_hooks():
+            weight = _first_weight(module, paths)
+            if module.training or not gains_from_fusing(weight) or has_global_hooks() or is_fx_tracing():
                 return original(module, *args, **kwargs)
-            return settle(original(View(module, script), *args, **kwargs))
+            if not script.can_open():
+                return original(module, *args, **kwargs)
+            return settle(original(script.view(module), *args, **kwargs))
 
         return forward

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from fused_vendor.core.torch_private import has_global_hooks, is_autocasting
 from fused_vendor.models import kinds
 from fused_vendor.models.deferred import activation_of_call
-from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, is_plain
+from fused_vendor.models.guards import (
+    approximation_of,
+    can_be_bypassed,
+    can_multiply,
+    gains_from_fusing,
+    is_plain,
+)
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
@@ -67,7 +73,8 @@ class EncoderLayerFusion:
         return f"linear1 with {self.activation}; self_attn.out_proj, linear2 with residual"
 
     def _applies(self, layer: Any, x: Any) -> bool:
-        if layer.training or has_global_hooks() or is_autocasting():
+        is_faster = gains_from_fusing(x) and not is_autocasting()
+        if not is_faster or layer.training or has_global_hooks():
             return False
         if not all([can_be_bypassed(getattr(layer, name), cls) for name, cls in BYPASSED.items()]):
             return False

@@ -1,5 +1,7 @@
 """Checks that a fused module makes on every call, since a model can be changed after `optimize`."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -8,10 +10,11 @@ from torch import Tensor, nn
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.fp8_formats import read_layer
 from fused_vendor.core.quantized import Quantized
-from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES
+from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES, is_jit_tracing
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
+FORCED = False  # the tests set it, to run the fused code on any device
 
 
 def is_plain(tensor: Any) -> bool:
@@ -23,15 +26,38 @@ def is_autocast(x: Tensor) -> bool:
     return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
 
 
+def _is_hopper(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+_is_hopper_cached = functools.cache(_is_hopper)
+
+
+def _is_exporting_to_onnx() -> bool:
+    return (torch.compiler.is_compiling() or is_jit_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def gains_from_fusing(tensor: Any) -> bool:
+    """Whether our ops are known to beat the model's own code, judging by one of its inputs or weights."""
+    if type(tensor) not in _PLAIN_TYPES:
+        return isinstance(tensor, Tensor)  # it may be an FP8 weight
+    if not (FORCED or tensor.dtype.itemsize == 1):
+        if not (tensor.is_cuda and (tensor.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda"))):
+            return False
+        if not (_is_hopper if torch.compiler.is_compiling() else _is_hopper_cached)(tensor.device):
+            return False
+    return not _is_exporting_to_onnx()
+
+
 def approximation_of(module: object) -> str | None:
     """The one setting by which activations of one class differ."""
     return getattr(module, "approximate", None)
 
 
 def can_multiply(x: Any, weight: Any) -> bool:
-    if not (is_plain(x) and is_plain(weight) and x.dtype in DTYPES and weight.dtype in DTYPES):
+    if not (gains_from_fusing(weight) and is_plain(x) and is_plain(weight)):
         return False
-    return x.dtype == weight.dtype or is_autocast(x)
+    return x.dtype in DTYPES and weight.dtype in DTYPES and (x.dtype == weight.dtype or is_autocast(x))
 
 
 def fp8_weight(module: nn.Module) -> Quantized | None:
@@ -54,6 +80,16 @@ def linear_operands(module: Any, x: Any, transposed: bool) -> tuple[Tensor | Qua
     return quantized, None if module.bias is None else module.bias.to(x.dtype)
 
 
+def has_another_forward(module: nn.Module) -> bool:
+    """accelerate removes its hooks by storing the class's own method on the instance."""
+    stored = module.__dict__.get("forward")
+    if stored is None:
+        return False
+    return not (
+        inspect.ismethod(stored) and stored.__self__ is module and stored.__func__ is type(module).forward
+    )
+
+
 def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
     """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
     cls: Any = type(module)
@@ -64,5 +100,5 @@ def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and has_another_forward(module))
     )

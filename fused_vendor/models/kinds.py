@@ -1,18 +1,22 @@
-"""Tells what a single module computes. Names can mislead, so small modules are tried on test values."""
+"""Tells what a module with no children computes. Names can mislead, so the patterns read its trace."""
 
-import copy
-import re
+import numbers
+from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 
-from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.fp8_formats import is_fp8_linear
+from fused_vendor.models import tracing
+from fused_vendor.models.layers import NormFusion
+from fused_vendor.models.symbols import DTYPE
+from fused_vendor.patterns import activations, effects, norm
+from fused_vendor.patterns.match import NearMiss
+from fused_vendor.patterns.spellings import argument, both_orders, name_of
+from fused_vendor.patterns.values import exact_source_of, is_tensor, number_of, order_of, source_of, value_of
 
-# Modules from these packages have no side effects, so it is safe to try them.
-_LIBRARIES = ("torch.nn.modules.", "transformers.activations", "timm.layers.")
-_PROBE_WIDTH = 8
+_ANY_WIDTH = 11
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -24,65 +28,106 @@ def stores_transposed(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def drop_rate(module: nn.Module) -> float | None:
-    """None unless the module is a dropout or an identity, which in eval mode do nothing."""
-    cls = type(module)
-    if cls is nn.Identity or cls is nn.Dropout:
-        return getattr(module, "p", 0.0)
-    if cls.__name__.endswith("DropPath") and cls.__module__.startswith(("timm.", "transformers.")):
-        return getattr(module, "drop_prob", None) or 0.0
-    return None
+def holds_experts(module: nn.Module) -> bool:
+    """Whether it keeps a stack of matrices, one for each expert of a mixture."""
+    is_named = any("expert" in name.lower() for name in (type(module).__name__, *vars(module)))
+    return is_named and any(each.dim() == 3 for each in module.parameters(recurse=False))
+
+
+def linear_weights_of(module: nn.Module) -> int:
+    """How many of its own weights it multiplies by, in matrix products."""
+    is_layer = hasattr(module, "in_features") or isinstance(module, nn.MultiheadAttention)
+    if not (is_layer or is_linear(module) or holds_experts(module)):
+        return 0
+    own = [each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]
+    if isinstance(getattr(module, "out_features", None), int) and not module._modules:
+        return module.in_features * module.out_features  # type: ignore[operator, return-value]
+    return sum(each.numel() for each in own if each.dim() > 1)
+
+
+def is_small(module: nn.Module) -> bool:
+    """Whether it could be an activation, a norm or a scale: it has no children, and holds only vectors."""
+    tensors = [*module.parameters(), *module.buffers()]
+    has_vectors = all(not nn.parameter.is_lazy(each) and each.dim() <= 1 for each in tensors)
+    return not module._modules and has_vectors and type(module).forward is not nn.Module.forward
+
+
+def _width(module: nn.Module) -> int:
+    shape: Any = (
+        getattr(module, "normalized_shape", None) or next(module.parameters(), torch.empty(_ANY_WIDTH)).shape
+    )
+    return shape if isinstance(shape, int) else (1, *shape)[-1]
+
+
+def is_pure(module: nn.Module) -> bool:
+    """Whether it takes one tensor and gives one, as a layer scale or a dropout does."""
+    return tracing.on_one_tensor(module, (2, 3, _width(module))) is not None
 
 
 def activation_of(module: nn.Module) -> str | None:
-    cls = type(module)
-    is_candidate = cls.__module__.startswith(_LIBRARIES) and re.search("elu|silu", cls.__name__.lower())
-    if not is_candidate or module.state_dict() or cls is nn.RReLU:
+    """A module with a number for a setting is not taken, since the number could change."""
+    has_number = any(isinstance(each, float) for each in vars(module).values())
+    if not is_small(module) or module.state_dict() or has_number:
         return None
-    # The large values expose clipping and leaks.
-    large = torch.tensor([-1e9, 1e9], device="cpu")
-    x = torch.cat([torch.linspace(-8, 8, 161, device="cpu"), large]).double()
-    try:
-        result = module.forward(x.clone())
-    except (RuntimeError, TypeError):
+    if (ends := tracing.on_one_tensor(module, (2, 3, _ANY_WIDTH))) is None:
         return None
-    for name in ACTIVATIONS[1:]:
-        if result.shape == x.shape and torch.allclose(result, activate(x, name), 1e-7, 1e-7):
-            return name
-    return None
+    x, result = ends
+    effects.follow_writes(x.graph)
+    is_in_place = any(effects.is_overwritten(each, [x]) for each in x.graph.nodes)
+    return (
+        activations.activations_of(x).get(result)
+        if is_in_place == vars(module).get("inplace", False)
+        else None
+    )
 
 
 def looks_like_norm(module: nn.Module) -> bool:
+    """Only for telling the user of one that is not fused."""
     name = type(module).__name__.lower()
-    return isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or name.endswith(("rmsnorm", "layernorm"))
+    is_named = isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or name.endswith(("rmsnorm", "layernorm"))
+    return is_named and not module._modules
 
 
-def norm_of(module: nn.Module) -> tuple[bool, str] | None:
-    """Whether the norm subtracts the mean, and the name of its epsilon. None if it is not one of ours."""
-    eps_name = next((name for name in ("eps", "variance_epsilon") if hasattr(module, name)), None)
-    parameters = dict(module.named_parameters())
-    if eps_name is None or not set(module.state_dict()) <= {"weight", "bias"}:
+def _parameter(vector: fx.Node) -> tuple[str | None, bool]:
+    """Its name, if the vector is a parameter or 1 plus a parameter, and which of those it is."""
+    terms = both_orders(vector) if name_of(vector) == "add" else ()
+    added = next((exact_source_of(first) for first, second in terms if number_of(second) == 1), None)
+    return (added or vector).meta.get("name"), added is not None
+
+
+def _norm_at(module: nn.Module, shape: tuple[int, ...], channels_first: bool = False) -> NormFusion | None:
+    if (ends := tracing.on_one_tensor(module, shape)) is None:
         return None
-    shape = getattr(module, "normalized_shape", None) or getattr(parameters.get("weight"), "shape", ())
-    if not isinstance(shape, int) and len(shape) != 1:
-        return None
-
-    generator = torch.Generator().manual_seed(0)
-    x, weight, bias = (
-        torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
-        for shape in ([_PROBE_WIDTH] * 4, _PROBE_WIDTH, _PROBE_WIDTH)
-    )
-    given = {name: value for name, value in (("weight", weight), ("bias", bias)) if name in parameters}
-    probe, probe_shape = copy.copy(module), _PROBE_WIDTH if isinstance(shape, int) else (_PROBE_WIDTH,)
-    vars(probe).update(
-        {"_parameters": {**module._parameters, **given}, "normalized_shape": probe_shape, eps_name: 0.25}
-    )
-    expected = {True: F.layer_norm(x, [_PROBE_WIDTH], given.get("weight"), given.get("bias"), 0.25)}
-    if "bias" not in given:
-        expected[False] = F.rms_norm(x, [_PROBE_WIDTH], given.get("weight"), 0.25)
+    (x, result), nodes = ends, [*ends[0].graph.nodes]
+    if channels_first:
+        if order_of(result) != [0, 3, 1, 2]:
+            return None
+        x, result = next((each for each in x.users if order_of(each) == [0, 2, 3, 1]), None), argument(result)  # type: ignore[assignment]
     try:
-        result = type(module).forward(probe, x)
-        matches = [centred for centred in expected if torch.allclose(result, expected[centred], 1e-5, 1e-5)]
-        return (matches[0], eps_name) if matches else None
-    except Exception:  # other people's code can object to the probe in any way
+        match = next(filter(None, map(norm.find, filter(is_tensor, nodes))), None)
+    except NearMiss:
         return None
+    if not (match and match.x is x and source_of(result) is source_of(match.root)) or match.combines_vectors:
+        return None
+    if value_of(result).dtype != DTYPE or any(effects.writes_of(each) for each in nodes):
+        return None
+    vectors = {step: _parameter(vector) for step, vector in match.steps}
+    (weight, adds_one), (bias, shifts_bias) = (vectors.get(step, ("", False)) for step in ("mul", "add"))
+    if shifts_bias or not all(name in module._parameters for name, _ in vectors.values()):
+        return None
+    settings = {name: each for name, each in vars(module).items() if isinstance(each, numbers.Real)}
+    eps_name = next(
+        (name for name, each in settings.items() if float(each) == match.eps and "eps" in name), None
+    )
+    fusion = NormFusion(match.centred, eps_name, None, str(weight), str(bias), adds_one, channels_first)
+    return fusion if eps_name else replace(fusion, eps=match.eps)
+
+
+def norm_of(module: nn.Module) -> NormFusion | None:
+    if not is_small(module):
+        return None
+    width = _width(module)
+    if fusion := _norm_at(module, (2, 3, width)):
+        # `dim=2` is the last dimension of that input alone.
+        return fusion if fusion == _norm_at(module, (2, 3, 5, width)) else None
+    return _norm_at(module, (2, width, 3, 5), channels_first=True)

@@ -7,7 +7,7 @@ import torch
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.torch_private import is_autocasting
-from fused_vendor.models.guards import can_multiply, is_plain, linear_operands
+from fused_vendor.models.guards import can_multiply, gains_from_fusing, is_plain, linear_operands
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.norm import layer_norm, rms_norm
@@ -23,7 +23,8 @@ class LinearFusion:
         transposed = self.transposed
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            is_usual = not (module.training or kwargs) and len(args) == 1
+            is_usual = gains_from_fusing(module._parameters.get("weight")) and len(args) == 1
+            is_usual = is_usual and not (module.training or kwargs)
             if is_usual and (operands := linear_operands(module, args[0], transposed)):
                 return linear(args[0], *operands)
             return original(module, *args, **kwargs)
@@ -33,7 +34,7 @@ class LinearFusion:
 
 def cuts_into_patches(conv: Any) -> bool:
     """Whether a convolution's windows lie side by side."""
-    is_plain_window = conv.padding == (0, 0) and conv.dilation == (1, 1) and conv.groups == 1
+    is_plain_window = conv.padding in ((0, 0), "valid") and conv.dilation == (1, 1) and conv.groups == 1
     return is_plain_window and conv.stride == conv.kernel_size
 
 
@@ -60,11 +61,11 @@ class PatchFusion:
         return forward
 
 
-def can_normalise(x: Any, weight: Any) -> bool:
+def can_normalise(x: Any, *vectors: Any) -> bool:
     """Mixed dtypes promote differently from one library to the next, and so does autocast."""
     if not (is_plain(x) and x.dtype in DTYPES):
         return False
-    if weight is not None and not (is_plain(weight) and weight.dtype == x.dtype):
+    if not all([each is None or (is_plain(each) and each.dtype == x.dtype) for each in vectors]):
         return False
     return x.dtype == torch.float32 or not is_autocasting()
 
@@ -72,21 +73,33 @@ def can_normalise(x: Any, weight: Any) -> bool:
 @dataclass(frozen=True)
 class NormFusion:
     centred: bool
-    eps_name: str
+    eps_name: str | None  # the attribute that holds it, unless the code has the number `eps`
+    eps: float | None = None
+    weight_name: str = "weight"
+    bias_name: str = "bias"
+    adds_one: bool = False  # to the weight, as Gemma does
+    channels_first: bool = False  # whether it normalises the second dimension of four
 
     @property
     def description(self) -> str:
         return "layer_norm" if self.centred else "rms_norm"
 
-    def replacement(self, original: Forward) -> Forward:
-        centred, eps_name = self.centred, self.eps_name
+    def _apply(self, module: Any, x: Any, weight: Any, bias: Any) -> Any:
+        eps = self.eps if self.eps_name is None else getattr(module, self.eps_name)
+        eps = None if eps is None else float(eps)
+        weight = weight.float() + 1 if self.adds_one else weight
+        if self.channels_first:
+            x = x.permute(0, 2, 3, 1)
+        result = layer_norm(x, weight, bias, eps) if self.centred else rms_norm(x, weight, eps)  # type: ignore[arg-type]
+        return result.permute(0, 3, 1, 2) if self.channels_first else result
 
+    def replacement(self, original: Forward) -> Forward:
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            weight, eps = getattr(module, "weight", None), getattr(module, eps_name)
-            if module.training or kwargs or len(args) != 1 or not can_normalise(args[0], weight):
-                return original(module, *args, **kwargs)
-            if centred:
-                return layer_norm(args[0], weight, getattr(module, "bias", None), eps)
-            return rms_norm(args[0], weight, eps)
+            if len(args) == 1 and gains_from_fusing(x := args[0]) and not (module.training or kwargs):
+                weight = getattr(module, self.weight_name, None) if self.weight_name else None
+                bias = getattr(module, self.bias_name, None) if self.centred and self.bias_name else None
+                if can_normalise(x, weight, bias) and (x.dim() == 4 or not self.channels_first):
+                    return self._apply(module, x, weight, bias)
+            return original(module, *args, **kwargs)
 
         return forward

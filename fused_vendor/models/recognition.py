@@ -1,166 +1,153 @@
-"""Decides, for one module, between a fusion, a reason to leave it alone, and nothing to say."""
+"""Decides what becomes of each module, and of each linear layer's epilogue."""
 
-import torch
-from torch import nn
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.core.fp8_formats import is_fp8_linear, read_layer, read_weight
-from fused_vendor.models import discovery, encoder_layer, kinds
-from fused_vendor.models.blocks import BlockFusion, role_of
-from fused_vendor.models.families import Family, embeds_patches, family_of
-from fused_vendor.models.guards import approximation_of, fp8_weight, is_plain
-from fused_vendor.models.layers import LinearFusion, NormFusion, PatchFusion, cuts_into_patches
+from torch import fx, nn
+
+from fused_vendor.models import encoder_layer, experts, kinds, obstacles
+from fused_vendor.models.analysis import Analyser
+from fused_vendor.models.blocks import BlockFusion, Role
+from fused_vendor.models.epilogues import NOTHING_FOLLOWS, Epilogue
+from fused_vendor.models.guards import approximation_of
+from fused_vendor.models.layers import LinearFusion, PatchFusion
 from fused_vendor.models.patching import Fusion
-from fused_vendor.models.report import Skip
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# transformers leaves these on its layers for good, once hidden states or attentions have been asked for.
-_RECORDING_HOOKS = "transformers.utils.output_capturing"
-# Where modules keep the rate of a dropout that is a function call.
-_RATES = ("dropout", "activation_dropout", "attention_dropout")
+EXCLUDED = "it is excluded"
+_ENCODER_EPILOGUES = ("self_attn.out_proj", "linear1", "linear2")
 
 
-def _is_fp8(module: nn.Module) -> bool:
-    """Whether it is a linear layer whose FP8 weight the ops take."""
-    return (type(module) is nn.Linear or is_fp8_linear(module)) and fp8_weight(module) is not None
+def _describe(epilogues: Mapping[str, Epilogue]) -> str:
+    by_steps: dict[str, list[str]] = {}
+    for path, epilogue in epilogues.items():
+        by_steps.setdefault(" and ".join(epilogue.steps), []).append(path)
+    return "; ".join(f"{', '.join(paths)} with {steps}" for steps, paths in by_steps.items())
 
 
-def _why_opaque(module: nn.Module) -> str | None:
-    cls = type(module)
-    if hasattr(module, "lora_A") or (cls.__name__.lower().startswith("lora") and hasattr(module, "weight")):
-        return "it has a LoRA adapter"
-    if isinstance(module, torch.jit.ScriptModule):
-        return "it is TorchScript"
-    if _is_fp8(module):
-        return None
-    if isinstance(reason := read_layer(module), str):
-        return f"it is quantised, and {reason}"
-    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    weight = vars(module).get("_parameters", {}).get("weight")
-    is_packed = hasattr(module, "in_features") and any(
-        each.dtype.itemsize == 1 or each.dtype == torch.int32 for each in tensors
-    )
-    is_special = weight is not None and not is_plain(weight) and not nn.parameter.is_lazy(weight)
-    has_fp8 = any(read_weight(each) or (each.is_floating_point() and each.itemsize == 1) for each in tensors)
-    if ".quantized." in cls.__module__ or is_packed or is_special or has_fp8:
-        return "its weights are quantised, sharded or otherwise not plain tensors"
-    return None
+def _on_the_way_to(path: str) -> Iterator[str]:
+    names = path.split(".") if path else []
+    return (".".join(names[:count]) for count in range(1, len(names) + 1))
 
 
-def is_opaque(module: nn.Module) -> bool:
-    """Whether nothing inside it should be touched either."""
-    return _why_opaque(module) is not None or isinstance(module, nn.MultiheadAttention)
-
-
-def _why_hooked(module: nn.Module) -> str | None:
-    hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
-    if any(getattr(hook, "__module__", None) != _RECORDING_HOOKS for hook in hooks):
-        return "it has hooks"
-    return "its forward has been replaced" if "forward" in vars(module) else None
-
-
-def _why_not(module: nn.Module) -> str | None:
-    if reason := _why_opaque(module) or _why_hooked(module):
-        return reason
-    dtypes = {each.dtype for each in module.parameters(recurse=False)} - set(DTYPES)
-    return f"its dtype is {dtype_name(dtypes.pop())}" if dtypes and not _is_fp8(module) else None
-
-
-def _has_active_dropout(module: nn.Module) -> bool:
-    rates = [kinds.drop_rate(module), *[vars(module).get(name) for name in _RATES]]
-    return module.training and any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def _describe(epilogues: dict[str, list[str]]) -> str:
-    by_parts: dict[str, list[str]] = {}
-    for path, parts in epilogues.items():
-        by_parts.setdefault(" and ".join(parts), []).append(path)
-    return "; ".join(f"{', '.join(paths)} with {parts}" for parts, paths in by_parts.items())
-
-
-def _is_reachable(block: nn.Module, path: str) -> bool:
-    """Whether a view can defer the linear layer at `path`."""
-    module = block
-    for name in path.split("."):
-        child = module._modules.get(name)
-        if child is None or _why_not(child) or not discovery.can_run_on_a_view(module):
-            return False
-        if vars(child).get("chunk_size_feed_forward"):
-            return False  # a view would do all the chunks at once
-        module = child
-    return kinds.is_linear(module)
-
-
-def _family_block(block: nn.Module, family: Family) -> Fusion | Skip:
-    classes = {name: type(child).__name__ for name, child in block._modules.items()}
-    scales = [name for name in family.layer_scales if classes.get(name, "").endswith("LayerScale")]
-    after_down = ["output_scale", "residual"] if scales else ["residual"]
-    epilogues = {path: after_down for path in family.down if _is_reachable(block, path)}
-    for path in (path for path in family.up if _is_reachable(block, path)):
-        holder, _, name = path.rpartition(".")
-        owner = block.get_submodule(holder)
-        activations = filter(None, map(kinds.activation_of, owner.children()))
-        if parts := discovery.discover(owner).get(name) or [*activations][:1]:
-            epilogues[path] = parts
-        elif name == "weights_in":
-            epilogues[path] = ["silu", "gating"]
-    if not epilogues:
-        return Skip("none of its projections is a plain linear layer")
-    description = f"{family.pattern} block: {_describe(epilogues)}"
-    return BlockFusion(role_of(block, dict.fromkeys(epilogues), scales), description)
-
-
-def _encoder_layer(layer: nn.Module) -> Fusion | Skip:
+def _encoder_layer(layer: nn.Module, why_not: Callable[[nn.Module], str | None]) -> Fusion | str:
     for name, cls in encoder_layer.BYPASSED.items():
         child = layer.get_submodule(name)
-        if type(child) is not cls or _why_not(child) or _is_fp8(child):
-            return Skip(f"its {name} is not a plain {cls.__name__}")
+        if type(child) is not cls or why_not(child) or obstacles.is_fp8(child):
+            return f"its {name} is not a plain {cls.__name__}"
     if not (activation := encoder_layer.activation_of_layer(layer)):
-        return Skip("its activation has no fused form")
+        return "its activation has no fused form"
     if not encoder_layer.has_plain_attention(layer):
-        return Skip("its attention has extra keys")
+        return "its attention has extra keys"
     key = type(layer.activation) if isinstance(layer.activation, nn.Module) else layer.activation
     return encoder_layer.EncoderLayerFusion(activation, key, approximation_of(layer.activation))
 
 
-def _looks_like_block(module: nn.Module) -> bool:
-    """It has a norm, and two other children that hold linear layers of their own."""
-    holders = [child for child in module.children() if any(map(kinds.is_linear, child.children()))]
-    return len(holders) >= 2 and any(map(kinds.looks_like_norm, module.children()))
+def _experts(module: Any, why_not: Callable[[nn.Module], str | None]) -> Fusion | str:
+    if reason := experts.why_not(module):
+        return reason
+    function = getattr(module, "act_fn", None)
+    if not (
+        isinstance(function, nn.Module) and not why_not(function) and (name := kinds.activation_of(function))
+    ):
+        return "its activation has no fused form"
+    return experts.ExpertsFusion(name, type(function), approximation_of(function))
 
 
-def _candidate(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | None:
-    if type(module) is nn.Conv2d and parent is not None and embeds_patches(parent):
-        return PatchFusion() if cuts_into_patches(module) else None
-    if kinds.is_linear(module):
-        return LinearFusion(kinds.stores_transposed(module))
-    if isinstance(module, nn.Linear):
-        return Skip("it is a subclass of Linear, which may compute something else")
-    if kinds.looks_like_norm(module):
-        if norm := kinds.norm_of(module):
-            return NormFusion(*norm)
-        return Skip("it is not a plain LayerNorm or RMSNorm over the last dimension")
-    if type(module) is nn.TransformerEncoderLayer:
-        return _encoder_layer(module)
-    if family := family_of(module):
-        return _family_block(module, family)
-    found = discovery.discover(module)
-    if epilogues := {name: parts for name, parts in found.items() if _is_reachable(module, name)}:
-        last_steps = {name: parts[-1] for name, parts in epilogues.items()}
-        return BlockFusion(role_of(module, last_steps), _describe(epilogues))
-    if _looks_like_block(module):
-        return Skip("the block is not recognised, so only its parts are fused")
-    return None
+@dataclass
+class Recogniser:
+    """It must meet a parent before its children."""
+
+    excluded: set[nn.Module]
+    with_epilogue: set[nn.Module] = field(default_factory=set)
+    without_epilogue: dict[nn.Module, str] = field(default_factory=dict)  # and why
+    _analyse: Analyser = field(default_factory=Analyser)
+    _patch_embeddings: set[nn.Module] = field(default_factory=set)
+
+    def __call__(self, module: nn.Module) -> Fusion | str | None:
+        """A fusion, the reason to leave the module alone, or None if there is nothing to say."""
+        if reason := EXCLUDED if module in self.excluded else obstacles.why_opaque(module):
+            return reason
+        outcome = self._candidate(module)
+        if outcome is None:
+            return obstacles.why_hooked(module)
+        # Hooks run around the forward that we replace. They only keep a parent from bypassing the module.
+        return (obstacles.why_not if kinds.is_linear(module) else obstacles.why_not_patched)(
+            module
+        ) or outcome
+
+    def _why_not_bypassed(self, module: nn.Module) -> str | None:
+        return EXCLUDED if module in self.excluded else obstacles.why_not(module)
+
+    def _candidate(self, module: nn.Module) -> Fusion | str | None:
+        if module in self._patch_embeddings:
+            return PatchFusion()
+        if kinds.is_linear(module):
+            return LinearFusion(kinds.stores_transposed(module))
+        if isinstance(module, nn.Linear):
+            return "it is a subclass of Linear, which may compute something else"
+        if kinds.holds_experts(module):
+            outcome = _experts(module, self._why_not_bypassed)
+            self.with_epilogue |= (
+                set() if isinstance(outcome, str) or obstacles.why_not_patched(module) else {module}
+            )
+            return outcome
+        if type(module) is nn.TransformerEncoderLayer:
+            outcome = _encoder_layer(module, self._why_not_bypassed)
+            if not (isinstance(outcome, str) or obstacles.why_not_patched(module)):
+                self.with_epilogue |= {*map(module.get_submodule, _ENCODER_EPILOGUES)}
+            return outcome
+        if norm := self._analyse(module).norm:
+            return norm
+        if kinds.looks_like_norm(module):
+            return "it is not a plain LayerNorm or RMSNorm over one dimension"
+        return (
+            None if isinstance(module, fx.GraphModule) else self._block(module)
+        )  # that pickles its own class
+
+    def _why_blocked(self, block: nn.Module, epilogue: Epilogue) -> str | None:
+        for path in sorted({each for module in epilogue.modules for each in _on_the_way_to(module)}):
+            if reason := self._why_not_bypassed(block.get_submodule(path)):
+                return f"{path} is in the way: {reason}"
+        return obstacles.why_not_patched(block)
+
+    def _block(self, block: nn.Module) -> Fusion | None:
+        analysis = self._analyse(block)
+        findings, epilogues, reasons = analysis.findings, {}, dict(analysis.findings.reasons)
+        self._patch_embeddings |= {*map(block.get_submodule, findings.patch_embeddings)}
+        for path, epilogue in findings.epilogues.items():
+            if reason := self._why_blocked(block, epilogue):
+                reasons[path] = reason
+            else:
+                epilogues[path] = epilogue
+        if analysis.opened and analysis.failure:
+            reasons = dict.fromkeys(_layers_in(analysis.opened), analysis.failure)
+        for path, reason in reasons.items():
+            if reason != NOTHING_FOLLOWS:
+                self.without_epilogue.setdefault(block.get_submodule(path), reason)
+        if not analysis.opened or all(self._is_inside_one_child(block, each) for each in epilogues.values()):
+            return None
+        self.with_epilogue |= {*map(block.get_submodule, epilogues)}
+        changes: dict[str, dict[str, Any]] = {path: {"introspects": True} for path in findings.introspecting}
+        changes |= {path: {"action": "defer", "last": each.steps[-1]} for path, each in epilogues.items()}
+        role = self._changed(analysis.opened, block, "", changes)
+        return BlockFusion(role, _describe(epilogues))
+
+    def _is_inside_one_child(self, block: nn.Module, epilogue: Epilogue) -> bool:
+        """Then that child fuses it."""
+        holders = set.intersection(*[{*_on_the_way_to(each)} for each in epilogue.modules])
+        return any(self._analyse(block.get_submodule(each)).opened for each in holders)
+
+    def _changed(self, role: Role, module: nn.Module, path: str, changes: Mapping[str, Any]) -> Role:
+        if module in self.excluded:
+            return Role(role.cls, "call")
+        children = [
+            (name, self._changed(child, module.get_submodule(name), f"{path}.{name}".lstrip("."), changes))
+            for name, child in role.children
+        ]
+        return replace(role, children=(*children,), **changes.get(path, {}))
 
 
-def recognise(module: nn.Module, parent: nn.Module | None) -> Fusion | Skip | None:
-    if reason := _why_opaque(module):
-        return Skip(reason)
-    outcome = _candidate(module, parent)
-    if outcome is None:
-        return Skip(reason) if (reason := _why_hooked(module)) else None
-    if reason := _why_not(module):
-        return Skip(reason)
-    if not isinstance(outcome, Skip) and any(map(_has_active_dropout, module.modules())):
-        return Skip("its dropout is active: call model.eval() first")
-    return outcome
+def _layers_in(role: Role) -> Iterator[str]:
+    for name, child in role.children:
+        yield from [name] if child.action == "project" else (f"{name}.{each}" for each in _layers_in(child))

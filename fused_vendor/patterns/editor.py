@@ -21,7 +21,7 @@ _FORGET_STRIDES = ("linear", "addmm", "matmul", "softmax")
 _CAN_BE_REPEATED = ("add", "sub", "mul", "cat", "to", "layer_norm", "getitem", "expand", "gelu")
 
 
-def _evaluate(node: Node, values: Callable[[Node], Any]) -> Any:
+def evaluate(node: Node, values: Callable[[Node], Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values)
     target: Any = node.target
     with disable_autocast(), enable_python_dispatcher():
@@ -53,7 +53,7 @@ class Editor:
             node = self.graph.create_node(kind, target, args, kwargs)
         node.meta.update({key: self.root.meta[key] for key in _PROVENANCE if key in self.root.meta})
         with value_of(self.root).fake_mode, torch.set_grad_enabled(self.needs_grad):  # type: ignore[attr-defined]
-            node.meta[VALUE] = _evaluate(node, value_of)
+            node.meta[VALUE] = evaluate(node, value_of)
         return node
 
     def op(self, op: Op[Any], *arguments: Any) -> Node:
@@ -113,7 +113,7 @@ class Editor:
             if name_of(node) == "view" and not self._can_view(node, changed):
                 return False
             with value_of(self.root).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-                value = _evaluate(node, lambda each: changed.get(each, each.meta.get(VALUE)))
+                value = evaluate(node, lambda each: changed.get(each, each.meta.get(VALUE)))
             reached.append(node)
             if value.dtype != value_of(node).dtype:
                 return False

@@ -30,7 +30,7 @@ def _storages(nodes: Iterable[Node]) -> set[Any]:
     return {_storage(node) for node in nodes if is_tensor(node)}
 
 
-def _writes(node: Node) -> list[Node]:
+def writes_of(node: Node) -> list[Node]:
     """The nodes whose memory `node` may write to."""
     if not node.op.startswith("call_"):
         return []
@@ -80,7 +80,7 @@ def follow_writes(graph: Graph) -> None:
 
 
 def is_overwritten(node: Node, operands: Collection[Node]) -> bool:
-    return bool(_storages(_writes(node)) & _storages(operands))
+    return bool(_storages(writes_of(node)) & _storages(operands))
 
 
 def is_ever_overwritten(graph: Graph, values: Collection[Node]) -> bool:

@@ -11,7 +11,7 @@ from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.products import Columns, columns_from, columns_of, product_at
-from fused_vendor.patterns.spellings import both_orders, name_of
+from fused_vendor.patterns.spellings import name_of, other_operand
 from fused_vendor.patterns.values import same_shape, value_of
 
 
@@ -39,7 +39,7 @@ class GatedMatch(Match):
 def _candidates(gate: Columns) -> Iterator[GatedMatch]:
     for activated, activation in activations_of(gate.node).items():
         for user in filter(lambda each: name_of(each) == "mul", activated.users):
-            other = next(second for first, second in both_orders(user) if first is activated)
+            other = other_operand(user, activated)
             up = columns_of(other)
             is_pair = up and up.node is not gate.node and up.product.shares_x_with(gate.product)
             if up and is_pair and same_shape(value_of(up.node).shape, value_of(gate.node).shape):
@@ -50,6 +50,7 @@ def find(node: Node) -> GatedMatch | None:
     """`node` is the gate's product. The `linear` pattern reports the products that no kernel can take."""
     try:
         product = product_at(node)
-        return product and next((each for gate in columns_from(product) for each in _candidates(gate)), None)
+        gates = columns_from(product) if product else []
+        return next((each for gate in gates for each in _candidates(gate)), None)
     except NearMiss:
         return None

@@ -4,6 +4,7 @@ Between the steps the model may reshape the product, as GPT-2 does, or reorder i
 does. The op then takes the scale and residual in the product's own shape, and those views follow it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.products import Product, product_at
-from fused_vendor.patterns.spellings import argument, both_orders, name_of
+from fused_vendor.patterns.spellings import argument, name_of, other_operand
 from fused_vendor.patterns.values import (
     broadcasts,
     is_identity,
@@ -146,7 +147,7 @@ def _with_next_step(match: LinearMatch) -> LinearMatch | str | None:
     name = name_of(user)
     if name not in ("add", "mul") or match.residual or (name == "mul" and match.scale is not None):
         return None
-    other = next(second for first, second in both_orders(user) if first is node)
+    other = other_operand(user, node)
     longer = replace(match, root=user, views=views)
     if name == "mul" and (number := number_of(other)) is not None:
         return (
@@ -170,13 +171,13 @@ def _with_next_step(match: LinearMatch) -> LinearMatch | str | None:
     return replace(longer, residual=Operand(other, views))
 
 
-def find(node: Node) -> LinearMatch | None:
-    """With as many steps as are safe."""
+def find(node: Node, why_not: Callable[[LinearMatch], str | None] = lambda _: None) -> LinearMatch | None:
+    """With as many steps as are safe, and as `why_not` allows."""
     if (product := product_at(node)) is None:
         return None
     match = LinearMatch(node, product)
     while isinstance(longer := _with_next_step(match), LinearMatch):
-        if reason := longer.why_unsafe():
+        if reason := longer.why_unsafe() or why_not(longer):
             return replace(match, stopped_by=reason)
         match = longer
     return replace(match, stopped_by=longer)

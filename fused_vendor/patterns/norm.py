@@ -14,7 +14,7 @@ from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.ops.norm import LAYER_NORM, RMS_NORM
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.spellings import argument, both_orders, name_of
+from fused_vendor.patterns.spellings import argument, both_orders, name_of, other_operand
 from fused_vendor.patterns.values import (
     exact_source_of,
     fixed,
@@ -100,7 +100,7 @@ def _spread_of(node: Any) -> tuple[Node, bool] | None:
         is_of_rows = is_last_dim(argument(node, "dim"), node)
         return (exact_source_of(argument(node)), True) if is_biased and is_of_rows else None
     base = _base_of_square(_row_mean_of(node))
-    return base and _deviation(base)
+    return _deviation(base) if base else None
 
 
 def _vector_for(node: Any, x: Node) -> Node | None:
@@ -136,7 +136,7 @@ def _from_formula(root: Node) -> NormMatch | None:
         factor, power = user, power if is_cast(user) else -power
     if user is None or name_of(user) != ("mul" if power < 0 else "div"):
         raise NearMiss("a value inside it has other users" if user is None else _UNFAMILIAR)
-    other = next(second for first, second in both_orders(user) if first is factor)
+    other = other_operand(user, factor)
     if power > 0 and argument(user) is factor:
         raise NearMiss(_UNFAMILIAR)
     match = NormMatch(user, *spread, _epsilon(eps))
@@ -181,7 +181,7 @@ def _with_next_step(match: NormMatch) -> NormMatch | None:
         return replace(match, root=user)
     if (name := name_of(user)) != "mul" and not (name == "add" and match.centred):
         return None
-    vector = _vector_for(next(second for first, second in both_orders(user) if first is match.root), match.x)
+    vector = _vector_for(other_operand(user, match.root), match.x)
     if vector is None or vector is exact_source_of(match.root):
         return None
     return replace(match, root=user, steps=(*match.steps, (name, vector)))

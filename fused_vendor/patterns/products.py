@@ -118,7 +118,7 @@ def columns_of(node: Any) -> Columns | None:
     """Looks back from a value to the product that it is, or is cut from."""
     source, which = _cut(source_of(node)) or (node, slice(None))
     product = product_at(source_of(source))
-    return product and Columns(node, product, which)
+    return Columns(node, product, which) if product else None
 
 
 def columns_from(product: Product) -> list[Columns]:

@@ -106,6 +106,11 @@ def both_orders(node: Node) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     return (first, second), (second, first)
 
 
+def other_operand(node: Node, known: Node) -> Any:
+    """None if `known` is no operand itself, as in `(known,) + outputs`."""
+    return next((second for first, second in both_orders(node) if first is known), None)
+
+
 def is_in_place(node: Node) -> bool:
     """Whether it overwrites its first argument and returns it."""
     spelling = spelling_of(node)

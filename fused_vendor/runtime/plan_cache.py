@@ -22,12 +22,13 @@ from fused_vendor.core.device import facts_of
 from fused_vendor.core.families import HasFamilies
 from fused_vendor.core.op import Op, Options, Sizes, Tensors, Variant
 from fused_vendor.runtime import usage
-from fused_vendor.runtime.planning import Plan, make_plan
+from fused_vendor.runtime.planning import Plan, check_call, make_plan
 
 MAX_PLANS = 4096
 MAX_FAMILIES = 1024
 MAX_VARIANTS = 1024
 
+Call = tuple[Op[Any], Tensors, Options, str, str | None]  # it ends with the back end and the configuration
 Entry = tuple[Callable[..., Any], usage.Record, Plan]
 # What tells variants apart, and for each variant its plan and the record of each bucket that it has served.
 Variants = tuple[list[Variant], dict[Hashable, tuple[Plan, dict[Hashable, usage.Record]]]]
@@ -38,6 +39,8 @@ _plans: OrderedDict[Hashable, Entry] = OrderedDict()
 _families: OrderedDict[Hashable, dict[Hashable, Variants]] = OrderedDict()
 # For each thread that is inside `explain`, the plans that have run there.
 explained: dict[int, list[Plan]] = {}
+# For each thread that is inside `warm_up`, what notes its calls. They then run as plain torch.
+rehearsals: dict[int, Callable[[Call], None]] = {}
 
 
 def run(
@@ -49,6 +52,10 @@ def run(
     out: Tensor | None = None,
 ) -> Any:
     """Runs on real tensors, out of sight of autograd and tracers."""
+    if rehearsals and (note := rehearsals.get(threading.get_ident())):
+        check_call(op, tensors, options, backend, config, out)
+        note((op, tensors, options, backend, config))
+        backend, config = "torch", None
     operands = tensors if out is None else (*tensors, out)
     try:
         key: tuple[Any, ...] = (

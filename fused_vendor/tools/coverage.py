@@ -39,6 +39,8 @@ def _backends(op: str) -> list[str]:
 def status(op: str, backend: str, hardware: str) -> str:
     if backend not in _backends(op) or KERNEL_BACKENDS[backend].unsupported_device(HARDWARE[hardware]):
         return REFERENCE
+    if HARDWARE[hardware].kind == "cpu" and KERNEL_BACKENDS[backend].is_automatic:
+        return REFERENCE  # Triton's interpreter is only for tests
     return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
 
 

@@ -5,7 +5,7 @@ import torch
 
 from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.calls import Pointer
-from fused_vendor.core.op import OPS
+from fused_vendor.core.op import OPS, Sample
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, run_python
@@ -54,6 +54,13 @@ def fp8_calls_for(device):
     return calls
 
 
+def skipping_attention_calls_for(device):
+    op, make = OPS["attention"], tensor_maker(torch.bfloat16, "meta")
+    tensors = (make(2, 8, 1, 128), make(2, 2, 1024, 128), make(2, 2, 1024, 128), make(2, 1, 1, 1024) > 0)
+    problem, triton = problem_of(op, Sample("decode", tensors), device), op.implementation("triton")
+    return triton.kernel_calls(problem, triton.default_config(problem) + "_skip")[:1]
+
+
 def backward_calls():
     half, single = Pointer(torch.bfloat16), Pointer(torch.float32)
     pointers = {
@@ -78,7 +85,7 @@ def compile_all(name):
     from fused_vendor.backends.triton.compiler import compile_kernel
 
     calls, target = calls_for(HARDWARE[name]) + backward_calls(), GPUTarget(*TARGETS[name])
-    calls += fp8_calls_for(HARDWARE[name])
+    calls += fp8_calls_for(HARDWARE[name]) + skipping_attention_calls_for(HARDWARE[name])
     for call in calls:
         metadata = compile_kernel(call, target).metadata
         assert metadata.shared <= HARDWARE[name].shared_bytes and metadata.enable_fp_fusion, call

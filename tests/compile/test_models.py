@@ -34,7 +34,7 @@ EXPECTED = {
     "vit": ENCODER | {PATCHES: 1, GELU: 1},
     "dinov2": {PATCHES: 1, "attention": 1, GELU: 1, SCALED: 2, "layer_norm": 3},
     "clip": ENCODER | {PATCHES: 1, "linear + quick_gelu": 1, "layer_norm": 4},
-    "siglip": {PATCHES: 1, "attention": 1, GELU_TANH: 2, RESIDUAL: 4, "layer_norm": 4},
+    "siglip": {PATCHES: 1, "attention": 1, GELU_TANH: 2, RESIDUAL: 3, "layer_norm": 4},
     "timm-vit": ENCODER | {PATCHES: 1, GELU: 1},
     "timm-swin": ENCODER | {PATCHES: 1, GELU: 2, "layer_norm": 6},
     "timm-convnext": {PATCHES: 4, GELU: 1, SCALED: 1, "layer_norm": 6},

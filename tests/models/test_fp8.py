@@ -62,6 +62,8 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
         return call(op, tensors, options, backend, *rest)
 
     monkeypatch.setattr(dispatch, "call", spy)
+    if make is checkpoints.by_compressed_tensors:
+        model.ct_decompress_hook.remove()
     assert not fv.optimize(model).skipped
     result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
     projection, with_residual = ("fp8_linear", False), ("fp8_linear", True)
@@ -69,6 +71,14 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
     assert stored_addresses(model) == addresses
     of_library = relative_error(zoo.run(emulated(exact, x_scheme), inputs), expected)
     assert relative_error(result, expected) <= 1.1 * of_library < 0.1
+
+
+@torch.no_grad()
+def test_under_compressed_tensors_own_wrappers_the_layers_still_run_on_the_ops(tmp_path, calls):
+    (model, exact), inputs = checkpoints.by_compressed_tensors("row", tmp_path, "cpu"), zoo.text()
+    assert fv.optimize(model).skipped == {"": "it has hooks"}
+    assert relative_error(zoo.run(model, inputs), zoo.run(exact, inputs).double()) < 0.1
+    assert [op for op, _, _ in calls].count("fp8_linear") == 7
 
 
 @torch.no_grad()

@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import fused_vendor as fv
+from fused_vendor.models import guards
 from tests.models import zoo
+from tests.support import GPU
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
@@ -55,6 +57,7 @@ def set_weight(module, weight):
 
 
 # By the module of a ViT layer that it affects, and the words that the report gives as the reason.
+# With none, that module is still fused.
 CHANGES = {
     "hook_on_linear": ("mlp.fc1", "hooks", lambda layer: layer.mlp.fc1.register_forward_hook(bending_hook)),
     "hook_on_activation": (
@@ -68,7 +71,7 @@ CHANGES = {
         "hooks",
         lambda layer: layer.attention.register_forward_hook(bending_hook),
     ),
-    "hook_on_block": ("", "hooks", lambda layer: layer.register_forward_hook(bending_hook)),
+    "hook_on_block": ("", None, lambda layer: layer.register_forward_hook(bending_hook)),
     "pre_hook": (
         "mlp.fc2",
         "hooks",
@@ -90,7 +93,7 @@ CHANGES = {
         "subclass",
         lambda layer: parametrize.register_parametrization(layer.mlp.fc1, "weight", Doubled()),
     ),
-    "dropout": ("", "dropout", lambda layer: setattr(layer.dropout.train(), "p", 0.5)),
+    "dropout": ("", None, lambda layer: setattr(layer.dropout.train(), "p", 0.5)),
 }
 
 
@@ -114,8 +117,8 @@ def test_a_change_takes_effect(change, when):
         changed(model)
         report = fv.optimize(model)
         name = f"layers.1.{path}".rstrip(".")
-        assert reason in report.skipped[name]
-        assert name not in report.fused
+        assert reason is None or reason in report.skipped[name]
+        assert (name in report.fused) == (reason is None)
         assert "layers.0" in report.fused
     else:
         fv.optimize(model)
@@ -158,24 +161,50 @@ def test_an_activation_with_no_fused_form_is_kept(activation, calls):
     fv.optimize(model)
     torch.testing.assert_close(zoo.run(model, inputs), expected, rtol=1e-3, atol=1e-3)
     assert calls
-    assert not any(name for _, name, _ in calls)
+    fused_part = {"gelu_10": {"gelu"}, "relu2": {"relu"}}.get(activation, set())  # before a clip, or a square
+    assert {name for _, name, _ in calls if name} == fused_part
 
 
 @torch.no_grad()
-def test_an_unknown_block_with_an_unusual_norm(calls):
-    config = hf.GemmaConfig(**zoo.SIZES, **zoo.TOKENS, num_key_value_heads=1, head_dim=64)
-    model, inputs = hf.GemmaModel(config).eval(), zoo.text()
+def test_excluded_modules_keep_their_class_and_are_really_called(calls):
+    model, inputs = zoo.build("llama")
     expected = zoo.run(model, inputs)
-    report = fv.optimize(model)
-    assert "not recognised" in report.skipped["layers.0"]
-    assert "not a plain LayerNorm or RMSNorm" in report.skipped["norm"]
+    report = fv.optimize(model, exclude=["*.layers.0", "*.down_proj", "lm_head"])
+    names = ["model.layers.0", "model.layers.1.mlp.down_proj", "lm_head"]
+    assert report.skipped == dict.fromkeys(names, "it is excluded")
+    assert not [each for each in report.fused if each.startswith(tuple(names))]
     torch.testing.assert_close(zoo.run(model, inputs), expected, **CLOSE)
-    assert [call[:2] for call in calls if call[0] != "linear"] == [("gated_linear", "gelu_tanh")] * 2
+    assert [op for op, _, _ in calls if "linear" in op] == ["linear"] * 4 + ["gated_linear"]
+    assert list(fv.optimize(model, exclude="lm_head").skipped) == ["lm_head"]
 
 
-def test_the_report_groups_layers_and_mentions_training_mode():
-    model, _ = zoo.build("gpt2")
-    assert "2 ×  transformer.h.*.ln_1" in " ".join(str(fv.optimize(model)).split(" " * 3))
-    report = fv.optimize(model.train())
-    assert "model.eval()" in report.skipped["transformer.h.0"]
-    assert "training mode" in str(report)
+@pytest.mark.parametrize(
+    ("exclude", "message"),
+    [
+        (["down_proj"], r"matches no module's whole name; '\*.down_proj' would"),
+        ([3], "got int"),
+        (None, "got None"),
+    ],
+)
+def test_a_wrong_exclusion_is_named_and_changes_nothing(exclude, message):
+    model, _ = zoo.build("llama")
+    fv.optimize(model)
+    classes = [type(each) for each in model.modules()]
+    with pytest.raises((TypeError, ValueError), match=message):
+        fv.optimize(model, exclude=exclude)
+    assert [type(each) for each in model.modules()] == classes
+
+
+@pytest.mark.parametrize("name", ["llama", "vit", "torch_post_norm"])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.bfloat16), pytest.param(GPU, torch.float32, marks=pytest.mark.gpu)]
+)
+@torch.no_grad()
+def test_the_original_code_runs_where_no_win_is_known(name, device, dtype, calls, monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", False)
+    model, inputs = zoo.build(name)
+    model, inputs = model.to(device, dtype), zoo.moved(inputs, device, dtype)
+    expected = zoo.run(model, inputs)
+    assert "The original code runs until" in str(fv.optimize(model))
+    assert torch.equal(zoo.run(model, inputs), expected)
+    assert not calls

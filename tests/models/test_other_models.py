@@ -1,7 +1,8 @@
-"""Models of no known family."""
+"""Small models that each spell one thing."""
 
 import pickle
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -72,6 +73,92 @@ def branches(self, x):
     return F.gelu(self.a(x)) if self.flag else self.a(x).tanh()
 
 
+def changes_input_on_one_branch(self, x):
+    hidden = self.a(x)
+    if x.shape[0] == 5:
+        x.mul_(2)
+    return F.gelu(hidden)
+
+
+def changes_input_if_asked(self, x, factor=None):
+    hidden = self.a(x[:])
+    if factor is not None:
+        x.mul_(factor)
+    return F.gelu(hidden)
+
+
+def adds_in_place_to_the_product(self, x):
+    hidden = alias = self.a(x)
+    hidden += x
+    return alias
+
+
+def activates_in_place(self, x):
+    hidden = self.a(x)
+    self.relu(hidden)
+    return hidden + x
+
+
+def keeps_the_product(self, x):
+    self.history.append(hidden := self.a(x))
+    return F.gelu(hidden)
+
+
+def asks_for_the_type(self, x):
+    hidden = self.a(x)
+    return x + (hidden.sin() if isinstance(hidden, torch.Tensor) else hidden)
+
+
+def asks_for_the_shape(self, x):
+    hidden = self.a(x)
+    assert hidden.shape[-1] == hidden.size(hidden.dim() - 1) == 16 and hidden.dtype == x.dtype
+    return hidden + x
+
+
+def asks_for_a_class(self, x):
+    return F.gelu(self.a(x)) if isinstance(self.a, nn.Linear) else x
+
+
+def scaled_by_a_number(self, x):
+    return x + self.a(x) * 0.125
+
+
+def scale_would_be_rounded(self, x):
+    return x + self.a(x) * 0.3
+
+
+def spelled_out(self, x):
+    hidden = self.a(x)
+    return hidden * hidden.sigmoid()
+
+
+def two_products_added(self, x):
+    return self.a(x) + self.b(x)
+
+
+def packed(self, x):
+    gate, up = torch.chunk(self.a(x), 2, dim=-1)
+    return F.silu(gate) * up
+
+
+def packed_and_changed(self, x):
+    both = self.a(x)
+    gate, up = both.chunk(2, dim=-1)
+    gate.mul_(2)
+    return both + torch.cat([up, gate], -1)
+
+
+def channels_first(self, x):
+    pixels = x.view(1, 5, 1, 16)
+    return self.a(pixels).permute(0, 3, 1, 2) * self.gamma.view(-1, 1, 1) + pixels.permute(0, 3, 1, 2)
+
+
+def leaves_no_grad(self, x):
+    with torch.no_grad():
+        hidden = self.a(x)
+    return hidden + x
+
+
 @pytest.mark.parametrize(
     ("forward", "fused"),
     [
@@ -79,6 +166,14 @@ def branches(self, x):
         (scaled_residual, ["relu", "output_scale", "residual"]),
         (input_changed_afterwards, ["silu"]),
         (gated, ["silu", "up_weight"]),
+        *[(each, ["gelu"]) for each in (keeps_state, keeps_history, branches, asks_for_a_class)],
+        *[
+            (each, ["residual"])
+            for each in (adds_in_place_to_the_product, asks_for_the_shape, two_products_added)
+        ],
+        *[(each, ["output_scale", "residual"]) for each in (scaled_by_a_number, channels_first)],
+        (activates_in_place, ["relu", "residual"]),
+        (packed, ["silu", "up_weight"]),
         *[
             (each, [])
             for each in (
@@ -86,9 +181,14 @@ def branches(self, x):
                 wider_addend,
                 input_changed_meanwhile,
                 added_in_place,
-                keeps_state,
-                keeps_history,
-                branches,
+                changes_input_on_one_branch,
+                changes_input_if_asked,
+                keeps_the_product,
+                asks_for_the_type,
+                scale_would_be_rounded,
+                spelled_out,
+                packed_and_changed,
+                leaves_no_grad,
             )
         ],
     ],
@@ -98,7 +198,7 @@ def branches(self, x):
 def test_only_what_is_safe_is_fused(forward, fused, calls):
     model, x = type("Model", (Base,), {"forward": forward})().eval(), torch.randn(5, 16)
     attributes = set(vars(model))
-    fv.optimize(model)
+    assert bool(fv.optimize(model).share) == bool(fused)
     assert (set(vars(model)), model.history) == (attributes, [])
     result = model(x.clone())
     extras = [
@@ -109,6 +209,47 @@ def test_only_what_is_safe_is_fused(forward, fused, calls):
     assert type(result) is torch.Tensor
     fv.restore(model)
     torch.testing.assert_close(result, model(x.clone()))
+
+
+def changes_input_on_a_flag(self, x):
+    hidden = self.a(x)
+    if not self.flag:
+        x.mul_(2)
+    return F.gelu(hidden)
+
+
+def leaves_autocast(self, x):
+    with torch.autocast("cpu", enabled=not self.flag):
+        hidden = self.a(x)
+    return hidden.relu_() if self.flag is None else F.relu(hidden)
+
+
+def test_a_branch_that_was_not_seen_is_right_or_raises():
+    changing, casting = (
+        type("Model", (Base,), {"forward": each})().eval()
+        for each in (changes_input_on_a_flag, leaves_autocast)
+    )
+    for model in (changing, casting):
+        assert fv.optimize(model).share
+        model.flag = False
+    assert casting(torch.randn(5, 16)).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="changed in place before its result was used"):
+        changing(torch.randn(5, 16))
+
+
+class Inheriting(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@torch.no_grad()
+def test_a_forward_may_call_super(calls):
+    model, x = Inheriting(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(3, 8)
+    expected = model(x)
+    fv.optimize(model)
+    torch.testing.assert_close(model(x), expected)
+    assert calls == [("linear", "gelu", {"x", "weight", "bias", "residual"})]
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), expected)
 
 
 @torch.no_grad()
@@ -124,18 +265,18 @@ def test_a_sequential_may_be_sliced_and_extended(calls):
 
 
 @torch.no_grad()
-def test_norms_over_other_dimensions_are_reported():
+def test_norms_over_several_dimensions_are_reported():
     model = nn.ModuleList(
         [nn.LayerNorm((4, 8)), timm.layers.LayerNorm2d(8), nn.LayerNorm(8, bias=False)]
     ).eval()
     report = fv.optimize(model)
-    assert (list(report.skipped), report.fused) == (["0", "1"], {"2": "layer_norm"})
+    assert (list(report.skipped), report.fused) == (["0"], {"1": "layer_norm", "2": "layer_norm"})
     with pytest.raises((RuntimeError, ValueError)):
         model[2](torch.ones(3, 7))
 
 
 @torch.no_grad()
-def test_only_a_known_patch_embedding_becomes_a_linear():
+def test_only_a_convolution_that_makes_tokens_becomes_a_linear():
     embed = pytest.importorskip("timm.layers").PatchEmbed
     model = nn.ModuleList(
         [embed(None, (4, 2), 3, 16), embed(None, 4, 3, 16, flatten=False), nn.Conv2d(3, 16, 4, 4)]
@@ -202,6 +343,42 @@ class OwnRMSNorm(nn.Module):
 
 def test_a_norm_whose_shape_is_an_int():
     assert fv.optimize(OwnRMSNorm().eval()).fused == {"": "rms_norm"}
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula, self.eps, self.gain = formula, np.float32(0.5), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return self.formula(x, self.gain, self.eps)
+
+
+def rms(x, eps, dim=-1):
+    return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + eps)
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_fused"),
+    [
+        (lambda x, gain, eps: gain * rms(x, eps), True),
+        (lambda x, gain, eps: (rms(x.float(), eps) * (1 + gain.float())).type_as(x), True),
+        (lambda x, gain, eps: F.layer_norm(x, x.shape[-1:], None, gain, eps), True),
+        (lambda x, gain, eps: rms(x, 0.25), True),
+        (lambda x, gain, eps: gain * rms(x, eps, dim=2), False),
+        (lambda x, gain, eps: (2 + gain) * rms(x, eps), False),
+        (lambda x, gain, eps: gain * rms(x, eps) * 2, False),
+        (lambda x, gain, eps: gain * rms(x.clamp(max=1), eps), False),
+        (lambda x, gain, eps: rms(x.float(), eps), False),
+    ],
+)
+@torch.no_grad()
+def test_a_norm_is_known_by_its_formula(formula, is_fused, calls):
+    model, x = Formula(formula).eval(), torch.randn(2, 3, 8, 8)
+    fv.optimize(model)
+    model.eps = np.float32(0.75)
+    torch.testing.assert_close(model(x), formula(x, model.gain, model.eps))
+    assert bool(calls) == is_fused
 
 
 def test_a_traced_module_still_pickles():

@@ -102,7 +102,7 @@ def _decline_size(call: KernelCall, limits: Limits) -> Decline | None:
     operands = [each for each in (*call.inputs, call.out) if each]
     numbers = [call.reach, *[each.count for each in operands]]
     for scalar in call.arguments():
-        numbers += scalar if isinstance(scalar, tuple) else [scalar] * isinstance(scalar, int)
+        numbers += scalar if isinstance(scalar, tuple) else [scalar] if isinstance(scalar, int) else []
     if max(numbers) > MAX_COUNT:
         message = f"each tensor's number of elements, and each size, must be at most {MAX_COUNT}"
         return Decline("too_large", f"{message}, got {max(numbers)}")

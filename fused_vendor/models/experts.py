@@ -1,0 +1,63 @@
+"""Runs transformers' expert layers on `moe`. It goes by the flags with which they describe their weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fused_vendor.core.checks import DTYPES
+from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, is_plain
+from fused_vendor.models.patching import Forward
+from fused_vendor.ops.moe import moe
+
+_DEFAULT_GATE = ("transformers.integrations.moe", "_default_apply_gate")
+
+
+def why_not(experts: Any) -> str | None:
+    """Why `moe` would not compute the same. torch.compile can trace this."""
+    if not hasattr(experts, "is_concatenated"):
+        return "its experts are not laid out as transformers' are"
+    if experts.has_bias:
+        return "its experts have biases"
+    if not (experts.has_gate and experts.is_concatenated):
+        return "its experts have no gate, or interleave it"
+    if not all(
+        [is_plain(each) and each.dtype in DTYPES for each in (experts.gate_up_proj, experts.down_proj)]
+    ):
+        return "its experts are quantised or sharded"
+    gate = type(experts)._apply_gate
+    is_default = (gate.__module__, gate.__name__) == _DEFAULT_GATE and "_apply_gate" not in experts.__dict__
+    return None if is_default else "its experts' gate is a formula of its own"
+
+
+def run(experts: Any, activation: str, x: Any, ids: Any, weights: Any) -> Any:
+    gate_up, down = experts.gate_up_proj, experts.down_proj
+    if experts.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    return moe(x, gate_up, down, ids, weights, activation=activation).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class ExpertsFusion:
+    activation: str
+    activation_class: type
+    approximation: str | None
+
+    @property
+    def description(self) -> str:
+        return f"moe with {self.activation}"
+
+    def _applies(self, experts: Any, x: Any) -> bool:
+        if experts.training or not can_multiply(x, experts.gate_up_proj) or why_not(experts):
+            return False
+        function = experts.act_fn
+        return (
+            can_be_bypassed(function, self.activation_class)
+            and approximation_of(function) == self.approximation
+        )
+
+    def replacement(self, original: Forward) -> Forward:
+        def forward(experts: Any, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 3 and not kwargs and self._applies(experts, args[0]):
+                return run(experts, self.activation, *args)
+            return original(experts, *args, **kwargs)
+
+        return forward

@@ -1,0 +1,140 @@
+"""Builds, ahead of any request, the kernels that a model's calls can need at other sizes."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor import build
+from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.core.device import DeviceFacts, facts_of
+from fused_vendor.core.families import BUCKETS, FamiliesByRows
+from fused_vendor.core.op import Op, Tensors, rewritten
+from fused_vendor.core.reasons import BackendError
+from fused_vendor.core.traits import stages_of
+from fused_vendor.runtime import plan_cache
+from fused_vendor.runtime.plan_cache import Call
+from fused_vendor.runtime.planning import rewrites_of, stage_configs
+from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
+
+# Beyond these, no back end's choice of kernel changes.
+_LENGTHS = sorted({*range(1, 18), *[each + step for each in BUCKETS if each <= 2**16 for step in (0, 1)]})
+
+
+def _on_meta(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """With another shape, but the same order of dimensions, gaps between them and alignment."""
+    strides, old, new = [0] * tensor.dim(), 1, 1
+    for dim in sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim)):
+        if stride := tensor.stride(dim):
+            strides[dim] = new * stride // old if stride % old == 0 else max(1, new + stride - old)
+            old, new = stride * max(1, tensor.shape[dim]), strides[dim] * max(1, shape[dim])
+    offset = tensor.data_ptr() % 16 // tensor.itemsize
+    return torch.empty(new + offset, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)
+
+
+def _leading_sizes(leading: Sequence[int]) -> set[tuple[int, ...]]:
+    """Any dimension may be the batch or the length, and one of size 1 gives a layout of its own."""
+    found = {(*leading,)}
+    for others in itertools.product(*[{1, max(2, size)} for size in leading]):
+        lengths = _LENGTHS if others.count(1) == len(others) else (1, 2, 17)
+        found |= {
+            (*others[:dim], length, *others[dim + 1 :]) for dim in range(len(others)) for length in lengths
+        }
+    return found
+
+
+def _at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:
+    leading, by_rows = tensors[0].shape[:-1], op.row_tensors if isinstance(op, FamiliesByRows) else ()
+
+    def resized(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+        own = tensor.shape[:-1]
+        triples = zip(own, leading[len(leading) - len(own) :], sizes[len(sizes) - len(own) :], strict=True)
+        return _on_meta(
+            tensor, [*[new if size == old else size for size, old, new in triples], *tensor.shape[-1:]]
+        )
+
+    for sizes in _leading_sizes(leading) if by_rows else [leading]:
+        yield tuple(
+            resized(each, sizes) if i in by_rows and each is not None else each
+            for i, each in enumerate(tensors)
+        )
+
+
+def _choices(call: Call, device: DeviceFacts) -> Iterator[tuple[Any, Choice]]:
+    """What each stage of the call would run on, and its problem, at every size."""
+    op, tensors, options, backend, config = call
+    for resized in _at_every_size(op, tensors) if backend != "torch" else ():
+        if 0 in op.result_shape(*resized, *options):
+            continue
+        problem = op.describe(device, rewritten(resized, rewrites_of(op, resized, options)), options)
+        stages = stages_of(op, problem)
+        for (stage_op, stage), pinned in zip(stages, stage_configs(config, len(stages)), strict=True):
+            try:
+                outcomes = (
+                    choose_auto(stage_op, stage)
+                    if backend == "auto"
+                    else [("", choose_named(stage_op, stage, backend, pinned))]
+                )
+            except BackendError:
+                continue
+            yield from itertools.islice(
+                ((stage, each) for _, each in outcomes if isinstance(each, Choice)), 1
+            )
+
+
+def rehearse(model: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tuple[Call, torch.device]]:
+    """Runs the model with our ops as plain torch, and gives each distinct call, with its tensors on meta."""
+    calls: dict[Any, tuple[Call, torch.device]] = {}
+
+    def note(call: Call) -> None:
+        op, tensors, *rest = call
+        copies = tuple(None if each is None else _on_meta(each, each.shape) for each in tensors)
+        layouts = [
+            each if each is None else (each.shape, each.stride(), each.dtype, each.storage_offset())
+            for each in copies
+        ]
+        calls[(op, tensors[0].device, *rest, *layouts)] = (op, copies, *rest), tensors[0].device  # type: ignore[assignment]
+
+    plan_cache.rehearsals[threading.get_ident()] = note
+    try:
+        with torch.no_grad():
+            model(*args, **kwargs)
+    finally:
+        del plan_cache.rehearsals[threading.get_ident()]
+    return [*calls.values()]
+
+
+def needs(call: Call, device: DeviceFacts) -> tuple[set[build.BuildSpec], list[tuple[Any, Choice]]]:
+    """The C++ libraries, and the choices whose kernels are compiled when they are prepared."""
+    specs: set[build.BuildSpec] = set()
+    others = []
+    for problem, choice in _choices(call, device):
+        implementation = choice.implementation
+        if not (own := implementation.builds(problem, choice.config)):
+            others.append((problem, choice))
+        elif not specs.issuperset(own):
+            # A cost model may take any tile between two of our sizes.
+            is_free = call[4] is None and KERNEL_BACKENDS[implementation.backend].builds_every_config
+            configs = implementation.configs(problem) if is_free else ()
+            specs.update(own, *[implementation.builds(problem, each) for each in configs])
+    return specs, others
+
+
+def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Calls `model(*args, **kwargs)` once, and builds all that its fused ops can need at any row count."""
+    from tqdm import tqdm
+
+    if not callable(model):
+        raise TypeError(f"model must be callable, got {type(model).__name__}")
+    needed = [needs(call, facts_of(device)) for call, device in rehearse(model, *args, **kwargs)]
+    specs = sorted({spec for each, _ in needed for spec in each}, key=repr)
+    others = [choice for _, each in needed for choice in each]
+    try:
+        build.ensure([build.BINDING, *specs] if specs else [])
+        for problem, choice in tqdm(others, "fused_vendor: compiling Triton kernels", delay=1):
+            choice.implementation.prepare(problem, choice.config)
+    except build.BuildError as error:
+        raise BackendError(error.reason, f"warm_up could not build a kernel: {error}") from error

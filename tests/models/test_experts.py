@@ -1,0 +1,89 @@
+"""transformers' mixtures of experts, through `optimize` and through its registry."""
+
+import pytest
+import torch
+
+import fused_vendor as fv
+import fused_vendor.experts
+from tests.compile import zoo
+from tests.support import run_python
+
+SIZES = zoo.SIZES | {"num_key_value_heads": 4, "num_experts_per_tok": 2, "initializer_range": 0.2}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": LATENT
+    | {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+}
+
+
+def build(family, **settings):
+    return zoo.transformer(
+        family, "AutoModelForCausalLM", **SIZES | FAMILIES.get(family, {}) | settings
+    ).eval()
+
+
+def by_registry(model):
+    model.set_experts_implementation("fused_vendor")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_generated_tokens_stay(family, fuse, calls):
+    model, inputs = build(family), zoo.padded_tokens()
+
+    def answers():
+        return model(**inputs).logits, model.generate(
+            **inputs, max_new_tokens=4, min_new_tokens=4, do_sample=False
+        )
+
+    expected = answers()
+    report = fuse(model)
+    torch.testing.assert_close(answers(), expected, rtol=1e-4, atol=1e-4)
+    assert [call[:2] for call in calls if call[0] == "moe"] == [("moe", "silu")] * 5
+    assert report is None or (not report.skipped and "moe with silu" in report.fused.values())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+def test_the_layer_compiles_to_one_op(fuse):
+    model, graphs = build("mixtral"), []
+    block, x = model.model.layers[0].mlp, torch.randn(2, 5, zoo.WIDTH)
+    expected = block(x)
+    fuse(model)
+    compiled = torch.compile(
+        block, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True
+    )
+    torch.testing.assert_close(compiled(x), expected)
+    assert "fused_vendor.moe" in graphs[0]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "biases"),
+        ("mixtral", {"hidden_act": "mish"}, "activation"),
+    ],
+)
+def test_other_experts_are_left_to_transformers_and_reported(family, settings, reason, calls):
+    model, inputs = build(family, **settings), zoo.padded_tokens()
+    expected = model(**inputs).logits
+    report = fv.optimize(model)
+    assert reason in report.skipped["model.layers.0.mlp.experts"] and report.share < 0.2
+    by_registry(model)
+    with pytest.warns(UserWarning, match=f"to transformers: .*{reason}"):
+        torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
+    assert "moe" not in [op for op, _, _ in calls]
+
+
+def test_importing_the_package_does_not_import_transformers():
+    run_python("-c", "import sys, fused_vendor; assert 'transformers' not in sys.modules")

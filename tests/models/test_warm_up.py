@@ -1,0 +1,101 @@
+"""After `warm_up`, no batch size or length needs another kernel."""
+
+import random
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import fused_vendor as fv
+from fused_vendor import build
+from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.backends.triton import launch
+from fused_vendor.models import warming
+from fused_vendor.runtime import plan_cache
+from tests.compile import zoo
+from tests.support import GPU, H100
+
+SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_hidden_layers": 1}
+FAMILIES = {"bert": {}, "gemma3_text": {"head_dim": 128, "vocab_size": 1000}, "mixtral": {"vocab_size": 1000}}
+
+
+def optimized(family, device):
+    with torch.device(device):
+        model = zoo.transformer(family, **SIZES | FAMILIES[family]).bfloat16().eval()
+    fv.optimize(model)
+    return model
+
+
+def tokens(device, batch, length):
+    return torch.zeros(batch, length, dtype=torch.long, device=device)
+
+
+def random_sizes(count):
+    generator = random.Random(0)
+    return [(generator.choice([1, 1, 2, 5, 32]), int(512 ** generator.random())) for _ in range(count)]
+
+
+def kernels(problem, choice):
+    implementation = choice.implementation
+    if implementation.backend != "triton":
+        return set(implementation.builds(problem, choice.config))
+    calls = implementation.kernel_calls(problem, choice.config)
+    return {str((each.kernel, each.signature(), each.options)) for each in calls}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
+    """The model is on the meta device, so this follows the choices and builds nothing."""
+    for backend in KERNEL_BACKENDS.values():
+        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+    model = optimized(family, "meta")
+
+    def calls(*size):
+        mask = torch.ones(size[0], 1, size[1], size[1], dtype=torch.bool, device="meta")
+        return [
+            call
+            for call, _ in warming.rehearse(
+                model, tokens("meta", *size), attention_mask=mask, use_cache=False
+            )
+        ]
+
+    ready = set()
+    for call in calls(1, 7):
+        specs, others = warming.needs(call, H100)
+        ready.update(specs, *[kernels(*each) for each in others])
+    assert any(isinstance(each, build.BuildSpec) for each in ready)
+
+    monkeypatch.setattr(warming, "_leading_sizes", lambda leading: [leading])
+    for size in random_sizes(25):
+        for call in calls(*size):
+            for problem, choice in warming._choices(call, H100):
+                assert kernels(problem, choice) <= ready, (size, call[0].name, choice.config)
+
+
+def test_the_model_runs_once_and_a_failure_leaves_nothing_behind(calls):
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval()
+    fv.optimize(model)
+    fv.warm_up(model, input=torch.randn(2, 8))
+    assert len(calls) == 1
+    with pytest.raises(ValueError, match="weight"):
+        fv.warm_up(model, torch.randn(2, 7))
+    assert threading.get_ident() not in plan_cache.rehearsals
+    with pytest.raises(TypeError, match="model must be callable, got dict"):
+        fv.warm_up({})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_thousand_calls_then_build_nothing(family, monkeypatch):
+    model = optimized(family, GPU)
+    fv.warm_up(model, tokens(GPU, 1, 7))
+    loaded = len(launch._loaded)
+    monkeypatch.setattr(
+        build.builder, "_build_all", lambda missing: pytest.fail(f"{missing} had to be built")
+    )
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        for size in random_sizes(1000):
+            model(tokens(GPU, *size))
+    assert len(launch._loaded) == loaded
