@@ -8,10 +8,11 @@ from torch import nn
 
 from fused_vendor.models import epilogues, kinds, obstacles, tracing
 from fused_vendor.models.blocks import Role
-from fused_vendor.models.guards import approximation_of
+from fused_vendor.models.guards import approximation_of, settings_of
 from fused_vendor.models.layers import NormFusion, cuts_into_patches
 
 _LAYERS = ("project", "defer")
+_PLACES = ("layer_idx", "layer_id", "layer_index", "layer_number")  # in the model, of layers that are alike
 
 
 @dataclass
@@ -28,8 +29,8 @@ def _holds_a_layer(role: Role) -> bool:
 
 
 def _setting(name: str, value: object, is_leaf: bool) -> object:
-    if isinstance(value, int) and name.startswith("layer_"):
-        return None  # its place in the model
+    if name in _PLACES and type(value) is int and not is_leaf:
+        return None
     if value is None or isinstance(value, (numbers.Number, str)):
         return type(value), value
     if isinstance(value, (tuple, list)):
@@ -65,7 +66,7 @@ class Analyser:
         )
 
     def _analyse(self, module: nn.Module) -> Analysis:
-        cls = type(module)
+        cls, flags = type(module), settings_of(module)
         if kinds.is_linear(module):
             return Analysis(Role(cls, "project", transposed=kinds.stores_transposed(module)))
         if cls in (nn.Dropout, nn.Identity):
@@ -73,17 +74,18 @@ class Analyser:
         if not kinds.is_small(module):
             return self._analyse_block(module)
         if activation := kinds.activation_of(module):
-            return Analysis(Role(cls, "activate", activation, approximation=approximation_of(module)))
+            return Analysis(
+                Role(cls, "activate", activation, approximation=approximation_of(module), flags=flags)
+            )
         if norm := kinds.norm_of(module):
             return Analysis(Role(cls, "normalise"), norm)
-        return Analysis(Role(cls, "open" if kinds.is_pure(module) else "call"))
+        return Analysis(Role(cls, "open" if kinds.is_pure(module) else "call", flags=flags))
 
     def _analyse_block(self, module: nn.Module) -> Analysis:
         """Its parent looks inside it only if it returns a layer's result."""
         present = {name: child for name, child in module._modules.items() if child is not None}
-        opened = Role(
-            type(module), "open", children=(*[(name, self(child).role) for name, child in present.items()],)
-        )
+        children = (*[(name, self(child).role) for name, child in present.items()],)
+        opened = Role(type(module), "open", children=children, flags=settings_of(module))
         analysis = Analysis(Role(type(module), "call"))
         if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
             return Analysis(opened) if type(module) is nn.ModuleList and _holds_a_layer(opened) else analysis

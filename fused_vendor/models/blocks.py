@@ -13,7 +13,14 @@ from torch import nn
 
 from fused_vendor.core.torch_private import has_global_hooks, is_fx_tracing
 from fused_vendor.models.deferred import Deferred, Product, settle
-from fused_vendor.models.guards import approximation_of, can_be_bypassed, gains_from_fusing, linear_operands
+from fused_vendor.models.guards import (
+    Settings,
+    approximation_of,
+    can_be_bypassed,
+    gains_from_fusing,
+    linear_operands,
+    still_has,
+)
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 
@@ -32,13 +39,14 @@ class Role:
     last: str | None = None  # the last step that "defer" waits for, where that is known
     approximation: str | None = None
     introspects: bool = False  # whether its code asks for classes or signatures, which Dynamo cannot follow
+    flags: Settings = ()  # as they were when it was traced
 
 
 class Script:
     """A role, prepared for quick look-up."""
 
     def __init__(self, role: Role) -> None:
-        self.cls, self.action = role.cls, role.action
+        self.cls, self.action, self.flags = role.cls, role.action, role.flags
         self.activation, self.transposed = role.activation, role.transposed
         self.last, self.approximation = role.last, role.approximation
         self.children = {name: Script(child) for name, child in role.children}
@@ -49,7 +57,7 @@ class Script:
         members = {name: inspect.getattr_static(role.cls, name) for name in own}
         methods = {name: each for name, each in members.items() if inspect.isfunction(each)}
         self._view, self._impostor = [
-            type("View", (base,), methods) if methods else base for base in (View, _Impostor)
+            type("View", (base,), methods) if methods else base for base in (View, Impostor)
         ]
 
     def view(self, module: nn.Module) -> "View":
@@ -64,7 +72,7 @@ class Script:
         return [()] if self.action == "defer" else paths
 
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
+_SEQUENCES = (nn.ModuleList, nn.Sequential)
 
 
 class View:
@@ -85,7 +93,7 @@ class View:
 
     def _child(self, name: str) -> Any:
         child, script = self._viewed._modules[name], self._script.children.get(name, CALL)
-        if child is None or (script.is_called and isinstance(child, _CONTAINERS)):
+        if child is None or (script.is_called and hasattr(type(child), "__len__")):
             return child
         return script.view(child)
 
@@ -94,6 +102,8 @@ class View:
         return self._viewed.forward(*settle(args), **settle(kwargs))
 
     def __iter__(self) -> Any:
+        if not isinstance(self._viewed, _SEQUENCES):
+            return iter(self._viewed)
         return iter([self._child(name) for name in self._viewed._modules])
 
     def __len__(self) -> int:
@@ -102,16 +112,24 @@ class View:
     def __bool__(self) -> bool:
         return True  # an empty container gets no view
 
+    def _part(self, index: slice) -> Any:
+        return self._viewed[index]
+
     def __getitem__(self, index: Any) -> Any:
-        names = [*self._viewed._modules]
-        if isinstance(index, slice):
-            return [self._child(name) for name in names[index]]
-        return self._child(index if isinstance(index, str) else names[index])
+        module = self._viewed
+        if isinstance(module, nn.ModuleDict):
+            return self._child(index)
+        if not isinstance(module, _SEQUENCES):
+            return module[index]
+        names = [*module._modules]
+        if not isinstance(index, slice):
+            return self._child(names[index])
+        return self._part(index) if isinstance(module, nn.Sequential) else [*map(self._child, names[index])]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, script = self._viewed, self._script
         action = script.action
-        if not script.is_called and can_be_bypassed(module, script.cls):
+        if not script.is_called and can_be_bypassed(module, script.cls) and still_has(module, script.flags):
             if action == "open":
                 if script.can_open():
                     return script.forward(self, *args, **kwargs)
@@ -130,8 +148,14 @@ class View:
         return module(*settle(args), **settle(kwargs))
 
 
-class _Impostor(View):
-    """It passes `isinstance` and `super()` as the module would. torch.compile cannot follow that."""
+class Impostor(View):
+    """It passes `isinstance`, `super()` and `==` as the module would. torch.compile cannot follow that."""
+
+    def __eq__(self, other: Any) -> bool:
+        return self._viewed is getattr(other, "_viewed", other)
+
+    def __hash__(self) -> int:
+        return hash(self._viewed)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -165,7 +189,7 @@ class BlockFusion:
             weight = _first_weight(module, paths)
             if module.training or not gains_from_fusing(weight) or has_global_hooks() or is_fx_tracing():
                 return original(module, *args, **kwargs)
-            if not script.can_open():
+            if not (script.can_open() and still_has(module, script.flags)):
                 return original(module, *args, **kwargs)
             return settle(original(script.view(module), *args, **kwargs))
 

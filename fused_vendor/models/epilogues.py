@@ -20,6 +20,7 @@ from fused_vendor.patterns.spellings import argument, is_in_place, name_of, spel
 from fused_vendor.patterns.values import is_tensor, sole_user
 
 NOTHING_FOLLOWS = "nothing that could join its launch follows it"
+_SEES_THROUGH = "its block's code uses `is`, `id` or `type`, which would notice the fusion"
 # Their result shares no memory with their inputs.
 _MAKE_A_TENSOR = (
     "linear",
@@ -142,7 +143,7 @@ def _outcomes(trace: Trace) -> Iterator[tuple[str, Epilogue | str, bool]]:
     """For each call of a linear layer: its path, its epilogue or why it has none, and if it is returned."""
     products = [node for node in trace.graph.nodes if LAYER in node.meta]
     found: dict[Node, tuple[Match, list[str]]] = {}
-    if not (reason := effects.why_untouchable(trace.graph)):
+    if not (reason := _SEES_THROUGH if trace.sees_through else effects.why_untouchable(trace.graph)):
         effects.follow_writes(trace.graph)
         for find in (_gated_matches, _linear_matches):
             with contextlib.suppress(NearMiss):

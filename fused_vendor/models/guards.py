@@ -14,6 +14,7 @@ from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES, is_jit_tracing
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
+Settings = tuple[tuple[str, Any], ...]
 FORCED = False  # the tests set it, to run the fused code on any device
 
 
@@ -52,6 +53,16 @@ def gains_from_fusing(tensor: Any) -> bool:
 def approximation_of(module: object) -> str | None:
     """The one setting by which activations of one class differ."""
     return getattr(module, "approximate", None)
+
+
+def settings_of(module: nn.Module, kinds: tuple[type, ...] = (bool,)) -> Settings:
+    """Its public attributes of those types, on which a trace of it may have depended."""
+    found = [(name, value) for name, value in vars(module).items() if type(value) in kinds]
+    return (*[each for each in found if each[0] != "training" and not each[0].startswith("_")],)
+
+
+def still_has(module: nn.Module, settings: Settings) -> bool:
+    return not settings or all([getattr(module, name, None) == value for name, value in settings])
 
 
 def can_multiply(x: Any, weight: Any) -> bool:

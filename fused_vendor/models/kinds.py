@@ -1,22 +1,33 @@
 """Tells what a module with no children computes. Names can mislead, so the patterns read its trace."""
 
 import numbers
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 
+from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.fp8_formats import is_fp8_linear
 from fused_vendor.models import tracing
+from fused_vendor.models.guards import settings_of
 from fused_vendor.models.layers import NormFusion
-from fused_vendor.models.symbols import DTYPE
 from fused_vendor.patterns import activations, effects, norm
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, both_orders, name_of
 from fused_vendor.patterns.values import exact_source_of, is_tensor, number_of, order_of, source_of, value_of
 
+T = TypeVar("T")
 _ANY_WIDTH = 11
+# Code may branch on its input's rank or dtype, so a formula counts only if all of these give it.
+_TRIALS = (
+    ((2, 3), torch.bfloat16),
+    ((2, 3, 5), torch.float16),
+    ((3,), torch.float32),
+    ((2, 3, 5, 7), torch.float32),
+    ((), torch.bfloat16),
+)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -49,19 +60,28 @@ def is_small(module: nn.Module) -> bool:
     """Whether it could be an activation, a norm or a scale: it has no children, and holds only vectors."""
     tensors = [*module.parameters(), *module.buffers()]
     has_vectors = all(not nn.parameter.is_lazy(each) and each.dim() <= 1 for each in tensors)
-    return not module._modules and has_vectors and type(module).forward is not nn.Module.forward
+    is_container = bool(module._modules) or hasattr(type(module), "__len__")
+    return not is_container and has_vectors and type(module).forward is not nn.Module.forward
 
 
-def _width(module: nn.Module) -> int:
-    shape: Any = (
-        getattr(module, "normalized_shape", None) or next(module.parameters(), torch.empty(_ANY_WIDTH)).shape
-    )
-    return shape if isinstance(shape, int) else (1, *shape)[-1]
+def _width(module: nn.Module) -> int | None:
+    """That of its input, if it fixes one."""
+    shapes: list[Any] = [
+        getattr(module, "normalized_shape", None),
+        *[each.shape for each in module.parameters()],
+    ]
+    shape = next((each for each in shapes if each is not None), None)
+    return shape if shape is None or isinstance(shape, int) else (1, *shape)[-1]
+
+
+def _if_all_agree(outcomes: Iterator[T | None]) -> T | None:
+    first = next(outcomes)
+    return first if first and all(each == first for each in outcomes) else None
 
 
 def is_pure(module: nn.Module) -> bool:
     """Whether it takes one tensor and gives one, as a layer scale or a dropout does."""
-    return tracing.on_one_tensor(module, (2, 3, _width(module))) is not None
+    return tracing.on_one_tensor(module, (2, 3, _width(module) or _ANY_WIDTH)) is not None
 
 
 def activation_of(module: nn.Module) -> str | None:
@@ -69,7 +89,11 @@ def activation_of(module: nn.Module) -> str | None:
     has_number = any(isinstance(each, float) for each in vars(module).values())
     if not is_small(module) or module.state_dict() or has_number:
         return None
-    if (ends := tracing.on_one_tensor(module, (2, 3, _ANY_WIDTH))) is None:
+    return _if_all_agree(_activation_at(module, (*rows, _ANY_WIDTH), dtype) for rows, dtype in _TRIALS)
+
+
+def _activation_at(module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
+    if (ends := tracing.on_one_tensor(module, shape, dtype)) is None:
         return None
     x, result = ends
     effects.follow_writes(x.graph)
@@ -95,8 +119,10 @@ def _parameter(vector: fx.Node) -> tuple[str | None, bool]:
     return (added or vector).meta.get("name"), added is not None
 
 
-def _norm_at(module: nn.Module, shape: tuple[int, ...], channels_first: bool = False) -> NormFusion | None:
-    if (ends := tracing.on_one_tensor(module, shape)) is None:
+def _norm_at(
+    module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, channels_first: bool = False
+) -> NormFusion | None:
+    if (ends := tracing.on_one_tensor(module, shape, dtype)) is None:
         return None
     (x, result), nodes = ends, [*ends[0].graph.nodes]
     if channels_first:
@@ -109,7 +135,7 @@ def _norm_at(module: nn.Module, shape: tuple[int, ...], channels_first: bool = F
         return None
     if not (match and match.x is x and source_of(result) is source_of(match.root)) or match.combines_vectors:
         return None
-    if value_of(result).dtype != DTYPE or any(effects.writes_of(each) for each in nodes):
+    if value_of(result).dtype != dtype or any(effects.writes_of(each) for each in nodes):
         return None
     vectors = {step: _parameter(vector) for step, vector in match.steps}
     (weight, adds_one), (bias, shifts_bias) = (vectors.get(step, ("", False)) for step in ("mul", "add"))
@@ -119,15 +145,24 @@ def _norm_at(module: nn.Module, shape: tuple[int, ...], channels_first: bool = F
     eps_name = next(
         (name for name, each in settings.items() if float(each) == match.eps and "eps" in name), None
     )
-    fusion = NormFusion(match.centred, eps_name, None, str(weight), str(bias), adds_one, channels_first)
+    others = (*[each for each in settings_of(module, (bool, int, float, str)) if each[0] != eps_name],)
+    fusion = NormFusion(
+        match.centred,
+        eps_name,
+        None,
+        str(weight),
+        str(bias),
+        adds_one,
+        channels_first,
+        _width(module),
+        others,
+    )
     return fusion if eps_name else replace(fusion, eps=match.eps)
 
 
 def norm_of(module: nn.Module) -> NormFusion | None:
-    if not is_small(module):
+    if not is_small(module) or (width := _width(module) or _ANY_WIDTH) == 1:  # one weight suits any width
         return None
-    width = _width(module)
-    if fusion := _norm_at(module, (2, 3, width)):
-        # `dim=2` is the last dimension of that input alone.
-        return fusion if fusion == _norm_at(module, (2, 3, 5, width)) else None
-    return _norm_at(module, (2, width, 3, 5), channels_first=True)
+    return _if_all_agree(_norm_at(module, (*rows, width), dtype) for rows, dtype in _TRIALS) or _if_all_agree(
+        _norm_at(module, (2, width, 3, 5), dtype, channels_first=True) for dtype in DTYPES
+    )

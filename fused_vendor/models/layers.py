@@ -7,7 +7,14 @@ import torch
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.torch_private import is_autocasting
-from fused_vendor.models.guards import can_multiply, gains_from_fusing, is_plain, linear_operands
+from fused_vendor.models.guards import (
+    Settings,
+    can_multiply,
+    gains_from_fusing,
+    is_plain,
+    linear_operands,
+    still_has,
+)
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.linear import linear
 from fused_vendor.ops.norm import layer_norm, rms_norm
@@ -79,10 +86,18 @@ class NormFusion:
     bias_name: str = "bias"
     adds_one: bool = False  # to the weight, as Gemma does
     channels_first: bool = False  # whether it normalises the second dimension of four
+    width: int | None = None  # where the module fixes it
+    settings: Settings = ()
 
     @property
     def description(self) -> str:
         return "layer_norm" if self.centred else "rms_norm"
+
+    def _is_as_traced(self, module: Any, x: Any) -> bool:
+        if not (x.dim() == 4 if self.channels_first else 0 < x.dim() <= 5):
+            return False
+        fits = self.width is None or x.shape[1 if self.channels_first else -1] == self.width
+        return fits and still_has(module, self.settings)
 
     def _apply(self, module: Any, x: Any, weight: Any, bias: Any) -> Any:
         eps = self.eps if self.eps_name is None else getattr(module, self.eps_name)
@@ -98,7 +113,7 @@ class NormFusion:
             if len(args) == 1 and gains_from_fusing(x := args[0]) and not (module.training or kwargs):
                 weight = getattr(module, self.weight_name, None) if self.weight_name else None
                 bias = getattr(module, self.bias_name, None) if self.centred and self.bias_name else None
-                if can_normalise(x, weight, bias) and (x.dim() == 4 or not self.channels_first):
+                if can_normalise(x, weight, bias) and self._is_as_traced(module, x):
                     return self._apply(module, x, weight, bias)
             return original(module, *args, **kwargs)
 

@@ -7,6 +7,7 @@ value. A linear layer's result gets a made-up shape, which is enough to see the 
 import functools
 import operator
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,24 +33,31 @@ class Recorder(fx.proxy.GraphAppendingTracer):
     `turns` says, for the first questions, whether to give the other answer.
     """
 
-    def __init__(self, turns: Sequence[bool] = (), rank: int = 3) -> None:
+    def __init__(self, turns: Sequence[bool] = (), rank: int = 3, dtype: torch.dtype = DTYPE) -> None:
         super().__init__(fx.Graph())
         self.fake_mode = FakeTensorMode()
         self.turns, self.asked = turns, 0
         self.rank = self.wanted_rank = rank
+        self.dtype = dtype  # of every floating-point tensor that the module is given or holds
         self.path = ""  # of the module that is running
+        self._symbols: list[weakref.ref[Symbol]] = []
+
+    def survivors(self) -> list["Symbol"]:
+        """Those that something still refers to."""
+        return [symbol for each in self._symbols if (symbol := each()) is not None]
 
     def unknown(self, source: str = "unknown") -> "Symbol":
         return self.proxy(self.create_node("placeholder", source, (), {}))
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype = DTYPE, name: str = "constant") -> "Symbol":
         node = self.create_node("placeholder", "tensor", (), {})
-        self._suppose(node, shape, dtype if dtype == DTYPE or not dtype.is_floating_point else DTYPE)
+        self._suppose(node, shape, None if dtype.is_floating_point else dtype)
         node.meta.update({EXACT: True, "name": name})
         return self.proxy(node)
 
     def proxy(self, node: fx.Node) -> "Symbol":
-        return Symbol(node, self)
+        self._symbols.append(weakref.ref(symbol := Symbol(node, self)))
+        return symbol
 
     def create_arg(self, a: Any) -> Any:
         if type(a) is Symbol:
@@ -71,9 +79,9 @@ class Recorder(fx.proxy.GraphAppendingTracer):
             self._find_value(node, name)
         return node
 
-    def _suppose(self, node: fx.Node, shape: Sequence[int], dtype: torch.dtype = DTYPE) -> None:
+    def _suppose(self, node: fx.Node, shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
         with self.fake_mode:
-            node.meta[VALUE] = torch.empty(shape, dtype=dtype, device="cpu")
+            node.meta[VALUE] = torch.empty(shape, dtype=dtype or self.dtype, device="cpu")
 
     def _guess_operands(self, node: fx.Node, name: str) -> None:
         """The guesses only say what to try. A Deferred checks the real tensors on every call."""
@@ -119,7 +127,7 @@ class Symbol(fx.Proxy):
             raise AttributeError(name)
         node, recorder = self.node, self.tracer
         if name in ("dtype", "device"):
-            return getattr(value_of(node) if is_tensor(node) else torch.empty(0, dtype=DTYPE), name)
+            return getattr(value_of(node) if is_tensor(node) else torch.empty(0, dtype=recorder.dtype), name)
         if name in ("shape", "ndim", "size", "dim"):  # these read no element, so they are no use of the value
             if is_tensor(node) and node.meta.get(EXACT):
                 return getattr(value_of(node), name)

@@ -3,12 +3,9 @@
 It runs on a view, as a fused block will, and that view keeps the module itself from being changed.
 """
 
-import contextlib
 import copy
 import inspect
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fused_vendor.core.torch_private import FakeCopyMode, tree_leaves
-from fused_vendor.models.blocks import CALL, Role, Script, View
-from fused_vendor.models.symbols import Recorder, Symbol
+from fused_vendor.models import bytecode
+from fused_vendor.models.blocks import CALL, Impostor, Role, Script
+from fused_vendor.models.isolation import Snapshot, leaving_no_garbage, unnoticed
+from fused_vendor.models.symbols import DTYPE, Recorder, Symbol
 
 # Keys of a node's `meta`: the path of the linear layer that it is, and whether an activation module made it.
 LAYER, ACTIVATES = "layer", "activates"
@@ -33,8 +32,10 @@ class Trace(Recorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.result: Any = None
-        self.keeps_state = False
-        self.introspecting: set[str] = set()  # the paths of modules that ask for a class or a signature
+        self.keeps_state = self.sees_through = False
+        self.introspecting: set[str] = (
+            set()
+        )  # the paths of modules that ask for a class or a signature, or use ==
 
 
 class _Method:
@@ -50,7 +51,7 @@ class _Method:
         return inspect.signature(self._bound)
 
 
-class _TracedView(View):
+class _TracedView(Impostor):
     def __init__(self, module: nn.Module, script: Script, trace: Trace, path: str) -> None:
         vars(self).update(_viewed=module, _script=script, _trace=trace, _path=path, _copies={})
         self._copies["training"] = False
@@ -60,9 +61,16 @@ class _TracedView(View):
         self._trace.introspecting.add(self._trace.path)
         return type(self._viewed)
 
+    def __eq__(self, other: Any) -> bool:
+        self._trace.introspecting.add(self._trace.path)
+        return Impostor.__eq__(self, other)
+
+    def __hash__(self) -> int:
+        self._trace.introspecting.add(self._trace.path)
+        return Impostor.__hash__(self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         self._copies[name], self._trace.keeps_state = value, True
-        self._use(value)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._copies:
@@ -78,6 +86,7 @@ class _TracedView(View):
         if name in _REGISTERS:
             return {key: each if each is None else getattr(self, key) for key, each in value.items()}
         if inspect.ismethod(value) and value.__self__ is self._viewed:
+            self._read_code(name)
             return _Method(value.__func__.__get__(self), self._trace)
         with FakeCopyMode(self._trace.fake_mode):
             value = copy.deepcopy(value)
@@ -85,24 +94,17 @@ class _TracedView(View):
             value._attn_implementation = "sdpa"
         return value
 
+    def _read_code(self, method: str) -> None:
+        self._trace.sees_through |= bytecode.sees_through_stand_ins(type(self._viewed), method)
+
     def __bool__(self) -> bool:
         return bool(self._viewed)
 
     def _child(self, name: str) -> Any:
         return self.__getattr__(name)
 
-    def _use(self, value: Any) -> None:
-        if symbols := [each for each in tree_leaves(value) if type(each) is Symbol]:
-            self._trace.create_proxy("call_function", torch.is_tensor, (symbols,), {})
-
-    def finish(self) -> None:
-        """Whatever the code put in the module's lists and dicts has been used."""
-        for value in [each for name, each in self._copies.items() if name not in _REGISTERS]:
-            if type(value) is _TracedView:
-                value.finish()
-            elif isinstance(value, (list, dict)) and any(type(each) is Symbol for each in tree_leaves(value)):
-                self._trace.keeps_state = True
-                self._use(value)
+    def _part(self, index: slice) -> Any:
+        return _TracedView(self._viewed[index], CALL, self._trace, self._path)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._trace.create_proxy("call_module", self._path, args, kwargs)
@@ -112,6 +114,7 @@ class _TracedView(View):
         trace.path = self._path
         try:
             if script.action == "open":
+                self._read_code("forward")
                 return script.forward(self, *args, **kwargs)
             if script.action == "call" or kwargs or len(args) != 1:
                 return self.forward(*args, **kwargs)
@@ -140,27 +143,20 @@ class _TracedView(View):
         return product
 
 
-@contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            warnings.simplefilter("ignore")
-            with torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-                yield
-    finally:
-        logging.disable(level)
-
-
-def _run(module: nn.Module, role: Role, trace: Trace, args: Sequence[Any], names: Sequence[str]) -> bool:
+def _run(view: _TracedView, snapshot: Snapshot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether it reached the end."""
-    view = _TracedView(module, Script(role), trace, "")
+    trace = view._trace
     try:
-        with _unnoticed():
-            trace.result = view(*args, **{name: trace.unknown(ARGUMENT) for name in names})
-            view.finish()
-            trace.graph.output([each.node for each in tree_leaves(trace.result) if type(each) is Symbol])
+        with unnoticed(snapshot):
+            with leaving_no_garbage():
+                trace.result = view(*args, **kwargs)
+            returned = [each.node for each in tree_leaves(trace.result) if type(each) is Symbol]
+            # A value that outlives the run was stored somewhere, or is in a result that pytree cannot open.
+            survivors = [each.node for each in trace.survivors() if each.node.op != "placeholder"]
+            if kept := [each for each in survivors if each not in returned]:
+                trace.keeps_state = True
+                trace.create_node("call_function", torch.is_tensor, (kept,), {})
+            trace.graph.output(returned)
     except Exception:  # other people's code can object to a symbol in any way
         return False
     return True
@@ -170,11 +166,15 @@ def _parameters(module: nn.Module) -> list[inspect.Parameter]:
     return [*inspect.signature(type(module).forward).parameters.values()][1:]
 
 
-def on_one_tensor(module: nn.Module, shape: Sequence[int]) -> tuple[fx.Node, fx.Node] | None:
+def on_one_tensor(
+    module: nn.Module, shape: Sequence[int], dtype: torch.dtype = DTYPE
+) -> tuple[fx.Node, fx.Node] | None:
     """The input and the result. None unless the module is a pure function, with no branch on its data."""
-    trace = Trace()
+    trace = Trace((), len(shape), dtype)
     x = trace.tensor(shape, name="")
-    if not _run(module, Role(type(module), "open"), trace, [x], []):
+    if not _run(
+        _TracedView(module, Script(Role(type(module), "open")), trace, ""), Snapshot(module), [x], {}
+    ):
         return None
     is_pure = type(trace.result) is Symbol and not (trace.asked or trace.keeps_state)
     return (x.node, trace.result.node) if is_pure else None
@@ -182,7 +182,7 @@ def on_one_tensor(module: nn.Module, shape: Sequence[int]) -> tuple[fx.Node, fx.
 
 @dataclass(frozen=True)
 class _Route:
-    optional: tuple[str, ...] = ()  # the optional arguments that are given
+    optional: tuple[str, ...] = ()  # the optional arguments that are given, or turned over if they are flags
     turns: tuple[bool, ...] = ()
     rank: int = 3
 
@@ -194,7 +194,11 @@ def along_every_branch(module: nn.Module, role: Role) -> list[Trace]:
     count = sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in required)
     keywords = [each.name for each in required if each.kind is each.KEYWORD_ONLY]
     optional = [each.name for each in parameters if each.default is None]
-    choices = [(), *[(name,) for name in optional], (*optional,)]
+    flags = {each.name: not each.default for each in parameters if isinstance(each.default, bool)}
+    is_open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    extras = bytecode.possible_keywords(type(module)) if is_open_ended else []
+    choices = [(), *[(name,) for name in (*optional, *flags, *extras)], (*optional,), (*optional, *flags)]
+    script, snapshot = Script(role), Snapshot(module)
     routes = [_Route(each) for each in dict.fromkeys(choices)]
     traces: list[Trace] = []
     for _ in range(_MOST_RUNS):
@@ -202,8 +206,9 @@ def along_every_branch(module: nn.Module, role: Role) -> list[Trace]:
             break
         route = routes.pop(0)
         trace = Trace(route.turns, route.rank)
-        args, names = [trace.unknown(ARGUMENT) for _ in range(count)], [*keywords, *route.optional]
-        has_ended = _run(module, role, trace, args, names)
+        args = [trace.unknown(ARGUMENT) for _ in range(count)]
+        kwargs = {name: flags.get(name, trace.unknown(ARGUMENT)) for name in (*keywords, *route.optional)}
+        has_ended = _run(_TracedView(module, script, trace, ""), snapshot, args, kwargs)
         taken = (*route.turns, *[False] * trace.asked)
         turns = [replace(route, turns=(*taken[:at], True)) for at in range(len(route.turns), trace.asked)]
         if not has_ended:  # most likely, its last answer failed an assertion
@@ -211,6 +216,7 @@ def along_every_branch(module: nn.Module, role: Role) -> list[Trace]:
         elif trace.wanted_rank != route.rank:
             routes.insert(0, replace(route, rank=trace.wanted_rank))
         else:
-            routes += [] if traces else turns
+            # An optional argument may bring questions of its own.
+            routes += turns if not traces or (not route.turns and trace.asked > traces[0].asked) else []
             traces.append(trace)
     return traces

@@ -213,15 +213,15 @@ def test_only_what_is_safe_is_fused(forward, fused, calls):
 
 def changes_input_on_a_flag(self, x):
     hidden = self.a(x)
-    if not self.flag:
+    if self.history:
         x.mul_(2)
     return F.gelu(hidden)
 
 
 def leaves_autocast(self, x):
-    with torch.autocast("cpu", enabled=not self.flag):
+    with torch.autocast("cpu", enabled=bool(self.history)):
         hidden = self.a(x)
-    return hidden.relu_() if self.flag is None else F.relu(hidden)
+    return F.relu(hidden)
 
 
 def test_a_branch_that_was_not_seen_is_right_or_raises():
@@ -231,7 +231,7 @@ def test_a_branch_that_was_not_seen_is_right_or_raises():
     )
     for model in (changing, casting):
         assert fv.optimize(model).share
-        model.flag = False
+        model.history.append(1)
     assert casting(torch.randn(5, 16)).dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match="changed in place before its result was used"):
         changing(torch.randn(5, 16))

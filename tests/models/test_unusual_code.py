@@ -1,0 +1,235 @@
+"""Code that could notice a trace, a view or a Deferred must behave as it does without them."""
+
+import collections
+import dataclasses
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import fused_vendor as fv
+
+Pair = collections.namedtuple("Pair", "first second")
+POSITIONS = {}
+
+
+@dataclasses.dataclass
+class Record:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Embedding(4, 16)
+
+    def __getitem__(self, index):
+        return self.rows.weight[index]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.table, self.empty = nn.Linear(16, 16), Table(), nn.Sequential()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+        self.net = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+        self.tanh = self.same_tanh = nn.Tanh()
+        self.state, self.flag, self.cached = types.SimpleNamespace(), False, None
+        self.closure = lambda x: self.with_cache(x)
+
+    def with_cache(self, x):
+        if self.cached is None:
+            self.cached = torch.ones_like(x[0])
+        return x + self.cached
+
+
+def last_by_identity(self, x):
+    x = F.gelu(self.a(x))
+    for layer in self.layers:
+        x = layer(x) if layer is self.layers[-1] else layer(x).sin()
+    return x
+
+
+def last_by_equality(self, x):
+    x = F.gelu(self.a(x))
+    for layer in self.layers:
+        x = layer(x) if layer == self.layers[-1] and layer in {*self.layers} else layer(x).sin()
+    return x
+
+
+def tied_modules(self, x):
+    return F.gelu(self.a(x)) * (1 if self.tanh is self.same_tanh else 2)
+
+
+def exact_type(self, x):
+    return F.gelu(self.a(x)) * (1 if type(self.tanh) is nn.Tanh else 2)
+
+
+def empty_container(self, x):
+    return F.gelu(self.a(x)) * (1 if self.empty else 2)
+
+
+def sliced_sequential(self, x, turned=False):
+    return self.net[:-1](F.gelu(self.a(x))) if turned else self.net(F.gelu(self.a(x)))
+
+
+def own_indexing(self, x):
+    return F.gelu(self.a(x)) * self.table[1]
+
+
+def in_a_dataclass(self, x):
+    return Record(hidden := self.a(x), F.gelu(hidden))
+
+
+def returned_on_a_flag(self, x, turned=False):
+    hidden = self.a(x)
+    return Pair(hidden, F.gelu(hidden)) if turned else F.gelu(hidden)
+
+
+def stored_in_an_object(self, x):
+    self.state.hidden = hidden = self.a(x)
+    return F.gelu(hidden)
+
+
+def overwritten_on_a_flag(self, x, turned=False):
+    hidden = self.a(x)
+    if turned:
+        x.mul_(2)
+    return x + hidden
+
+
+def overwritten_on_a_keyword(self, x, **kwargs):
+    hidden = self.a(x)
+    if kwargs.get("turned"):
+        x.mul_(2)
+    return x + hidden
+
+
+def overwritten_on_a_setting(self, x):
+    hidden = self.a(x)
+    if self.flag:
+        x.mul_(2)
+    return x + hidden
+
+
+def cache_behind_a_closure(self, x):
+    return F.gelu(self.a(self.closure(x)))
+
+
+def cache_in_the_class(self, x):
+    return F.gelu(self.a(x + self.__class__.shared.setdefault("ones", torch.ones_like(x[0]))))
+
+
+def cache_in_a_global(self, x):
+    return F.gelu(self.a(x + POSITIONS.setdefault(x.device, torch.full((16,), 0.1, dtype=x.dtype))))
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_fused"),
+    [
+        *[
+            (each, True)
+            for each in (
+                last_by_equality,
+                empty_container,
+                sliced_sequential,
+                own_indexing,
+                overwritten_on_a_setting,
+                cache_behind_a_closure,
+                cache_in_the_class,
+                cache_in_a_global,
+            )
+        ],
+        *[
+            (each, False)
+            for each in (
+                last_by_identity,
+                tied_modules,
+                exact_type,
+                in_a_dataclass,
+                returned_on_a_flag,
+                stored_in_an_object,
+                overwritten_on_a_flag,
+                overwritten_on_a_keyword,
+            )
+        ],
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_block_computes_what_it_did(forward, is_fused):
+    kwargs = (
+        {"turned": True} if "turned" in (*forward.__code__.co_varnames, *forward.__code__.co_consts) else {}
+    )
+
+    def outcome(is_optimized):
+        torch.manual_seed(0)
+        POSITIONS.clear()
+        model, x = type("Model", (Block,), {"forward": forward, "shared": {}})().eval(), torch.randn(5, 16)
+        if is_optimized:
+            assert ("" in fv.optimize(model).fused) == is_fused
+        model.flag = forward is overwritten_on_a_setting
+        with torch.inference_mode():
+            result = model(x, **kwargs)
+        return tree_leaves([vars(result) if isinstance(result, Record) else result, vars(model.state)])
+
+    results = outcome(is_optimized=True)
+    assert {*map(type, results)} == {torch.Tensor}
+    torch.testing.assert_close(results, outcome(is_optimized=False))
+
+
+class Norm(nn.Module):
+    def __init__(self, width=16, layer_norm=True):
+        super().__init__()
+        self.gain, self.layer_norm = nn.Parameter(torch.randn(width)), layer_norm
+
+
+def rms(x, eps=1e-6):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+
+def eps_by_dtype(self, x):
+    return self.gain * rms(x, torch.finfo(x.dtype).eps)
+
+
+def always_bfloat16(self, x):
+    return (self.gain * rms(x)).to(torch.bfloat16)
+
+
+def other_formula_for_matrices(self, x):
+    return self.gain * (rms(x) if x.dim() > 2 else x)
+
+
+def finds_its_dimension(self, x):
+    return self.gain * rms(x) if x.shape[-1] == 16 else (self.gain * rms(x.mT)).mT
+
+
+def can_be_turned_off(self, x):
+    return self.gain * rms(x) if self.layer_norm else x
+
+
+@pytest.mark.parametrize(
+    ("forward", "width", "shape"),
+    [
+        (eps_by_dtype, 16, (5, 16)),
+        (always_bfloat16, 16, (5, 16)),
+        (other_formula_for_matrices, 16, (5, 16)),
+        (finds_its_dimension, 16, (16, 5)),
+        (can_be_turned_off, 16, (5, 16)),
+        (lambda self, x: self.gain * rms(x), 1, (5, 16)),
+    ],
+)
+@torch.no_grad()
+def test_a_norm_keeps_its_branches(forward, width, shape):
+    model, x = type("Model", (Norm,), {"forward": forward})(width).eval(), 0.02 * torch.randn(shape)
+    fv.optimize(model)
+    model.layer_norm = forward is not can_be_turned_off
+    torch.testing.assert_close(model(x), forward(model, x))
+
+
+def test_norms_that_differ_in_one_setting_are_told_apart():
+    cls = type("Model", (Norm,), {"forward": can_be_turned_off})
+    assert fv.optimize(nn.Sequential(cls(), cls(layer_norm=False)).eval()).fused == {"0": "rms_norm"}
