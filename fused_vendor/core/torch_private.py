@@ -47,7 +47,7 @@ def is_forward_ad() -> bool:
 
 
 def is_fx_tracing() -> bool:
-    return not torch.compiler.is_compiling() and _symbolic_trace._is_fx_tracing_flag
+    return not torch.compiler.is_compiling() and _symbolic_trace.is_fx_symbolic_tracing()
 
 
 def version_of(tensor: torch.Tensor) -> int:
