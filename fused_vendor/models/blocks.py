@@ -56,9 +56,8 @@ class Script:
         own = set(dir(role.cls)) - set(dir(nn.Module)) - set(dir(View)) if role.action == "open" else ()
         members = {name: inspect.getattr_static(role.cls, name) for name in own}
         methods = {name: each for name, each in members.items() if inspect.isfunction(each)}
-        self._view, self._impostor = [
-            type("View", (base,), methods) if methods else base for base in (View, Impostor)
-        ]
+        self._view = type(role.cls.__name__, (View,), methods)  # for `self.__class__.__name__`
+        self._impostor = type("View", (Impostor,), methods) if methods else Impostor
 
     def view(self, module: nn.Module) -> "View":
         return (self._view if torch.compiler.is_compiling() else self._impostor)(module, self)

@@ -4,7 +4,7 @@ import dis
 import inspect
 import itertools
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -36,6 +36,13 @@ def sees_through_stand_ins(cls: type, method: str) -> bool:
             if any(each.opname == "LOAD_GLOBAL" and each.argval in ("type", "id") for each in (before, step)):
                 return True
     return False
+
+
+def is_reading_a_class_name(frame: FrameType) -> bool:
+    """Whether it is in the middle of `value.__class__.__name__`."""
+    pairs = itertools.pairwise(dis.get_instructions(frame.f_code))
+    names = ((step.argval, after.argval) for step, after in pairs if after.offset > frame.f_lasti)
+    return next(names, None) == ("__class__", "__name__")
 
 
 def possible_keywords(cls: type) -> list[str]:

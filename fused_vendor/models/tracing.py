@@ -5,6 +5,7 @@ It runs on a view, as a fused block will, and that view keeps the module itself 
 
 import copy
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,7 +59,8 @@ class _TracedView(Impostor):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        self._trace.introspecting.add(self._trace.path)
+        if not bytecode.is_reading_a_class_name(sys._getframe(1)):
+            self._trace.introspecting.add(self._trace.path)
         return type(self._viewed)
 
     def __eq__(self, other: Any) -> bool:
