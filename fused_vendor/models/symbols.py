@@ -24,7 +24,7 @@ DTYPE = torch.bfloat16
 # Keys of a node's `meta`.
 EXACT, PATH, HAS_GRAD, INSPECTED = "has_its_real_shape", "path", "has_grad", "type_was_inspected"
 _ROWS = (2, 3, 5, 7)
-_MOST_NODES = 5000
+_MOST_NODES = 2000
 
 
 class Recorder(fx.proxy.GraphAppendingTracer):
@@ -45,6 +45,9 @@ class Recorder(fx.proxy.GraphAppendingTracer):
     def survivors(self) -> list["Symbol"]:
         """Those that something still refers to."""
         return [symbol for each in self._symbols if (symbol := each()) is not None]
+
+    def is_too_long(self) -> bool:
+        return len(self.graph.nodes) > _MOST_NODES
 
     def unknown(self, source: str = "unknown") -> "Symbol":
         return self.proxy(self.create_node("placeholder", source, (), {}))
@@ -70,7 +73,7 @@ class Recorder(fx.proxy.GraphAppendingTracer):
             return self.unknown().node
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> fx.Node:
-        if len(self.graph.nodes) > _MOST_NODES:
+        if self.is_too_long():
             raise RuntimeError("it makes too many calls")
         node = self.graph.create_node(kind, target, args, kwargs, name="value")
         node.meta.update({PATH: self.path, HAS_GRAD: torch.is_grad_enabled()})

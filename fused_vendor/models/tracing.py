@@ -211,6 +211,8 @@ def along_every_branch(module: nn.Module, role: Role) -> list[Trace]:
         args = [trace.unknown(ARGUMENT) for _ in range(count)]
         kwargs = {name: flags.get(name, trace.unknown(ARGUMENT)) for name in (*keywords, *route.optional)}
         has_ended = _run(_TracedView(module, script, trace, ""), snapshot, args, kwargs)
+        if trace.is_too_long():  # the other routes would be as slow
+            break
         taken = (*route.turns, *[False] * trace.asked)
         turns = [replace(route, turns=(*taken[:at], True)) for at in range(len(route.turns), trace.asked)]
         if not has_ended:  # most likely, its last answer failed an assertion
