@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fused_vendor as fv
-from benchmarks import moe_peers, peers
+from benchmarks import fp8_peers, moe_peers, peers
 from benchmarks.cases import Case
 from benchmarks.opencl import clblast, steps
 from fused_vendor.core.checks import dtype_name
@@ -27,6 +27,11 @@ PEER_SLACK = 2.0
 # Smaller calls do not reach the power limit, so they need no long rounds to settle.
 LONG_ROUNDS_FROM_FLOPS = 2e9
 CPU_PEERS = ("eager", "torch._addmm_activation", clblast.NAME)
+OWN_PEERS: dict[str, dict[str, Any]] = {
+    "moe": moe_peers.FINDERS,
+    "fp8_moe": {},
+    **dict.fromkeys(("fp8_linear", "fp8_gated_linear"), fp8_peers.FINDERS),
+}
 
 
 @dataclass(frozen=True)
@@ -113,8 +118,8 @@ def _our_paths(
 def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[str, str]) -> Iterator[Path]:
     torch.compiler.reset()  # or the cases of one op would use up its recompilations
     finders = peers.finders_for(case.op, autotune=settings.max_autotune)
-    if case.op.name == "moe":
-        finders = {**moe_peers.FINDERS}
+    if case.op.name in OWN_PEERS:
+        finders = {**OWN_PEERS[case.op.name]}
     if settings.device.kind == "cpu" and case.op.name in clblast.OPS:
         finders[clblast.NAME] = clblast.finder
     for name, finder in finders.items():

@@ -16,6 +16,8 @@ from benchmarks.measure import Settings, timing_fields
 from benchmarks.models import Compiling, GenerationCase, Inputs, ModelCase, Runner
 from fused_vendor.compile import backend
 from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.fp8_formats import read_weight
+from fused_vendor.core.quantized import Quantized
 from fused_vendor.tools import accuracy, timing
 
 ERROR_OVER_EAGER = 1.1
@@ -29,6 +31,11 @@ def _copy(model: nn.Module, of_parameter: Callable[[nn.Parameter], nn.Parameter]
     return copy.deepcopy(model, {id(each): of_parameter(each) for each in model.parameters()})
 
 
+def _widened(parameter: nn.Parameter) -> nn.Parameter:
+    fp8 = read_weight(parameter)
+    return nn.Parameter(fp8.dequantize(torch.float32) if isinstance(fp8, Quantized) else parameter.float())
+
+
 def _in_fp32(case: ModelCase, model: nn.Module, inputs: Inputs) -> torch.Tensor:
     def widen(value: Any) -> Any:
         for layer in getattr(value, "layers", ()):
@@ -36,7 +43,7 @@ def _in_fp32(case: ModelCase, model: nn.Module, inputs: Inputs) -> torch.Tensor:
         return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
     arguments = {name: widen(value) for name, value in copy.deepcopy(inputs()).items()}
-    wide = _copy(model, lambda each: nn.Parameter(each.float())).float()
+    wide = _copy(model, _widened).float()
     return case.runner(wide, lambda: arguments, None).checked()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class ModelCase:
     build: Callable[[torch.dtype], Built]  # on the default device
     graphed: bool = True
     autotuned: bool = False  # it runs only with --max-autotune, which takes minutes for each layer
-    needs: str = "transformers"
+    needs: tuple[str, ...] = ("transformers",)
 
     @property
     def compiles(self) -> bool:
@@ -175,7 +175,22 @@ def flux_case(name: str, side: int, text: int, **settings: Any) -> ModelCase:
         }
         return model, lambda: inputs
 
-    return ModelCase(name, f"{side * side} + {text} tokens", build, needs="diffusers")
+    return ModelCase(name, f"{side * side} + {text} tokens", build, needs=("diffusers",))
+
+
+def in_fp8(case: ModelCase) -> ModelCase:
+    """With torchao's per-row weights and dynamic activations."""
+
+    def build(dtype: torch.dtype) -> Built:
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+        model, inputs = case.build(dtype)
+        quantize_(
+            model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+        )
+        return model, inputs
+
+    return replace(case, name=f"{case.name}-fp8", build=build, needs=(*case.needs, "torchao"))
 
 
 def _decoder(width: int, hidden: int, layers: int) -> dict[str, Any]:
@@ -191,15 +206,23 @@ def _decoder(width: int, hidden: int, layers: int) -> dict[str, Any]:
 
 # The layers of the 8B models, by their number.
 _llama, _qwen3 = functools.partial(_decoder, 4096, 14336), functools.partial(_decoder, 4096, 12288)
+# Those of Qwen3-30B-A3B.
+_QWEN3_MOE: dict[str, Any] = _decoder(2048, 6144, 4) | {"num_attention_heads": 32, "head_dim": 128}
+_ALSO_IN_FP8 = [
+    text_case("llama-4-layers-prefill", "llama", 2, 2048, **_llama(4)),
+    decode_case("llama-4-layers-decode", "llama", 1, **_llama(4)),
+    flux_case("flux-4-blocks", 64, 512, num_layers=2, num_single_layers=2),
+]
 MODEL_CASES = [
     text_case("bert-base", "bert", 32, 512),
     vit_case("vit-base", 64),
     text_case("gpt2", "gpt2", 8, 1024),
-    text_case("llama-4-layers-prefill", "llama", 2, 2048, **_llama(4)),
+    *_ALSO_IN_FP8,
     text_case("qwen3-4-layers-prefill", "qwen3", 2, 2048, **_qwen3(4)),
-    decode_case("llama-4-layers-decode", "llama", 1, **_llama(4)),
     decode_case("qwen3-4-layers-decode", "qwen3", 16, **_qwen3(4)),
-    flux_case("flux-4-blocks", 64, 512, num_layers=2, num_single_layers=2),
+    text_case("qwen3-moe-4-layers-prefill", "qwen3_moe", 2, 2048, **_QWEN3_MOE),
+    decode_case("qwen3-moe-4-layers-decode", "qwen3_moe", 1, **_QWEN3_MOE),
+    *map(in_fp8, _ALSO_IN_FP8),
     text_case("llama-1-layer-prefill", "llama", 2, 2048, autotuned=True, **_llama(1)),
     decode_case("llama-1-layer-decode", "llama", 1, autotuned=True, **_llama(1)),
     text_case("bert-base-no-graph", "bert", 1, 128, graphed=False),

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.cases import BARE_MATMUL, Case, Inputs
-from fused_vendor.core.op import OPS, MakeTensor, Sample
+from fused_vendor.core.op import MakeTensor, Sample
+from fused_vendor.core.quantized import quantize
+from fused_vendor.ops.moe import FP8_MOE, MOE
 
 
 class Experts(NamedTuple):
@@ -29,7 +31,9 @@ def routing(tokens: int, experts: Experts, device: torch.device, *, skewed: bool
     return keys.topk(experts.top_k).indices
 
 
-def moe_case(name: str, experts: Experts, tokens: int, *, skewed: bool = False) -> Case:
+def moe_case(
+    name: str, experts: Experts, tokens: int, *, skewed: bool = False, scheme: str | None = None
+) -> Case:
     """The yardstick spreads the rows evenly over as many experts as uniform routing is expected to hit."""
     count, top_k, width, inner = experts
     hit = round(count * (1 - (1 - top_k / count) ** tokens))
@@ -40,16 +44,28 @@ def moe_case(name: str, experts: Experts, tokens: int, *, skewed: bool = False) 
         gate_up = make(count, 2 * inner, width, scale=width**-0.5)
         down = make(count, width, inner, scale=inner**-0.5)
         gathered, hidden = make(hit, rows, width), make(hit, rows, inner)
-        sample = Sample(name, (x, gate_up, down, routing(tokens, experts, x.device, skewed=skewed), shares))
+        weights = [quantize(each, scheme) if scheme else each for each in (gate_up, down)]
+        sample = Sample(name, (x, *weights, routing(tokens, experts, x.device, skewed=skewed), shares))
         return sample, lambda: (torch.bmm(gathered, gate_up[:hit].mT), torch.bmm(hidden, down[:hit].mT))
 
     def bytes_moved(dtype: torch.dtype) -> int:
-        return (3 * hit * width * inner + 2 * tokens * width) * dtype.itemsize
+        return (
+            3 * hit * width * inner * (1 if scheme else dtype.itemsize) + 2 * tokens * width * dtype.itemsize
+        )
 
-    detail = f"{top_k} of {count} experts" + ", skewed routing" * skewed
+    detail = f"{top_k} of {count} experts" + ", skewed routing" * skewed + f", FP8 by {scheme}" * bool(scheme)
     flops = 6 * tokens * top_k * width * inner
     shape = f"{tokens}×{inner}×{width}"
-    return Case(name, OPS["moe"], shape, detail, BARE_MATMUL, make_inputs, flops, bytes_moved=bytes_moved)
+    return Case(
+        name,
+        FP8_MOE if scheme else MOE,
+        shape,
+        detail,
+        BARE_MATMUL,
+        make_inputs,
+        flops,
+        bytes_moved=bytes_moved,
+    )
 
 
 CASES = [
@@ -57,5 +73,9 @@ CASES = [
     *[moe_case(f"mixtral-{tokens}", MIXTRAL, tokens) for tokens in (16, 4096)],
     moe_case("qwen3-8192-skewed", QWEN3, 8192, skewed=True),
     moe_case("mixtral-4096-skewed", MIXTRAL, 4096, skewed=True),
+    *[moe_case(f"qwen3-{tokens}-fp8", QWEN3, tokens, scheme="block") for tokens in (1, 32, 8192)],
 ]
-SMALL_CASES = [moe_case("small-moe", Experts(4, 2, 64, 32), 16, skewed=True)]
+SMALL_CASES = [
+    moe_case("small-moe", Experts(4, 2, 64, 32), 16, skewed=True),
+    moe_case("small-fp8-moe", Experts(4, 2, 64, 32), 16, scheme="row"),
+]

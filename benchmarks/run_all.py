@@ -109,8 +109,9 @@ def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
 
 def _obstacle(job: Job, device: DeviceFacts) -> str | None:
     case, dtype = job
-    if isinstance(case, ModelCase) and not importlib.util.find_spec(case.needs):
-        return f"{case.name} needs {case.needs}, which is not installed"
+    for library in case.needs if isinstance(case, ModelCase) else ():
+        if not importlib.util.find_spec(library):
+            return f"{case.name} needs {library}, which is not installed"
     return memory.shortage(case.workload, dtype, device) if isinstance(case, Case) and case.workload else None
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from benchmarks import attention_cases, extras_cases, moe_cases
 from benchmarks.cases import Case, gemm_case, mlp_case, row_case
 from fused_vendor.tools.workloads import GemmWorkload
@@ -44,6 +46,11 @@ AWKWARD_WORKLOADS = {
     "odd-gated": _swiglu(2048, 2730, 1001),
     "autocast": GemmWorkload(8192, 1024, 4096, fp32_residual=True),
 }
+_FOR_FP8 = {
+    **{name: GEMM_WORKLOADS[name] for name in ("headline", "bert-up", "flux-up", "llama-prefill")},
+    "llama-down": GemmWorkload(4096, 4096, 14336, residual=True),
+    **{name: GEMM_WORKLOADS[name] for name in ("decode-128", "decode-16", "llama-decode")},
+}
 ROW_SHAPES = {
     "layer_norm": [(16384, 768), (16384, 4096), (4096, 16384), (512, 131072)],
     "masked_softmax": [(49152, 512), (16384, 4096), (512, 131072)],
@@ -56,15 +63,22 @@ ROW_SHAPES = {
 
 _MLP = mlp_case("mlp", 4096, 4096, 4096)
 _GEMM = {name: gemm_case(name, workload) for name, workload in GEMM_WORKLOADS.items()}
+_FP8 = [
+    gemm_case(f"{name}-fp8-{scheme}", replace(workload, scheme=scheme))
+    for name, workload in _FOR_FP8.items()
+    for scheme in ("row", "block")
+]
 SUITES: dict[str, list[Case]] = {
     "default": [
         *[_GEMM[name] for name in ("headline", "bert-up", "decode-16", "llama-decode")],
+        _FP8[0],
         _MLP,
         *[row_case(op, *shapes[0]) for op, shapes in ROW_SHAPES.items()],
         attention_cases.CASES[0],
         moe_cases.CASES[1],
     ],
     "gemm": [*_GEMM.values(), _MLP],
+    "fp8": _FP8,
     "mlp": [_MLP],
     "rows": [row_case(op, *shape) for op, shapes in ROW_SHAPES.items() for shape in shapes],
     "awkward": [gemm_case(name, workload) for name, workload in AWKWARD_WORKLOADS.items()],
@@ -77,6 +91,7 @@ SUITES: dict[str, list[Case]] = {
 SMALL_CASES = [
     gemm_case("small-linear", headline_form(128, 128, 128)),
     gemm_case("small-gated", _swiglu(16, 256, 128)),
+    gemm_case("small-fp8", replace(headline_form(32, 128, 256), scheme="block")),
     mlp_case("small-mlp", 64, 128, 256),
     *[row_case(op, 64, 256) for op in ROW_SHAPES],
     attention_cases.SMALL_CASE,

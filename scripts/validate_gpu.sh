@@ -2,8 +2,8 @@
 # Runs the GPU tests, compute-sanitizer, the fuzzer and the benchmarks. It fails if a GPU test is skipped.
 #   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
 set -euo pipefail
-stages=(tests sanitizer fuzz gemm-bfloat16 gemm-float16 mlp rows awkward attention moe extras end-to-end
-  serving cost-model)
+stages=(tests sanitizer fuzz gemm-bfloat16 gemm-float16 fp8 mlp rows awkward attention moe extras
+  end-to-end serving cost-model)
 if [[ $# == 0 ]]; then
   echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2
   exit 2

@@ -25,7 +25,7 @@ from tests.support import ROOT, SHAPED_OPS
 
 QUICK = ["--device", "cpu", "--iters", "11", "--warmup", "0"]
 STORED = ROOT / "tests" / "stored" / "benchmark-v1.json"
-CORE_OPS = set(OPS) - set(extras.__all__)
+CORE_OPS = set(OPS) - set(extras.__all__) | {"fp8_linear"}
 
 
 def test_every_op_has_a_case():
@@ -36,7 +36,7 @@ def test_every_op_has_a_case():
 def test_the_attention_moe_and_extras_suites_run(tmp_path):
     names = ["attention", "moe", "extras"]
     assert run_all.main([*QUICK, "--suite", *names, "--json", str(tmp_path / "a.json")]) == 0
-    assert {case["op"] for case in result_file.load(tmp_path / "a.json")["cases"]} == set(SHAPED_OPS)
+    assert {case["op"] for case in result_file.load(tmp_path / "a.json")["cases"]} == {*SHAPED_OPS, "fp8_moe"}
 
 
 def test_a_cpu_run_says_so_and_saves_its_results(tmp_path, capsys):
@@ -75,7 +75,11 @@ def test_the_end_to_end_suite_checks_and_ranks_whole_models(tmp_path):
 
 def test_a_model_whose_library_is_missing_is_skipped(monkeypatch, capsys):
     bert = models.SMALL_MODEL_CASES[0]
-    cases = [bert, replace(bert, name="other", needs="absent"), replace(bert, name="tuned", autotuned=True)]
+    cases = [
+        bert,
+        replace(bert, name="other", needs=("absent",)),
+        replace(bert, name="tuned", autotuned=True),
+    ]
     monkeypatch.setitem(run_all.MODEL_SUITES, "end-to-end", (cases, cases))
     assert run_all.main([*QUICK, "--suite", "end-to-end"]) == 0
     output = capsys.readouterr().out

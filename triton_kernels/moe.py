@@ -5,13 +5,15 @@ the hidden rows: in sorted order if TMA is to read them, and otherwise by pair. 
 a row for each pair. `sum_experts` adds a token's rows in the order of its choices, so no sum depends on
 timing. `down_and_sum` does the work of those two, for a token that shares its experts with no other.
 
-A weight is a TMA descriptor, or a pointer with strides for (expert, row, column).
+A weight is a TMA descriptor, or a pointer with strides for (expert, row, column). An FP8 weight is widened as
+it is read, and has a scale with such strides, whose rows serve SCALE_ROWS of its own and whose columns 128.
 """
 
 import triton
 import triton.language as tl
 
 from fused_vendor.triton_kernels.activations import activate
+from fused_vendor.triton_kernels.fp8 import from_fp8
 from fused_vendor.triton_kernels.gemm import accumulate, load_block, no_sums, store_block
 from fused_vendor.triton_kernels.moe_grouping import find_tile
 from fused_vendor.triton_kernels.rows import follow_previous_kernel
@@ -28,10 +30,16 @@ def load_step(matrix, starts, inside, stride, depth, K: tl.constexpr, BLOCK_K: t
 
 
 @triton.jit
+def load_scales(scale, strides, expert, rows, depth, inside, SCALE_ROWS: tl.constexpr):
+    offsets = expert.to(tl.int64) * strides[0] + (rows // SCALE_ROWS).to(tl.int64) * strides[1]
+    return tl.load(scale + offsets + tl.cast(depth // 128, tl.int64) * strides[2], inside, 0).to(tl.float32)
+
+
+@triton.jit
 def expert_product(
-    x, x_strides, x_rows, first_row, weight, weight_strides, expert, col,
+    x, x_strides, x_rows, first_row, weight, weight_strides, scale, scale_strides, expert, col,
     N: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
 ):  # fmt: skip
     """Those of `x_rows` that are not -1, times an expert's weight, which is PARTS matrices [N, K].
 
@@ -54,7 +62,12 @@ def expert_product(
             weights = load_step(weight, weight_starts, has_row, weight_strides[2], depth, K, BLOCK_K)
         else:
             weights = weight.load([expert, 0, col, depth]).reshape(PARTS * BLOCK_N, BLOCK_K)
-        sums, dropped = accumulate(sums, dropped, inputs, weights.T, PRECISION)
+        if scale is None:
+            sums, dropped = accumulate(sums, dropped, inputs, weights.T, PRECISION)
+        else:
+            scales = load_scales(scale, scale_strides, expert, weight_rows, depth, has_row, SCALE_ROWS)
+            widened = from_fp8(weights, inputs.dtype, HAS_FP8)
+            sums += tl.dot(inputs, widened.T, input_precision=PRECISION) * scales[None, :]
     return sums
 
 
@@ -68,7 +81,8 @@ def store_rows_at(matrix, rows, col, values, WIDTH: tl.constexpr):
 
 @triton.jit
 def experts_up(
-    x, gate_up, expert_ids, order, tiles, hidden, x_strides, weight_strides, id_strides, pair_count,
+    x, gate_up, scale, expert_ids, order, tiles, hidden, x_strides, weight_strides, scale_strides,
+    id_strides, pair_count, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
     ALL_PAIRS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -83,8 +97,8 @@ def experts_up(
         return
     col, tokens = column_tile * BLOCK_N, tl.where(pairs >= 0, pairs // TOP_K, -1)
     sums = expert_product(
-        x, x_strides, tokens, row, gate_up, weight_strides, expert, col,
-        INNER, WIDTH, 2, PRECISION, BLOCK_N, BLOCK_K,
+        x, x_strides, tokens, row, gate_up, weight_strides, scale, scale_strides, expert, col,
+        INNER, WIDTH, 2, PRECISION, BLOCK_N, BLOCK_K, SCALE_ROWS, HAS_FP8,
     )  # fmt: skip
     gate, up = sums.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
     rows = tl.where(pairs >= 0, row + tl.arange(0, BLOCK_M), -1) if SORTED else pairs
@@ -93,7 +107,8 @@ def experts_up(
 
 @triton.jit
 def experts_down(
-    hidden, down, expert_ids, order, tiles, pair_rows, weight_strides, id_strides, pair_count,
+    hidden, down, scale, expert_ids, order, tiles, pair_rows, weight_strides, scale_strides, id_strides,
+    pair_count, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr,
     PRECISION: tl.constexpr, ALL_PAIRS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -107,8 +122,8 @@ def experts_down(
         return
     col = column_tile * BLOCK_N
     sums = expert_product(
-        hidden, (INNER, 1), pairs, row, down, weight_strides, expert, col,
-        WIDTH, INNER, 1, PRECISION, BLOCK_N, BLOCK_K,
+        hidden, (INNER, 1), pairs, row, down, weight_strides, scale, scale_strides, expert, col,
+        WIDTH, INNER, 1, PRECISION, BLOCK_N, BLOCK_K, SCALE_ROWS, HAS_FP8,
     )  # fmt: skip
     store_rows_at(pair_rows, pairs, col, sums, WIDTH)
 
@@ -166,8 +181,9 @@ def sum_experts(
 
 @triton.jit
 def down_and_sum(
-    hidden, down, expert_ids, expert_weights, residual, out, weight_strides, id_strides, share_strides,
-    residual_strides, token_count, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+    hidden, down, scale, expert_ids, expert_weights, residual, out, weight_strides, scale_strides,
+    id_strides, share_strides, residual_strides, token_count, SCALE_ROWS: tl.constexpr,
+    HAS_FP8: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
     INNER: tl.constexpr, COLS: tl.constexpr, CHOICES: tl.constexpr, BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -191,6 +207,13 @@ def down_and_sum(
         for start in range(0, INNER, BLOCK_K):
             depths = start + tl.arange(0, BLOCK_K)[None, None, :]
             inside = is_chosen & (cols < WIDTH) & (depths < INNER)
-            weights = tl.load(weight_rows + depths.to(tl.int64) * weight_strides[2], inside, 0).to(tl.float32)
+            weights = tl.load(weight_rows + depths.to(tl.int64) * weight_strides[2], inside, 0.0)
+            if scale is None:
+                weights = weights.to(tl.float32)
+            else:
+                scales = load_scales(
+                    scale, scale_strides, ids, cols, start, is_chosen & (cols < WIDTH), SCALE_ROWS
+                )
+                weights = from_fp8(weights, tl.float32, HAS_FP8) * scales
             sums += tl.sum(weights * tl.load(hidden_rows + depths, inside, 0).to(tl.float32) * shares, 1)
     store_result(tl.sum(sums, 1)[None, :], residual, residual_strides, out, token, col, token_count, WIDTH)

@@ -42,6 +42,8 @@ def _is_aligned(size: Any) -> bool:
 
 
 def _why_not_product(product: Product) -> str | None:
+    if product.is_fp8:
+        return "our FP8 kernels are not known to be faster than torch's"
     sizes = [hint_of(value_of(product.x).shape[-1]), hint_of(product.width)]
     if min(sizes) < NARROWEST:
         return "its weight is too narrow for our tiles"

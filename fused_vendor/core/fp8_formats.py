@@ -60,7 +60,22 @@ def read_layer(module: Any) -> Reading:
     return _record(data, scale)
 
 
-def _record(data: Any, scale: Any, dtype: torch.dtype = torch.bfloat16) -> Reading:
+def is_fp8_experts(module: nn.Module) -> bool:
+    return _is_named(module, "transformers.integrations.", "FP8Experts")
+
+
+def read_experts(module: Any) -> tuple[Quantized, Quantized] | str:
+    """The `gate_up` and `down` of transformers' FP8Experts."""
+    block, inner = module.block_size, module.down_proj.shape[-1]
+    # The gate's and the up-projection's scales are joined as they load, so no block may hold rows of both.
+    if block is None or (*block,) != (SPAN, SPAN) or inner % SPAN:
+        return f"its FP8 experts are not in whole blocks of {SPAN} × {SPAN}"
+    gate_up = _record(module.gate_up_proj, module.gate_up_proj_scale_inv)
+    down = _record(module.down_proj, module.down_proj_scale_inv)
+    return gate_up if isinstance(gate_up, str) else down if isinstance(down, str) else (gate_up, down)
+
+
+def _record(data: Any, scale: Any, dtype: torch.dtype = torch.bfloat16) -> Quantized | str:
     if data.dtype != FP8:
         return "its weight is not float8_e4m3fn"
     if scale.dtype not in DTYPES or dtype not in DTYPES:

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fused_vendor.core.checks import DTYPES
+from fused_vendor.core.fp8_formats import is_fp8_experts, read_experts
 from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, is_plain
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.moe import moe
 
 _DEFAULT_GATE = ("transformers.integrations.moe", "_default_apply_gate")
+_OWN_GATE = "its experts' gate is a formula of its own"
 
 
 def why_not(experts: Any) -> str | None:
@@ -19,18 +21,26 @@ def why_not(experts: Any) -> str | None:
         return "its experts have biases"
     if not (experts.has_gate and experts.is_concatenated):
         return "its experts have no gate, or interleave it"
+    if is_fp8_experts(experts):
+        if experts.swiglu_alpha is not None or experts.limit is not None:
+            return _OWN_GATE
+        if not (is_plain(experts.gate_up_proj) and is_plain(experts.down_proj)):
+            return "its experts are sharded"
+        return reading if isinstance(reading := read_experts(experts), str) else None
     if not all(
         [is_plain(each) and each.dtype in DTYPES for each in (experts.gate_up_proj, experts.down_proj)]
     ):
         return "its experts are quantised or sharded"
     gate = type(experts)._apply_gate
     is_default = (gate.__module__, gate.__name__) == _DEFAULT_GATE and "_apply_gate" not in experts.__dict__
-    return None if is_default else "its experts' gate is a formula of its own"
+    return None if is_default else _OWN_GATE
 
 
 def run(experts: Any, activation: str, x: Any, ids: Any, weights: Any) -> Any:
     gate_up, down = experts.gate_up_proj, experts.down_proj
-    if experts.is_transposed:
+    if is_fp8_experts(experts):
+        gate_up, down = read_experts(experts)  # type: ignore[str-unpack]
+    elif experts.is_transposed:
         gate_up, down = gate_up.mT, down.mT
     return moe(x, gate_up, down, ids, weights, activation=activation).to(x.dtype)
 
@@ -46,7 +56,12 @@ class ExpertsFusion:
         return f"moe with {self.activation}"
 
     def _applies(self, experts: Any, x: Any) -> bool:
-        if experts.training or not can_multiply(x, experts.gate_up_proj) or why_not(experts):
+        takes_x = (
+            is_plain(x) and x.dtype in DTYPES
+            if is_fp8_experts(experts)
+            else can_multiply(x, experts.gate_up_proj)
+        )
+        if experts.training or not takes_x or why_not(experts):
             return False
         function = experts.act_fn
         return (

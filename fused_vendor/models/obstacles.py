@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.core.fp8_formats import is_fp8_linear, read_layer, read_weight
+from fused_vendor.core.fp8_formats import is_fp8_experts, is_fp8_linear, read_layer, read_weight
 from fused_vendor.models.guards import fp8_weight, has_another_forward, is_plain
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -15,7 +15,9 @@ _RECORDING_HOOKS = "transformers.utils.output_capturing"
 
 
 def is_fp8(module: nn.Module) -> bool:
-    """Whether it is a linear layer whose FP8 weight the ops take."""
+    """Whether it is a linear layer whose FP8 weight the ops take, or FP8 experts, which are judged later."""
+    if is_fp8_experts(module):
+        return True
     return (type(module) is nn.Linear or is_fp8_linear(module)) and fp8_weight(module) is not None
 
 

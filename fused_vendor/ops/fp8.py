@@ -97,6 +97,14 @@ def check_broadcast(name: str, tensor: Any, x: Tensor, shape: Sequence[int], *dt
         checks.check_broadcast(name, tensor, x, shape, *dtypes)
 
 
+def register(op: Op[Any], function: dispatch.Function) -> dispatch.Function:
+    """As `dispatch.register`, for an op that shares its public function with a 16-bit one."""
+    op.function = function
+    FP8_OPS[op.name] = op
+    torch_ops.define(op)
+    return function
+
+
 class Fp8Op(Op[P], CopiesOperands, FamiliesByRows, DeclaresResults):
     """What the three share. `plain` is the 16-bit op."""
 
@@ -122,11 +130,7 @@ class Fp8Op(Op[P], CopiesOperands, FamiliesByRows, DeclaresResults):
         inputs = [position for position in plain.row_tensors if position < self.x_scale_at]
         self.row_tensors = (*inputs, self.x_scale_at, len(self.tensor_names))  # the last is `out`
 
-    def register(self, function: dispatch.Function) -> dispatch.Function:
-        self.function = function
-        FP8_OPS[self.name] = self
-        torch_ops.define(self)
-        return function
+    register = register
 
     def unpack(self, x: Any, weights: Sequence[Any]) -> tuple[Any, list[Any], list[Any], Any]:
         """Of the public function's arguments: x's tensor, the weights' data, all the scales, and `dtype`."""

@@ -1,6 +1,8 @@
 """The expert layer of a mixture of experts: all that comes after the router."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,18 +18,24 @@ from fused_vendor.core.layouts import Output, Strided, layout_of, optional_layou
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.problems.moe import MoeProblem
+from fused_vendor.core.quantized import Quantized, check_quantized, quantize
 from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults, FusedInTorch
 from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite, widened
+from fused_vendor.ops.fp8 import emulated_product, register
 from fused_vendor.runtime import dispatch
 from fused_vendor.runtime.observers import observer_of
 
 ID_DTYPES = (torch.int32, torch.int64)
 
 
-def _expert(x: Tensor, gate_up: Tensor, down: Tensor, activation: str | None) -> Tensor:
-    both, inner = F.linear(x, gate_up), down.shape[1]
-    return F.linear(activate(both[..., :inner], activation) * both[..., inner:], down)
+Expert = Callable[[Tensor], Tensor]  # from its tokens to its results
+
+
+def _expert(gate_up: Expert, down: Expert, activation: str | None, x: Tensor) -> Tensor:
+    both = gate_up(x)
+    inner = both.shape[-1] // 2
+    return down((activate(both[..., :inner], activation) * both[..., inner:]).to(x.dtype)).to(x.dtype)
 
 
 def _may_read_ids(tensors: Tensors, expert_ids: Tensor) -> bool:
@@ -48,16 +56,27 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
     row_tensors = (0, 3, 4, 5)
     implementations = (TritonMoe(),)
 
+    def check_weight(self, name: str, *arguments: Any) -> None:
+        checks.check_operand(name, arguments[self.tensor_names.index(name)], arguments[0])
+
+    def products(self, name: str, *arguments: Any) -> list[Expert]:
+        """For each expert, what multiplies by its matrix of that name."""
+        return [partial(F.linear, weight=each) for each in arguments[self.tensor_names.index(name)].unbind()]
+
+    def _experts(self, *arguments: Any) -> list[Expert]:
+        pairs = zip(self.products("gate_up", *arguments), self.products("down", *arguments), strict=True)
+        return [partial(_expert, *pair, arguments[-1]) for pair in pairs]
+
     def check(self, *arguments: Any) -> None:
-        x, gate_up, down, expert_ids, expert_weights, residual, activation = arguments
+        x, gate_up, down, expert_ids, expert_weights, residual, *_, activation = arguments
         checks.check_input(x)
-        checks.check_operand("gate_up", gate_up, x)
+        self.check_weight("gate_up", *arguments)
         if gate_up.dim() != 3 or gate_up.shape[2] != x.shape[-1] or gate_up.shape[1] % 2:
             raise ValueError(
                 f"gate_up must have shape [E, 2I, {x.shape[-1]}], got {list(gate_up.shape)}. "
                 "For weights stored as [E, H, 2I], pass gate_up.mT"
             )
-        checks.check_operand("down", down, x)
+        self.check_weight("down", *arguments)
         checks.check_shape("down", down, (gate_up.shape[0], x.shape[-1], gate_up.shape[1] // 2))
         checks.check_tensor("expert_ids", expert_ids, ID_DTYPES)
         checks.check_device("expert_ids", expert_ids, x)
@@ -71,18 +90,18 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
 
     def reference(self, *arguments: Any) -> Tensor:
         """Every expert runs on every token, so that no shape depends on the routing."""
-        x, gate_up, down, expert_ids, expert_weights, residual, activation = arguments
+        x, _, _, expert_ids, expert_weights, residual = arguments[:6]
         total, weights = torch.zeros_like(widened(x)), widened(expert_weights)
-        for expert, matrices in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
-            is_chosen = expert_ids == expert
+        for number, expert in enumerate(self._experts(*arguments)):
+            is_chosen = expert_ids == number
             is_routed = is_chosen.any(-1, keepdim=True)
-            result = _expert(x.where(is_routed, 0), *matrices, activation).where(is_routed, 0)
+            result = expert(x.where(is_routed, 0)).where(is_routed, 0)
             total = total + weights.where(is_chosen, 0).sum(-1, keepdim=True) * result
         return add_residual(total.to(x.dtype), residual)
 
     def in_torch(self, *arguments: Any) -> Tensor:
         """Each expert runs on its own tokens alone, where the host may read the ids."""
-        x, gate_up, down, expert_ids, expert_weights, residual, activation = arguments
+        x, _, down, expert_ids, expert_weights, residual = arguments[:6]
         if 0 in expert_ids.shape or not _may_read_ids(arguments[:-1], expert_ids):
             return self.reference(*arguments)
         experts, top_k, tokens = len(down), expert_ids.shape[-1], x.unsqueeze(0).flatten(0, -2)
@@ -91,8 +110,8 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
         *counts, unrouted = ids.bincount(minlength=experts + 1).tolist()
         groups = tokens[order // top_k].split([*counts, unrouted])
         rows = [
-            _expert(group, first, second, activation)
-            for group, first, second in zip(groups, gate_up.unbind(), down.unbind(), strict=False)
+            expert(group)
+            for expert, group in zip(self._experts(*arguments), groups, strict=False)
             if len(group)
         ]
         by_pair = torch.cat([*rows, torch.zeros_like(groups[-1])])[order.argsort()]
@@ -111,7 +130,7 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
         return dense_copies(tensors, limits) | residual_rewrite(tensors, 5)
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MoeProblem:
-        x, gate_up, down, expert_ids, expert_weights, residual = tensors
+        x, gate_up, down, expert_ids, expert_weights, residual = tensors[:6]
         return MoeProblem(
             device,
             tuple(x.shape),
@@ -142,14 +161,56 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
         yield Sample("prefill", inputs(210, experts=2, top_k=5, width=24, inner=16), {"activation": "relu"})
 
 
-MOE = Moe()
+def _scale_of(weight: Tensor, scale: Tensor) -> Tensor:
+    """As [E, rows, columns], where a size of 1 stands for all of the weight's."""
+    scale = scale if scale.dim() == 3 else scale.reshape(-1, 1, 1)
+    return scale.expand(weight.shape[0], -1, -1)
 
 
+class Fp8Moe(Moe):
+    """Its weights are FP8 data, and their scales follow the other tensors."""
+
+    name = "fp8_moe"
+    tensor_names = (*Moe.tensor_names, "gate_up_scale", "down_scale")  # type: ignore[assignment]
+    weight_names = ("gate_up", "down")
+    kernel_backends = ("triton",)
+    register = register
+
+    def _with_scale(self, name: str, arguments: Sequence[Any]) -> tuple[Any, Any]:
+        return arguments[self.tensor_names.index(name)], arguments[self.tensor_names.index(f"{name}_scale")]
+
+    def check_weight(self, name: str, *arguments: Any) -> None:
+        weight, scale = self._with_scale(name, arguments)
+        check_quantized(name, weight, f"{name}_scale", scale)
+        checks.check_device(name, weight, arguments[0])
+
+    def products(self, name: str, *arguments: Any) -> list[Expert]:
+        weights, scales = self._with_scale(name, arguments)
+        return [
+            partial(emulated_product, x_scale=None, weight=weight, weight_scale=scale)
+            for weight, scale in zip(weights.unbind(), _scale_of(weights, scales).unbind(), strict=True)
+        ]
+
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MoeProblem:
+        pairs = [self._with_scale(name, tensors) for name in self.weight_names]
+        gate_up, down = [Strided.of(_scale_of(*pair)) for pair in pairs]
+        return replace(super().describe(device, tensors, options), gate_up_scale=gate_up, down_scale=down)
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        for sample, scheme in zip(super().samples(make), ("block", "row", "tensor"), strict=True):
+            x, gate_up, down, *routing = sample.args
+            yield replace(sample, args=(x, quantize(gate_up, scheme), quantize(down, scheme), *routing))
+
+
+MOE, FP8_MOE = Moe(), Fp8Moe()
+
+
+@FP8_MOE.register
 @dispatch.register(MOE)
 def moe(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    x: Tensor | Quantized,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -162,6 +223,13 @@ def moe(
 
     expert(e, row) is down[e] @ (activation(gate[e] @ row) * (up[e] @ row)). `gate_up` is [E, 2I, H] with the
     gate first, `down` is [E, H, I], and the ids and weights are [T, k]. An id outside 0 to E - 1 adds zero.
+    Both weights may be `Quantized`, and then x may be too.
     """
-    tensors = x, gate_up, down, expert_ids, expert_weights, residual
-    return dispatch.call(MOE, tensors, (activation,), backend, config)
+    if type(gate_up) is not Quantized:
+        tensors = x, gate_up, down, expert_ids, expert_weights, residual
+        return dispatch.call(MOE, tensors, (activation,), backend, config)
+    if type(down) is not Quantized:
+        raise TypeError(f"down must be a Quantized, as gate_up is, got {type(down).__name__}")
+    x = x.dequantize() if type(x) is Quantized else x
+    scaled = x, gate_up.data, down.data, expert_ids, expert_weights, residual, gate_up.scale, down.scale
+    return dispatch.call(FP8_MOE, scaled, (activation,), backend, config)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fused_vendor.ops.gated_linear import GATED_LINEAR
+from fused_vendor.ops.gated_linear import FP8_GATED_LINEAR, GATED_LINEAR
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
@@ -27,12 +27,17 @@ class GatedMatch(Match):
         return [*self.gate.product.operands(), *self.up.product.operands()]
 
     def description(self) -> str:
-        return f"{self.kind} + {self.activation}"
+        return "fp8_" * self.gate.product.is_fp8 + f"{self.kind} + {self.activation}"
 
     def build(self, editor: Editor) -> Node:
         product = self.gate.product
         (gate, gate_bias), (up, up_bias) = self.gate.weight_and_bias(editor), self.up.weight_and_bias(editor)
         x = editor.cast(product.x, product.dtype)
+        if product.is_fp8:
+            scales = None, product.scale(editor), self.up.product.scale(editor)
+            return editor.op(
+                FP8_GATED_LINEAR, x, gate, up, gate_bias, up_bias, *scales, self.activation, None
+            )
         return editor.op(GATED_LINEAR, x, gate, up, gate_bias, up_bias, self.activation)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_vendor.ops.linear import LINEAR
+from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
@@ -61,7 +61,7 @@ class LinearMatch(Match):
         return [each for each in named if each]
 
     def description(self) -> str:
-        return " + ".join([self.kind, *self.steps])
+        return " + ".join(["fp8_" * self.product.is_fp8 + self.kind, *self.steps])
 
     def _adds_onto_residual(self) -> bool:
         return self.residual is not None and effects.is_overwritten(self.root, [self.residual.node])
@@ -93,7 +93,11 @@ class LinearMatch(Match):
         if isinstance(scale, float):
             scale = editor.call("new_full", x, (self.product.width,), scale, dtype=dtype)
         parameters = self.product.weight_and_bias(editor)
-        result = editor.op(LINEAR, editor.cast(x, dtype), *parameters, scale, residual, self.activation)
+        tensors = (editor.cast(x, dtype), *parameters, scale, residual)
+        if self.product.is_fp8:
+            result = editor.op(FP8_LINEAR, *tensors, None, self.product.scale(editor), self.activation, None)
+        else:
+            result = editor.op(LINEAR, *tensors, self.activation)
         for view in self.views:
             result = editor.repeat(view, result)
         if self.residual and self._adds_onto_residual():  # Inductor drops this copy where nothing sees it

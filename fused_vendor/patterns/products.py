@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
+from fused_vendor.core.fp8_formats import read_weight
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
@@ -38,6 +39,10 @@ class Product:
         return value_of(self.node).dtype
 
     @property
+    def is_fp8(self) -> bool:
+        return not is_tensor(self.weight)
+
+    @property
     def width(self) -> int:
         return value_of(self.node).shape[-1]
 
@@ -45,11 +50,23 @@ class Product:
         return [self.x, self.weight, self.bias]
 
     def shares_x_with(self, other: "Product") -> bool:
-        return source_of(self.x) is source_of(other.x) and self.dtype == other.dtype
+        return source_of(self.x) is source_of(other.x) and self._format() == other._format()
+
+    def _format(self) -> Any:
+        weight: Any = value_of(self.weight)
+        return self.dtype, self.is_fp8 and weight.scale.shape
+
+    def scale(self, editor: Editor) -> Node:
+        """Of an FP8 weight."""
+        return editor.call(getattr, self.weight, "scale")
 
     def weight_and_bias(self, editor: Editor) -> tuple[Node, Node | None]:
         """As our ops take them. They are views, so no weight is copied and a later change is seen."""
-        weight = editor.cast(self.weight, self.dtype)
+        weight = (
+            editor.call(getattr, self.weight, "qdata")
+            if self.is_fp8
+            else editor.cast(self.weight, self.dtype)
+        )
         bias = editor.cast(editor.vector(self.bias), self.dtype)
         return editor.call("t", weight) if self.transposed else weight, bias
 
@@ -67,7 +84,9 @@ def product_at(node: Node) -> Product | None:
         return None
     if getattr(weight.meta.get(VALUE), "ndim", None) != 2:
         return None
-    if not all(is_tensor(each) for each in (node, x, weight, bias) if each is not None):
+    if isinstance(fp8 := read_weight(value_of(weight)) if name == "linear" else None, str):
+        raise NearMiss(fp8)
+    if not all(is_tensor(each) for each in (node, x, None if fp8 else weight, bias) if each is not None):
         raise NearMiss("an operand is quantised, sharded or otherwise not a plain tensor")
     product = Product(node, x, weight, bias, transposed=name != "linear")
     if not isinstance(product.width, int):
@@ -118,7 +137,9 @@ def columns_of(node: Any) -> Columns | None:
     """Looks back from a value to the product that it is, or is cut from."""
     source, which = _cut(source_of(node)) or (node, slice(None))
     product = product_at(source_of(source))
-    return Columns(node, product, which) if product else None
+    return (
+        Columns(node, product, which) if product and not (product.is_fp8 and which != slice(None)) else None
+    )
 
 
 def columns_from(product: Product) -> list[Columns]:

@@ -30,12 +30,14 @@ def test_sample(op, name, target, record_property):
     if target.device == GPU:
         record_property("runs", (op.name, target.backend))
     sample = sample_of(op, name, target.make)
-    config = None if target.device == GPU else "pointer_128x128x128_s3"  # the interpreter's fastest
+    is_interpreted_gemm = target.device != GPU and op.name != "fp8_moe"
+    config = "pointer_128x128x128_s3" if is_interpreted_gemm else None  # the interpreter's fastest
     check(target, op.function, *sample.args, **sample.kwargs, config=config)
 
 
-@pytest.mark.parametrize("op", FP8_OPS.values(), ids=FP8_OPS)
-def test_the_other_back_ends_decline(op):
+@pytest.mark.parametrize("name", ["fp8_linear", "fp8_gated_linear", "fp8_mlp"])
+def test_the_other_back_ends_decline(name):
+    op = FP8_OPS[name]
     problem = problem_of(op, next(op.samples(REFERENCE.make)), H100)
     for stage_op, stage in stages_of(op, problem):
         others = [each for each in stage_op.implementations if each.backend not in op.kernel_backends]

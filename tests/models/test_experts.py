@@ -1,7 +1,10 @@
 """transformers' mixtures of experts, through `optimize` and through its registry."""
 
+import copy
+
 import pytest
 import torch
+from transformers import FineGrainedFP8Config
 
 import fused_vendor as fv
 import fused_vendor.experts
@@ -83,6 +86,28 @@ def test_other_experts_are_left_to_transformers_and_reported(family, settings, r
     with pytest.warns(UserWarning, match=f"to transformers: .*{reason}"):
         torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
     assert "moe" not in [op for op, _, _ in calls]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+def test_block_scaled_fp8_experts(fuse, calls):
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    exact = build("qwen3_moe", hidden_size=256, moe_intermediate_size=128, initializer_range=0.05)
+    model = copy.deepcopy(exact)
+    replace_with_fp8_linear(
+        model, ["lm_head", "model.layers.0.self_attn"], FineGrainedFP8Config(), pre_quantized=True
+    )
+    block, wide = (each.model.layers[0].mlp for each in (model, exact))
+    for name in ("gate_up_proj", "down_proj"):
+        weight = fv.quantize(getattr(wide.experts, name).mul_(torch.arange(1.0, 5).view(4, 1, 1)), "block")
+        getattr(wide.experts, name).copy_(weight.dequantize())
+        setattr(block.experts, name, torch.nn.Parameter(weight.data, False))
+        setattr(block.experts, f"{name}_scale_inv", torch.nn.Parameter(weight.scale, False))
+    fuse(model.eval())
+    x = torch.randn(2, 9, 256)
+    assert (block(x) - wide(x)).norm() < 0.08 * wide(x).norm()
+    assert [op for op, _, _ in calls] == ["fp8_moe"]
 
 
 def test_importing_the_package_does_not_import_transformers():

@@ -24,7 +24,7 @@ from fused_vendor.backends.triton.gemm import (
 )
 from fused_vendor.backends.triton.launch import Run, activation_constants
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import VECTOR_BYTES, Layout, Output, dense_layout
+from fused_vendor.core.layouts import VECTOR_BYTES, Output, dense_layout
 from fused_vendor.core.op import Resize, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
@@ -84,7 +84,7 @@ def with_fp8_x(problem: GemmProblem) -> GemmProblem:
     )
 
 
-def _pointer(layout: Layout | None, device: DeviceFacts) -> Pointer | None:
+def pointer_to(layout: Any, device: DeviceFacts) -> Pointer | None:
     """Triton refuses the FP8 type on a GPU that lacks it."""
     if layout and layout.dtype == FP8 and not device.has_fp8:
         return Pointer(torch.uint8, layout.alignment)
@@ -121,7 +121,7 @@ class Quantizer:
             "ROWS": self.rows,
             "COLS": self.cols,
         }
-        tensors = [_pointer(each, problem.device) for each in matrices]
+        tensors = [pointer_to(each, problem.device) for each in matrices]
         programs, outputs = self.programs(problem.m), self.outputs(problem.m)
         return KernelCall(
             "fp8", "quantize_rows", programs, tensors, outputs, scalars, {"num_warps": 4}, ("m",)
@@ -168,7 +168,7 @@ class TritonFp8Gemm(TritonGemm):
         def tensor(name: str) -> Pointer | Descriptor | None:
             layout = getattr(problem, name)
             if not (layout and tma and name in matrices):
-                return _pointer(layout, problem.device)
+                return pointer_to(layout, problem.device)
             shape, block = matrices[name]
             return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
 

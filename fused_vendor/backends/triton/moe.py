@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, stride_arguments
+from fused_vendor.backends.triton.fp8_gemm import pointer_to
 from fused_vendor.backends.triton.gemm import BAND_ROWS, dot_precision, matrix_strides
 from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
 from fused_vendor.backends.triton.moe_configs import CONFIGS, Block, Config, default_config
@@ -23,6 +24,7 @@ from fused_vendor.core.layouts import Output, Strided
 from fused_vendor.core.op import Resize, Sizes, Tensors, Variant
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.moe import MoeProblem
+from fused_vendor.core.quantized import SPAN
 from fused_vendor.core.reasons import Decline
 
 MAX_EXPERTS = 2048  # the sort holds a count for each in registers
@@ -70,7 +72,10 @@ def _call(
         "moe_grouping" if kernel.endswith("_pairs") else "moe",
         kernel,
         programs,
-        [each if isinstance(each, Descriptor) else Pointer.to(each) for each in (*inputs, *outputs)],
+        [
+            each if isinstance(each, Descriptor) else pointer_to(each, problem.device)
+            for each in (*inputs, *outputs)
+        ],
         outputs,
         scalars,
         options | ({"launch_pdl": True} if dependent else {}),
@@ -108,12 +113,31 @@ def sorting_calls(problem: MoeProblem, tile_rows: int) -> list[KernelCall]:
     ]
 
 
+def _scaling(problem: MoeProblem, weight: Strided, scale: Strided | None, depth: int) -> dict[str, Any]:
+    """The scalars that go with a weight and its scale. A step along K must stay under one scale."""
+    changes_along_k = scale is not None and scale.shape[2] > 1
+    return {
+        "weight_strides": stride_arguments(*weight.strides),
+        "scale_strides": scale and stride_arguments(*scale.broadcast(scale.shape)),
+        "SCALE_ROWS": SPAN if scale and scale.shape[1] < weight.shape[1] else 1,
+        "HAS_FP8": bool(scale) and problem.device.has_fp8,
+        "BLOCK_K": min(depth, SPAN) if changes_along_k else depth,
+    }
+
+
 def _product_calls(problem: MoeProblem, config: Config, tables: Sequence[Output | None]) -> list[KernelCall]:
     hidden = Output((problem.pairs, problem.inner), problem.dtype)
     is_sorted = config.loads == "tma" and tables[0] is not None
 
     def product(
-        kernel: str, block: Block, x: Any, weight: Strided, parts: int, out: Output, **scalars: Any
+        kernel: str,
+        block: Block,
+        x: Any,
+        weight: Strided,
+        scale: Any,
+        parts: int,
+        out: Output,
+        **scalars: Any,
     ) -> KernelCall:
         """The weight is `parts` matrices, one below the other, and a tile takes the same rows of each."""
         n, k = out.shape[1], weight.shape[2]
@@ -129,26 +153,27 @@ def _product_calls(problem: MoeProblem, config: Config, tables: Sequence[Output 
             problem,
             kernel,
             problem.most_tiles(config.rows) * ceil(n / block_n),
-            [x, operand, problem.expert_ids, *tables],
+            [x, operand, scale, problem.expert_ids, *tables],
             [out],
             {"num_warps": block.warps, "num_stages": block.stages},
             {"pair_count": problem.pairs},
-            weight_strides=stride_arguments(*weight.strides),
             PRECISION=dot_precision(problem.tf32, problem.device),
             ALL_PAIRS=_ids_in_registers(problem),
             BLOCK_M=config.rows,
             BLOCK_N=block_n,
-            BLOCK_K=block_k,
+            **_scaling(problem, weight, scale, block_k),
             **scalars,
         )
 
     gating = activation_constants(problem.activation, problem.dtype, problem.device)
     gating |= {"x_strides": matrix_strides(problem.x), "SORTED": is_sorted}
-    up = product("experts_up", config.up, problem.x, problem.gate_up, 2, hidden, **gating)
+    up = product(
+        "experts_up", config.up, problem.x, problem.gate_up, problem.gate_up_scale, 2, hidden, **gating
+    )
     if config.down is None:
         return [up, _down_and_sum(problem, hidden, config.token_cols)]
     pair_rows = Output((problem.pairs, problem.width), problem.dtype)
-    down = product("experts_down", config.down, hidden, problem.down, 1, pair_rows)
+    down = product("experts_down", config.down, hidden, problem.down, problem.down_scale, 1, pair_rows)
     return [up, down, _sum_experts(problem, pair_rows)]
 
 
@@ -184,11 +209,9 @@ def _sum_experts(problem: MoeProblem, pair_rows: Output | None) -> KernelCall:
 
 def _down_and_sum(problem: MoeProblem, hidden: Output, cols: int) -> KernelCall:
     depth = TOKEN_BYTES // (_choices_at_once(problem) * cols * problem.down.dtype.itemsize)
-    scalars = {
-        "weight_strides": stride_arguments(*problem.down.strides),
-        "BLOCK_K": min(depth, power_of_two_at_least(problem.inner)),
-    }
-    return _last_call(problem, "down_and_sum", 1, cols, hidden, problem.down, **scalars)
+    scale = problem.down_scale
+    scalars = _scaling(problem, problem.down, scale, min(depth, power_of_two_at_least(problem.inner)))
+    return _last_call(problem, "down_and_sum", 1, cols, hidden, problem.down, scale, **scalars)
 
 
 def _with_tokens(problem: MoeProblem, sizes: Sizes) -> MoeProblem:
@@ -234,16 +257,25 @@ class TritonMoe(TritonImplementation[MoeProblem]):
 
     def join(self, problem: MoeProblem, config: str, runs: Sequence[Run]) -> Run:
         if not problem.has_products:
-            return lambda x, gate_up, down, *routing: runs[0](None, *routing)
+            return lambda x, gate_up, down, *routing: runs[0](None, *routing[:3])
         sorting = runs[: sorting_launches(problem)]
         project_up, *project_down, add_up = runs[len(sorting) :]
 
-        def run(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, residual: Any) -> Any:
+        def run(
+            x: Any,
+            gate_up: Any,
+            down: Any,
+            ids: Any,
+            weights: Any,
+            residual: Any,
+            up_scale: Any = None,
+            down_scale: Any = None,
+        ) -> Any:
             tables = sorting[-1](ids, sorting[0](ids) if sorting[1:] else None) if sorting else (None, None)
-            rows = project_up(x, gate_up, ids, *tables)
+            rows = project_up(x, gate_up, up_scale, ids, *tables)
             if not project_down:
-                return add_up(rows, down, ids, weights, residual)
-            rows = project_down[0](rows, down, ids, *tables)  # this frees the hidden rows for the result
+                return add_up(rows, down, down_scale, ids, weights, residual)
+            rows = project_down[0](rows, down, down_scale, ids, *tables)  # this frees the hidden rows
             return add_up(rows, ids, weights, residual)
 
         return run

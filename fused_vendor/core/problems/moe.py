@@ -26,6 +26,9 @@ class MoeProblem:
     expert_weights: Layout
     residual: Layout | None
     tf32: bool
+    # Of FP8 weights: [experts, rows, columns], each of them the weight's, a 128th of that, or 1.
+    gate_up_scale: Strided | None = None
+    down_scale: Strided | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -59,7 +62,8 @@ class MoeProblem:
     def has_aligned_weights(self) -> bool:
         """Whether TMA can read the weights, and the hidden rows between them."""
         return self.inner * self.dtype.itemsize % 16 == 0 and all(
-            each.has_aligned_rows() and all(stride > 0 and stride % 8 == 0 for stride in each.strides[:2])
+            each.has_aligned_rows()
+            and all(stride > 0 and stride * each.dtype.itemsize % 16 == 0 for stride in each.strides[:2])
             for each in (self.gate_up, self.down)
         )
 
@@ -70,4 +74,8 @@ class MoeProblem:
 
     def bucket(self) -> str:
         shape = f"{rows_bucket(self.tokens)}x{self.inner}x{self.width}"
-        return f"{shape},{self.top_k}of{self.experts}" + ",unaligned" * (not self.has_aligned_weights)
+        return (
+            f"{shape},{self.top_k}of{self.experts}"
+            + ",fp8" * bool(self.down_scale)
+            + ",unaligned" * (not self.has_aligned_weights)
+        )
