@@ -15,6 +15,7 @@ from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.reasons import Decline
 from fused_vendor.patterns.attention import AttentionMatch
+from fused_vendor.patterns.experts import ExpertsMatch
 from fused_vendor.patterns.gated import GatedMatch
 from fused_vendor.patterns.linear import LinearMatch
 from fused_vendor.patterns.match import Match
@@ -116,6 +117,8 @@ def why_not(match: Match) -> str | None:
             return _why_not_norm(match)
         case AttentionMatch():
             return _why_not_attention(match)
+        case ExpertsMatch():
+            return "our expert kernels are not known to be faster than torch's"
         case PatchMatch() if _is_aligned(value_of(match.x).shape[1]):
             return "cuDNN is slow only where it must pad the channels"
     return None

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from fused_vendor.patterns import attention, effects, gated, linear, norm, patches
+from fused_vendor.patterns import attention, effects, experts, gated, linear, norm, patches
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
 
 # A pattern goes before any that would take a part of it.
 PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "patch embedding": patches.find,
+    "moe": experts.find,
     "attention": attention.find,
     "gated_linear": gated.find,
     "linear": linear.find,

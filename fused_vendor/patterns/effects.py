@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fused_vendor.patterns.spellings import is_in_place, spelling_of
+from fused_vendor.patterns.spellings import is_in_place, name_of, spelling_of
 from fused_vendor.patterns.values import VALUE, is_tensor, value_of
 
 # Dynamo runs these on the fake tensor itself, which then no longer shows what earlier calls saw.
@@ -18,7 +18,7 @@ _CHANGE_THE_SHAPE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("resize_", "resize_as_", "as_strided_", "set_"),
 }
-_WRITE_UNANNOUNCED = {"setitem", "batch_norm", "instance_norm"}
+_WRITE_UNANNOUNCED = {"batch_norm", "instance_norm"}
 _BOOKKEEPING = {"_log_api_usage_once", "_check", "_assert", "_assert_scalar", "_assert_async"}
 
 
@@ -34,13 +34,14 @@ def writes_of(node: Node) -> list[Node]:
     """The nodes whose memory `node` may write to."""
     if not node.op.startswith("call_"):
         return []
-    if is_in_place(node):
+    if is_in_place(node) or spelling_of(node) == "setitem":
         return [each for each in node.args[:1] if isinstance(each, Node)] or node.all_input_nodes
     spelling, target = spelling_of(node), node.target
     if spelling is None:  # anyone else's code may write to all that it is given
-        return [] if getattr(target, "namespace", None) == "fused_vendor" else node.all_input_nodes
+        only_reads = target is getattr or getattr(target, "namespace", None) == "fused_vendor"
+        return [] if only_reads else node.all_input_nodes
     has_flag = any(each is True for each in node.args) and spelling.endswith(("elu", "tanh", "swish", "mish"))
-    is_writer = spelling in _WRITE_UNANNOUNCED or spelling.startswith("_") or has_flag
+    is_writer = spelling in _WRITE_UNANNOUNCED or (spelling.startswith("_") and not name_of(node)) or has_flag
     renormalises = spelling.startswith("embedding") and any(
         isinstance(each, float) for each in node.args[3:4]
     )

@@ -35,6 +35,14 @@ _PARAMETERS = {
     "transpose": ("input", "dim0", "dim1"),
     "repeat_interleave": ("input", "repeats", "dim", "output_size"),
     "index_copy": ("input", "dim", "index", "source"),
+    **dict.fromkeys(("floordiv", "ge"), _BINARY),
+    **dict.fromkeys(("sort", "int", "empty_like"), ("input",)),
+    "sum": ("input", "dim"),
+    "topk": ("input", "k", "dim", "largest", "sorted"),
+    "arange": ("input", "device"),
+    "histc": ("input", "bins", "min", "max"),
+    "cumsum": ("input", "dim", "dtype"),
+    "grouped_mm": ("input", "mat2", "offs", "bias", "out_dtype"),
     **dict.fromkeys(("cat", "stack"), ("input", "dim")),
 }
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
@@ -48,6 +56,7 @@ _SYNONYMS = {
     **dict.fromkeys(("mm", "bmm"), "matmul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     "split_with_sizes": "split",
+    "_grouped_mm": "grouped_mm",
     "swapaxes": "transpose",
     "scaled_dot_product_attention": "sdpa",
 }

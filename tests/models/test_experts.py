@@ -1,13 +1,19 @@
 """transformers' mixtures of experts, through `optimize` and through its registry."""
 
 import copy
+import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
-from transformers import FineGrainedFP8Config
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.distributed import DistributedConfig
 
 import fused_vendor as fv
 import fused_vendor.experts
+from fused_vendor.models import experts
 from tests.compile import zoo
 from tests.support import run_python
 
@@ -108,6 +114,29 @@ def test_block_scaled_fp8_experts(fuse, calls):
     x = torch.randn(2, 9, 256)
     assert (block(x) - wide(x)).norm() < 0.08 * wide(x).norm()
     assert [op for op, _, _ in calls] == ["fp8_moe"]
+
+
+@torch.no_grad()
+def check_one_rank(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    torch.manual_seed(0)
+    inputs, load = zoo.padded_tokens(), functools.partial(AutoModelForCausalLM.from_pretrained, folder)
+    split = DistributedConfig(tp_size=2, enable_expert_parallel=True)
+    model = load(distributed_config=split, experts_implementation="fused_vendor")
+    with mock.patch.object(experts, "moe", wraps=fv.moe) as moe:
+        torch.testing.assert_close(model(**inputs).logits, load()(**inputs).logits, rtol=1e-4, atol=1e-4)
+    _, gate_up, _, ids, _ = moe.call_args.args
+    assert len(gate_up) == 2 and 2 in ids  # which marks the other rank's tokens
+    dist.destroy_process_group()
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would give each rank a GPU of its own")
+def test_experts_split_between_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    build("qwen3_moe").save_pretrained(tmp_path)
+    assert torch.multiprocessing.spawn(check_one_rank, (tmp_path,), nprocs=2) is None
 
 
 def test_importing_the_package_does_not_import_transformers():

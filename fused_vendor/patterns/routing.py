@@ -1,0 +1,119 @@
+"""How a graph brings each token together with the experts that it chose.
+
+A *pair* is a token with one of its choices. The rows of an expert layer are pairs, in the order of their
+tokens or sorted by expert. Each function gives None or False unless the calls are exactly what it names.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fused_vendor.patterns import effects
+from fused_vendor.patterns.spellings import argument, name_of, spelling_of
+from fused_vendor.patterns.values import VALUE, is_reshape, is_tensor, same_shape, same_size, value_of
+
+
+def before_reshapes(node: Any) -> Any:
+    while is_reshape(node):
+        node = argument(node)
+    return node
+
+
+def rows_taken(node: Any) -> tuple[Node, Node] | None:
+    """The table and the indices of `table[indices]`."""
+    if name_of(node) != "getitem" or not all(map(is_tensor, node.args)):
+        return None
+    indices = value_of(node.args[1])
+    return node.args if indices.dim() == 1 and indices.dtype in (torch.int32, torch.int64) else None
+
+
+def _part_of(node: Any, call: str, index: int) -> Node | None:
+    is_part = name_of(node) == "getitem" and argument(node, "other") == index
+    return argument(node) if is_part and name_of(argument(node)) == call else None
+
+
+def is_never_negative(ids: Node) -> bool:
+    return _part_of(before_reshapes(ids), "topk", 1) is not None
+
+
+@dataclass(frozen=True)
+class Sorting:
+    sort: Node
+    order: Node  # for each sorted row, its pair
+
+    @classmethod
+    def giving(cls, order: Any) -> "Sorting | None":
+        sort = _part_of(order, "sort", 1)
+        if sort is None or value_of(order).dim() != 1 or effects.is_ever_overwritten(order.graph, [order]):
+            return None
+        return cls(sort, order)
+
+    @property
+    def ids(self) -> Node:
+        return argument(self.sort)
+
+    def _reads_sorted_ids(self, reader: Node) -> bool:
+        ids = argument(reader)
+        if name_of(ids) in ("float", "int"):
+            ids = argument(ids)
+        return _part_of(ids, "sort", 0) is self.sort and not effects.why_cannot_wait(
+            [self.sort, reader], [ids, argument(reader), self.ids]
+        )
+
+    def ends_groups_at(self, offsets: Any, experts: Any) -> bool:
+        """Whether `offsets` holds the row at which each expert's pairs end."""
+        if name_of(offsets) != "cumsum" or name_of(counts := argument(offsets)) != "histc":
+            return False
+        bins = [argument(counts, key) for key in ("bins", "min", "max")]
+        if not (
+            same_shape([*map(_size, bins)], [experts, 0, experts - 1]) and self._reads_sorted_ids(counts)
+        ):
+            return False
+        return not effects.is_ever_overwritten(offsets.graph, [counts, offsets])
+
+    def has_no_expert_at(self, mask: Any, experts: Any) -> bool:
+        """Whether `mask` is a column that marks the rows whose id is too large."""
+        test = before_reshapes(mask)
+        if name_of(test) != "ge" or not same_shape(value_of(mask).shape, (*value_of(self.order).shape, 1)):
+            return False
+        is_test = same_size(_size(argument(test, "other")), experts) and self._reads_sorted_ids(test)
+        return is_test and not effects.is_ever_overwritten(mask.graph, [mask])
+
+    def gives_tokens(self, indices: Node, choices: Any) -> bool:
+        is_quotient = name_of(indices) == "floordiv" and argument(indices) is self.order
+        if not (is_quotient and same_size(_size(argument(indices, "other")), choices)):
+            return False
+        return not effects.is_ever_overwritten(indices.graph, [indices])
+
+
+def _size(given: Any) -> Any:
+    """-1 unless it is a whole number."""
+    value = given.meta.get(VALUE) if isinstance(given, Node) else given
+    return value if isinstance(value, (int, torch.SymInt)) else -1
+
+
+def _inverted(inverse: Node, reader: Node) -> tuple[Any, Node] | None:
+    """`order` and the call, if `inverse[order] = arange(n)` is all that fills it."""
+    fills = [each for each in inverse.users if each is not reader]
+    if name_of(inverse) != "empty_like" or len(fills) != 1 or spelling_of(fill := fills[0]) != "setitem":
+        return None
+    target, order, counting = fill.args
+    if not (target is inverse and fill < reader and name_of(counting) == "arange" and is_tensor(order)):
+        return None
+    is_whole = all(same_shape(value_of(each).shape, value_of(inverse).shape) for each in (order, counting))  # type: ignore[arg-type]
+    return (order, fill) if is_whole and len(counting.users) == 1 else None  # type: ignore[union-attr]
+
+
+def unsorted_from(node: Node) -> tuple[Node, Sorting, list[Node]] | None:
+    """If it puts sorted rows back in order: those, the sorting, and the calls that serve only that."""
+    if (taken := rows_taken(node)) and (inverted := _inverted(taken[1], node)):
+        rows, order, helpers = taken[0], inverted[0], [inverted[1]]
+    elif name_of(node) == "index_copy" and argument(node, "dim") == 0:
+        rows, order, helpers = argument(node, "source"), argument(node, "index"), []
+    else:
+        return None
+    if not (is_tensor(rows) and (sorting := Sorting.giving(order))):
+        return None
+    return (rows, sorting, helpers) if same_shape(value_of(rows).shape, value_of(node).shape) else None
