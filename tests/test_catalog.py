@@ -65,4 +65,4 @@ def test_only_a_recorded_run_counts_as_one(monkeypatch, capsys):
         "compiles only: opencl",
     ]
     assert cli.main(["ops", "--backend", "cutlass"]) == 0
-    assert len(capsys.readouterr().out.splitlines()) == 4
+    assert len(capsys.readouterr().out.splitlines()) == 5

@@ -17,12 +17,14 @@ using float32 = float;
 
 using T = FV_DTYPE;
 using Out = FV_OUT_DTYPE;
+constexpr bool kIsFp8 = FV_FP8;
+using Factor = std::conditional_t<kIsFp8, cutlass::float_e4m3_t, T>;  // of x and the weight
 using WeightLayout =
     std::conditional_t<FV_TRANSPOSED_WEIGHT, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
 
 constexpr bool kHasScale = FV_HAS_SCALE;
 constexpr bool kHasResidual = FV_HAS_RESIDUAL;
-constexpr int kAlignment = 16 / sizeof(T);
+constexpr int kAlignment = 16 / sizeof(Factor);
 constexpr int kOutAlignment = 16 / sizeof(Out);
 constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
 
@@ -30,6 +32,10 @@ constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
 // Each operand's batch_stride is set for those batches.
 struct Params : GemmParams {
   int64_t batches;
+#if FV_FP8
+  Operand x_scale,
+      weight_scale;  // each has a value for every row, or a row_stride other than 1 and one value
+#endif
 
   int batch_rows() const { return m / batches; }
 };

@@ -1,5 +1,7 @@
 // residual + scale * activation(x @ weight.T + bias) on Hopper: CUTLASS's persistent TMA and wgmma kernel,
 // with the whole epilogue as one visitor tree.
+//
+// In FP8, these schedules move the tensor cores' short sums into fp32 after each tile of K.
 
 #include <cute/tensor.hpp>
 
@@ -20,7 +22,7 @@ using cute::_1;
 using cute::Int;
 using RowMajor = cutlass::layout::RowMajor;
 
-using Tile = cute::Shape<Int<FV_TILE_M>, Int<FV_TILE_N>, Int<64>>;
+using Tile = cute::Shape<Int<FV_TILE_M>, Int<FV_TILE_N>, Int<128 / sizeof(Factor)>>;
 using Cluster = cute::Shape<Int<FV_CLUSTER_M>, Int<FV_CLUSTER_N>, _1>;
 using MainloopSchedule = std::conditional_t<FV_PINGPONG, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
                                             cutlass::gemm::KernelTmaWarpSpecializedCooperative>;
@@ -31,7 +33,25 @@ template <template <class> class Function, class... Children>
 using Node = fusion::Sm90EVT<fusion::Sm90Compute<Function, float, float, kRounding>, Children...>;
 using RowVector = fusion::Sm90RowBroadcast<0, Tile, T, float, cute::Stride<_0, _1, int64_t>>;
 
-using Activated = Node<BiasActivation, fusion::Sm90AccFetch, RowVector>;
+#if FV_FP8
+// A stride that is a bool chooses between a vector and one value.
+using XScale = fusion::Sm90ColBroadcast<0, Tile, float, float, cute::Stride<bool, _0, int64_t>, 1>;
+using WeightScale = fusion::Sm90RowBroadcast<0, Tile, float, float, cute::Stride<_0, bool, int64_t>, 1>;
+using Product =
+    Node<cutlass::multiplies, Node<cutlass::multiplies, fusion::Sm90AccFetch, XScale>, WeightScale>;
+
+Product::Arguments product_arguments(const Params& params) {
+  const Operand &x = params.x_scale, &weight = params.weight_scale;
+  return {{{}, {x.as<float>(), 1, {x.row_stride == 1, _0{}, x.batch_stride}}, {}},
+          {weight.as<float>(), 1, {_0{}, weight.row_stride == 1, 0}},
+          {}};
+}
+#else
+using Product = fusion::Sm90AccFetch;
+Product::Arguments product_arguments(const Params&) { return {}; }
+#endif
+
+using Activated = Node<BiasActivation, Product, RowVector>;
 using Scaled = std::conditional_t<kHasScale, Node<cutlass::multiplies, Activated, RowVector>, Activated>;
 using Summed =
     std::conditional_t<kHasResidual, Node<cutlass::plus, Scaled, fusion::Sm90SrcFetch<Out>>, Scaled>;
@@ -45,8 +65,9 @@ using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     EpilogueSchedule, Tree>::CollectiveOp;
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, T, RowMajor, kAlignment, T, WeightLayout, kAlignment,
-    float, Tile, Cluster, cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
+    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Factor, RowMajor, kAlignment, Factor, WeightLayout,
+    kAlignment, float, Tile, Cluster,
+    cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
     MainloopSchedule>::CollectiveOp;
 
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
@@ -65,13 +86,14 @@ void launch(const Params& params, void*, cudaStream_t stream) {
     return matrix_stride<false>(layout.row_stride, layout.batch_stride);
   };
 
-  const Activated::Arguments activated = {{}, {params.bias.as<T>(), T(0), {_0{}, _1{}, 0}}, {}};
+  const Activated::Arguments activated = {
+      product_arguments(params), {params.bias.as<T>(), T(0), {_0{}, _1{}, 0}}, {}};
   const RowVector::Arguments scale = {params.scale.as<T>(), T(1), {_0{}, _1{}, params.scale.batch_stride}};
   const auto summed = join_if<kHasResidual, Summed>(join_if<kHasScale, Scaled>(activated, scale),
                                                     fusion::Sm90SrcFetch<Out>::Arguments{});
   Kernel::Arguments args = {cutlass::gemm::GemmUniversalMode::kGemm,
                             {params.batch_rows(), params.n, params.k, int(params.batches)},
-                            {params.x.as<T>(), stride(params.x), params.weight.as<T>(),
+                            {params.x.as<Factor>(), stride(params.x), params.weight.as<Factor>(),
                              matrix_stride<FV_TRANSPOSED_WEIGHT>(weight_stride(params), 0)},
                             {{summed, {}},
                              static_cast<const Epilogue::ElementC*>(params.residual.data),

@@ -14,7 +14,7 @@ from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems.gemm import FP8_SCALES, OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
 
-# No C++ kernel takes FP8, and a larger structure would cost every launch.
+# A kernel that takes FP8 adds the scales itself, since a larger structure would cost every launch.
 CPP_OPERANDS = tuple(name for name in OPERANDS if name not in FP8_SCALES)
 
 

@@ -74,6 +74,7 @@ class Implementation(ABC, Generic[P]):
     backend: ClassVar[str]
     # Each kernel that it may launch: its file, relative to the package, and its name.
     entries: tuple[tuple[str, str], ...]
+    needs_hopper: ClassVar[bool] = False  # though its back end serves other GPUs too
 
     @abstractmethod
     def decline(self, problem: P) -> Decline | None: ...

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Gemm
 from fused_vendor.backends.triton.fp8_gemm import TritonFp8Gemm
 from fused_vendor.core import checks, quantized
 from fused_vendor.core.activations import activate
@@ -110,7 +111,7 @@ class Fp8Op(Op[P], CopiesOperands, FamiliesByRows, DeclaresResults):
 
     option_schema = ("str? activation", "ScalarType? dtype")
     takes_any_spacing = True
-    kernel_backends = ("triton",)  # fastest first
+    kernel_backends: tuple[str, ...] = ("triton",)  # in the order that `auto` tries them
     weight_count: int
     # Takes a Product, then the tensors and options. Benchmarks give it other libraries' products.
     formula: Callable[..., Tensor]
@@ -196,10 +197,11 @@ def _scaled(problem: GemmProblem, x: Tensor, weight: Tensor, scales: Tensors, dt
 
 class Fp8Linear(Fp8Op[GemmProblem], WritesOut):
     weight_count = 1
+    kernel_backends = ("triton", "cutlass")
     formula = staticmethod(_linear)
 
     def __init__(self, plain: Op[GemmProblem]) -> None:
-        super().__init__(plain, TritonFp8Gemm("fp8_gemm"))
+        super().__init__(plain, TritonFp8Gemm("fp8_gemm"), CutlassFp8Gemm())
 
     def check(self, *arguments: Any) -> None:
         x, weight, bias, scale, residual, x_scale, weight_scale, activation, dtype = arguments

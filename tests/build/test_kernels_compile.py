@@ -9,6 +9,7 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
+from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Params
 from fused_vendor.backends.cutlass.gemm import CutlassParams
 from fused_vendor.backends.native.gemm_configs import TILED, StreamingParams, TiledParams
 from fused_vendor.backends.native.realign import RealignParams
@@ -41,7 +42,7 @@ def assert_clean(specs):
         assert f"for '{spec.arch}'" in log
         assert not re.search(r"C75\d\d", log), log
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= TRIVIAL_SPILL_BYTES, spec.name
-        params = PARAMS[spec.source.split("/")[-1]]
+        params = CutlassFp8Params if "fp8" in spec.name else PARAMS[spec.source.split("/")[-1]]
         assert build.load_library(spec).fv_params_bytes() == ctypes.sizeof(params)
 
 
@@ -82,6 +83,10 @@ def test_the_copy_of_unaligned_operands():
 @pytest.mark.parametrize("config", ["pingpong_128x192_c2x1", "sm80_128x128"])
 def test_cutlass(config):
     assert_clean(builds(FULL, "cutlass", [config]))
+
+
+def test_cutlass_in_fp8():
+    assert_clean(builds(replace(FULL, scheme="row"), "cutlass", ["cooperative_128x128_c2x1"]))
 
 
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100"])

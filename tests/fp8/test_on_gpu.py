@@ -116,5 +116,5 @@ def test_auto_takes_triton_and_the_other_back_ends_refuse():
     x, weight = TRITON.make(300, 400), random_fp8(TRITON, "row", 528, 400)
     assert fv.explain(fv.linear, x, weight).backend == "triton"
     for backend in [name for name in ("native", "cutlass", "cublaslt") if fv.availability()[name]]:
-        with pytest.raises(fv.BackendError, match="no FP8 weights"):
+        with pytest.raises(fv.BackendError, match=r"no FP8 weights|does not quantise x"):
             fv.linear(x, weight, backend=backend)

@@ -42,7 +42,7 @@ def test_the_other_back_ends_decline(name):
     for stage_op, stage in stages_of(op, problem):
         others = [each for each in stage_op.implementations if each.backend not in op.kernel_backends]
         assert others
-        for decline in [each.decline(stage) for each in others]:
+        for decline in [each.decline(stage) for each in others if each.backend != "cutlass"]:
             assert decline.reason == "unsupported_operand" and "no FP8 weights" in decline.message
 
 

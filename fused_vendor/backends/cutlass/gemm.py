@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 from fused_vendor.backends.abi import (
     GemmParams,
@@ -65,27 +65,38 @@ def _in_batches(layout: Layout, problem: GemmProblem) -> Layout:
     return replace(layout, batch_rows=rows, batch_stride=stride)
 
 
+def decline_epilogue(problem: GemmProblem) -> Decline | None:
+    scale, residual = problem.scale, problem.residual
+    extras = [layout for layout in (problem.bias, scale, residual) if layout]
+    if not (problem.has_aligned_output and all(layout.has_aligned_rows() for layout in extras)):
+        return Decline("unaligned", "the rows of every operand must be contiguous and 16-byte aligned")
+    rows = problem.batch_rows
+    if (
+        any(layout.batch_rows not in (0, rows) for layout in extras)
+        or (scale and scale.row_stride and 1 not in (rows, problem.m))
+        or (residual and residual.row_stride < problem.n)
+    ):
+        return Decline("unsupported_broadcast", "it needs one scale per batch and one residual per row")
+    return None
+
+
 class CutlassGemm(GemmImplementation):
     backend = "cutlass"
-    operands = ("x", "weight", "out", "bias", "scale", "residual")
-    entries = (("cpp/cutlass_fused/gemm_sm90.cu", "Kernel"), ("cpp/cutlass_fused/gemm_sm80.cu", "Kernel"))
+    operands: ClassVar[tuple[str, ...]] = ("x", "weight", "out", "bias", "scale", "residual")
+    entries: tuple[tuple[str, str], ...] = (
+        ("cpp/cutlass_fused/gemm_sm90.cu", "Kernel"),
+        ("cpp/cutlass_fused/gemm_sm80.cu", "Kernel"),
+    )
+    params: ClassVar[type[CutlassParams]] = CutlassParams
+    table: ClassVar[dict[str, Config]] = CONFIGS
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:
         if decline := decline_for_tensor_cores(problem):
             return decline
         if problem.k % 8:
             return Decline("unaligned", "K must be a multiple of 8")
-        scale, residual = problem.scale, problem.residual
-        extras = [layout for layout in (problem.bias, scale, residual) if layout]
-        if not (problem.has_aligned_output and all(layout.has_aligned_rows() for layout in extras)):
-            return Decline("unaligned", "the rows of every operand must be contiguous and 16-byte aligned")
-        rows = problem.batch_rows
-        if (
-            any(layout.batch_rows not in (0, rows) for layout in extras)
-            or (scale and scale.row_stride and 1 not in (rows, problem.m))
-            or (residual and residual.row_stride < problem.n)
-        ):
-            return Decline("unsupported_broadcast", "it needs one scale per batch and one residual per row")
+        if decline := decline_epilogue(problem):
+            return decline
         return None if self.configs(problem) else Decline("too_large", "the grid would be too large")
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
@@ -101,7 +112,7 @@ class CutlassGemm(GemmImplementation):
             return "sm80_128x128"
 
         def cost(name: str) -> float:
-            config = CONFIGS[name]
+            config = self.table[name]
             tiles = math.ceil(problem.m / (config.tile_m * config.cluster_m)) * config.cluster_m
             waves = math.ceil(tiles * math.ceil(problem.n / config.tile_n) / problem.device.sm_count)
             # A tile pays for its products and for the operands that it loads.
@@ -109,22 +120,29 @@ class CutlassGemm(GemmImplementation):
             exposed_epilogue = EPILOGUE_AS_DEPTH * (config.schedule == "cooperative")
             return waves * tile * (problem.k + exposed_epilogue)
 
-        return min((name for name in CONFIGS if not name.startswith("sm80")), key=cost)
+        return min((name for name in self.table if not name.startswith("sm80")), key=cost)
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
-        chosen = CONFIGS[config]
+        chosen = self.table[config]
         features = {
             str(problem.activation): problem.activation,
             "scale": problem.scale,
             "residual": problem.residual,
             "fp32": problem.has_fp32_out,
         }
-        weight = problem.weight_format
+        weight, is_fp8 = problem.weight_format, problem.weight_scale is not None
         name = "_".join(
-            ["cutlass", config, dtype_name(weight.dtype), *weight.words, *filter(features.get, features)]
+            [
+                "cutlass",
+                config,
+                dtype_name(problem.dtype),
+                *(["fp8"] if is_fp8 else weight.words),
+                *filter(features.get, features),
+            ]
         )
         macros = gemm_defines(
-            dtype=weight.dtype,
+            dtype=problem.dtype,
+            fp8=is_fp8,
             out_dtype=problem.out.dtype,
             transposed_weight=weight.transposed,
             activation=ACTIVATIONS.index(problem.activation),
@@ -146,14 +164,15 @@ class CutlassGemm(GemmImplementation):
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         batches = problem.m // problem.batch_rows
-        matrices = ("x", "out", "scale", "residual")
+        matrices = ("x", "out", "scale", "residual", "x_scale")
         batched: dict[str, Any] = {
             name: _in_batches(layout, problem)
             for name, layout in problem.operands.items()
             if name in matrices
         }
-        params = CutlassParams(replace(problem, **batched) if batches > 1 else problem, batches=batches)
-        kernel = "cutlass_sm80_evt" if CONFIGS[config].schedule == "sm80" else "cutlass_sm90_evt"
+        params = self.params(replace(problem, **batched) if batches > 1 else problem, batches=batches)
+        kernel = "cutlass_sm80_evt" if self.table[config].schedule == "sm80" else "cutlass_sm90_evt"
         (spec,) = self.builds(problem, config)
-        launch = Launch(gemm_launcher(spec, params, problem, any_rows=batches == 1), kernel)
-        return launch.at_any_size() if batches == 1 else launch
+        any_rows = batches == 1 and not problem.x_scale  # with one row, that scale's stride is not known
+        launch = Launch(gemm_launcher(spec, params, problem, any_rows=any_rows), kernel)
+        return launch.at_any_size() if any_rows else launch
