@@ -17,8 +17,8 @@ from fused_vendor.backends import BACKENDS
 from fused_vendor.backends.opencl import driver
 from fused_vendor.build.jobs import usable_cores
 from fused_vendor.core.device import missing_gpu
-from fused_vendor.core.op import OPS
 from tests.fuzz.calls import Case, backends_of
+from tests.fuzz.fp8 import ALL_OPS
 from tests.fuzz.trial import Outcome, run_case
 
 CASES_PER_SEED = 10**6
@@ -27,7 +27,7 @@ CASES_PER_SEED = 10**6
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     several = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--op", choices=OPS, metavar="OP", help="default: all", **several)
+    parser.add_argument("--op", choices=ALL_OPS, metavar="OP", help="default: all", **several)
     parser.add_argument("--backend", choices=["auto", *BACKENDS], help="default: all that can run", **several)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=60, help="start no case after this long")
@@ -90,8 +90,8 @@ def main():
         sys.exit(obstacle.message)
     pairs = [
         (name, backend)
-        for name in arguments.op or OPS
-        for backend in backends_of(OPS[name])
+        for name in arguments.op or ALL_OPS
+        for backend in backends_of(ALL_OPS[name])
         if backend in usable and backend in (arguments.backend or usable)
     ]
     if not pairs:

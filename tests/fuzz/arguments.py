@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.accuracy import as_tuple
+from tests.fuzz.fp8 import with_quantized
 from tests.fuzz.operands import Operand
 
 PRIMES = (2, 3, 5, 7, 11, 13, 31, 47, 61, 107, 193, 251, 509, 769, 1021, 4099, 50257)
@@ -51,7 +52,7 @@ def operands_in(arguments):
 
 
 def bind_meta(op, arguments):
-    return bind(op, **tree_map_only(Operand, Operand.meta, arguments))
+    return bind(op, **with_quantized(tree_map_only(Operand, Operand.meta, arguments)))
 
 
 class Walk:

@@ -9,10 +9,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fused_vendor.core.aliasing import may_overlap_itself
-from fused_vendor.core.op import OPS, rewritten
+from fused_vendor.core.op import rewritten
 from fused_vendor.core.traits import stages_of
 from fused_vendor.runtime.planning import rewrites_of
 from tests.fuzz.arguments import Limits, Walk, bind_meta
+from tests.fuzz.fp8 import ALL_OPS, in_fp8, plain_op_of
 from tests.fuzz.operands import Operand
 
 ON_A_GPU = Limits(elements=2**21, flops=2**32)
@@ -50,19 +51,20 @@ class Call:
 
 
 def backends_of(op):
-    return [*[each.backend for each in op.implementations], "auto", "torch"]
+    kernels = getattr(op, "kernel_backends", [each.backend for each in op.implementations])
+    return [*kernels, "auto", "torch"]
 
 
 def draw(case, device):
     """A call that the case's back end takes on `device`, which is a DeviceFacts."""
-    op, rng = OPS[case.op], random.Random(str(case))
+    op, rng = ALL_OPS[case.op], random.Random(str(case))
     # The interpreter gets bfloat16 wrong.
     dtypes = [torch.float16, torch.float16, torch.float32] + [torch.bfloat16] * 2 * (device.kind != "cpu")
     limits = ON_OPENCL if case.backend == "opencl" else ON_A_CPU if device.kind == "cpu" else ON_A_GPU
     for _ in range(ATTEMPTS):
         dtype = rng.choice(dtypes)
         aligned = rng.random() < (0.8 if case.backend in ("native", "cutlass") else 0.35)
-        walked = Walk(op, dtype, rng, limits, aligned).run()
+        walked = Walk(plain_op_of(op), dtype, rng, limits, aligned).run()
         if walked is None:
             continue
         # Most real calls have dense operands, and no pinned configuration.
@@ -70,7 +72,8 @@ def draw(case, device):
         lay_out = (
             Operand.dense if is_ordinary else functools.partial(Operand.laid_out, rng=rng, aligned=aligned)
         )
-        arguments = tree_map_only(Operand, lay_out, walked[0])
+        given = walked[0] if plain_op_of(op) is op else in_fp8(walked[0], rng, case.backend == "cutlass")
+        arguments = tree_map_only(Operand, lay_out, given)
         out = _draw_out(op, arguments, walked[1][0], rng, aligned)
         tf32 = dtype == torch.float32 and device.kind == "cuda" and rng.random() < 0.2
         stages = _stages(op, case.backend, arguments, out, device)

@@ -6,10 +6,12 @@ import torch
 
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import dense_strides
+from fused_vendor.core.quantized import FP8, FP8_MAX
 
 # Elements on each side of a tensor. It is a multiple of 16, so it keeps the alignment.
 MARGIN = 4096
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+FP8_SPREAD = 64
 VALUE_RANGES = ("usual", "small", "large", "huge", "one_sign", "offset", "outliers", "integers")
 
 
@@ -18,7 +20,7 @@ class Operand:
     shape: tuple
     dtype: torch.dtype
     spread: float = 1.0
-    domain: str = "real"  # or "positive", as a variance is, or "fraction", as a decay is
+    domain: str = "real"  # or "positive", as a variance is, "fraction", as a decay is, or FP8's "scale"
     order: tuple = ()  # of the sample's dimensions in memory, outermost first
     strides: tuple | None = None
     offset: int = 0
@@ -75,6 +77,15 @@ class Operand:
 
         if self.dtype == torch.bool:
             return draw(torch.rand) < {"small": 0.05, "large": 0.95}.get(value_range, 0.6)
+        if self.dtype == FP8:
+            values = (draw() * FP8_SPREAD).clamp(-FP8_MAX, FP8_MAX)
+            return values.abs() if value_range == "one_sign" else values
+        if self.domain == "scale":  # they differ enough that a wrong one shows
+            return (
+                self.spread
+                * 8 ** (draw(torch.rand) - 0.5)
+                * {"small": 1 / 16, "large": 6}.get(value_range, 1)
+            )
         if self.domain != "real":
             return draw(torch.rand) if self.domain == "fraction" else draw().abs() + 0.1
         values = draw() * self.spread

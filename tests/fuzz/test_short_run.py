@@ -9,8 +9,10 @@ import torch
 from fused_vendor.backends.triton.calls import Integer
 from fused_vendor.core.device import missing_gpu
 from fused_vendor.core.op import OPS
+from fused_vendor.core.quantized import SCHEMES
 from tests.fuzz.arguments import operands_in
 from tests.fuzz.calls import Case, backends_of, draw
+from tests.fuzz.fp8 import ALL_OPS
 from tests.fuzz.trial import run_case
 from tests.support import GPU, H100, run_python
 
@@ -18,7 +20,7 @@ TRITON_DEVICE = "cpu" if missing_gpu() else GPU
 
 
 def pairs():
-    for op in OPS.values():
+    for op in ALL_OPS.values():
         for backend in backends_of(op):
             if backend == "opencl":
                 yield pytest.param(op.name, backend, "cpu", marks=pytest.mark.opencl)
@@ -51,6 +53,14 @@ def test_draws_repeat_and_between_them_use_every_argument_and_config():
     assert any(call.out for call in calls)
     operands = [each for call in calls for each in operands_in(call.arguments)]
     assert any(each.offset for each in operands) and any(0 in each.strides for each in operands)
+
+
+def test_fp8_draws_cover_the_schemes_and_reach_cutlass():
+    calls = [draw(Case("fp8_linear", "triton", number), H100) for number in range(30)]
+    problems = [problem for call in calls for _, problem, _ in call.stages]
+    assert {each.weight_scheme for each in problems} == set(SCHEMES)
+    assert {each.x_scale is None for each in problems} == {True, False}
+    assert any(draw(Case("fp8_linear", "cutlass", number), H100).stages for number in range(5))
 
 
 def failures(op, backend, device):

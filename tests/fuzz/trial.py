@@ -16,13 +16,13 @@ from fused_vendor.build import cache
 from fused_vendor.build.recipe import Recipe
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import OPS
 from fused_vendor.core.traits import ChecksValues
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.torch_ops import fake_results
 from fused_vendor.tools import accuracy
 from tests.fuzz.calls import Case, draw
+from tests.fuzz.fp8 import ALL_OPS, with_quantized
 from tests.fuzz.opencl_guards import guarded_buffers
 from tests.fuzz.operands import INTEGERS, VALUE_RANGES, Guarded, Operand
 from tests.support import assert_same_strides
@@ -111,7 +111,7 @@ def tf32_allowed(allowed):
 
 class Trial:
     def __init__(self, call, device, watch):
-        self.call, self.op, self.watch, self.inputs = call, OPS[call.case.op], watch, []
+        self.call, self.op, self.watch, self.inputs = call, ALL_OPS[call.case.op], watch, []
         self.generator = torch.Generator(device).manual_seed(call.case.number)
         self.rng = random.Random(call.case.number)
 
@@ -119,7 +119,7 @@ class Trial:
             self.inputs.append(Guarded(operand, device))
             return self.inputs[-1].tensor
 
-        self.arguments = tree_map_only(Operand, guarded, call.arguments)
+        self.arguments = with_quantized(tree_map_only(Operand, guarded, call.arguments))
         self.out = Guarded(call.out, device, is_output=True) if isinstance(call.out, Operand) else None
         if call.out == "residual":
             self.out = next(each for each in self.inputs if each.tensor is self.arguments["residual"])
@@ -187,7 +187,7 @@ class Trial:
 
     def judge(self, value_range):
         """The size of the batch that passed, or 0 if there are no fit values in this range."""
-        batch, dtype = [], self.inputs[0].tensor.dtype
+        batch, dtype = [], getattr(self.arguments.get("x"), "dtype", self.inputs[0].tensor.dtype)
         for size in BATCHES:
             for _ in range(size - len(batch)):
                 if self.fill(value_range) and (expected := self.expected()):
