@@ -33,8 +33,8 @@ constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
 struct Params : GemmParams {
   int64_t batches;
 #if FV_FP8
-  Operand x_scale,
-      weight_scale;  // each has a value for every row, or a row_stride other than 1 and one value
+  // Each has a value for every row if its row_stride is 1, and otherwise one for all.
+  Operand x_scale, weight_scale;
 #endif
 
   int batch_rows() const { return m / batches; }
