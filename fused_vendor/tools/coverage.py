@@ -41,7 +41,8 @@ def status(op: str, backend: str, hardware: str) -> str:
         return REFERENCE
     if HARDWARE[hardware].kind == "cpu" and KERNEL_BACKENDS[backend].is_automatic:
         return REFERENCE  # Triton's interpreter is only for tests
-    if (OPS | FP8_OPS)[op].implementation(backend).needs_hopper and not HARDWARE[hardware].is_hopper:
+    implementation = (OPS | FP8_OPS)[op].implementation(backend)
+    if implementation and implementation.needs_hopper and not HARDWARE[hardware].is_hopper:
         return REFERENCE
     return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
 
