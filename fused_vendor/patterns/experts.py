@@ -137,7 +137,7 @@ class _Reader:
             offsets = argument(node, "offs")
             _require(argument(node, "bias") is None and self.sorting.ends_groups_at(offsets, experts))
             _require(same_shape(value_of(rows).shape, (self.pairs, sizes[0])))
-            self.tables += [offsets, self.sorting.order]
+            self.tables += [offsets, argument(offsets), self.sorting.order]
             self.ids.add(self.sorting.ids)
         else:
             _require(same_shape(value_of(rows).shape, (self.pairs, sizes[1], 1)))
@@ -147,8 +147,7 @@ class _Reader:
 
     def before_gating(self, node: Any) -> tuple[Any, str]:
         for activated, up in both_orders(node) if name_of(node) == "mul" else ():
-            is_second = name_of(up) == "getitem" and argument(up, "other") == 1
-            if not (is_second and name_of(halves := argument(up)) == "chunk" and is_tensor(up)):
+            if not ((halves := routing.part_of(up, "chunk", 1)) and is_tensor(up)):
                 continue
             whole = argument(halves)
             _require(argument(halves, "chunks") == 2 and is_last_dim(argument(halves, "dim"), whole))
@@ -186,10 +185,10 @@ def find(node: Node) -> ExpertsMatch | None:
     experts = value_of(down).shape[0]
     _require(same_shape(value_of(gate_up).shape[:1], [experts]))
     _require(all(sorting and sorting.has_no_expert_at(each, experts) for each in reader.masks))
-    _require(not (sorting and effects.why_cannot_wait([sorting.sort, last], [sorting.ids])))
+    tables = [*reader.tables, *reader.masks]
+    _require(not (sorting and effects.why_cannot_wait([sorting.sort, node], [sorting.ids, *tables])))
     root = user if (user := sole_user(node)) and is_cast(user) else node
     if value_of(root).dtype != value_of(x).dtype:
         raise NearMiss("its result is wider than its input")
     operands = x, gate_up, down, reader.ids.pop(), weights
-    tables = [*reader.tables, *reader.masks]
     return ExpertsMatch(root, *operands, activation, choices, sorting is not None, tables, reader.helpers)

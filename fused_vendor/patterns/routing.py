@@ -29,13 +29,13 @@ def rows_taken(node: Any) -> tuple[Node, Node] | None:
     return node.args if indices.dim() == 1 and indices.dtype in (torch.int32, torch.int64) else None
 
 
-def _part_of(node: Any, call: str, index: int) -> Node | None:
+def part_of(node: Any, call: str, index: int) -> Node | None:
     is_part = name_of(node) == "getitem" and argument(node, "other") == index
     return argument(node) if is_part and name_of(argument(node)) == call else None
 
 
 def is_never_negative(ids: Node) -> bool:
-    return _part_of(before_reshapes(ids), "topk", 1) is not None
+    return part_of(before_reshapes(ids), "topk", 1) is not None
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,8 @@ class Sorting:
 
     @classmethod
     def giving(cls, order: Any) -> "Sorting | None":
-        sort = _part_of(order, "sort", 1)
-        if sort is None or value_of(order).dim() != 1 or effects.is_ever_overwritten(order.graph, [order]):
-            return None
-        return cls(sort, order)
+        sort = part_of(order, "sort", 1)
+        return cls(sort, order) if sort and value_of(order).dim() == 1 else None
 
     @property
     def ids(self) -> Node:
@@ -58,7 +56,7 @@ class Sorting:
         ids = argument(reader)
         if name_of(ids) in ("float", "int"):
             ids = argument(ids)
-        return _part_of(ids, "sort", 0) is self.sort and not effects.why_cannot_wait(
+        return part_of(ids, "sort", 0) is self.sort and not effects.why_cannot_wait(
             [self.sort, reader], [ids, argument(reader), self.ids]
         )
 
@@ -67,25 +65,19 @@ class Sorting:
         if name_of(offsets) != "cumsum" or name_of(counts := argument(offsets)) != "histc":
             return False
         bins = [argument(counts, key) for key in ("bins", "min", "max")]
-        if not (
-            same_shape([*map(_size, bins)], [experts, 0, experts - 1]) and self._reads_sorted_ids(counts)
-        ):
-            return False
-        return not effects.is_ever_overwritten(offsets.graph, [counts, offsets])
+        has_a_bin_each = same_shape([*map(_size, bins)], [experts, 0, experts - 1])
+        return has_a_bin_each and self._reads_sorted_ids(counts)
 
     def has_no_expert_at(self, mask: Any, experts: Any) -> bool:
         """Whether `mask` is a column that marks the rows whose id is too large."""
         test = before_reshapes(mask)
         if name_of(test) != "ge" or not same_shape(value_of(mask).shape, (*value_of(self.order).shape, 1)):
             return False
-        is_test = same_size(_size(argument(test, "other")), experts) and self._reads_sorted_ids(test)
-        return is_test and not effects.is_ever_overwritten(mask.graph, [mask])
+        return same_size(_size(argument(test, "other")), experts) and self._reads_sorted_ids(test)
 
     def gives_tokens(self, indices: Node, choices: Any) -> bool:
         is_quotient = name_of(indices) == "floordiv" and argument(indices) is self.order
-        if not (is_quotient and same_size(_size(argument(indices, "other")), choices)):
-            return False
-        return not effects.is_ever_overwritten(indices.graph, [indices])
+        return is_quotient and same_size(_size(argument(indices, "other")), choices)
 
 
 def _size(given: Any) -> Any:

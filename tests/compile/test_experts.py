@@ -47,6 +47,10 @@ def grouped(x, gate_up, down, weights, ids, change):
     in_order, order = ids.sort(descending=True) if change == "descending" else ids.sort()
     counted = in_order.clamp(max=2) if change == "other_groups" else in_order
     ends = counted.float().histc(EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
+    if change == "ends_overwritten":
+        ends[0] = ends[1]
+    if change == "order_overwritten":
+        order[:2] = order[:2].flip(0)
     rows = x[order % 6 if change == "other_tokens" else order // CHOICES]
     if change == "masked":
         rows = rows.masked_fill((in_order >= EXPERTS - 1)[:, None], 0)
@@ -64,7 +68,9 @@ def grouped(x, gate_up, down, weights, ids, change):
 NEAR_MISSES = "descending other_groups other_tokens masked bias swapped unsorted_weights sorted_twice"
 
 
-@pytest.mark.parametrize("change", [None, "hidden_is_used", *NEAR_MISSES.split()])
+@pytest.mark.parametrize(
+    "change", [None, "hidden_is_used", "ends_overwritten", "order_overwritten", *NEAR_MISSES.split()]
+)
 def test_only_the_exact_layer_is_rewritten(change):
     ours, outcomes = only_rewritten(grouped)
     given = operands()
