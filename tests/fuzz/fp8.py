@@ -10,7 +10,6 @@ from fused_vendor.core.quantized import FP8, SCHEMES, scale_shape
 from tests.fuzz.operands import FP8_SPREAD, Operand
 
 ALL_OPS = OPS | FP8_OPS
-WEIGHTS = ("weight", "gate_weight", "up_weight", "w1", "w2", "gate_up", "down")
 
 
 class Scaled(NamedTuple):
@@ -25,7 +24,7 @@ def plain_op_of(op):
     return OPS[op.name.removeprefix("fp8_")]
 
 
-def in_fp8(arguments, rng, is_plain):
+def in_fp8(op, arguments, rng, is_plain):
     """`is_plain` keeps to what CUTLASS takes: a quantised x, and float32 scales that are the same along K."""
     schemes = ("tensor", "row") if is_plain else SCHEMES
 
@@ -35,7 +34,7 @@ def in_fp8(arguments, rng, is_plain):
         return Scaled(Operand(operand.shape, FP8, order=operand.order), scale, operand.dtype)
 
     scheme = rng.choice(schemes)
-    changed = {name: scaled(each, scheme) for name, each in arguments.items() if name in WEIGHTS}
+    changed = {name: scaled(arguments[name], scheme) for name in op.weight_names}
     if is_plain or rng.random() < 0.3:
         changed["x"] = scaled(arguments["x"], rng.choice(schemes))
     return arguments | changed
