@@ -134,6 +134,10 @@ def on_triton(dtypes=(torch.bfloat16,), **options):
     return pytest.mark.parametrize("target", targets(["triton"], dtypes, **options))
 
 
+def on_our_kernels(dtypes=(torch.bfloat16,), **options):
+    return on_gemm_targets(dtypes, ("native", "triton"), **options)
+
+
 def with_tensors(sample, change):
     """The sample's arguments and keywords, with `change` applied to each tensor."""
     return tree_map_only(torch.Tensor, change, (sample.args, sample.kwargs))

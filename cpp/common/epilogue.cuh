@@ -21,10 +21,12 @@ struct Sums {
 };
 
 enum class Extent {
-  kNone,        // the part has no operand
-  kPerColumn,   // a vector in the inputs' type
-  kPerElement,  // a matrix in the inputs' type, which may be broadcast
-  kLikeOutput,  // a matrix in the output's type, which a kernel may stage where it stages the output
+  kNone,         // the part has no operand
+  kPerColumn,    // a vector in the inputs' type
+  kPerElement,   // a matrix in the inputs' type, which may be broadcast
+  kLikeOutput,   // a matrix in the output's type, which a kernel may stage where it stages the output
+  kRowScale,     // x's FP8 scale, in fp32
+  kColumnScale,  // a weight's FP8 scale, of any ScaleType
 };
 
 template <Operand GemmParams::* kOperand, Extent kOperandExtent>
@@ -39,6 +41,39 @@ struct Reads {
 struct ReadsNothing {
   static constexpr Extent kExtent = Extent::kNone;
 };
+
+// A part that some builds leave out.
+template <class Part>
+struct Omitted : ReadsNothing {
+  template <int kCount>
+  static __device__ void apply(const GemmParams&, Sums<kCount>) {}
+};
+
+template <bool kIsUsed, class Part>
+using PartIf = std::conditional_t<kIsUsed, Part, Omitted<Part>>;
+
+#if FV_SCALED
+// FP8 scales that hold for all of K. Any other is the main loop's to apply.
+template <Operand GemmParams::* kOperand>
+struct ReadsWeightScale : Reads<kOperand, Extent::kColumnScale> {
+  static __host__ __device__ ScaleType type(const GemmParams& gemm) { return gemm.weight_scale_type; }
+};
+
+struct ApplyWeightScale : ReadsWeightScale<&GemmParams::weight_scale> {
+  static __device__ void apply(float& value, float&, float scale) { value = __fmul_rn(value, scale); }
+};
+
+struct ApplyUpWeightScale : ReadsWeightScale<&GemmParams::up_weight_scale> {
+  static __device__ void apply(float&, float& up, float scale) { up = __fmul_rn(up, scale); }
+};
+
+struct ApplyXScale : Reads<&GemmParams::x_scale, Extent::kRowScale> {
+  static __device__ void apply(float& value, float& up, float scale) {
+    const float scaled_up = __fmul_rn(up, scale);  // first, since with no gate `up` may be `value` itself
+    value = __fmul_rn(value, scale), up = scaled_up;
+  }
+};
+#endif
 
 // The bias comes after the whole sum. A sum that started from it would round it away whenever the terms grow
 // large and then cancel.
@@ -122,20 +157,21 @@ class Chain {
 };
 
 // The parts come in two stretches, so that a kernel can run the cheap first one on all its sums at once.
-template <bool kGated, bool kPrecise = false>
+// Fp8Scales are the parts that turn sums of FP8 products into the sums of what they stand for.
+template <bool kGated, bool kPrecise = false, class... Fp8Scales>
 struct Epilogue {
   // residual + scale * activation(sum + bias)
   template <template <class> class Reader>
-  using Start = Chain<Reader, AddBias>;
+  using Start = Chain<Reader, Fp8Scales..., AddBias>;
   template <template <class> class Reader>
   using Rest = Chain<Reader, Activate<kPrecise>, Scale, AddResidual>;
 };
 
-template <bool kPrecise>
-struct Epilogue<true, kPrecise> {
+template <bool kPrecise, class... Fp8Scales>
+struct Epilogue<true, kPrecise, Fp8Scales...> {
   // activation(sum + bias) * (up sum + up bias)
   template <template <class> class Reader>
-  using Start = Chain<Reader, AddBias, AddUpBias>;
+  using Start = Chain<Reader, Fp8Scales..., AddBias, AddUpBias>;
   template <template <class> class Reader>
   using Rest = Chain<Reader, Activate<kPrecise>, Gate>;
 };

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "common/activations.cuh"
+#include "common/fp8.cuh"
 
 namespace fv {
 
@@ -50,6 +51,11 @@ struct GemmParams {
   int32_t sm_count;
   // The build lists their names, which are those of GemmProblem's operands: x, weight, out, bias and so on.
   Operand FV_GEMM_OPERANDS;
+#if FV_SCALED
+  // Of FP8 operands, with a stride of 0 along a dimension that they lack. x's are fp32.
+  Operand x_scale, weight_scale, up_weight_scale;
+  ScaleType weight_scale_type;  // of both weights
+#endif
 };
 
 }  // namespace fv

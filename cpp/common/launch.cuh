@@ -34,12 +34,12 @@ inline dim3 grid_of(int64_t blocks) {
 // reads or writes global memory.
 class DependentLaunch {
  public:
-  DependentLaunch(dim3 grid, int threads, dim3 cluster, int shared_bytes, cudaStream_t stream) {
+  DependentLaunch(dim3 grid, dim3 threads, dim3 cluster, int shared_bytes, cudaStream_t stream) {
     attributes_[0].id = cudaLaunchAttributeClusterDimension;
     attributes_[0].val.clusterDim = {cluster.x, cluster.y, cluster.z};
     attributes_[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes_[1].val.programmaticStreamSerializationAllowed = 1;
-    config_ = {grid, dim3(threads), static_cast<size_t>(shared_bytes), stream, attributes_, 2};
+    config_ = {grid, threads, static_cast<size_t>(shared_bytes), stream, attributes_, 2};
   }
   DependentLaunch(const DependentLaunch&) = delete;
 

@@ -18,8 +18,9 @@ enum class Dtype : int32_t { kFloat16, kBFloat16, kFloat32 };
 // Mirrors fused_vendor/backends/cublaslt/gemm.py.
 struct Params : GemmParams {
   Operand product;  // where cuBLASLt writes: the output, or the workspace after `algorithm_bytes`
+  Operand x_scale, weight_scale;  // of FP8 operands: one for each row, in fp32
   Dtype dtype;
-  int32_t tf32;
+  int32_t tf32, fp8;
   int32_t fuse_bias, fuse_gelu, fuse_residual;
   int32_t finish, finish_aligned, product_in_workspace, fp32_product;
   int32_t alignments[4];    // of the weight, x, the residual and the product, in bytes
@@ -56,9 +57,14 @@ struct Descriptors {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t weight, x, residual, product;
 
-  Descriptors(const Params& all, int m, const void* bias) {
+  // While planning there are no operands, and only the alignment of their addresses is looked at.
+  Descriptors(const Params& all, int m, bool is_planning) {
+    const auto address = [&](const Operand& vector) {
+      return is_planning ? reinterpret_cast<void*>(256) : vector.data;
+    };
     const cudaDataType_t types[] = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F};
     const cudaDataType_t type = types[static_cast<int>(all.dtype)];
+    const cudaDataType_t in_type = all.fp8 ? CUDA_R_8F_E4M3 : type;
     const cudaDataType_t out_type = all.fp32_product ? CUDA_R_32F : type;
     check(cublasLtMatmulDescInit(&operation, all.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                                  CUDA_R_32F));
@@ -66,8 +72,8 @@ struct Descriptors {
     // To cuBLASLt, a row-major matrix is its own transpose. Returns whether it was row-major.
     const auto describe = [&](cublasLtMatrixLayoutOpaque_t& matrix, const Operand& layout, int rows) {
       const bool row_major = layout.col_stride == 1 && layout.row_stride >= all.k;
-      check(row_major ? cublasLtMatrixLayoutInit(&matrix, type, all.k, rows, layout.row_stride)
-                      : cublasLtMatrixLayoutInit(&matrix, type, rows, all.k, layout.col_stride));
+      check(row_major ? cublasLtMatrixLayoutInit(&matrix, in_type, all.k, rows, layout.row_stride)
+                      : cublasLtMatrixLayoutInit(&matrix, in_type, rows, all.k, layout.col_stride));
       return row_major;
     };
     set(CUBLASLT_MATMUL_DESC_TRANSA, describe(weight, all.weight, all.n) ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -79,7 +85,14 @@ struct Descriptors {
     const cublasLtEpilogue_t epilogues[2][2] = {{CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS},
                                                 {CUBLASLT_EPILOGUE_GELU, CUBLASLT_EPILOGUE_GELU_BIAS}};
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogues[all.fuse_gelu][all.fuse_bias]);
-    if (all.fuse_bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    if (all.fuse_bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(all.bias));
+#if CUBLAS_VERSION >= 120900
+    if (!all.fp8) return;
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, address(all.weight_scale));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, address(all.x_scale));
+#endif
   }
 
   template <class Value>
@@ -91,6 +104,7 @@ struct Descriptors {
 // Takes the heuristic's choice number `rank` for a problem of `rows` rows. Returns whether there is one, and
 // it can run this problem.
 bool plan(Params& all, int rows, int rank) {
+  if (all.fp8 && (CUBLAS_VERSION < 120900 || cublasLtGetVersion() < 120900)) return false;
   const RelaxedCapture relaxed;
   const size_t workspace_limit = all.algorithm_bytes;
   cublasLtMatmulPreferenceOpaque_t preference;
@@ -105,8 +119,7 @@ bool plan(Params& all, int rows, int rank) {
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, all.alignments[2]);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, all.alignments[3]);
 
-  const void* aligned_bias = reinterpret_cast<const void*>(256);  // only its alignment is looked at
-  Descriptors model(all, rows, aligned_bias);
+  Descriptors model(all, rows, true);
   cublasLtMatmulHeuristicResult_t results[16];
   int found = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
@@ -119,7 +132,7 @@ bool plan(Params& all, int rows, int rank) {
   all.algorithm = results[rank].algo;
   cublasLtMatmulHeuristicResult_t result = results[rank];
   if (rows != all.m) {
-    Descriptors real(all, all.m, aligned_bias);
+    Descriptors real(all, all.m, true);
     const cublasStatus_t fits =
         cublasLtMatmulAlgoCheck(current_handle(), &real.operation, &real.weight, &real.x, &real.residual,
                                 &real.product, &all.algorithm, &result);
@@ -134,7 +147,7 @@ void run(const Params& all, void* workspace, cudaStream_t stream) {
   Operand product = all.product;
   product.data =
       all.product_in_workspace ? static_cast<char*>(workspace) + all.algorithm_bytes : all.out.data;
-  Descriptors matrices(all, all.m, all.bias.data);
+  Descriptors matrices(all, all.m, false);
   const float alpha = 1;
   const float beta = all.fuse_residual;
   {

@@ -1,6 +1,7 @@
 """The structure that every C++ GEMM takes, and what their builds share. See cpp/common/gemm_params.h."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from fused_vendor.core.reasons import Decline
 
 # A kernel that takes FP8 adds the scales itself, since a larger structure would cost every launch.
 CPP_OPERANDS = tuple(name for name in OPERANDS if name not in FP8_SCALES)
+SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # ScaleType, in cpp/common/fp8.cuh
 
 
 def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -45,6 +47,26 @@ class GemmParams(ctypes.Structure):
         operands = {name: Operand.of(layout) for name, layout in problem.operands.items()}
         kinds = ACTIVATIONS.index(problem.activation), problem.out.dtype.itemsize == 4
         super().__init__(problem.m, problem.n, problem.k, *kinds, problem.device.sm_count, **operands, **more)
+
+
+class ScaledGemmParams(GemmParams):
+    """The same structure in a build with FV_SCALED."""
+
+    _fields_: ClassVar[Any] = (*fields(Operand, *FP8_SCALES), ("weight_scale_type", ctypes.c_int64))
+
+    def __init__(self, problem: GemmProblem, **more: Any) -> None:
+        assert problem.weight_scale
+        super().__init__(problem, weight_scale_type=SCALE_DTYPES.index(problem.weight_scale.dtype), **more)
+
+
+@functools.cache
+def extended(base: Any, *more: tuple[str, Any]) -> Any:
+    """A structure that derives from `base` in C++, with these fields."""
+    return type(base.__name__, (base,), {"_fields_": more})
+
+
+def params_class(problem: GemmProblem) -> type[GemmParams]:
+    return ScaledGemmParams if problem.weight_scale else GemmParams
 
 
 def defines(**values: object) -> tuple[tuple[str, str], ...]:

@@ -137,6 +137,7 @@ class Op(ABC, Generic[P]):
     tensor_names: tuple[str, ...]
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
     autocast_names: tuple[str, ...] = ()  # the tensors that autocast casts to its dtype
+    overwrites: tuple[str, ...] = ()  # the tensors that it changes. Such an op has no gradients.
     outputs: int = 1
     implementations: Sequence[Implementation[P]]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core.layouts import Output
-from fused_vendor.core.op import Op, Options, P, Rewrite, Tensors
+from fused_vendor.core.op import Launch, Op, Options, P, Rewrite, Tensors
 
 
 class CopiesOperands(ABC):
@@ -62,6 +62,10 @@ class ChainedOp(Op[P]):
     @abstractmethod
     def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         """Joins what runs each stage."""
+
+    def as_one(self, problem: P, choices: Sequence[tuple[str, str | None]]) -> Launch | None:
+        """A faster launch with the same bits, if those back ends and configurations have one."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,26 @@
 """Pieces that several ops share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fused_vendor.core.layouts import row_levels
-from fused_vendor.core.op import Rewrite, Tensors
+from fused_vendor.core.op import Op, P, Rewrite, Tensors
+from fused_vendor.runtime import dispatch, torch_ops
+
+
+class PrivateOp(Op[P]):
+    """An op that only this package calls. It has no public function, and no list of ops shows it."""
+
+    def __init__(self) -> None:
+        self.function = self.call
+        torch_ops.define(self)
+
+    def call(self, *arguments: Any, backend: str = "auto", config: str | None = None) -> Any:
+        """From its tensors and then its options."""
+        count = len(self.tensor_names)
+        return dispatch.call(self, arguments[:count], arguments[count:], backend, config)
 
 
 def dense_copies(tensors: Tensors, limits: dict[int, tuple[Sequence[int], int]]) -> dict[int, Rewrite]:

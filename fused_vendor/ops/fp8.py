@@ -14,14 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_vendor.backends.cublaslt.fp8_gemm import CublasLtFp8Gemm
 from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Gemm
+from fused_vendor.backends.native import fp8_result
+from fused_vendor.backends.native.fp8_gemm import NativeFp8Gemm
 from fused_vendor.backends.triton.fp8_gemm import TritonFp8Gemm
 from fused_vendor.core import checks, quantized
 from fused_vendor.core.activations import activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import Output, dense_layout, layout_of, optional_layout
-from fused_vendor.core.op import FP8_OPS, MakeTensor, Op, Options, P, Rewrite, Sample, Tensors
+from fused_vendor.core.op import FP8_OPS, Launch, MakeTensor, Op, Options, P, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, MlpProblem
 from fused_vendor.core.quantized import FP8, Quantized, dequantized, quantize, scheme_of
 from fused_vendor.core.traits import ChainedOp, CopiesOperands, DeclaresResults, WritesOut
@@ -111,7 +114,7 @@ class Fp8Op(Op[P], CopiesOperands, FamiliesByRows, DeclaresResults):
 
     option_schema = ("str? activation", "ScalarType? dtype")
     takes_any_spacing = True
-    kernel_backends: tuple[str, ...] = ("triton",)  # in the order that `auto` tries them
+    kernel_backends: tuple[str, ...] = ("native", "triton")  # in the order that `auto` tries them
     weight_count: int
     # Takes a Product, then the tensors and options. Benchmarks give it other libraries' products.
     formula: Callable[..., Tensor]
@@ -197,11 +200,13 @@ def _scaled(problem: GemmProblem, x: Tensor, weight: Tensor, scales: Tensors, dt
 
 class Fp8Linear(Fp8Op[GemmProblem], WritesOut):
     weight_count = 1
-    kernel_backends = ("triton", "cutlass")
+    kernel_backends = ("native", "triton", "cutlass", "cublaslt")
     formula = staticmethod(_linear)
 
     def __init__(self, plain: Op[GemmProblem]) -> None:
-        super().__init__(plain, TritonFp8Gemm("fp8_gemm"), CutlassFp8Gemm())
+        super().__init__(
+            plain, NativeFp8Gemm(), TritonFp8Gemm("fp8_gemm"), CutlassFp8Gemm(), CublasLtFp8Gemm()
+        )
 
     def check(self, *arguments: Any) -> None:
         x, weight, bias, scale, residual, x_scale, weight_scale, activation, dtype = arguments
@@ -224,7 +229,7 @@ class Fp8GatedLinear(Fp8Op[GemmProblem]):
     weight_count = 2
 
     def __init__(self, plain: Op[GemmProblem]) -> None:
-        super().__init__(plain, TritonFp8Gemm("fp8_gated_gemm"))
+        super().__init__(plain, NativeFp8Gemm(), TritonFp8Gemm("fp8_gated_gemm"))
 
     @staticmethod
     def formula(product: Product, *arguments: Any) -> Tensor:
@@ -257,7 +262,7 @@ class Fp8GatedLinear(Fp8Op[GemmProblem]):
 
 
 class Fp8Mlp(Fp8Op[MlpProblem], ChainedOp[MlpProblem]):
-    """The hidden rows are stored in x's dtype, and quantised as any other x is."""
+    """The hidden rows are rounded to x's dtype, and quantised as any other x is."""
 
     weight_count = 2
 
@@ -299,3 +304,17 @@ class Fp8Mlp(Fp8Op[MlpProblem], ChainedOp[MlpProblem]):
             return down(up(x, w1, b1, None, None, x_scale, w1_scale), w2, b2, None, residual, None, w2_scale)
 
         return run
+
+    def as_one(self, problem: MlpProblem, choices: Sequence[tuple[str, Any]]) -> Launch | None:
+        if [backend for backend, _ in choices] != ["native"] * 2:
+            return None
+        if not (launches := fp8_result.chained(problem.up, problem.down, choices[0][1], choices[1][1])):
+            return None
+        up, down = launches
+
+        def run(*tensors: Any) -> Any:
+            x, w1, w2, b1, b2, residual, x_scale, w1_scale, w2_scale = tensors
+            hidden, scale = up.run(x, w1, b1, None, None, x_scale, w1_scale)
+            return down.run(hidden, w2, b2, None, residual, scale, w2_scale)
+
+        return Launch(run, f"{up.kernel}+{down.kernel}", (up.launches or 0) + 1).at_any_size()

@@ -206,14 +206,15 @@ def _plan_stages(
     def resized(sizes: Sizes, tensors: Tensors) -> Callable[..., Any]:
         return op.chain([each(sizes, tensors) for each in resizers])
 
+    launch = Launch(
+        op.chain(runs),
+        joined("launch.kernel"),
+        launches,
+        note,
+        resized if len(resizers) == len(runs) else None,
+    )
     return Plan(
-        Launch(
-            op.chain(runs),
-            joined("launch.kernel"),
-            launches,
-            note,
-            resized if len(resizers) == len(runs) else None,
-        ),
+        op.as_one(problem, [(plan.backend, plan.config) for plan in plans]) or launch,
         joined("backend"),
         problem.bucket(),
         joined("config"),

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fused_vendor as fv
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.op import FP8_OPS
-from fused_vendor.core.quantized import FP8, SCHEMES, scale_shape
+from fused_vendor.core.quantized import FP8, SCHEMES, SPAN, dequantized, scale_shape
+from fused_vendor.ops.fp8 import along_k
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from tests.support import Target, assert_same_strides, targets
@@ -45,6 +47,33 @@ def configs_for(target, function, *args, **kwargs):
     return op.implementation(target.backend).configs(
         op.describe(facts_of(tensors[0].device), tensors, options)
     )
+
+
+def tensor_core_product(x, x_scale, weight, weight_scale, fast=False):
+    """An FP8 op's product with the sums of `torch._scaled_mm`, for any shape and scheme.
+
+    Tensor cores keep fewer bits than float32, even within a step of K. `fast` lets them sum all of K.
+    """
+    if x_scale is None:
+        rounded = fv.quantize(x, along_k(weight_scale))
+        x, x_scale = rounded.data, rounded.scale
+    k, one = x.shape[-1], torch.ones((), device=x.device)
+    fast = fast and along_k(x_scale) == along_k(weight_scale) == "row"
+
+    def scale_at(data, scale, start):
+        return dequantized(one.expand(data.shape).to(FP8), scale, torch.float32)[..., start]
+
+    def padded(data):
+        rows = data.reshape(-1, data.shape[-1]).view(torch.uint8)
+        return F.pad(rows, (0, -rows.shape[1] % 16, 0, -rows.shape[0] % 16)).contiguous().view(FP8)
+
+    total = one.new_zeros(*x.shape[:-1], weight.shape[0])
+    for start in range(0, k if total.numel() else 0, step := max(k, 1) if fast else SPAN):
+        left, right = [padded(each[..., start : start + step]) for each in (x, weight)]
+        sums = torch._scaled_mm(left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=fast)
+        sums = sums[: total.numel() // weight.shape[0], : weight.shape[0]].reshape(total.shape)
+        total += sums * scale_at(x, x_scale, start)[..., None] * scale_at(weight, weight_scale, start)
+    return total
 
 
 def check(target, function, *args, **kwargs):

@@ -8,7 +8,7 @@ from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Gemm
 from fused_vendor.core.op import FP8_OPS, Sample
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import problem_of
-from tests.fp8.support import REFERENCE, check, integer_fp8, random_fp8
+from tests.fp8.support import REFERENCE, check, integer_fp8, random_fp8, relative_error, tensor_core_product
 from tests.support import GPU, H100, Target
 
 CUTLASS = Target("cutlass", GPU, torch.bfloat16)
@@ -63,4 +63,6 @@ def test_the_whole_epilogue_on_batches():
 @pytest.mark.gpu
 def test_a_long_sum_of_one_sign():
     x, weight = [fv.quantize(CUTLASS.make(128, 16384).abs(), "row") for _ in range(2)]
-    check(CUTLASS, fv.linear, x, weight, residual=CUTLASS.make(128, 128))
+    exact = x.dequantize(torch.float64) @ weight.dequantize(torch.float64).T
+    torchs = tensor_core_product(x.data, x.scale, weight.data, weight.scale).to(CUTLASS.dtype)
+    assert relative_error(CUTLASS.run(fv.linear, x, weight), exact) <= 1.05 * relative_error(torchs, exact)

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 import fused_vendor as fv
 from fused_vendor.core.op import FP8_OPS, OPS
 from fused_vendor.core.quantized import FP8
-from fused_vendor.core.traits import stages_of
-from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
+from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
 from tests.fp8.support import REFERENCE, check, every_scheme, on_both_back_ends, random_fp8, relative_error
 from tests.support import GPU, H100, sample_names, sample_of, targets
 
@@ -35,15 +34,10 @@ def test_sample(op, name, target, record_property):
     check(target, op.function, *sample.args, **sample.kwargs, config=config)
 
 
-@pytest.mark.parametrize("name", ["fp8_linear", "fp8_gated_linear", "fp8_mlp"])
-def test_the_other_back_ends_decline(name):
-    op = FP8_OPS[name]
-    problem = problem_of(op, next(op.samples(REFERENCE.make)), H100)
-    for stage_op, stage in stages_of(op, problem):
-        others = [each for each in stage_op.implementations if each.backend not in op.kernel_backends]
-        assert others
-        for decline in [each.decline(stage) for each in others if each.backend != "cutlass"]:
-            assert decline.reason == "unsupported_operand" and "no FP8 weights" in decline.message
+@pytest.mark.parametrize("backend", ["native", "cutlass", "cublaslt"])
+def test_a_16_bit_kernel_declines_fp8_weights(backend):
+    problem = GemmWorkload(64, 64, 64, scheme="row").problem(torch.bfloat16, H100)
+    assert OPS["linear"].implementation(backend).decline(problem).reason == "unsupported_operand"
 
 
 def test_a_back_end_declines_a_16_bit_operand_that_it_does_not_apply():

@@ -11,18 +11,21 @@ import torch
 
 import fused_vendor as fv
 from tests.fp8.support import check, every_scheme
-from tests.support import on_triton
+from tests.support import on_our_kernels
 
 FILE = Path(__file__).with_name("smollm2.pt")
 LAYERS = ("layers.11.mlp.down_proj", "layers.20.mlp.gate_proj")
 TOKENS, COLUMNS = 72, 64
 
 
-@on_triton()
+@on_our_kernels()
 @every_scheme
 @pytest.mark.parametrize("layer", LAYERS)
 def test_real_values(target, scheme, layer):
     x, weight = (each.to(target.device, target.dtype) for each in torch.load(FILE)[layer])
+    if (target.backend, scheme) == ("native", "group"):
+        target.check_or_decline({"native": "unsupported_operand"}, fv.linear, x, fv.quantize(weight, scheme))
+        return
     for rows in (x[:16], x):  # few stay in 16 bits, and many are quantised
         check(target, fv.linear, rows, fv.quantize(weight, scheme))
 

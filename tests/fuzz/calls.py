@@ -72,7 +72,7 @@ def draw(case, device):
         lay_out = (
             Operand.dense if is_ordinary else functools.partial(Operand.laid_out, rng=rng, aligned=aligned)
         )
-        given = walked[0] if plain_op_of(op) is op else in_fp8(op, walked[0], rng, case.backend == "cutlass")
+        given = walked[0] if plain_op_of(op) is op else in_fp8(op, walked[0], rng, case.backend)
         arguments = tree_map_only(Operand, lay_out, given)
         out = _draw_out(op, arguments, walked[1][0], rng, aligned)
         tf32 = dtype == torch.float32 and device.kind == "cuda" and rng.random() < 0.2

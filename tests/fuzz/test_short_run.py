@@ -56,7 +56,7 @@ def test_draws_repeat_and_between_them_use_every_argument_and_config():
 
 
 def test_fp8_draws_cover_the_schemes_and_reach_cutlass():
-    calls = [draw(Case("fp8_linear", "triton", number), H100) for number in range(30)]
+    calls = [draw(Case("fp8_linear", "triton", number), H100) for number in range(120)]
     problems = [problem for call in calls for _, problem, _ in call.stages]
     assert {each.weight_scheme for each in problems} == set(SCHEMES)
     assert {each.x_scale is None for each in problems} == {True, False}

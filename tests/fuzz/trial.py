@@ -1,6 +1,7 @@
 """Runs one drawn call on several ranges of values, and holds each result to the documented guarantees."""
 
 import contextlib
+import functools
 import hashlib
 import random
 from dataclasses import dataclass, field
@@ -17,10 +18,12 @@ from fused_vendor.build.recipe import Recipe
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.traits import ChecksValues
+from fused_vendor.ops.fp8 import Fp8Op
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.torch_ops import fake_results
 from fused_vendor.tools import accuracy
+from tests.fp8.support import tensor_core_product
 from tests.fuzz.calls import Case, draw
 from tests.fuzz.fp8 import ALL_OPS, with_quantized
 from tests.fuzz.opencl_guards import guarded_buffers
@@ -159,8 +162,19 @@ class Trial:
         if self.call.tf32:  # eager torch may make no use of the permission
             tensors = [_in_tf32(each) for each in tensors]
         eager = accuracy.as_tuple(self.op.reference(*tensors, *options))
+        on_tensor_cores = self.call.case.backend != "torch" and facts_of(eager[0].device).is_hopper
+        if isinstance(self.op, Fp8Op) and on_tensor_cores:
+            eager = (self.worse_of_fp8_sums(exact[0], eager[0], (*tensors, *options)),)
         fits = all((2 * each.double()).to(each.dtype).isfinite().all() for each in eager)
         return (exact, eager) if fits and all(each.isfinite().all() for each in exact) else None
+
+    def worse_of_fp8_sums(self, exact, emulated, arguments):
+        """An FP8 op may sum as `torch._scaled_mm` does, and the native kernels as its fast accumulation."""
+        product = functools.partial(
+            tensor_core_product, fast=self.call.case.backend in ("native", "auto", "cublaslt")
+        )
+        torchs = self.op.formula(product, *arguments)
+        return max(emulated, torchs, key=lambda each: float((each - exact).norm()))
 
     def run(self):
         """The results. It asserts the guarantees other than accuracy."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.backends.abi import gemm_launcher
+from fused_vendor.backends.abi import GemmParams, gemm_launcher
 from fused_vendor.backends.cutlass.gemm import CONFIGS as CUTLASS
 from fused_vendor.backends.native.gemm_configs import CONFIGS as NATIVE
 from fused_vendor.backends.triton.gemm import CONFIGS as TRITON
@@ -167,7 +167,9 @@ def test_the_main_loop_takes_8_bit_elements(config):
     x, weight, bias, residual = operands(target, 300, 280, 592)
     problem = GemmWorkload(300, 280, 592, residual=True).problem(target.dtype, facts_of(x.device))
     problem = replace(problem, weight=replace(problem.weight, dtype=torch.float8_e4m3fn))
-    run = gemm_launcher(NATIVE[config].spec(problem), NATIVE[config].params(problem), problem, any_rows=True)
+    run = gemm_launcher(
+        NATIVE[config].spec(problem), NATIVE[config].params(GemmParams, problem), problem, any_rows=True
+    )
     result = run(x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn), bias, None, residual)
     assert torch.equal(result.double(), x.double() @ weight.double().T + bias + residual)
 

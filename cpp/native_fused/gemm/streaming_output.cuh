@@ -8,16 +8,49 @@
 
 namespace fv::streaming {
 
-template <class Out>
-class Output {
-  template <class Element>
-  using Quad = Packed<Element, 4>;
-  static constexpr int kQuadsPerToken = kOutN / 4;
-  static constexpr int kTokensAtOnce = kConsumers / kQuadsPerToken;
-  static constexpr int kBatch = lesser(kGroups == 1 ? 4 : 2, kTokens / kTokensAtOnce);
+constexpr int kQuadsPerToken = kOutN / 4;
+constexpr int kTokensAtOnce = kConsumers / kQuadsPerToken;
+constexpr int kBatch = lesser(kConsumers == 128 ? 4 : 2, ceil_div(kTokens, kTokensAtOnce));
 
+template <class Element>
+using Quad = Packed<Element, 4>;
+
+// Where a thread's batch lies in the output.
+struct Batch {
+  int first_row, step, end_row, col;
+
+  __device__ int row(int i) const { return first_row + i * step; }
+  __device__ bool holds(int i) const { return row(i) < end_row; }
+};
+
+// The last step for a batch. Another job's may have operands of its own to load first.
+template <class Out>
+struct RowStore {
+  const GemmParams& gemm;
+  bool is_in_quads;
+
+  __device__ void load(const Batch&) const {}
+
+  __device__ __forceinline__ void store(float (&values)[kBatch * 4], const Batch& batch) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (!batch.holds(i)) continue;
+      const auto results = Quad<Out>::pack(values + 4 * i);
+      Out* first = gemm.out.at<Out>(batch.row(i), batch.col);
+      if (is_in_quads) {
+        *reinterpret_cast<Quad<Out>*>(first) = results;
+      } else {
+        results.scatter([&](int j) { return first + j * gemm.out.col_stride; },
+                        [&](int j) { return batch.col + j < gemm.n; });
+      }
+    }
+  }
+};
+
+template <class Out, class Store = RowStore<Out>>
+class Output {
   template <class Part>
-  struct Reader {
+  struct QuadReader {
     using Element = typename Part::template Element<T, Out>;
     static constexpr bool kIsVector = Part::kExtent == Extent::kPerColumn;
     Quad<Element> quads[kIsVector ? 1 : kBatch];
@@ -50,24 +83,89 @@ class Output {
       }
     }
   };
-  using Parts = WholeEpilogue<Epilogue<kGated>, Reader>;
+
+  template <class Part>
+  struct RowScaleReader {
+    static constexpr bool kIsVector = false;
+    float scales[kBatch];
+
+    static bool is_in_quads(const GemmParams&) { return true; }
+    static __device__ void prefetch(const Output&) {}  // they have only just been written
+
+    __device__ void load(const Output& at) {
+      const Operand& operand = Part::operand(at.gemm_);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = min(at.first_token_ + at.token_ + i * at.token_step_, at.gemm_.m - 1);
+        scales[i] = operand.as<float>()[row * operand.row_stride];
+      }
+    }
+
+    template <class Use>
+    __device__ __forceinline__ void read(std::nullptr_t, Use&& use) const {
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) use(i, scales[i / 4]);
+    }
+  };
+
+  template <class Part>
+  struct ColumnScaleReader {
+    static constexpr bool kIsVector = true;
+    StoredScale scales[4];
+    ScaleType type;
+
+    static bool is_in_quads(const GemmParams&) { return true; }
+
+    static __device__ int64_t index(const Output& at, int i) {
+      return min(at.col_ + i, at.gemm_.n - 1) * Part::operand(at.gemm_).row_stride;
+    }
+
+    static __device__ void prefetch(const Output& at) {
+      if (at.token_ >= at.tokens_) return;
+      prefetch_to_l2(StoredScale::locate(Part::operand(at.gemm_).data, index(at, 0), Part::type(at.gemm_)));
+    }
+
+    __device__ void load(const Output& at) {
+      type = Part::type(at.gemm_);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        scales[i] = StoredScale::load(Part::operand(at.gemm_).data, index(at, i), type);
+    }
+
+    template <class Use>
+    __device__ __forceinline__ void read(std::nullptr_t, Use&& use) const {
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) use(i, scales[i % 4].value(type));
+    }
+  };
+
+  template <class Part>
+  using Reader = std::conditional_t<
+      Part::kExtent == Extent::kRowScale, RowScaleReader<Part>,
+      std::conditional_t<Part::kExtent == Extent::kColumnScale, ColumnScaleReader<Part>, QuadReader<Part>>>;
+  using Parts = WholeEpilogue<GemmEpilogue, Reader>;
 
  public:
+  // Whether the output and the epilogue's operands move as vectors of four neighbours.
   static bool is_in_quads(const GemmParams& gemm) {
     bool result = gemm.n % 4 == 0 && gemm.out.has_aligned_rows<Out>(sizeof(Quad<Out>));
     Parts().for_readers(gemm, [&](auto& reader) { result &= reader.is_in_quads(gemm); });
     return result;
   }
 
-  __device__ Output(const Arguments& args, const SplitTile& tile)
-      : args_(args),
-        gemm_(args.gemm),
+  // `col` is the tile's first column in this product.
+  __device__ Output(const GemmParams& gemm, bool is_in_quads, const SplitTile& tile, int col,
+                    const Store& store)
+      : gemm_(gemm),
+        is_in_quads_(is_in_quads),
+        splits_(tile.splits),
         first_token_(tile.token),
         tile_col_(threadIdx.x % kQuadsPerToken * 4),
-        col_(tile.col + tile_col_),
+        col_(col + tile_col_),
         tokens_(col_ < gemm_.n ? min(kTokens, gemm_.m - tile.token) : 0),
-        token_step_(args.splits * kTokensAtOnce),
-        token_(tile.rank * kTokensAtOnce + threadIdx.x / kQuadsPerToken) {}
+        token_step_(splits_ * kTokensAtOnce),
+        token_(tile.rank * kTokensAtOnce + threadIdx.x / kQuadsPerToken),
+        store_(store) {}
 
   __device__ __forceinline__ void prefetch() {
     parts_.for_readers(gemm_, [&](auto& reader) { reader.prefetch(*this); });
@@ -75,6 +173,7 @@ class Output {
 
   __device__ __forceinline__ void load_operands() {
     parts_.for_readers(gemm_, [&](auto& reader) { reader.load(*this); });
+    store_.load(batch());
   }
 
   __device__ __forceinline__ void write(const float* partials) {
@@ -83,17 +182,21 @@ class Output {
       sum(values, partials);
       if constexpr (kGated) sum(ups, partials + kMmaM);
       parts_.apply(gemm_, Sums<kBatch * 4>{values, ups}, nullptr);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) store(values + 4 * i, token_ + i * token_step_);
+      store_.store(values, batch());
       token_ += kBatch * token_step_;
       if (token_ >= tokens_) return;
       parts_.for_readers(gemm_, [&](auto& reader) {
         if (!reader.kIsVector) reader.load(*this);
       });
+      store_.load(batch());
     }
   }
 
  private:
+  __device__ Batch batch() const {
+    return {first_token_ + token_, token_step_, first_token_ + tokens_, col_};
+  }
+
   template <class Element>
   __device__ Element* locate(const Operand& operand, int token) const {
     return operand.at<Element>(first_token_ + token, col_);
@@ -103,21 +206,9 @@ class Output {
   __device__ Quad<Element> load(const Operand& operand, int token) const {
     if (token >= tokens_) return {};
     const Element* first = locate<Element>(operand, token);
-    if (args_.is_in_quads) return *reinterpret_cast<const Quad<Element>*>(first);
+    if (is_in_quads_) return *reinterpret_cast<const Quad<Element>*>(first);
     return Quad<Element>::gather([&](int i) { return first + i * operand.col_stride; },
                                  [&](int i) { return col_ + i < gemm_.n; });
-  }
-
-  __device__ void store(const float* values, int token) const {
-    if (token >= tokens_) return;
-    const auto results = Quad<Out>::pack(values);
-    Out* first = locate<Out>(gemm_.out, token);
-    if (args_.is_in_quads) {
-      *reinterpret_cast<Quad<Out>*>(first) = results;
-    } else {
-      results.scatter([&](int i) { return first + i * gemm_.out.col_stride; },
-                      [&](int i) { return col_ + i < gemm_.n; });
-    }
   }
 
   // In rank order, so that the result does not depend on which block adds.
@@ -125,14 +216,14 @@ class Output {
     partials += token_ * kPartialPitch + tile_col_;
 #pragma unroll
     for (float& value : values) value = 0;
-    for (int first = 0; first < args_.splits; first += 2) {
+    for (int first = 0; first < splits_; first += 2) {
       float4 parts[kBatch * 2] = {};
 #pragma unroll
       for (int i = 0; i < kBatch * 2; ++i) {
         const int rank = first + i % 2;
         const float* part = partials + i / 2 * token_step_ * kPartialPitch;
-        if (rank >= args_.splits || token_ + i / 2 * token_step_ >= tokens_) continue;
-        parts[i] = rank == blockIdx.x % args_.splits
+        if (rank >= splits_ || token_ + i / 2 * token_step_ >= tokens_) continue;
+        parts[i] = rank == blockIdx.x % splits_
                        ? *reinterpret_cast<const float4*>(part)
                        : load_from_cluster(address_in_block(shared_address(part), rank));
       }
@@ -144,10 +235,11 @@ class Output {
     }
   }
 
-  const Arguments& args_;
   const GemmParams& gemm_;
-  const int first_token_, tile_col_, col_, tokens_, token_step_;
+  const bool is_in_quads_;
+  const int splits_, first_token_, tile_col_, col_, tokens_, token_step_;
   int token_;  // the first of the current batch, within the tile
+  Store store_;
   Parts parts_;
 };
 

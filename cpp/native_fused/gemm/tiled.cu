@@ -1,264 +1,33 @@
-// The fused GEMM for many rows: persistent, with one warp that loads by TMA and two warpgroups that multiply.
-//
-// The blocks of a cluster work on neighbouring tiles, and each loads a part of the operands that they share.
+// `linear` and `gated_linear` on the kernel for many rows.
 
+#include "native_fused/gemm/tiled_kernel.cuh"
 #include "native_fused/gemm/tiled_output.cuh"
 
 namespace fv::tiled {
-
-// The residual is requested this many steps of K before it is needed: early enough to come from DRAM.
-constexpr int kEpilogueLead = 8;
-// Up to here a call is bound by reading the weights.
-constexpr int kFewRows = 256;
-
-// A cluster is 1 or 2 blocks high, and 1, 2 or 4 wide. These are the logarithms.
-struct Cluster {
-  int32_t log_high, log_wide;
-
-  __host__ __device__ int size() const { return 1 << (log_high + log_wide); }
-  // A [N, K] weight tile is loaded in halves when they come from two weights or from two blocks.
-  __host__ __device__ int weight_box_rows() const { return kGated ? kOutN : kTileN >> log_high; }
-};
 
 struct Params : GemmParams {
   Cluster cluster;
 };
 
-template <class Scheduler>
-struct Arguments {
-  RowBoxes x;
-  CUtensorMap weight_map, up_weight_map;
-  OutputPlan output;
-  GemmParams gemm;
-  Cluster cluster;
-  Scheduler scheduler;
-  int prefetch_steps;
-  Eviction weight_eviction;
-};
+struct Linear : OneProduct {
+  using Output = tiled::Output;
 
-template <class Element, class Scheduler>
-struct Block {
-  static constexpr int kDepth = kStepDepth<Element>;
+  OutputPlan output_plan;
 
-  const Arguments<Scheduler>& args;
-  Ring ring;
-
-  __device__ int steps() const { return steps_along<Element>(args.gemm.k); }
-  __device__ int first_tile() const { return blockIdx.x >> (args.cluster.log_high + args.cluster.log_wide); }
-  // This block's place in its cluster, whose blocks are numbered column by column.
-  __device__ int rank_m() const { return blockIdx.x & args.cluster.log_high; }
-  __device__ int rank_n() const { return (blockIdx.x & (args.cluster.size() - 1)) >> args.cluster.log_high; }
-  // The blocks that read the same x, and those that read the same weights, as bits.
-  __device__ uint32_t same_rows() const {
-    return (args.cluster.log_high ? 0x55 << rank_m() : 0xff) & ((1 << args.cluster.size()) - 1);
-  }
-  __device__ uint32_t same_cols() const { return args.cluster.log_high ? 3 << 2 * rank_n() : 1 << rank_n(); }
-  // Where this block's share of a tile's x starts.
-  __device__ int x_part() const { return rank_n() * (kTileM >> args.cluster.log_wide); }
-
-  __device__ Corner corner(int tile) const {
-    const Corner cluster = args.scheduler.corner(tile);
-    return {cluster.row + rank_m() * kTileM, cluster.col + rank_n() * kOutN};
+  void plan(const GemmParams& given) {
+    params = given;
+    Output::plan(params, output_plan);
   }
 
-  // Calls box(map, row, col, offset in the stage) for this block's share of one step's weights.
-  template <class Box>
-  __device__ __forceinline__ void for_weight_boxes(int col, int k, Box&& box) const {
-    const auto map = [&](int n) -> const CUtensorMap& {
-      return kGated && n >= kOutN ? args.up_weight_map : args.weight_map;
-    };
-    if constexpr (kTransposedWeight) {
-      const int depth = rank_m() * (kDepth / 2);
-#pragma unroll
-      for (int n = 0; n < kTileN; n += kMmaM) {
-        box(map(n), k + depth, col + n % kOutN, kXBytes + (n + depth) * kRowBytes);
-      }
-    } else {
-      const int n = rank_m() * (kTileN / 2);
-      box(map(n), kGated ? col : col + n, k, kXBytes + n * kRowBytes);
-      if (kGated && args.cluster.log_high == 0) box(map(kOutN), col, k, kXBytes + kOutN * kRowBytes);
-    }
-  }
+  __device__ void prefetch_columns(int col) const { Output::prefetch_columns(params, col); }
 
-  // Runs while the barriers are set up, and perhaps while the previous kernel ends.
-  __device__ __forceinline__ void warm_caches() const {
-    const Corner first = corner(first_tile());
-    Output::prefetch_columns(args.gemm, first.col);
-    if (!elect_one()) return;
-    // Blocks that share an operand take turns at it.
-    const int end = min(args.prefetch_steps, steps());
-    const auto of_weights = args.scheduler.of_weights(first_tile()), of_x = args.scheduler.of_x(first_tile());
-#pragma unroll 1
-    for (int step = of_weights.place; step < end; step += of_weights.count) {
-      for_weight_boxes(first.col, step * kDepth,
-                       [](const CUtensorMap& map, int row, int col, int) { tma_prefetch(map, row, col); });
-    }
-    const int row = first.row + x_part();
-#pragma unroll 1
-    for (int step = of_x.place; step < end && row < args.gemm.m; step += of_x.count) {
-      tma_prefetch(args.x.map_at(row), row, step * kDepth);
-    }
-  }
-
-  // Fills the stages for one tile. An operand is multicast if other blocks of the cluster read it too.
-  template <bool kSharesX, bool kSharesWeights>
-  __device__ __forceinline__ void load_tile(Corner at, RingPosition& position) const {
-    const int x_row = at.row + x_part(), x_offset = x_part() * kRowBytes, depth = args.gemm.k;
-    const bool has_rows = x_row < args.gemm.m;
-    const CUtensorMap& x_map = args.x.map_at(x_row);
-    const int bytes = kWeightBytes + min(max(args.gemm.m - at.row, 0), kTileM) * kRowBytes;
-    const uint16_t x_readers = same_rows(), weight_readers = same_cols();
-    wait_for_previous_kernel();  // as late as it can be
-#pragma unroll 1
-    for (int k = 0; k < depth; k += kDepth, position.advance(kStages)) {
-      const uint32_t stage = ring.address(position);
-      const Mbarrier full = ring.full[position.stage];
-      ring.empty[position.stage].wait(position.parity ^ 1);
-      full.arrive_expecting(bytes);
-      if (has_rows && kSharesX) tma_multicast(stage + x_offset, x_map, x_row, k, full, x_readers);
-      if (has_rows && !kSharesX) tma_load(stage, x_map, x_row, k, full);
-      for_weight_boxes(at.col, k, [&](const CUtensorMap& map, int row, int col, int offset) {
-        if (kSharesWeights)
-          tma_multicast(stage + offset, map, row, col, full, weight_readers, args.weight_eviction);
-        if (!kSharesWeights) tma_load(stage + offset, map, row, col, full, args.weight_eviction);
-      });
-    }
-  }
-
-  __device__ __forceinline__ void produce() const {
-    RingPosition position;
-    for (int tile = first_tile(); tile < args.scheduler.count(); tile += args.scheduler.clusters) {
-      const Corner at = corner(tile);
-      with_constant(args.cluster.log_wide > 0, [&](auto shares_x) {
-        with_constant(args.cluster.log_high > 0, [&](auto shares_weights) {
-          load_tile<decltype(shares_x)::value, decltype(shares_weights)::value>(at, position);
-        });
-      });
-    }
-    let_next_kernel_start();
-    // The block must outlive its neighbours' last arrivals on its barriers.
-#pragma unroll 1
-    for (int i = 0; i < kStages && args.cluster.size() > 1; ++i, position.advance(kStages)) {
-      ring.empty[position.stage].wait(position.parity ^ 1);
-    }
-  }
-
-  __device__ __forceinline__ void consume(Output output, int warp) const {
-    const int team = warp / kWarpsPerTile;
-    const int group_row = warp % kWarpsPerTile / 4 * kGroupRows;
-    const int stride = args.scheduler.clusters, count = args.scheduler.count();
-    const int prepare_step = max(0, steps() - kEpilogueLead);
-    // Each lane tells one of the blocks that load into a stage when the warp is done with it.
-    const bool has_loader = (same_rows() | same_cols()) >> lane_index() & 1;
-    const auto release = [&](int stage) {
-      if (has_loader) ring.empty[stage].arrive_in_block(lane_index());
-    };
-    RingPosition position;
-    position.skip(team * steps(), kStages);
-    wait_for_previous_kernel();
-
-    for (int tile = first_tile() + team * stride; tile < count; tile += kTeams * stride) {
-      Corner at = corner(tile);
-      at.row += group_row + warp % 4 * kWarpRows;
-      const bool is_last = tile + stride >= count;
-      Output::Columns columns = output.load_columns(at.col);
-      Accumulators sums = {};
-      for (auto& block : sums) pin_accumulators(block);
-      if (kPingPong && tile >= stride) sync_threads(kFirstTurnBarrier + team, 2 * kWarpsPerTile * 32);
-
-      const int last_stage =
-          start_products<Element>(sums, ring, position, steps(), StageTile<false>{group_row * kRowBytes},
-                                  StageTile<kTransposedWeight>{kXBytes}, release, [&](int step) {
-                                    if (step == prepare_step) output.prepare(at);
-                                  });
-      if constexpr (kPingPong) {
-        if (!is_last) signal_threads(kFirstTurnBarrier + (team + 1) % kTeams, 2 * kWarpsPerTile * 32);
-        position.skip((kTeams - 1) * steps(), kStages);
-      }
-      finish_products(sums);
-      release(last_stage);
-      output.write(sums, columns, at, is_last);
-    }
-    output.finish();
+  __device__ Output output(uint32_t shared, Mbarrier barriers, int warp) const {
+    return Output(params, output_plan, shared, barriers, warp);
   }
 };
-
-template <class Element, class Scheduler>
-__global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ Arguments<Scheduler> args) {
-  extern __shared__ __align__(1024) uint8_t shared[];
-  const Mbarrier barriers = {shared_address(shared + kBarriersOffset)};
-  const Ring ring = {shared_address(shared), kStageBytes, kStages, barriers, barriers[kStages]};
-  const Block<Element, Scheduler> block = {args, ring};
-
-  static_assert((2 * kStages + kConsumerWarps * Output::kBarriersPerWarp) * 8 <= kBarrierBytes);
-  const Mbarrier output_barriers = barriers[2 * kStages];
-  const int warp = warp_index();
-  if (elect_one()) {
-    if (warp == 0) {
-      const int loaders = __popc(block.same_rows() | block.same_cols());
-#pragma unroll
-      for (int i = 0; i < kStages; ++i) {
-        ring.full[i].init(1);
-        ring.empty[i].init(kWarpsPerTile * loaders);
-      }
-    } else if (warp == 1) {
-      args.x.prefetch_maps();
-      prefetch_tensor_map(args.weight_map);
-      if (kGated) prefetch_tensor_map(args.up_weight_map);
-    } else if (warp >= 4) {
-#pragma unroll
-      for (int i = 0; i < Output::kBarriersPerWarp; ++i) {
-        output_barriers[(warp - 4) * Output::kBarriersPerWarp + i].init(1);
-      }
-    }
-    Mbarrier::publish_inits();
-  }
-  __syncthreads();
-  if (args.cluster.size() > 1) cluster_arrive_relaxed();
-  if (warp == 1) block.warm_caches();
-  __syncwarp();
-  if (args.cluster.size() > 1) cluster_wait();
-
-  if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-    if (warp == 0 && elect_one()) block.produce();
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-    block.consume(Output(args.gemm, args.output, ring.first_stage, output_barriers, warp - 4), warp - 4);
-  }
-}
 
 void launch(const Params& params, void*, cudaStream_t stream) {
-  Arguments<BandScheduler> args = {};
-  const GemmParams& gemm = args.gemm = params;
-  const Cluster cluster = args.cluster = params.cluster;
-
-  constexpr auto kKernel = tiled_gemm<Input, BandScheduler>;
-  allow_shared_bytes<kKernel>(kSharedBytes);
-  static PerDevice resident[4];
-  const int room = resident[cluster.log_high + cluster.log_wide].get([&] {
-    return DependentLaunch(cluster.size(), kThreads, cluster.size(), kSharedBytes, stream)
-        .resident_clusters(kKernel);
-  });
-  const BandScheduler& scheduler = args.scheduler =
-      BandScheduler::plan(gemm.m, gemm.n, kTileM << cluster.log_high, kOutN << cluster.log_wide, room);
-
-  const bool few_rows = gemm.m <= kFewRows;
-  args.prefetch_steps = few_rows ? 8 : 4;
-  args.weight_eviction = few_rows && scheduler.reads_weights_once() ? Eviction::kFirst : Eviction::kNormal;
-  // A short call waits on latency, and gains if L2 fetches ahead. A long one pays for that in power.
-  const bool fetch_ahead = !few_rows && scheduler.rounds <= 2 && gemm.k <= 8192 / scheduler.rounds;
-
-  const int outputs = kTransposedWeight ? kMmaM : cluster.weight_box_rows();
-  const int depth = kStepDepth<Input> >> (kTransposedWeight ? cluster.log_high : 0);
-  args.x.describe(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kTileM >> cluster.log_wide,
-                  fetch_ahead);
-  args.weight_map = make_weight_map(gemm, gemm.weight, outputs, depth, fetch_ahead);
-  if (kGated) args.up_weight_map = make_weight_map(gemm, gemm.up_weight, outputs, depth, fetch_ahead);
-  Output::plan(gemm, args.output);
-
-  DependentLaunch(scheduler.clusters * cluster.size(), kThreads, cluster.size(), kSharedBytes, stream)(
-      kKernel, args);
+  launch_job<Linear>(params, params.cluster, stream);
 }
 
 }  // namespace fv::tiled

@@ -11,7 +11,7 @@
 namespace fv::tiled {
 
 class Output {
-  using Matrices = Epilogue<kGated>::Rest<MatrixReader>;
+  using Matrices = GemmEpilogue::Rest<MatrixReader>;
   // Without ping-pong, the first round's residual is in the warp's own slots before the main loop ends.
   static constexpr int kFirstBorrowed = kPingPong ? 0 : kSlots;
   static constexpr int kFirstRound = lesser(kSlots, kChunks);
@@ -22,7 +22,7 @@ class Output {
   static_assert(kWarpsPerTile * kChunks * kSlotBytes <= kSlotsOffset);
 
  public:
-  using Columns = Epilogue<kGated>::Start<ColumnReader>;
+  using Columns = GemmEpilogue::Start<VectorReader>;
   static constexpr int kBarriersPerWarp = kChunks + 1;
 
   static void plan(const GemmParams& gemm, OutputPlan& plan) {
@@ -52,9 +52,10 @@ class Output {
     Columns().for_readers(gemm, [&](auto& reader) { reader.prefetch(gemm, tile_col); });
   }
 
-  __device__ __forceinline__ Columns load_columns(int tile_col) const {
+  // Only x's FP8 scale needs the row.
+  __device__ __forceinline__ Columns load_columns(int tile_col, int warp_row) const {
     Columns columns;
-    columns.for_readers(gemm_, [&](auto& reader) { reader.load(gemm_, plan_, tile_col); });
+    columns.for_readers(gemm_, [&](auto& reader) { reader.load(gemm_, plan_, tile_col, warp_row); });
     return columns;
   }
 

@@ -1,6 +1,7 @@
 // How the tiled GEMM loads each extent of operand for the epilogue in common/epilogue.cuh.
 #pragma once
 
+#include "native_fused/gemm/tiled_scales.cuh"
 #include "native_fused/gemm/tiled_slots.cuh"
 
 namespace fv::tiled {
@@ -31,7 +32,8 @@ class ColumnReader {
     return gemm.n % 2 == 0 && Part::operand(gemm).template has_aligned_rows<T>(4);
   }
 
-  __device__ __forceinline__ void load(const GemmParams& gemm, const OutputPlan& plan, int tile_col) {
+  template <class Plan>
+  __device__ __forceinline__ void load(const GemmParams& gemm, const Plan& plan, int tile_col, int) {
     const int col = tile_col + 2 * lane_index();
     if (plan.vectors_in_pairs) {
       const T* vector = Part::operand(gemm).template as<T>();
@@ -70,6 +72,11 @@ class ColumnReader {
 
   uint32_t pairs_[kPairsPerLane];
 };
+
+template <class Part>
+using VectorReader = std::conditional_t<
+    Part::kExtent == Extent::kRowScale, RowScaleReader<Part>,
+    std::conditional_t<Part::kExtent == Extent::kColumnScale, ColumnScaleReader<Part>, ColumnReader<Part>>>;
 
 // It is read for one round of chunks at a time. If the fast way cannot read it, threads put it in the slots.
 template <class Part>

@@ -133,6 +133,14 @@ struct Mbarrier {
   }
 };
 
+// Stores to an address in another block's shared memory, and counts the bytes on that block's barrier.
+__device__ __forceinline__ void send_to_block(uint32_t address, float value, Mbarrier done, uint32_t rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                   address_in_block(address, rank)),
+               "f"(value), "r"(address_in_block(done.address, rank))
+               : "memory");
+}
+
 // A position in a ring of pipeline stages.
 struct RingPosition {
   int stage = 0;

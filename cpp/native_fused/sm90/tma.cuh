@@ -18,17 +18,21 @@ inline CUtensorMapL2promotion promotion_for(int64_t row_bytes, bool fetch_ahead)
   return fetch_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
 }
 
-// Boxes that are 128 bytes wide are swizzled in shared memory; narrower ones are dense.
-template <class Element>
-CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int64_t row_stride, int box_rows,
-                            int box_cols, bool fetch_ahead = false) {
-  // Looked up at run time, so that the library loads where there is no driver.
+// Looked up at run time, so that the library loads where there is no driver.
+inline auto tensor_map_encoder() {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     if (function == nullptr) fail("%s", "the driver lacks cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
+  return encode;
+}
+
+// Boxes that are 128 bytes wide are swizzled in shared memory; narrower ones are dense.
+template <class Element>
+CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int64_t row_stride, int box_rows,
+                            int box_cols, bool fetch_ahead = false) {
   const cuuint64_t shape[] = {cuuint64_t(cols), cuuint64_t(rows)};
   const cuuint64_t stride_bytes[] = {cuuint64_t(row_stride) * sizeof(Element)};
   const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows)};
@@ -40,9 +44,9 @@ CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int
       box_cols * sizeof(Element) == kSwizzledBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   const auto promotion = promotion_for(stride_bytes[0], fetch_ahead);
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, type, 2, const_cast<Element*>(data), shape, stride_bytes, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = tensor_map_encoder()(&map, type, 2, const_cast<Element*>(data), shape, stride_bytes,
+                                               box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                                               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled failed with code %d", static_cast<int>(status));
   return map;
 }

@@ -8,7 +8,8 @@
 #include "common/elements.cuh"
 
 // clang-format off
-#define FV_NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
+#define FV_NAMES_8 "%2, %3, %4, %5"
+#define FV_NAMES_16 FV_NAMES_8 ", %6, %7, %8, %9"
 #define FV_NAMES_32 FV_NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define FV_NAMES_48 FV_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
 #define FV_NAMES_64 FV_NAMES_48 ", %26, %27, %28, %29, %30, %31, %32, %33"
@@ -27,6 +28,7 @@
 
 #define FV_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define FV_EIGHT(i) FV_FOUR(i), FV_FOUR(i + 4)
+#define FV_VALUES_8 FV_FOUR(0)
 #define FV_VALUES_16 FV_EIGHT(0)
 #define FV_VALUES_32 FV_VALUES_16, FV_EIGHT(8)
 #define FV_VALUES_48 FV_VALUES_32, FV_EIGHT(16)
@@ -49,9 +51,10 @@
 #define FV_JOIN(a, b) FV_JOIN_EXPANDED(a, b)
 #define FV_TEXT_EXPANDED(a) #a
 #define FV_TEXT(a) FV_TEXT_EXPANDED(a)
-#define FV_WGMMA(depth_and_types, transposes)                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) depth_and_types \
-               " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, 1, 1, 1" transposes ";" \
+#define FV_WGMMA(depth_and_types, transposes) FV_WGMMA_KEEPING("1", depth_and_types, transposes)
+#define FV_WGMMA_KEEPING(sums, depth_and_types, transposes)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) depth_and_types        \
+               " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, " sums ", 1, 1" transposes ";" \
                : "+l"(a.bits), "+l"(b.bits), FV_JOIN(FV_VALUES_, FV_MMA_N))
 #define FV_WGMMA_16_BITS(depth_and_types) \
   if constexpr (kTransposeA)              \
@@ -100,6 +103,12 @@ __device__ __forceinline__ void mma(float (&d)[kAccumulators], MmaOperand<kTrans
   } else {
     FV_WGMMA_16_BITS("k16.f32.bf16.bf16");
   }
+}
+
+// d = a @ b.T, in FP8.
+template <class Operand>
+__device__ __forceinline__ void mma_replacing(float (&d)[kAccumulators], Operand a, Operand b) {
+  FV_WGMMA_KEEPING("0", "k32.f32.e4m3.e4m3", "");
 }
 
 // Keeps the compiler from moving uses of the accumulators across a fence or a wait.

@@ -10,7 +10,7 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -35,8 +35,8 @@ _CONFIG = re.compile(r"heuristic([0-7])_m([1-9][0-9]*)")
 
 class CublasLtParams(GemmParams):
     _fields_ = (
-        ("product", Operand),
-        *fields(ctypes.c_int32, "dtype", "tf32", "fuse_bias", "fuse_gelu", "fuse_residual"),
+        *fields(Operand, "product", "x_scale", "weight_scale"),
+        *fields(ctypes.c_int32, "dtype", "tf32", "fp8", "fuse_bias", "fuse_gelu", "fuse_residual"),
         *fields(ctypes.c_int32, "finish", "finish_aligned", "product_in_workspace", "fp32_product"),
         ("alignments", ctypes.c_int32 * 4),
         ("algorithm_bytes", ctypes.c_int64),
@@ -64,7 +64,7 @@ def _with_copies(problem: GemmProblem) -> tuple[GemmProblem, dict[int, Rewrite]]
     A bias that was left to the second launch would be added after a rounding, so it is copied too.
     """
     copies = {
-        name: dense_layout(problem.dtype, problem.k)
+        name: dense_layout(problem.x.dtype, problem.k)
         for name, rows in (("x", problem.m), ("weight", problem.n))
         if not _is_blas_matrix(getattr(problem, name), rows, problem.k)
     }
@@ -147,6 +147,7 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
         product=Operand.of(product),
         dtype=DTYPES.index(problem.dtype),
         tf32=problem.tf32,
+        fp8=problem.weight_scale is not None,
         fuse_bias=split.bias,
         fuse_gelu=split.gelu,
         fuse_residual=split.residual,
@@ -161,7 +162,7 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
 
 class CublasLtGemm(GemmImplementation):
     backend = "cublaslt"
-    operands = ("x", "weight", "out", "bias", "scale", "residual")
+    operands: ClassVar[tuple[str, ...]] = ("x", "weight", "out", "bias", "scale", "residual")
     entries = (
         ("cpp/cublaslt_fused/gemm.cu", "cublasLtMatmul"),
         ("cpp/cublaslt_fused/finish.cuh", "finish_epilogue"),

@@ -3,9 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
-from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher
+from fused_vendor.backends.abi import GemmParams, decline_for_tensor_cores, gemm_launcher
 from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_configs import CONFIGS, successor
@@ -23,8 +22,8 @@ class NativeGemm(GemmImplementation):
     backend = "native"
     operands = ("x", "weight", "out", "bias", "up_weight", "up_bias", "scale", "residual")
     entries = (
-        ("cpp/native_fused/gemm/tiled.cu", "tiled_gemm"),
-        ("cpp/native_fused/gemm/streaming.cu", "streaming_gemm"),
+        ("cpp/native_fused/gemm/tiled_kernel.cuh", "tiled_gemm"),
+        ("cpp/native_fused/gemm/streaming_kernel.cuh", "streaming_gemm"),
         ("cpp/native_fused/gemm/realign.cu", "realign"),
     )
 
@@ -62,12 +61,13 @@ class NativeGemm(GemmImplementation):
         least = 0 if problem.has_aligned_inputs else bisect_left(range(MAX_EXTENT), True, key=can_run)
         if config is None:
             return (lambda sizes: sizes[1] >= least) if least else None
-        aligned, n = realigned(problem), problem.n
-        fastest = lru_cache(1024)(lambda m: gemm_choice.fastest(replace(aligned, out_shape=(m, n))).name)
-        return lambda sizes: sizes[1] >= least and fastest(gemm_choice.rounded_rows(sizes[1]))
+        fastest = gemm_choice.by_rows(realigned(problem))
+        return lambda sizes: sizes[1] >= least and fastest(sizes)
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         chosen, aligned = CONFIGS[config], realigned(problem)
-        run = gemm_launcher(chosen.spec(aligned), chosen.params(aligned), aligned, any_rows=self.any_rows)
+        run = gemm_launcher(
+            chosen.spec(aligned), chosen.params(GemmParams, aligned), aligned, any_rows=self.any_rows
+        )
         launch = Launch(run, chosen.kernel)
         return (launch if aligned is problem else with_copies(launch, problem, aligned)).at_any_size()

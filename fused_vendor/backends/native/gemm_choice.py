@@ -4,11 +4,20 @@ The first call on a layer estimates thousands of row counts at once, so a new ro
 """
 
 import bisect
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from fused_vendor.backends.native import gemm_cost
-from fused_vendor.backends.native.gemm_configs import COLUMNS, TILED, Config
+from fused_vendor.backends.native.gemm_configs import (
+    COLUMNS,
+    TILED,
+    Config,
+    depth_of,
+    form_of,
+)
 from fused_vendor.backends.native.gemm_cost import (
     CLUSTER_M,
     CLUSTER_SIZE,
@@ -21,7 +30,7 @@ from fused_vendor.backends.native.gemm_cost import (
     Constants,
     Layer,
 )
-from fused_vendor.core.formats import WeightFormat
+from fused_vendor.core.op import Variant
 from fused_vendor.core.problems.gemm import GemmProblem
 
 SHIPPED = Constants()
@@ -36,7 +45,9 @@ _HAS_USUAL_CLUSTER = np.array([each.has_usual_cluster for each in TILED])
 # Far more than a model has kinds of layer, at about 2 KB each.
 MAX_TABLES = 1024
 
-_tables: dict[tuple[Layer, WeightFormat, int], list[Config]] = {}
+_tables: dict[Hashable, list[Config]] = {}
+# The builds that a caller has, where that is not all.
+Among = tuple[str, ...] | None
 
 
 def _place(m: int) -> tuple[int, int]:
@@ -48,6 +59,11 @@ def _place(m: int) -> tuple[int, int]:
 def rounded_rows(m: int) -> int:
     first, index = _place(m)
     return first + _ROW_STEPS[index]
+
+
+def _suits_doubles(depth: int, m: np.ndarray) -> np.ndarray:
+    """A second warpgroup in each team speeds up only the epilogue, which counts when the depth is small."""
+    return (depth <= 512) & (m > 256) & _HAS_USUAL_CLUSTER
 
 
 def _tiled_contends(layer: Layer, m: np.ndarray, waves: np.ndarray, padded_m: np.ndarray) -> np.ndarray:
@@ -64,9 +80,8 @@ def _tiled_contends(layer: Layer, m: np.ndarray, waves: np.ndarray, padded_m: np
     )
     # With a few hundred rows L2 sets the pace, so the cluster's shape matters as much as the tile's.
     is_bound_by_l2 = (m > 64) & (m <= 1024) & ~gemm_cost.reaches_power_limit(m, layer.n, layer.k)
-    # A second warpgroup in each team speeds up the epilogue alone, which counts if the main loop is short.
-    is_short = (layer.k <= 512) & (m > 256) & _HAS_USUAL_CLUSTER
-    return fits & np.where(TEAMS * GROUPS_PER_TEAM > 2, is_short, _HAS_USUAL_CLUSTER | is_bound_by_l2)
+    clusters = _HAS_USUAL_CLUSTER | is_bound_by_l2
+    return fits & np.where(TEAMS * GROUPS_PER_TEAM > 2, _suits_doubles(layer.k, m), clusters)
 
 
 def _streaming_contends(layer: Layer, m: np.ndarray, waves: np.ndarray, padded_m: np.ndarray) -> np.ndarray:
@@ -88,6 +103,15 @@ def contending(problem: GemmProblem, m: np.ndarray) -> np.ndarray:
     return np.hstack(kinds) & np.array([config.suits(problem) for config in COLUMNS])
 
 
+def _contending_of_few(problem: GemmProblem, m: np.ndarray, among: Among) -> np.ndarray:
+    """With only a few builds to choose from, the row count decides between the kernels."""
+    suits = np.array([each.suits(problem) and each.tile in (among or _BUILDS) for each in COLUMNS])
+    streams = (m <= TOKENS) & (np.maximum(2 * m, 17) > TOKENS) & suits[len(TILED) :]
+    clusters = _HAS_USUAL_CLUSTER | ((m > 512) & (CLUSTER_M == 1) & (CLUSTER_SIZE == 2) & (not among))
+    tiles = np.where(TEAMS * GROUPS_PER_TEAM > 2, _suits_doubles(depth_of(problem), m), clusters)
+    return np.hstack([~streams.any(axis=1, keepdims=True) & tiles, streams]) & suits
+
+
 def estimates(
     layer: Layer, m: np.ndarray, is_sustained: np.ndarray | bool, constants: Constants = SHIPPED
 ) -> np.ndarray:
@@ -95,19 +119,22 @@ def estimates(
     return np.hstack([tiled, gemm_cost.streaming_microseconds(layer, m, constants)])
 
 
-def _costs(problem: GemmProblem, rows: list[int]) -> np.ndarray:
+def _costs(problem: GemmProblem, rows: list[int], among: Among = None) -> np.ndarray:
     """The estimates, or infinity for what does not contend."""
     m = np.array(rows, dtype=float)[:, None]
-    contends = contending(problem, m)
+    contends = (
+        _contending_of_few(problem, m, among) if among or problem.weight_scale else contending(problem, m)
+    )
     # The streaming kernel has no estimate at the power limit to compare with.
     is_all_tiled = ~contends[:, len(TILED) :].any(axis=1, keepdims=True)
     is_sustained = gemm_cost.reaches_power_limit(m, problem.n, problem.k) & is_all_tiled
+    is_sustained &= not problem.weight_scale  # the costs of energy are fitted to 16 bits, and misrank FP8
     return np.where(contends, estimates(Layer.of(problem), m, is_sustained), np.inf)
 
 
-def _winners(problem: GemmProblem, first: int) -> list[Config]:
+def _winners(problem: GemmProblem, first: int, among: Among) -> list[Config]:
     """One for each row step after `first`."""
-    costs = _costs(problem, [first + rows for rows in _ROW_STEPS])
+    costs = _costs(problem, [first + rows for rows in _ROW_STEPS], among)
     if first == 0:
         at_round_rows = costs[[_ROW_STEPS.index(rows) for rows in ROUND_ROWS]].argmin(axis=1)
         is_built = np.isin(_BUILD_OF, _BUILD_OF[at_round_rows])
@@ -115,15 +142,26 @@ def _winners(problem: GemmProblem, first: int) -> list[Config]:
     return [COLUMNS[i] for i in costs.argmin(axis=1).tolist()]
 
 
-def fastest(problem: GemmProblem) -> Config:
+def fastest(problem: GemmProblem, among: Among = None) -> Config:
     first, index = _place(problem.m)
-    # With the layer, the weight's format settles which configurations suit.
-    key = (Layer.of(problem), problem.weight_format, first)
+    # These settle which configurations suit.
+    x = problem.x.dtype, problem.x.is_aligned_row_major(problem.k)
+    key = (Layer.of(problem), form_of(problem), x, among, first)
     if (table := _tables.get(key)) is None:
         if len(_tables) >= MAX_TABLES:
             _tables.clear()
-        table = _tables[key] = _winners(problem, first)
+        table = _tables[key] = _winners(problem, first, among)
     return table[index]
+
+
+def by_rows(problem: GemmProblem, among: Among = None) -> Variant:
+    """The name of the fastest configuration at a call's sizes."""
+
+    @lru_cache(1024)
+    def name(m: int) -> str:
+        return fastest(replace(problem, out_shape=(m, problem.n)), among).name
+
+    return lambda sizes: name(rounded_rows(sizes[1]))
 
 
 def ranked(problem: GemmProblem) -> list[Config]:

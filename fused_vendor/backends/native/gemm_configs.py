@@ -5,8 +5,9 @@ import functools
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from fused_vendor.backends.abi import GemmParams, fields, gemm_defines
+from fused_vendor.backends.abi import extended, fields, gemm_defines
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.problems.gemm import GemmProblem
@@ -17,32 +18,51 @@ ROW_BYTES = 2 * BLOCK_K
 MOST_SUMS_TO_MOVE = 192
 # How many teams take tiles in turn, and how many warpgroups each has.
 SCHEDULES = {"pingpong": (2, 1), "cooperative": (1, 2), "doubles": (2, 2)}
+# FP8 weights are widened for the warps' own matrix instruction, which keeps up with DRAM up to here.
+MOST_FP8_TOKENS = 32
 
 
-class TiledParams(GemmParams):
-    _fields_ = fields(ctypes.c_int32, "cluster_log_high", "cluster_log_wide")
+def scales_by_step(problem: GemmProblem) -> bool:
+    """Whether the sums of an FP8 x are scaled after each step of K, and not only at the end."""
+    return problem.x_scheme == "group" or problem.weight_scheme == "block"
 
 
-class StreamingParams(GemmParams):
-    _fields_ = fields(ctypes.c_int64, "splits")
+def _fp8_words_and_macros(problem: GemmProblem) -> tuple[list[str], dict[str, object]]:
+    by_block, is_fp8_x = problem.weight_scheme == "block", problem.x_scale is not None
+    x_by_step = is_fp8_x and scales_by_step(problem)
+    words = ["fp8", "block" if by_block else "row", *["xgroup" if x_by_step else "xrow"] * is_fp8_x]
+    return words, {
+        "scaled": True,
+        "x_dtype": problem.x.dtype,
+        "x_by_step": x_by_step,
+        "weights_by_step": by_block,
+    }
 
 
 def _spec(problem: GemmProblem, name: str, source: str, **values: object) -> BuildSpec:
     weight = problem.weight_format
-    words = ["native", name, dtype_name(weight.dtype), *weight.words, *["gated"] * problem.gated]
+    format_words, scaling = _fp8_words_and_macros(problem) if weight.scheme else (weight.words, {})
+    words = ["native", name, dtype_name(problem.dtype), *format_words, *["gated"] * problem.gated]
     macros = gemm_defines(
         input_dtype=weight.dtype,
         dtype=problem.dtype,
         transposed_weight=weight.transposed,
         gated=problem.gated,
+        **scaling,
         **values,
     )
     return BuildSpec("_".join(words), f"native_fused/gemm/{source}", "sm_90a", macros)
 
 
+def depth_of(problem: GemmProblem) -> int:
+    """K in 16-bit elements. A step of FP8 has twice the elements, and the same bytes and time."""
+    return -(-problem.k * problem.weight.dtype.itemsize // 2)
+
+
 def straddles_lines(problem: GemmProblem) -> bool:
     """Whether a step's piece of a weight's row lies in two cache lines."""
-    return max(problem.weight.row_stride, problem.weight.col_stride) % BLOCK_K != 0
+    weight = problem.weight
+    return max(weight.row_stride, weight.col_stride) * weight.dtype.itemsize % ROW_BYTES != 0
 
 
 def moves_by_threads(problem: GemmProblem) -> bool:
@@ -57,6 +77,8 @@ def moves_by_threads(problem: GemmProblem) -> bool:
 def form_of(problem: GemmProblem) -> str:
     """Each form of a tile is a build of its own."""
     kind = "gated" if problem.gated else "fp32out" if problem.has_fp32_out else "plain"
+    if problem.weight_scale:
+        return f"{kind}_{'step' if scales_by_step(problem) else 'fp8'}"
     return "_".join([kind, *problem.weight_format.words])
 
 
@@ -93,7 +115,8 @@ class Tiled:
         sums_per_thread = self.tile_m * self.tile_n // (128 * SCHEDULES[self.schedule][1])
         if sums_per_thread > MOST_SUMS_TO_MOVE and moves_by_threads(problem):
             return False
-        return form_of(problem) in TILES[self.tile][0].split()
+        form = form_of(problem)
+        return form in (FP8_TILES.get(self.tile, "") if problem.weight_scale else TILES[self.tile][0]).split()
 
     def distance(self, other: "Tiled") -> float:
         sides = abs(math.log2(self.tile_m / other.tile_m)) + abs(math.log2(self.tile_n / other.tile_n))
@@ -112,9 +135,11 @@ class Tiled:
             out_dtype=problem.out.dtype,
         )
 
-    def params(self, problem: GemmProblem) -> GemmParams:
+    def params(self, base: Any, *arguments: Any, **values: Any) -> Any:
+        """`base` is the structure of the kernel's job, and the rest is for its constructor."""
         high, wide = self.cluster_m.bit_length() - 1, self.cluster_n.bit_length() - 1
-        return TiledParams(problem, cluster_log_high=high, cluster_log_wide=wide)
+        structure = extended(base, *fields(ctypes.c_int32, "cluster_log_high", "cluster_log_wide"))
+        return structure(*arguments, **values, cluster_log_high=high, cluster_log_wide=wide)
 
 
 @dataclass(frozen=True)
@@ -135,14 +160,25 @@ class Streaming:
     def name(self) -> str:
         return f"{self.tile}_k{self.splits}"
 
+    def _most_fp8_tokens(self, problem: GemmProblem) -> int:
+        """Scaling by step leaves registers only for a 16-bit x and 64 columns."""
+        is_lean = problem.x_scale is None and self.weight_rows == 64 * len(problem.weights)
+        return MOST_FP8_TOKENS if is_lean or not scales_by_step(problem) else 16
+
     def suits(self, problem: GemmProblem) -> bool:
-        return self.weight_rows >= 64 * len(problem.weights) and self.splits <= -(-problem.k // BLOCK_K)
+        if problem.weight_scale and (
+            self.tokens > self._most_fp8_tokens(problem) or not problem.x.is_aligned_row_major(problem.k)
+        ):
+            return False
+        return self.weight_rows >= 64 * len(problem.weights) and self.splits <= -(
+            -depth_of(problem) // BLOCK_K
+        )
 
     def spec(self, problem: GemmProblem) -> BuildSpec:
         return _spec(problem, self.tile, "streaming.cu", mma_n=self.tokens, weight_rows=self.weight_rows)
 
-    def params(self, problem: GemmProblem) -> GemmParams:
-        return StreamingParams(problem, splits=self.splits)
+    def params(self, base: Any, *arguments: Any, **values: Any) -> Any:
+        return extended(base, ("splits", ctypes.c_int64))(*arguments, **values, splits=self.splits)
 
 
 Config = Tiled | Streaming
@@ -173,6 +209,16 @@ TILES = {
     "cooperative_128x96": ("plain", "1x1"),
     "cooperative_128x80": ("plain", ""),
     "cooperative_128x64": ("plain", "1x2 2x2 2x4"),
+}
+# The forms for FP8 weights. Scales that change with each step of K take a second register for every sum.
+FP8_TILES = {
+    "pingpong_192x128": "plain_fp8 gated_fp8",
+    "pingpong_128x128": "plain_fp8",
+    "pingpong_64x128": "plain_fp8 gated_fp8 plain_step gated_step",
+    "pingpong_64x64": "plain_fp8 plain_step",
+    "doubles_128x128": "plain_fp8",
+    "cooperative_256x128": "plain_step gated_step",
+    "cooperative_128x128": "plain_fp8 gated_fp8 fp32out_fp8 plain_step gated_step fp32out_step",
 }
 CLUSTERS = ("1x1", "2x1", "1x2", "2x2", "1x4", "2x4")
 _ALL_TILED = {name: Tiled.named(name) for name in (f"{tile}_c{each}" for tile in TILES for each in CLUSTERS)}

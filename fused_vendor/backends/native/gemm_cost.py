@@ -16,6 +16,7 @@ from fused_vendor.backends.native.gemm_configs import (
     SCHEDULES,
     STREAMING,
     TILED,
+    depth_of,
     moves_by_threads,
     straddles_lines,
 )
@@ -129,7 +130,7 @@ class Layer(NamedTuple):
             device.l2_bytes,
             device.shared_bytes,
             problem.n,
-            problem.k,
+            depth_of(problem),
             1 + problem.gated,
             problem.out.dtype.itemsize,
             problem.activation is not None,
@@ -264,7 +265,7 @@ def streaming_microseconds(layer: Layer, m: np.ndarray, constants: Constants) ->
     # Large clusters that would fit exactly are measured to share SMs already.
     load = blocks / (resident_blocks(layer, SPLITS) - (SPLITS > 2))
     on_busiest_sm = np.ceil(load)
-    # As in streaming.cu.
+    # As in streaming_kernel.cuh.
     is_crowded = (SPLITS == 1) & (load > 0.5) & (load <= 1)
     rounds = np.ceil(load / np.where((SPLITS > 1) | is_crowded, 2, 1))
 

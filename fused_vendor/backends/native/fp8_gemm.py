@@ -1,0 +1,77 @@
+"""`linear` and `gated_linear` on FP8 weights, on our own Hopper kernels.
+
+The streaming kernel takes x as it comes. For the tiled one, a launch of its own quantises a 16-bit x.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from fused_vendor.backends.abi import ScaledGemmParams, gemm_launcher
+from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.gemm import GemmImplementation
+from fused_vendor.backends.native import gemm_choice
+from fused_vendor.backends.native.fp8_quantize import ENTRY, Quantizer, after_quantizing, with_fp8_x
+from fused_vendor.backends.native.gemm import CANDIDATES, NativeGemm
+from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
+from fused_vendor.build import BuildSpec
+from fused_vendor.core.op import Launch, Variant
+from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
+from fused_vendor.core.reasons import Decline
+
+
+def as_multiplied(problem: GemmProblem, config: Config) -> GemmProblem:
+    """The very same problem, unless x must first be quantised."""
+    return with_fp8_x(problem) if problem.weight_scale and isinstance(config, Tiled) else problem
+
+
+class NativeFp8Gemm(GemmImplementation):
+    backend = "native"
+    operands = (*NativeGemm.operands, *FP8_SCALES)
+    entries = (*NativeGemm.entries[:2], ENTRY)
+
+    def decline_known(self, problem: GemmProblem) -> Decline | None:
+        x_scale, weight_scales = problem.x_scale, (problem.weight_scale, problem.up_weight_scale)
+        if problem.dtype.itemsize != 2:
+            return Decline("unsupported_dtype", "its FP8 operands must stand for float16 or bfloat16")
+        if problem.weight_scheme == "group":
+            return Decline("unsupported_operand", "a weight's FP8 scale must be per tensor, row or block")
+        if x_scale and x_scale.dtype != torch.float32:
+            return Decline("unsupported_dtype", "x's FP8 scale must be float32")
+        if len({each.dtype for each in weight_scales if each}) > 1:
+            return Decline("unsupported_dtype", "both weights' FP8 scales must have the same dtype")
+        if x_scale and x_scale.batch_rows:
+            return Decline("unsupported_strides", "the rows of x's FP8 scale must be evenly spaced")
+        if problem.k == 0:
+            return Decline("empty_reduction", "K must be at least 1")
+        if problem.weight_format.transposed or not with_fp8_x(problem).has_aligned_inputs:
+            return Decline("unaligned", "rows of FP8 values must be contiguous and 16-byte aligned")
+        return decline_extents(problem.m, problem.n, problem.k)
+
+    def configs(self, problem: GemmProblem) -> Sequence[str]:
+        return [name for name, config in CONFIGS.items() if config.suits(problem)]
+
+    def accepts(self, problem: GemmProblem, config: str) -> bool:
+        return config in CONFIGS and CONFIGS[config].suits(problem)
+
+    def default_config(self, problem: GemmProblem) -> str:
+        return gemm_choice.fastest(problem).name
+
+    def candidates(self, problem: GemmProblem) -> Sequence[str]:
+        return [config.name for config in gemm_choice.ranked(problem)[:CANDIDATES]]
+
+    def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
+        product = as_multiplied(problem, CONFIGS[config])
+        return [CONFIGS[config].spec(product), *[Quantizer.of(problem).spec] * (product is not problem)]
+
+    def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
+        return None if config is None else gemm_choice.by_rows(problem)
+
+    def prepare(self, problem: GemmProblem, config: str) -> Launch:
+        chosen = CONFIGS[config]
+        product = as_multiplied(problem, chosen)
+        run = gemm_launcher(
+            chosen.spec(product), chosen.params(ScaledGemmParams, product), product, any_rows=True
+        )
+        launch = Launch(run, chosen.kernel)
+        return (launch if product is problem else after_quantizing(launch, problem, 5)).at_any_size()
