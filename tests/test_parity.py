@@ -6,7 +6,7 @@ import torch
 from fused_vendor.core.op import OPS
 from tests.support import GPU, sample_names, sample_of, targets
 
-GEMM_OPS = ("linear", "gated_linear", "mlp", "matmul", "einsum")
+GEMM_OPS = ("linear", "gated_linear", "mlp", "matmul", "einsum", "moe")
 # The native GEMM takes only these, which are one matrix product.
 UNBATCHED = {"matmul": ("matrices", "dot", "vector_last"), "einsum": ("projection", "merged")}
 

@@ -16,8 +16,10 @@ from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
 from fused_vendor.core.op import OPS, Op, Sample
+from fused_vendor.core.quantized import quantize
+from fused_vendor.ops.moe import FP8_MOE, MOE
 from fused_vendor.ops.rowwise import RowOp
-from fused_vendor.tools.workloads import GemmWorkload, problem_of
+from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
 
@@ -36,11 +38,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _every_gemm(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
     forms: tuple[dict[str, Any], ...] = ({}, {"gated": True}, {"fp32_residual": True})
-    for form, is_transposed in itertools.product(forms, (False, True)):
-        workload = GemmWorkload(4096, 4096, 4096, None, transposed_weight=is_transposed, **form)
+    weights: tuple[dict[str, Any], ...] = (
+        {},
+        {"transposed_weight": True},
+        {"scheme": "row"},
+        {"scheme": "block"},
+    )
+    for form, weight in itertools.product(forms, weights):
+        workload = GemmWorkload(4096, 4096, 4096, None, **form, **weight)
         problem = workload.problem(dtype, device)
         if (gemm := workload.op.implementation(backend)) and not gemm.decline(problem):
             yield from (spec for config in gemm.configs(problem) for spec in gemm.builds(problem, config))
+
+
+def _every_moe(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
+    make = tensor_maker(dtype, "meta")
+    weights, routing = (make(2, 256, 128), make(2, 128, 128)), (make(1, 1).long(), make(1, 1))
+    for op, stored in ((MOE, weights), (FP8_MOE, [quantize(each, "row") for each in weights])):
+        problem = problem_of(op, Sample("", (make(1, 128), *stored, *routing)), device)
+        if experts := op.implementation(backend):
+            yield from (
+                spec for config in experts.configs(problem) for spec in experts.builds(problem, config)
+            )
 
 
 def _row_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
@@ -61,6 +80,7 @@ def specs_for(
     problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
     if not workloads and KERNEL_BACKENDS[backend].builds_every_config:
         yield from _every_gemm(backend, dtype, device)
+        yield from _every_moe(backend, dtype, device)
         yield from KERNEL_BACKENDS[backend].helper_builds
         row_ops: list[Op[Any]] = [
             op for op in OPS.values() if isinstance(op, RowOp) and op.implementation(backend)

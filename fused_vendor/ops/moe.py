@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_vendor.backends.native.moe import NativeMoe
 from fused_vendor.backends.triton.moe import TritonMoe
 from fused_vendor.core import checks
 from fused_vendor.core.activations import activate
@@ -54,7 +55,7 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
     option_schema = ("str? activation",)
     autocast_names = ("x", "gate_up", "down")
     row_tensors = (0, 3, 4, 5)
-    implementations = (TritonMoe(),)
+    implementations = (NativeMoe(), TritonMoe())
 
     def check_weight(self, name: str, *arguments: Any) -> None:
         checks.check_operand(name, arguments[self.tensor_names.index(name)], arguments[0])
@@ -173,7 +174,7 @@ class Fp8Moe(Moe):
     name = "fp8_moe"
     tensor_names = (*Moe.tensor_names, "gate_up_scale", "down_scale")  # type: ignore[assignment]
     weight_names = ("gate_up", "down")
-    kernel_backends = ("triton",)
+    kernel_backends = ("native", "triton")
     register = register
 
     def _with_scale(self, name: str, arguments: Sequence[Any]) -> tuple[Any, Any]:

@@ -4,18 +4,37 @@ import pytest
 import torch
 
 import fused_vendor as fv
+from fused_vendor.backends.native.moe_configs import FEW_ROWS, MANY_FP8_ROWS
 from fused_vendor.backends.triton.moe_configs import CONFIGS
 from fused_vendor.core.quantized import FP8, scale_shape
+from fused_vendor.ops.moe import FP8_MOE
+from fused_vendor.runtime.dispatch import bind
+from fused_vendor.tools import accuracy
 from tests.fp8.support import check, configs_for, every_scheme, on_both_back_ends, random_fp8
 from tests.moe.layers import exact_with_relu, integer_layer
-from tests.support import HALF_DTYPES, on_triton
+from tests.support import HALF_DTYPES, on_our_kernels, on_triton, targets
 
 pytestmark = pytest.mark.usefixtures("poisoned")
+
+
+def with_exact_scales(x, gate_up, down):
+    """Changes an integer layer so that quantising x and the hidden rows rounds nothing.
+
+    Each group of 128 gets a largest value of 7 times a power of two, so that its scale is a power of two.
+    Each other hidden value is a small integer times a power of two.
+    """
+    gate, up = gate_up.chunk(2, 1)
+    x[:, ::128], x[:, 1], gate[..., ::128], gate[:, ::128], down[..., ::128] = 7, 1, 0, 0, 0
+    up.zero_()
+    gate[:, ::128, 0], up[..., 1] = 8, torch.randint_like(up[..., 1], 2) * 2 - 1
+    up[:, ::128, 1] = 8
 
 
 def assert_exact(target, scheme, ids, width, inner, **options):
     """Under scales of 1 or 2, which differ from one block to the next."""
     x, *weights, ids, shares = integer_layer(target, ids, 3, width, inner)
+    if target.backend == "native":
+        with_exact_scales(x, *weights)
     scales = [
         torch.randint(1, 3, scale_shape(each.shape, scheme), device=x.device).float() for each in weights
     ]
@@ -42,7 +61,17 @@ def test_exact_integers_in_every_configuration(target, config):
     assert_exact(target, "block", [[0, 2], [2, -1]], 136, 130, config=config)
 
 
-@on_triton(HALF_DTYPES, interpreted=False)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("target", targets(["native"], [torch.float16]))
+@every_scheme
+@pytest.mark.parametrize("config", [each.name for each in (FEW_ROWS, MANY_FP8_ROWS)])
+@pytest.mark.parametrize("tokens", [1, 20, 330])
+def test_exact_integers_on_the_native_kernels(target, scheme, config, tokens, record_property):
+    record_property("runs", ("fp8_moe", "native"))
+    assert_exact(target, scheme, (torch.arange(2 * tokens) % 4).view(-1, 2), 272, 400, config=config)
+
+
+@on_our_kernels(HALF_DTYPES, interpreted=False)
 @pytest.mark.parametrize("tokens", [1, 48, 1500])
 def test_a_real_layers_sizes_in_every_configuration(target, tokens):
     weights = (
@@ -55,8 +84,10 @@ def test_a_real_layers_sizes_in_every_configuration(target, tokens):
         torch.randint(9, (tokens, 4), device=target.device),
         target.make(tokens, 4),
     )
+    # The hidden rows are quantised too, so the worst element is a matter of which way a few of them round.
+    (yardstick,) = accuracy.yardsticks(FP8_MOE.reference, sum(bind(FP8_MOE, *layer), ()))
     for config in configs_for(target, fv.moe, *layer):
-        check(target, fv.moe, *layer, config=config)
+        assert yardstick.errors(target.run(fv.moe, *layer, config=config)).norm <= 1.05 * yardstick.eager.norm
 
 
 @on_both_back_ends

@@ -5,13 +5,14 @@ import torch
 
 import fused_vendor as fv
 from tests.moe.layers import assert_exact, exact_with_relu, integer_layer, random_layer
-from tests.support import GPU, Target
+from tests.support import GPU, Target, on_our_kernels
 
 pytestmark = pytest.mark.gpu
 TRITON = Target("triton", GPU, torch.bfloat16)
-# With eight choices each, these take two, three, four and five launches.
+on_each_kernel = on_our_kernels(interpreted=False)
+# With eight choices each, these take two, three, four and five launches in Triton.
 every_size = pytest.mark.parametrize("tokens", [1, 4, 100, 2000])
-every_back_end = pytest.mark.parametrize("backend", ["triton", "torch"])
+every_back_end = pytest.mark.parametrize("backend", ["native", "triton", "torch"])
 
 
 @every_size
@@ -42,9 +43,10 @@ def test_nothing_synchronises(tokens, backend, cold_plans):
 
 
 @every_size
-def test_chained_calls_give_the_bits_of_a_synchronised_run(tokens):
+@on_each_kernel
+def test_chained_calls_give_the_bits_of_a_synchronised_run(target, tokens):
     """Each kernel starts early, and each call's buffers are the last one's."""
-    x, gate_up, down, ids, weights = random_layer(TRITON, torch.randint(32, (tokens, 8)), 32, 1024, 512)
+    x, gate_up, down, ids, weights = random_layer(target, torch.randint(32, (tokens, 8)), 32, 1024, 512)
     routings, weights = [ids, (ids * 5 + 1) % 35, ids % 2], weights / 16
 
     def chain(pause):
@@ -57,7 +59,7 @@ def test_chained_calls_give_the_bits_of_a_synchronised_run(tokens):
                 routings[step % 3],
                 weights,
                 residual=x,
-                backend="triton",
+                backend=target.backend,
             )
             pause()
         return hidden
@@ -67,17 +69,19 @@ def test_chained_calls_give_the_bits_of_a_synchronised_run(tokens):
     assert all(torch.equal(chain(lambda: None), expected) for _ in range(3))
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (4, 3), (100, 4), (2000, 5)])
-def test_launches_and_memory(tokens, launches):
+@pytest.mark.parametrize(("tokens", "launches"), [(1, (3, 2)), (4, (3, 3)), (100, (4, 4)), (2000, (4, 5))])
+@on_each_kernel
+def test_launches_and_memory(target, tokens, launches):
     width, inner, pairs = 1024, 512, tokens * 8
-    layer = random_layer(TRITON, torch.randint(32, (tokens, 8)), 32, width, inner)
-    TRITON.run(fv.moe, *layer)
+    layer = random_layer(target, torch.randint(32, (tokens, 8)), 32, width, inner)
+    target.run(fv.moe, *layer)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    run = fv.explain(fv.moe, *layer)
+    run = fv.explain(fv.moe, *layer, backend=target.backend)
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    assert (run.backend, run.meta["launches"]) == ("triton", launches)
-    indices = 8 * pairs + 1024
+    assert run.meta["launches"] == launches[target.backend == "triton"]
+    assert fv.explain(fv.moe, *layer).backend == "native"
+    indices = 32 * pairs + 1024
     assert peak <= run.output.nbytes + 2 * pairs * (inner + width) + indices
 
 
@@ -86,25 +90,28 @@ def test_launches_and_memory(tokens, launches):
     [(1, 128, 8, 2048, 768), (32, 128, 8, 2048, 768), (2048, 128, 8, 2048, 768), (300, 2, 2, 4096, 14336)],
 )
 @pytest.mark.large
-def test_real_shapes_meet_the_accuracy_guarantee(tokens, experts, top_k, width, inner):
+@on_each_kernel
+def test_real_shapes_meet_the_accuracy_guarantee(target, tokens, experts, top_k, width, inner):
     ids = torch.rand(tokens, experts).topk(top_k).indices
-    TRITON.check(fv.moe, *random_layer(TRITON, ids, experts, width, inner))
+    target.check(fv.moe, *random_layer(target, ids, experts, width, inner))
 
 
 @pytest.mark.large
-def test_more_than_two_billion_elements_of_rows():
+@on_each_kernel
+def test_more_than_two_billion_elements_of_rows(target):
     tokens = 2**31 // (8 * 1024) + 100
-    x, gate_up, down, ids, weights = integer_layer(TRITON, torch.randint(4, (200, 8)), 4, 1024, 1024)
-    alone = TRITON.run(fv.moe, x, gate_up, down, ids, weights, activation="relu")
+    x, gate_up, down, ids, weights = integer_layer(target, torch.randint(4, (200, 8)), 4, 1024, 1024)
+    alone = target.run(fv.moe, x, gate_up, down, ids, weights, activation="relu")
     picks = torch.arange(tokens, device=GPU) % 200
-    result = TRITON.run(fv.moe, x[picks], gate_up, down, ids[picks], weights[picks], activation="relu")
+    result = target.run(fv.moe, x[picks], gate_up, down, ids[picks], weights[picks], activation="relu")
     assert torch.equal(result, alone[picks])
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("tokens", [1, 200])
-def test_experts_that_lie_more_than_two_billion_elements_apart(tokens):
-    x, *weights, ids, shares = integer_layer(TRITON, torch.arange(tokens * 2).view(-1, 2) % 2, 2, 256, 128)
+@on_each_kernel
+def test_experts_that_lie_more_than_two_billion_elements_apart(target, tokens):
+    x, *weights, ids, shares = integer_layer(target, torch.arange(tokens * 2).view(-1, 2) % 2, 2, 256, 128)
     far = [each.new_empty_strided(each.shape, (2**31 + 64, each.shape[2], 1)).copy_(each) for each in weights]
-    for config in TRITON.configs(fv.moe, x, *far, ids, shares):
-        assert_exact(TRITON, (x, *far, ids, shares), config=config)
+    for config in target.configs(fv.moe, x, *far, ids, shares):
+        assert_exact(target, (x, *far, ids, shares), config=config)

@@ -7,20 +7,21 @@ import pytest
 import torch
 
 import fused_vendor as fv
+from fused_vendor.backends.native.moe_configs import COPIES_FROM_INNER, MANY_ROWS
 from fused_vendor.backends.triton import launch, moe
 from fused_vendor.backends.triton.calls import Descriptor
 from fused_vendor.backends.triton.moe_configs import CONFIGS, ONE_TOKEN, Config
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.ops.moe import MOE
 from tests.moe.layers import assert_exact, exact_with_relu, integer_layer, random_layer
-from tests.support import GPU, H100, HALF_DTYPES, ROOT, Target, on_triton, targets
+from tests.support import GPU, H100, HALF_DTYPES, ROOT, Target, on_our_kernels, on_triton, targets
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 # The torch back end has one form for the CPU and one for GPUs.
-on_both_back_ends = pytest.mark.parametrize(
+on_every_back_end = pytest.mark.parametrize(
     "target",
     [
-        *targets(["triton", "torch"], [torch.bfloat16]),
+        *targets(["native", "triton", "torch"], [torch.bfloat16]),
         pytest.param(Target("torch", "cpu", torch.float16), id="cpu"),
     ],
 )
@@ -69,11 +70,14 @@ def test_exact_integers_in_every_configuration(target, config, tma_in_the_interp
     assert_exact(target, integer_layer(target, ids, 3, width, chosen.up.cols // 2 + 8), config=config)
 
 
-@on_triton(HALF_DTYPES, interpreted=False)
+@on_our_kernels(HALF_DTYPES, interpreted=False)
 @pytest.mark.parametrize(("width", "inner"), [(1024, 768), (520, 1160), (107, 105)])
 @pytest.mark.parametrize("tokens", [1, 4, 5, 128, 129, 3000])
 def test_exact_integers_at_each_size_every_time(target, tokens, width, inner):
     layer = integer_layer(target, (torch.rand(tokens, 8) ** 3 * 17).long(), 16, width, inner)
+    if target.backend == "native" and width % 8:
+        target.check_or_decline({"native": "unaligned"}, fv.moe, *layer)
+        return
     for config in target.configs(fv.moe, *layer):
         for _ in range(3):
             assert_exact(target, layer, config=config)
@@ -92,7 +96,7 @@ ROUTINGS = {
 
 
 @pytest.mark.sanitize
-@on_both_back_ends
+@on_every_back_end
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_awkward_routing(target, routing):
     ids, experts = ROUTINGS[routing]
@@ -101,7 +105,7 @@ def test_awkward_routing(target, routing):
 
 
 @pytest.mark.sanitize
-@on_both_back_ends
+@on_every_back_end
 @pytest.mark.parametrize("tokens", [1, 2, 9])
 def test_an_id_that_names_no_expert_adds_zero_whatever_its_weight(target, tokens):
     strays = [-1, 3, 2**31, 2**32, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)]
@@ -113,7 +117,7 @@ def test_an_id_that_names_no_expert_adds_zero_whatever_its_weight(target, tokens
     assert torch.equal(target.run(fv.moe, *layer, residual=residual), residual)
 
 
-@on_both_back_ends
+@on_every_back_end
 @pytest.mark.parametrize("tokens", [3, 20])
 def test_nan_stays_with_its_own_token_or_expert(target, tokens):
     layer = x, gate_up, down, ids, _ = integer_layer(target, [[0, 1]] * tokens, 4, 16, 16)
@@ -124,24 +128,27 @@ def test_nan_stays_with_its_own_token_or_expert(target, tokens):
     torch.testing.assert_close(result.double(), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@on_both_back_ends
+@on_every_back_end
 @pytest.mark.parametrize("empty", ["tokens", "top_k", "experts", "width", "inner"])
 def test_a_size_of_zero(target, empty):
     sizes = {"tokens": 3, "top_k": 2, "experts": 2, "width": 8, "inner": 8} | {empty: 0}
     tokens, top_k, *others = sizes.values()
     layer = random_layer(target, torch.zeros(tokens, top_k, dtype=torch.long), *others)
     residual = target.make(tokens, sizes["width"])
+    if target.backend == "native" and empty in ("top_k", "experts", "inner"):
+        target.check_or_decline({"native": "empty_reduction"}, fv.moe, *layer)
+        return
     assert torch.equal(target.run(fv.moe, *layer, residual=residual), residual)
     assert torch.equal(target.run(fv.moe, *layer), torch.zeros_like(residual))
 
 
-@on_triton()
+@on_our_kernels()
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation(target, activation):
     target.check(fv.moe, *random_layer(target, [[0]] * 12, 1), activation=activation)
 
 
-@on_triton()
+@on_our_kernels()
 def test_the_forms_of_the_residual_and_the_tokens(target):
     layer = random_layer(target, torch.zeros(2, 6, 1, dtype=torch.long), 1, 24, 16)
     for residual in (
@@ -162,7 +169,27 @@ def test_weights_that_are_stored_transposed(target, config):
     target.check(fv.moe, x, *[each.mT.contiguous().mT for each in weights], ids, shares, config=config)
 
 
-@on_triton()
+@pytest.mark.sanitize
+@pytest.mark.parametrize("target", targets(["native"], [torch.bfloat16]))
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tokens", [3, 330])
+def test_exact_integers_in_every_native_configuration(target, transposed, tokens):
+    x, *weights, ids, shares = integer_layer(target, (torch.rand(tokens, 2) ** 2 * 4).long(), 3, 264, 200)
+    layer = x, *[each.mT.contiguous().mT if transposed else each for each in weights], ids, shares
+    for config in target.configs(fv.moe, *layer):
+        assert_exact(target, layer, config=config)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("target", targets(["native"], HALF_DTYPES))
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_wide_experts_whose_tokens_are_copied_first(target, tokens):
+    x, *rest = random_layer(target, torch.randint(4, (tokens, 2)), 3, 264, COPIES_FROM_INNER)
+    spaced = x.new_empty(tokens, 272)[:, :264].copy_(x)
+    target.check(fv.moe, spaced, *rest, config=MANY_ROWS.name)
+
+
+@on_our_kernels()
 def test_a_pinned_configuration_gives_a_token_the_same_bits_in_any_batch(target):
     x, gate_up, down, ids, weights = random_layer(target, torch.randint(2, (24, 2)), 2, 24, 16)
     config = target.configs(fv.moe, x, gate_up, down, ids, weights)[0]
@@ -226,10 +253,10 @@ def test_a_mistake_is_named(message):
     assert str(caught.value).startswith(message)
 
 
-@on_triton()
+@on_our_kernels()
 def test_too_many_experts_are_declined(target):
     layer = random_layer(target, [[0]], moe.MAX_EXPERTS + 1, 1, 1)
-    target.check_or_decline({"triton": "too_large"}, fv.moe, *layer)
+    target.check_or_decline({target.backend: "too_large"}, fv.moe, *layer)
 
 
 @pytest.mark.parametrize(

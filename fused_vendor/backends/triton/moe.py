@@ -15,7 +15,13 @@ from typing import Any
 import torch
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, stride_arguments
+from fused_vendor.backends.triton.calls import (
+    Descriptor,
+    Integer,
+    KernelCall,
+    dependent_launch,
+    stride_arguments,
+)
 from fused_vendor.backends.triton.fp8_gemm import pointer_to
 from fused_vendor.backends.triton.gemm import BAND_ROWS, dot_precision, matrix_strides
 from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
@@ -58,14 +64,14 @@ def _call(
     **scalars: Any,
 ) -> KernelCall:
     """`sizes` are the scalars that follow the number of tokens."""
-    dependent = problem.device.kind == "cuda" and problem.device.capability >= (9, 0)
+    dependent = dependent_launch(problem.device)
     scalars |= {
         "id_strides": matrix_strides(problem.expert_ids),
         "EXPERTS": problem.experts,
         "TOP_K": problem.top_k,
         "WIDTH": problem.width,
         "INNER": problem.inner,
-        "DEPENDENT": dependent,
+        "DEPENDENT": bool(dependent),
         **{name: Integer(size, bits=32) for name, size in sizes.items()},
     }
     return KernelCall(
@@ -78,7 +84,7 @@ def _call(
         ],
         outputs,
         scalars,
-        options | ({"launch_pdl": True} if dependent else {}),
+        options | dependent,
         varying=tuple(sizes),
     )
 

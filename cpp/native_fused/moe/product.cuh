@@ -1,0 +1,127 @@
+// A grouped product: each expert's weight times its own rows. It is persistent, with one warpgroup that loads
+// and one or two that multiply.
+//
+// The operands are swapped, as in the streaming GEMM: weights fill the tensor core's fixed 64 rows, and the
+// tile's rows its other side. That side can be any multiple of 16, chosen for each tile. So an expert costs
+// what its rows do, whether it has 3 or 530, and no tile is mostly padding.
+#pragma once
+
+#include "native_fused/moe/product_loader.cuh"
+#include "native_fused/moe/product_output.cuh"
+#include "native_fused/moe/scaled_loop.cuh"
+
+namespace fv::moe {
+
+// With two consumer warpgroups, the loaders hand them all other registers.
+constexpr int kLoaderRegisters = kFp8 ? 40 : 56;
+constexpr int kConsumerRegisters = kFp8 ? 232 : 224;
+
+template <class Kind>
+__device__ __forceinline__ void consume(const ProductArguments& args, const GroupScheduler& scheduler,
+                                        const Ring& ring, const Header& header, int warpgroup) {
+  const int steps = steps_along<Input>(args.gemm.k), own_weights = warpgroup * Kind::kBlocks * kSquareBytes;
+  const auto release = [&](int stage) {
+    if (lane_index() == 0) ring.empty[stage].arrive();
+  };
+  RingPosition position;
+  for (int index = scheduler.first; index < scheduler.count; index += scheduler.stride) {
+    typename Output<Kind>::Accumulators sums = {};
+    for (auto& block : sums) pin_accumulators(block);
+    ring.full[position.stage].wait(position.parity);
+    Tile tile = header.tiles[position.stage];
+    tile.rows = __shfl_sync(~0u, tile.rows, 0);  // tells the compiler that the warp stays together
+
+    int last_stage;
+    with_width(tile.rows, [&](auto width) {
+      if constexpr (kFp8) {
+        last_stage = add_scaled_products<Kind, width>(sums, ring, position, steps, warpgroup, release);
+      } else {
+        last_stage = start_products<Narrowed<Input, width>>(
+            sums, ring, position, steps, StageTile<Kind::kTransposed>{own_weights},
+            StageTile<false>{Kind::kWeightBytes}, release, [](int) {});
+        finish_products(sums);
+      }
+    });
+    Output<Kind>::write(args.gemm, sums, tile, ring.address({last_stage}) + own_weights, warpgroup);
+    release(last_stage);
+  }
+}
+
+template <class Kind>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    expert_product(const __grid_constant__ ProductArguments args) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  Header& header = *reinterpret_cast<Header*>(shared);
+  const Ring ring = {shared_address(&header + 1),
+                     Kind::kStageBytes,
+                     args.stages,
+                     {shared_address(header.full)},
+                     {shared_address(header.empty)}};
+  const int warp = warp_index();
+  if (elect_one()) {
+    if (warp == 1) {
+      for (int i = 0; i < ring.stages; ++i) {
+        ring.full[i].init(Loader<Kind>::kArrivals);
+        ring.empty[i].init(4 * kWarpgroups);
+      }
+      Mbarrier::publish_inits();
+    } else if (warp == 2) {
+      prefetch_tensor_map(args.weight_map);
+      if (!Kind::kGathers) prefetch_tensor_map(args.x_map);
+    }
+  }
+  __syncwarp();
+  if (!Kind::kStartsEarly) wait_for_previous_kernel();
+  Tables tables = args.tables;
+  if (args.routing.pairs <= kFewPairs) {
+    if (warp == 0) {
+      const int row = header.few.fill(args.routing);
+      if (Kind::kGated && blockIdx.x == 0 && threadIdx.x < args.routing.pairs)
+        tables.row_of_pair[threadIdx.x] = row;
+    }
+    tables = {header.few.groups, &header.few.row_tiles, header.few.token_of_row};
+  }
+  __syncthreads();
+
+  const GroupScheduler scheduler = GroupScheduler::of_this_block(tables, args.column_tiles);
+  if (warp < kLoaders / 32) {
+    if constexpr (kWarpgroups > 1)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+    if (Kind::kGathers || (warp == 0 && elect_one()))
+      Loader<Kind>{args, tables, ring, header}.run(scheduler, warp);
+  } else {
+    if constexpr (kWarpgroups > 1)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    consume<Kind>(args, scheduler, ring, header, kWarpgroups == 1 ? 0 : warp / 4 - 1);
+  }
+}
+
+// `gemm.weight` has a batch for each expert.
+template <class Kind>
+void launch_product(const GemmParams& gemm, const Scales& scales, const Routing& routing,
+                    const Tables& tables, cudaStream_t stream) {
+  ProductArguments args = {{}, {}, gemm, scales, routing, tables};
+  const Operand& weight = gemm.weight;
+  const int64_t outputs = int64_t{gemm.n} * (Kind::kGated ? 2 : 1);
+  const StackShape stack =
+      Kind::kTransposed
+          ? StackShape{routing.experts, gemm.k, outputs, weight.batch_stride, weight.col_stride}
+          : StackShape{routing.experts, outputs, gemm.k, weight.batch_stride, weight.row_stride};
+  args.weight_map = make_stack_map(weight.as<Input>(), stack, kMmaM, /*fetch_ahead=*/kWarpgroups == 1);
+  if (!Kind::kGathers) {
+    args.x_map =
+        make_tensor_map(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kBoxRows, kStepDepth<Input>);
+  }
+  args.column_tiles = ceil_div(gemm.n, Kind::kTileCols);
+  args.stages = lesser(kMostStages, (kSharedBytes - sizeof(Header)) / Kind::kStageBytes);
+
+  // The worst routing gives each expert's last tile one row.
+  const int hit = lesser(routing.experts, routing.pairs);
+  const int most_tiles = (hit + (routing.pairs - hit) / kTileRows) * args.column_tiles;
+  constexpr auto kKernel = expert_product<Kind>;
+  allow_shared_bytes<kKernel>(kSharedBytes);
+  DependentLaunch(lesser(most_tiles, gemm.sm_count * kBlocksPerSm), kThreads, 1,
+                  sizeof(Header) + args.stages * Kind::kStageBytes, stream)(kKernel, args);
+}
+
+}  // namespace fv::moe
