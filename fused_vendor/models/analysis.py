@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fused_vendor.models import epilogues, kinds, obstacles, tracing
+from fused_vendor.models import epilogues, kinds, obstacles, rotations, tracing
 from fused_vendor.models.blocks import Role
 from fused_vendor.models.guards import approximation_of, settings_of
 from fused_vendor.models.layers import NormFusion, cuts_into_patches
@@ -21,6 +21,7 @@ class Analysis:
     norm: NormFusion | None = None
     opened: Role | None = None  # its role in a view of itself, if it was traced
     findings: epilogues.Findings = field(default_factory=epilogues.Findings)
+    rotated: dict[str, epilogues.Epilogue] = field(default_factory=dict)
     failure: str | None = None
 
 
@@ -95,6 +96,7 @@ class Analyser:
         if _holds_a_layer(opened) or convolutions:
             traces = tracing.along_every_branch(module, opened)
             analysis.opened, analysis.findings = opened, epilogues.read(traces, convolutions)
+            analysis.rotated = rotations.read(traces)
             analysis.failure = None if traces else "its block's forward cannot be followed without data"
         if analysis.findings.returned:
             analysis.role = opened

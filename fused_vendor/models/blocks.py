@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fused_vendor.core.torch_private import has_global_hooks, is_fx_tracing
-from fused_vendor.models.deferred import Deferred, Product, settle
+from fused_vendor.models.deferred import Deferred, Product
 from fused_vendor.models.guards import (
     Settings,
     approximation_of,
@@ -22,6 +22,8 @@ from fused_vendor.models.guards import (
     still_has,
 )
 from fused_vendor.models.patching import Forward
+from fused_vendor.models.stand_ins import settle
+from fused_vendor.models.watched import watch
 from fused_vendor.ops.linear import linear
 
 
@@ -40,6 +42,8 @@ class Role:
     approximation: str | None = None
     introspects: bool = False  # whether its code asks for classes or signatures, which Dynamo cannot follow
     flags: Settings = ()  # as they were when it was traced
+    is_rotated: bool = False  # whether its result gets a rotary embedding
+    is_cast: bool = False  # whether a cast follows that
 
 
 class Script:
@@ -49,6 +53,7 @@ class Script:
         self.cls, self.action, self.flags = role.cls, role.action, role.flags
         self.activation, self.transposed = role.activation, role.transposed
         self.last, self.approximation = role.last, role.approximation
+        self.is_rotated, self.is_cast = role.is_rotated, role.is_cast
         self.children = {name: Script(child) for name, child in role.children}
         self.forward, self.introspects = role.cls.forward, role.introspects
         self.is_called = role.action in ("call", "normalise")
@@ -65,10 +70,10 @@ class Script:
     def can_open(self) -> bool:
         return not (self.introspects and torch.compiler.is_compiling())
 
-    def deferred_layers(self) -> list[tuple[str, ...]]:
+    def fused_modules(self) -> list[tuple[str, ...]]:
         """The path of each, as a tuple of names."""
-        paths = [(name, *rest) for name, child in self.children.items() for rest in child.deferred_layers()]
-        return [()] if self.action == "defer" else paths
+        paths = [(name, *rest) for name, child in self.children.items() for rest in child.fused_modules()]
+        return [()] if self.action == "defer" or self.is_rotated else paths
 
 
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
@@ -142,9 +147,11 @@ class View:
                         return x.activated(script.activation, module.__dict__.get("inplace", False))
                 elif operands := linear_operands(module, x := settle(x), script.transposed):
                     if action == "project":
-                        return linear(x, *operands)
+                        result = linear(x, *operands)
+                        return watch(result, script.is_cast) if script.is_rotated else result
                     return Deferred(Product(x, *operands), script.last)
-        return module(*settle(args), **settle(kwargs))
+        result = module(*settle(args), **settle(kwargs))
+        return watch(result, script.is_cast) if script.is_rotated else result
 
 
 class Impostor(View):
@@ -182,7 +189,7 @@ class BlockFusion:
 
     def replacement(self, original: Forward) -> Forward:
         script = Script(self.role)
-        paths = script.deferred_layers()
+        paths = script.fused_modules()
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
             weight = _first_weight(module, paths)

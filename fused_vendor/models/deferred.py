@@ -16,6 +16,7 @@ from fused_vendor.core.activations import activate
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import is_autocasting, is_stream_capturing, version_of
 from fused_vendor.models.guards import is_autocast, is_plain
+from fused_vendor.models.stand_ins import Uncomputed, settle
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
 from fused_vendor.runtime.observers import observer_of
@@ -73,7 +74,7 @@ class Product:
             return op(x, self.weight, *args, **kwargs)
 
 
-class Deferred:
+class Deferred(Uncomputed):
     """scale * activation(x @ weight.T + bias). Any use that it cannot absorb computes it.
 
     `last` is an activation's name or "output_scale". Absorbing that step computes it too, since what follows
@@ -244,11 +245,6 @@ class Deferred:
             self._has_view(second, lambda tensor: tensor.chunk(2, -1)[1]),
         )
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.settled(), name)
-
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -280,10 +276,6 @@ def _are_alike(gate: Any, up: Any) -> bool:
     return gate.shape == up.shape
 
 
-def _on_the_tensor(name: str) -> Callable[..., Any]:
-    return lambda self, *others: getattr(self.settled(), name)(*settle(others))
-
-
 def _as_method(name: str, special: str) -> Callable[..., Any]:
     def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs:
@@ -293,11 +285,6 @@ def _as_method(name: str, special: str) -> Callable[..., Any]:
     return method
 
 
-# Python looks operators up on the class, so __getattr__ does not see them.
-_ARITHMETIC = ("sub", "rsub", "isub", "truediv", "rtruediv", "itruediv", "pow", "rpow", "matmul", "rmatmul")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-for _name in (*_ARITHMETIC, *_COMPARISONS, "neg", "abs", "getitem", "setitem", "len", "iter"):
-    setattr(Deferred, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
 for _name in ("add", "mul"):
     setattr(Deferred, _name, _as_method(_name, f"__{_name}__"))
     setattr(Deferred, f"{_name}_", _as_method(f"{_name}_", f"__i{_name}__"))
@@ -309,13 +296,3 @@ def activation_of_call(function: Any, kwargs: dict[str, Any]) -> str | None:
     if function is F.silu:
         return "silu"
     return "relu" if function is F.relu or function is torch.relu else None
-
-
-def settle(value: Any) -> Any:
-    """`value`, with tensors in the place of whatever was deferred in it."""
-    kind = type(value)
-    if kind is Deferred:
-        return value.settled()
-    if kind is tuple or kind is list:
-        return kind([settle(item) for item in value])
-    return {key: settle(item) for key, item in value.items()} if kind is dict else value

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fused_vendor.models import encoder_layer, experts, kinds, obstacles
+from fused_vendor.models import encoder_layer, experts, kinds, obstacles, rotations
 from fused_vendor.models.analysis import Analyser
 from fused_vendor.models.blocks import BlockFusion, Role
 from fused_vendor.models.epilogues import NOTHING_FOLLOWS, Epilogue
@@ -125,13 +125,21 @@ class Recogniser:
         for path, reason in reasons.items():
             if reason != NOTHING_FOLLOWS:
                 self.without_epilogue.setdefault(block.get_submodule(path), reason)
-        if not analysis.opened or all(self._is_inside_one_child(block, each) for each in epilogues.values()):
+        rotated = {
+            path: each for path, each in analysis.rotated.items() if not self._why_blocked(block, each)
+        }
+        fused = rotated | epilogues
+        if not analysis.opened or all(self._is_inside_one_child(block, each) for each in fused.values()):
             return None
         self.with_epilogue |= {*map(block.get_submodule, epilogues)}
         changes: dict[str, dict[str, Any]] = {path: {"introspects": True} for path in findings.introspecting}
+        changes |= {
+            path: {"is_rotated": True, "is_cast": rotations.CAST in each.steps}
+            for path, each in rotated.items()
+        }
         changes |= {path: {"action": "defer", "last": each.steps[-1]} for path, each in epilogues.items()}
         role = self._changed(analysis.opened, block, "", changes)
-        return BlockFusion(role, _describe(epilogues))
+        return BlockFusion(role, _describe(fused))
 
     def _is_inside_one_child(self, block: nn.Module, epilogue: Epilogue) -> bool:
         """Then that child fuses it."""

@@ -27,7 +27,7 @@ def test_it_fuses_each_norm_and_epilogue_that_the_compile_back_end_does(name, ca
     wanted = {
         what: count for what, count in EXPECTED[name].items() if "attention" not in what and what != PATCHES
     }
-    assert {what: ran.count(what) for what in ran if what != "linear"} == wanted
+    assert {what: ran.count(what) for what in ran if what not in ("linear", "_rotary")} == wanted
     assert not report.skipped
 
 

@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_vendor as fv
 from fused_vendor import build
@@ -95,7 +96,7 @@ def test_a_thousand_calls_then_build_nothing(family, monkeypatch):
     monkeypatch.setattr(
         build.builder, "_build_all", lambda missing: pytest.fail(f"{missing} had to be built")
     )
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN would plan each length
         for size in random_sizes(1000):
             model(tokens(GPU, *size))
     assert len(launch._loaded) == loaded

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Layout, Output, Strided
 from fused_vendor.core.problems.rows import RowOperand
 
@@ -65,6 +66,11 @@ class Integer:
 def stride_arguments(*strides: int) -> tuple[Any, ...]:
     """A unit stride is compiled in, which allows vector loads."""
     return tuple(1 if stride == 1 else Integer.aligned(stride) for stride in strides)
+
+
+def dependent_launch(device: DeviceFacts) -> dict[str, bool]:
+    """The option that lets a kernel start before the previous one ends, on GPUs that have it."""
+    return {"launch_pdl": True} if device.kind == "cuda" and device.capability >= (9, 0) else {}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, dependent_launch
 from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
 from fused_vendor.core.layouts import Layout, Output, dense_strides
 from fused_vendor.core.op import Resize, Sizes, Tensors
@@ -101,7 +101,7 @@ class TritonRows(TritonImplementation[RowProblem]):
     ) -> Sequence[KernelCall]:
         tile = Tile.named(config)
         chunks = math.ceil(problem.width / tile.cols)
-        dependent = problem.device.kind == "cuda" and problem.device.capability >= (9, 0)
+        dependent = dependent_launch(problem.device)
         scalars |= {
             "row_count": Integer(problem.rows, bits=32),
             "width": Integer.aligned(problem.width, bits=32),
@@ -113,7 +113,7 @@ class TritonRows(TritonImplementation[RowProblem]):
             "eps": problem.eps,
             "scale": problem.scale,
             **activation_constants(problem.activation, problem.dtype, problem.device),
-            "DEPENDENT": dependent,
+            "DEPENDENT": bool(dependent),
             "ROWS": tile.rows,
             "COLS": tile.cols,
             "CHUNKS": chunks if chunks <= MAX_CHUNKS and problem.width <= MAX_ROW_IN_REGISTERS else None,
@@ -126,7 +126,7 @@ class TritonRows(TritonImplementation[RowProblem]):
             tensors=[*map(Pointer.to, inputs), *map(Pointer, outputs)],
             outputs=[Output(problem.shape, dtype) for dtype in outputs],
             scalars=scalars,
-            options={"num_warps": tile.warps} | ({"launch_pdl": True} if dependent else {}),
+            options={"num_warps": tile.warps} | dependent,
             varying=("row_count",),
         )
         return [call]

@@ -1,0 +1,70 @@
+"""The rotary embedding as a Triton kernel, for any strides."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, dependent_launch
+from fused_vendor.backends.triton.launch import Run, TritonImplementation
+from fused_vendor.core.layouts import Output, dense_strides
+from fused_vendor.core.op import Resize, Sizes, Tensors
+from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.problems.rotary import RotaryProblem, order_for
+from fused_vendor.core.reasons import Decline
+
+BLOCK_ELEMENTS = 2048
+WIDEST = 1024
+
+
+def _block_rows(problem: RotaryProblem) -> int:
+    return BLOCK_ELEMENTS // power_of_two_at_least(problem.x.shape[3])
+
+
+class TritonRotary(TritonImplementation[RotaryProblem]):
+    entries = (("triton_kernels/rotary.py", "rotary"),)
+
+    def decline(self, problem: RotaryProblem) -> Decline | None:
+        if problem.x.shape[3] > WIDEST:
+            return Decline("too_wide", f"the head size must be at most {WIDEST}")
+        return decline_extents(problem.rows)
+
+    def configs(self, problem: RotaryProblem) -> Sequence[str]:
+        return ["rows"]
+
+    def kernel_calls(self, problem: RotaryProblem, config: str) -> Sequence[KernelCall]:
+        x, order, operands = problem.x, order_for(problem.x.strides), (problem.x, problem.cos, problem.sin)
+        steps = [each.broadcast(x.shape) for each in operands]
+        out = Output(x.shape, x.dtype, order)
+        scalars = {
+            "row_strides": tuple(tuple(Integer.aligned(each[dim]) for dim in order[:3]) for each in steps),
+            "col_strides": tuple(each[3] for each in steps),
+            "sizes": tuple(Integer(x.shape[dim], bits=32) for dim in order[:3]),
+            "WIDTH": x.shape[3],
+            "INTERLEAVED": problem.interleaved,
+            "DEPENDENT": bool(dependent_launch(problem.device)),
+            "ROWS": _block_rows(problem),
+            "COLS": power_of_two_at_least(x.shape[3]),
+        }
+        programs, tensors = (
+            math.ceil(problem.rows / _block_rows(problem)),
+            [*map(Pointer.to, operands), Pointer.to(out)],
+        )
+        options = {"num_warps": 4} | dependent_launch(problem.device)
+        return [
+            KernelCall(
+                "rotary", "rotary", programs, tensors, [out], scalars, options, ("row_strides", "sizes")
+            )
+        ]
+
+    def resizer(self, problem: RotaryProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
+        order, block_rows, run = order_for(problem.x.strides), _block_rows(problem), runs[0].func
+
+        def resized(sizes: Sizes, _: Tensors) -> Run:
+            _, shape, steps = sizes
+            *strides, extents = [(each[0], each[order[1]], each[order[2]]) for each in (*steps, shape)]
+            outputs = [(tuple(shape), dense_strides(shape, order), problem.dtype)]
+            return partial(run, -(-math.prod(extents) // block_rows), (tuple(strides), extents), (), outputs)
+
+        return resized

@@ -1,0 +1,37 @@
+"""The problem that a rotary embedding poses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Strided
+
+
+def order_for(strides: Sequence[int]) -> tuple[int, ...]:
+    """Of the result's dimensions in memory. Heads and tokens lie as they do in x."""
+    return (0, 2, 1, 3) if strides[1] < strides[2] else (0, 1, 2, 3)
+
+
+@dataclass(frozen=True)
+class RotaryProblem:
+    """Each tensor has four dimensions, of which the last is a head's features."""
+
+    device: DeviceFacts
+    x: Strided
+    cos: Strided
+    sin: Strided
+    interleaved: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.x.shape[:3])
+
+    def bucket(self) -> str:
+        return f"{2 ** self.rows.bit_length()}x{self.x.shape[3]}"

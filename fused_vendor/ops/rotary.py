@@ -1,0 +1,88 @@
+"""The rotary embedding by itself, in one launch where eager torch takes five or more.
+
+Only `optimize` calls this op, so its name and arguments may change.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor.backends.triton.rotary import TritonRotary
+from fused_vendor.core import checks
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.families import HasFamilies, Member, Signatures
+from fused_vendor.core.layouts import Output, Strided, in_order
+from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.problems import MAX_EXTENT
+from fused_vendor.core.problems.rotary import RotaryProblem, order_for
+from fused_vendor.core.traits import DeclaresResults
+from fused_vendor.ops.common import PrivateOp, widened
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Each feature is paired with its neighbour, or else with the one that lies half a head away."""
+    if interleaved:
+        partners = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    else:
+        first, second = x.chunk(2, -1)
+        partners = torch.cat((-second, first), -1)
+    return x * cos + partners * sin
+
+
+class Rotary(PrivateOp[RotaryProblem], DeclaresResults, HasFamilies):
+    """x is [batch, head, token, feature], or has the middle two swapped. The result is laid out as x is."""
+
+    name = "_rotary"
+    tensor_names = ("x", "cos", "sin")
+    option_schema = ("bool interleaved",)
+    implementations = (TritonRotary(),)
+
+    def check(self, x: Any, cos: Any, sin: Any, interleaved: Any) -> None:
+        checks.check_input(x)
+        checks.check_dims("x", x, "B, H, S, D")
+        if x.shape[-1] % 2:
+            raise ValueError(f"x must have an even number of features, got {x.shape[-1]}")
+        for name, table in (("cos", cos), ("sin", sin)):
+            checks.check_operand(name, table, x, torch.float32)
+            checks.check_broadcast(name, table, x, x.shape, torch.float32)
+
+    def reference(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        return in_order(turned(widened(x), cos, sin, interleaved).to(x.dtype), order_for(x.stride()))
+
+    def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
+        return x.shape
+
+    def results(self, x: Tensor, *_: Any) -> Sequence[Output]:
+        return [Output(x.shape, x.dtype, order_for(x.stride()))]
+
+    def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RotaryProblem:
+        x, cos, sin = [Strided.of(each).with_dims(4) for each in tensors]
+        return RotaryProblem(device, x, cos, sin, options[0])
+
+    def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
+        """Aligned rows of one width. The sizes are the bucket, x's shape and each tensor's strides."""
+        if None in signatures or any([len(each[0]) != 4 for each in signatures]):
+            return None
+        shape, steps = signatures[0][0], []
+        for own, strides, *_ in signatures:
+            fits = own[3] == shape[3] and all(
+                [size in (1, full) for size, full in zip(own, shape, strict=True)]
+            )
+            if not fits or strides[3] != 1 or (strides[0] | strides[1] | strides[2]) % 16:
+                return None
+            steps.append((strides[0] * (own[0] > 1), strides[1] * (own[1] > 1), strides[2] * (own[2] > 1)))
+        if not 0 < (rows := shape[0] * shape[1] * shape[2]) <= MAX_EXTENT:
+            return None
+        key = shape[3], order_for(signatures[0][1]), *[each[2:] for each in signatures]
+        return key, (rows.bit_length(), shape, steps)
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        yield Sample("halves", (make(2, 37, 3, 64).transpose(1, 2), *make(2, 1, 1, 37, 64), False))
+        yield Sample("interleaved", (make(2, 37, 3, 128), *make(2, 2, 37, 1, 128).float(), True))
+        yield Sample("partial", (make(2, 3, 5, 80)[..., :24], *make(2, 5, 24), False))
+        yield Sample("stepped", (make(1, 2, 5, 12)[..., ::2], *make(2, 5, 1), True))
+
+
+ROTARY = Rotary()

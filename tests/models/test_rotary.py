@@ -1,0 +1,108 @@
+"""`optimize` runs a block's rotary embedding in one launch, and any other formula as it is written."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import fused_vendor as fv
+from fused_vendor.ops.rotary import ROTARY
+from tests.compile import zoo
+
+
+@pytest.fixture
+def rotations(monkeypatch):
+    """For each launch, whether its pairs are interleaved."""
+    found, real = [], ROTARY.call
+    monkeypatch.setattr(ROTARY, "call", lambda *given: found.append(given[-1]) or real(*given))
+    return found
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("llama", [False] * 2), ("qwen3", [False] * 2), ("gemma3", [False] * 2), ("flux", [True] * 4)],
+)
+def test_an_architecture(name, expected, rotations):
+    model, inputs = zoo.build(name)
+    before = tree_leaves(model(**inputs))[0]
+    assert "with rotary embedding" in str(fv.optimize(model))
+    result = tree_leaves(model(**inputs))[0]
+    assert type(result) is torch.Tensor and rotations == expected
+    torch.testing.assert_close(result, before, rtol=2e-5, atol=2e-5)
+
+
+def halves(x):
+    return torch.cat((-x[..., 4:], x[..., :4]), dim=-1)
+
+
+def neighbours(x):
+    return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+
+
+class Block(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.q, self.formula = nn.Linear(16, 16), formula
+
+    def forward(self, x, cos, sin):
+        return self.formula(self.q(x).view(2, -1, 2, 8).transpose(1, 2), cos, sin)
+
+
+def assert_unchanged(formula, table_shape=(8, 8), table_dtype=torch.bfloat16):
+    block = Block(formula).bfloat16().eval()
+    inputs = torch.randn(2, 8, 16).bfloat16(), *torch.randn(2, *table_shape).to(table_dtype)
+    with torch.no_grad():
+        expected = block(*inputs)
+        fv.optimize(block)
+        result = block(*inputs)
+    assert {*map(type, tree_leaves(result))} == {torch.Tensor}
+    torch.testing.assert_close(result, expected, rtol=0.02, atol=0.04)
+
+
+ROTATIONS = {
+    "halves": (lambda x, cos, sin: x * cos + halves(x) * sin, False),
+    "neighbours": (lambda x, cos, sin: x * cos + neighbours(x) * sin, True),
+    "widened": (lambda x, cos, sin: (x.float() * cos + neighbours(x).float() * sin).to(x.dtype), True),
+    "type_as": (lambda x, cos, sin: (x.float() * cos + halves(x).float() * sin).type_as(cos), False),
+}
+NEAR_MISSES = {
+    "the other half is negated": lambda x, cos, sin: x * cos + torch.cat((-x[..., :4], x[..., 4:]), -1) * sin,
+    "unequal parts": lambda x, cos, sin: x * cos + torch.cat((-x[..., 2:], x[..., :2]), -1) * sin,
+    "along the tokens": lambda x, cos, sin: x * cos + torch.cat((-x[:, :, 4:], x[:, :, :4]), 2) * sin,
+    "another view": lambda x, cos, sin: x * cos + halves(x.transpose(2, 3)) * sin,
+    "another batch": lambda x, cos, sin: x[:1] * cos + halves(x[1:]) * sin,
+    "stacked halves": lambda x, c, s: x * c + torch.stack((-x[..., 4:], x[..., :4]), -1).flatten(-2) * s,
+    "it stays wide": lambda x, cos, sin: x.float() * cos + halves(x).float() * sin,
+    "another cast": lambda x, cos, sin: (x.float() * cos + halves(x).float() * sin).to(torch.float16),
+    "x is changed": lambda x, cos, sin: x * cos + halves(x) * (x.zero_() + sin),
+    "x is returned": lambda x, cos, sin: (x * cos + halves(x) * sin, x),
+}
+
+
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_a_spelling(name, rotations):
+    formula, interleaved = ROTATIONS[name]
+    assert_unchanged(formula)
+    assert rotations == [interleaved]
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss(name, rotations):
+    assert_unchanged(NEAR_MISSES[name])
+    assert not rotations
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((8, 8), torch.float32), ((3, 1, 1, 8, 8), torch.bfloat16)])
+def test_tables_that_would_change_the_results_dtype_or_shape(shape, dtype, rotations):
+    assert_unchanged(ROTATIONS["halves"][0], shape, dtype)
+    assert not rotations
+
+
+def test_a_table_that_learns_gets_its_gradient(rotations):
+    block = Block(ROTATIONS["halves"][0]).eval().requires_grad_(False)
+    inputs = torch.randn(2, 8, 16), torch.randn(8, 8), torch.randn(8, 8, requires_grad=True)
+    expected = torch.autograd.grad(block(*inputs).sum(), inputs[2])
+    fv.optimize(block)
+    torch.testing.assert_close(torch.autograd.grad(block(*inputs).sum(), inputs[2]), expected)
+    assert not rotations
