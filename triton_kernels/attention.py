@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from fused_vendor.triton_kernels.gemm import load_block, store_block, tile_corner
+from fused_vendor.triton_kernels.rows import follow_previous_kernel
 from fused_vendor.triton_kernels.softmax import MASKED, finite
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -118,7 +119,7 @@ def attention(
     CAUSAL: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
     PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, COLS: tl.constexpr,
     V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr,
-    SEARCH_STEP: tl.constexpr,
+    SEARCH_STEP: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     block, start, end, part, spans = tl.program_id(0), 0, k_length, 0, 1
     if span is not None:
@@ -129,6 +130,7 @@ def attention(
     index, behind = tile_corner(block, batches * heads, q_length, 1, BLOCK_M, BAND)
     row = (tl.cdiv(q_length, BLOCK_M) - 1) * BLOCK_M - behind
     batch, head = index // heads, index % heads
+    follow_previous_kernel(DEPENDENT)
     queries = load_positions(q, strides[0], batch, head, row, q_length, WIDTH, BLOCK_M, COLS)
     if mask is not None:
         mask = head_of(mask, strides[3], batch, head)
@@ -171,10 +173,14 @@ def attention(
 def merge_spans(
     parts, out, strides, heads, q_length, spans, scale,
     FOLDED: tl.constexpr, V_WIDTH: tl.constexpr, V_COLS: tl.constexpr, SPANS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """A program takes one query."""
     index, row = tl.program_id(0) // q_length, tl.program_id(0) % q_length
     parts += tl.program_id(0).to(tl.int64) * spans * (V_WIDTH + 2)
+    if DEPENDENT:  # the next GEMM prefetches its weights while the spans are still at work
+        tl.extra.cuda.gdc_launch_dependents()
+    follow_previous_kernel(DEPENDENT)
     sums = load_block(parts, (V_WIDTH + 2, 1), 0, 0, spans, V_WIDTH, SPANS, V_COLS)
     part = tl.arange(0, SPANS)[:, None]
     totals = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH, part < spans, 0.0)

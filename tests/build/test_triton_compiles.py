@@ -7,6 +7,7 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.calls import Pointer
 from fused_vendor.core.op import FP8_OPS, OPS, Sample
 from fused_vendor.core.quantized import quantize
+from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, run_python
@@ -31,7 +32,7 @@ def calls_for(device):
         GemmWorkload(4096, 4096, 4096, "silu", gated=True),
     ]
     calls = [kernel_call(each.op, each.problem(torch.bfloat16, device)) for each in workloads]
-    for op in (op for op in OPS.values() if op.name != "mlp"):
+    for op in (op for op in (*OPS.values(), ROTARY) if op.name != "mlp"):
         triton, entries = op.implementation("triton"), {}
         samples = list(op.samples(tensor_maker(torch.bfloat16, "meta")))
         for sample in sorted(samples, key=lambda sample: sample.kwargs.get("activation") != "silu"):
@@ -69,7 +70,7 @@ def skipping_attention_calls_for(device):
     op, make = OPS["attention"], tensor_maker(torch.bfloat16, "meta")
     tensors = (make(2, 8, 1, 128), make(2, 2, 1024, 128), make(2, 2, 1024, 128), make(2, 1, 1, 1024) > 0)
     problem, triton = problem_of(op, Sample("decode", tensors), device), op.implementation("triton")
-    return triton.kernel_calls(problem, triton.default_config(problem) + "_skip")[:1]
+    return triton.kernel_calls(problem, triton.default_config(problem))[:1]
 
 
 def backward_calls():

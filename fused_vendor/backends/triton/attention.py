@@ -16,6 +16,7 @@ from fused_vendor.backends.triton.calls import (
     Integer,
     KernelCall,
     Pointer,
+    dependent_launch,
     stride_arguments,
 )
 from fused_vendor.backends.triton.gemm import dot_precision
@@ -144,7 +145,11 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
     def default_config(self, problem: AttentionProblem) -> str:
         """Blocks are small, so that one's softmax runs under another's products on the same SM."""
         takes_more_keys = _takes_more_keys(problem) and problem.k.shape[2] % 128 == 0
-        return next(name for name in self.configs(problem) if takes_more_keys or CONFIGS[name].keys <= 64)
+        configs = [
+            CONFIGS[name] for name in self.configs(problem) if takes_more_keys or CONFIGS[name].keys <= 64
+        ]
+        # One query under a mask is a decode step, and a static cache is mostly empty.
+        return max(configs, key=lambda each: each.skips and problem.q.shape[2] == 1).name
 
     def variant_of(self, problem: AttentionProblem, config: str | None) -> Variant | None:
         if config is None:
@@ -186,6 +191,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         steps = mask.broadcast(mask.shape) if mask else (0, 0, 0, 0)
         multiple = _mask_multiple(k_length, steps, steps[2] > 0) if mask else 1
         strides.insert(3, mask and tuple(1 if step == 1 else Integer(step, multiple) for step in steps))
+        dependent = dependent_launch(problem.device)
         scalars: dict[str, Any] = {
             "strides": tuple(strides),
             "batches": Integer(batch, bits=32),
@@ -207,6 +213,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             "BLOCK_M": chosen.queries,
             "BLOCK_N": chosen.keys,
             "BAND": CAUSAL_BAND if problem.causal else 1,
+            "DEPENDENT": bool(dependent),
             "SEARCH_STEP": SEARCH_STEPS[steps[2] > 0] if chosen.skips else None,
         }
         inputs = map(operand, operands[:3], (chosen.queries, chosen.keys, chosen.keys))
@@ -217,7 +224,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             tensors=[*inputs, Pointer.to(mask), Pointer.to(written)],
             outputs=[written],
             scalars=scalars,
-            options={"num_warps": chosen.warps, "num_stages": chosen.stages},
+            options={"num_warps": chosen.warps, "num_stages": chosen.stages} | dependent,
             varying=("strides", "batches", "q_length", "k_length", "span"),
         )
         if not span:
@@ -230,6 +237,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             outputs=[out],
             scalars=scalars
             | {"strides": scalars["strides"][-1], "spans": Integer(spans, bits=32), "SPANS": MAX_SPANS},
+            options={**dependent},
             varying=("strides", "q_length", "spans"),
         )
         return [call, merge]
