@@ -3,6 +3,8 @@
 Most are plain aliases, since every call pays for them.
 """
 
+import functools
+import sys
 from typing import Any
 
 import torch
@@ -67,3 +69,24 @@ def has_global_hooks() -> bool:
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
     """What `torch.compile` makes of these arguments. It takes a graph and its inputs, and has `reset`."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def keep_inductor_from_printing_inputs(namespace: str) -> None:
+    """Inductor prints an unfamiliar op's inputs, and theirs, for a log line that may be off.
+
+    It does so once for each path, and stops only at kernels of its own. Along a residual stream that only
+    our ops touch, that takes exponential time.
+    """
+    if ir := sys.modules.get("torch._inductor.ir"):
+        _print_by_name(ir.FallbackKernel, namespace)
+
+
+@functools.cache
+def _print_by_name(kernel_class: Any, namespace: str) -> None:
+    in_full = kernel_class.__str__
+
+    def text(call: Any) -> str:
+        is_ours = getattr(call.op_overload, "namespace", None) == namespace
+        return f"{call.op_overload} as {call.name}" if is_ours else in_full(call)
+
+    kernel_class.__str__ = kernel_class.__repr__ = text

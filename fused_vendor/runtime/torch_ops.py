@@ -12,6 +12,7 @@ from fused_vendor.core.torch_private import (
     disable_view_tracking,
     is_forward_ad,
     is_transforming,
+    keep_inductor_from_printing_inputs,
 )
 from fused_vendor.core.traits import Backward, ChecksValues, DeclaresResults, OpWithBackwardKernel, in_torch
 from fused_vendor.runtime import plan_cache
@@ -22,7 +23,8 @@ NAMESPACE = "fused_vendor"
 def define(op: Op[Any]) -> None:
     name = f"{NAMESPACE}::{op.name}"
     count = len(op.tensor_names)
-    parameters = [f"Tensor? {tensor}" for tensor in op.tensor_names]
+    marks = {tensor: f"(a{i}!)" for i, tensor in enumerate(op.overwrites)}
+    parameters = [f"Tensor{marks.get(tensor, '?')} {tensor}" for tensor in op.tensor_names]
     parameters += [*op.option_schema, "str backend", "str? config"]
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
     kept_output = op.kept_output if isinstance(op, OpWithBackwardKernel) else None
@@ -34,6 +36,7 @@ def define(op: Op[Any]) -> None:
             return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
+        keep_inductor_from_printing_inputs(NAMESPACE)  # every way into Inductor comes by here
         arguments = (*arguments[:count], *_options(arguments[count:-2]))
         op.check(*arguments)
         with _without_autocast(arguments[0]):
@@ -61,7 +64,8 @@ def define(op: Op[Any]) -> None:
     torch.library.define(name, f"({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(name, "default", real)
     torch.library.register_fake(name, fake)
-    torch.library.register_autograd(name, backward, setup_context=remember)
+    if not op.overwrites:
+        torch.library.register_autograd(name, backward, setup_context=remember)
 
 
 def fake_results(op: Op[Any], *arguments: Any) -> Any:

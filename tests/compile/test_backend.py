@@ -180,6 +180,20 @@ def test_each_side_of_a_graph_break_is_rewritten():
 
 
 @torch.no_grad()
+def test_a_deep_residual_stream_compiles_when_a_new_op_comes_last():
+    """In a process of its own, where Inductor has met none of the ops."""
+    script = """
+import torch, fused_vendor as fv
+def deep(x, weight):
+    for _ in range(40):
+        x = fv.linear(x, weight, residual=x)
+    return fv.rms_norm(x)
+inputs = torch.randn(4, 8), torch.randn(8, 8) / 30
+torch.testing.assert_close(torch.compile(deep, fullgraph=True)(*inputs), deep(*inputs))
+"""
+    run_python("-c", script, TORCHINDUCTOR_FORCE_DISABLE_CACHES=1)
+
+
 def test_an_optimized_model_compiles():
     model, x = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).eval(), torch.randn(3, 16)
     optimized = copy.deepcopy(model)
