@@ -9,57 +9,106 @@ from typing import Any
 
 from torch.fx import Node
 
+from fused_vendor import build
 from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.backends.native.fp8_quantize import WIDEST_NORM
+from fused_vendor.backends.native.gemm_configs import MOST_FP8_TOKENS
+from fused_vendor.backends.native.qkv import HEAD_SIZES
 from fused_vendor.backends.triton.attention import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.reasons import Decline
 from fused_vendor.patterns.attention import AttentionMatch
-from fused_vendor.patterns.experts import ExpertsMatch
+from fused_vendor.patterns.concatenated import ConcatenatedMatch
 from fused_vendor.patterns.gated import GatedMatch
 from fused_vendor.patterns.linear import LinearMatch
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.norm import NormMatch
 from fused_vendor.patterns.patches import PatchMatch
 from fused_vendor.patterns.products import Product
+from fused_vendor.patterns.qkv import QkvMatch
+from fused_vendor.patterns.quantizing import QuantizingMatch, scheme_for_users
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import hint_of, is_reshape, order_of, value_of
+from fused_vendor.patterns.values import hint_of, is_reshape, is_tensor, order_of, value_of
 from fused_vendor.runtime.torch_ops import NAMESPACE
 
 # Up to here our streaming kernel reads a weight faster than cuBLAS does. Beyond, bare products are level.
 FEW_ROWS = 128
+# From here on, with a short K, a bare product gains by starting before the launch ahead of it ends.
+MANY_ROWS, SHORT_K = 2048, 1024
+# A norm of this many values repays one more small launch, which computes its weight.
+LARGE_NORM = 2**22
 # Below this a product is hardly a matrix's, and Inductor can fuse it as a reduction or with its neighbours.
 NARROWEST = 16
 # Up to here, cuDNN's attention takes longer to start than ours takes to run.
 FEW_QUERIES = 128
+# With a shorter K than this, a product's main loop no longer hides its epilogue.
+SHORTEST_PART = 768
+_UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
 
 
 def missing_compiler() -> Decline | None:
     return KERNEL_BACKENDS["native"].missing_tool()
 
 
-def _is_aligned(size: Any) -> bool:
-    return hint_of(size) * 2 % VECTOR_BYTES == 0
+def _is_aligned(size: Any, itemsize: int = 2) -> bool:
+    return hint_of(size) * itemsize % VECTOR_BYTES == 0
+
+
+def _rows_of(node: Node) -> int:
+    return math.prod(map(hint_of, value_of(node).shape[:-1]))
 
 
 def _why_not_product(product: Product) -> str | None:
-    if product.is_fp8:
-        return "our FP8 kernels are not known to be faster than torch's"
     sizes = [hint_of(value_of(product.x).shape[-1]), hint_of(product.width)]
     if min(sizes) < NARROWEST:
         return "its weight is too narrow for our tiles"
-    return None if _is_aligned(sizes[0]) else "its rows are unaligned, so our kernel would first copy them"
+    return None if _is_aligned(sizes[0], 1 if product.is_fp8 else 2) else _UNALIGNED
 
 
 def _why_not_linear(match: LinearMatch) -> str | None:
-    rows = math.prod(map(hint_of, value_of(match.product.x).shape[:-1]))
-    if not match.steps and not 0 < rows <= FEW_ROWS and _is_aligned(match.product.width):
+    product = match.product
+    has_more_to_do = match.steps or product.is_fp8 or not _is_aligned(product.width)
+    rows, k = _rows_of(product.x), hint_of(value_of(product.x).shape[-1])
+    if not (has_more_to_do or 0 < rows <= FEW_ROWS or (rows >= MANY_ROWS and k <= SHORT_K)):
         return "nothing follows that could join it, and cuBLAS is as fast"
-    return _why_not_product(match.product)
+    return _why_not_product(product)
+
+
+def _why_not_concatenated(match: ConcatenatedMatch) -> str | None:
+    """The second product reads and writes the result once more."""
+    widths = [value_of(each).shape[-1] for each in match.parts]
+    if (
+        _rows_of(match.product.x) <= FEW_ROWS
+        or sum(widths) < 2 * match.product.width
+        or min(widths) < SHORTEST_PART
+    ):
+        return "a second product would cost more than the copy"
+    return None if all(_is_aligned(each, 1) for each in widths) else _UNALIGNED
+
+
+def _why_not_qkv(match: QkvMatch) -> str | None:
+    products = [each.product for each in match.sections]
+    if missing := build.missing_tool():
+        return f"its kernel is built for each model: {missing.message}"
+    if match.steps and match.k.size not in HEAD_SIZES:
+        return f"our kernel works on heads of {' or '.join(map(str, HEAD_SIZES))} features"
+    operands = [each for each in match.inputs if is_tensor(each) and value_of(each).is_floating_point()]
+    if not all(_is_aligned(each.width) for each in products) or any(
+        hint_of(value_of(each).stride(-1)) != 1 for each in operands
+    ):
+        return "its weights, tables or caches do not have aligned rows"
+    return _why_not_product(products[0])
+
+
+def _is_worth_quantizing(x: Node) -> bool:
+    width = hint_of(value_of(x).shape[-1])
+    return _rows_of(x) > MOST_FP8_TOKENS and _is_aligned(width, 1) and width <= WIDEST_NORM
 
 
 def _is_library_call(node: Node) -> bool:
     """Inductor fuses nothing into these."""
+    node = argument(node) if name_of(node) == "getitem" and not is_tensor(argument(node)) else node
     is_ours = getattr(node.target, "namespace", None) == NAMESPACE
     return is_ours or node.op in ("placeholder", "output") or name_of(node) in ("linear", "addmm", "matmul")
 
@@ -76,8 +125,15 @@ def _goes_to_memory(node: Node) -> bool:
 
 def _why_not_norm(match: NormMatch) -> str | None:
     """Alone, ours is as fast as Inductor's or faster, and it starts before the GEMM before it ends."""
+    if (
+        scheme_for_users(match.root)
+        and _is_worth_quantizing(match.root)
+        and value_of(match.x).is_contiguous()
+    ):
+        return None
     vectors = [vector for _, vector in match.steps]
-    if match.combines_vectors or not all(map(_is_in_memory, vectors)):
+    is_large = math.prod(map(hint_of, value_of(match.x).shape)) >= LARGE_NORM
+    if not is_large and (match.combines_vectors or not all(map(_is_in_memory, vectors))):
         return "its weight is computed, which Inductor does in the same kernel"
     if not (_is_in_memory(match.x) and value_of(match.x).is_contiguous() and _goes_to_memory(match.root)):
         return "Inductor fuses it with the calls next to it"
@@ -106,9 +162,15 @@ def why_not(match: Match) -> str | None:
     computes_in = match.product.dtype if isinstance(match, LinearMatch) else result.dtype
     if computes_in.itemsize != 2:
         return "our kernels are faster only in 16 bits"
-    if isinstance(match, (LinearMatch, GatedMatch)) and (missing := missing_compiler()):
+    if isinstance(match, (LinearMatch, GatedMatch, QuantizingMatch)) and (missing := missing_compiler()):
         return f"our GEMM cannot be built: {missing.message}"
     match match:
+        case QkvMatch():
+            return _why_not_qkv(match)
+        case QuantizingMatch() if not _is_worth_quantizing(match.root):
+            return "x stays in 16 bits for so few rows, or has rows that our kernel does not take"
+        case ConcatenatedMatch():
+            return _why_not_concatenated(match) or _why_not_product(match.product)
         case LinearMatch():
             return _why_not_linear(match)
         case GatedMatch():
@@ -117,8 +179,6 @@ def why_not(match: Match) -> str | None:
             return _why_not_norm(match)
         case AttentionMatch():
             return _why_not_attention(match)
-        case ExpertsMatch():
-            return "our expert kernels are not known to be faster than torch's"
         case PatchMatch() if _is_aligned(value_of(match.x).shape[1]):
             return "cuDNN is slow only where it must pad the channels"
     return None

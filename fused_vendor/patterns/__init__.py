@@ -5,12 +5,22 @@ Whether a match is worth applying is for the caller to say.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from fused_vendor.patterns import attention, effects, experts, gated, linear, norm, patches
-from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns import (
+    attention,
+    concatenated,
+    effects,
+    experts,
+    gated,
+    linear,
+    norm,
+    patches,
+    qkv,
+    quantizing,
+)
 from fused_vendor.patterns.match import Match, NearMiss
 
 # A pattern goes before any that would take a part of it.
@@ -18,9 +28,12 @@ PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "patch embedding": patches.find,
     "moe": experts.find,
     "attention": attention.find,
+    "qkv": qkv.find,
     "gated_linear": gated.find,
+    "linear of a concatenation": concatenated.find,
     "linear": linear.find,
     "norm": norm.find,
+    "quantising": quantizing.find,  # this one joins ops that the others have made
 }
 
 
@@ -54,8 +67,8 @@ def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Ou
                 continue
             if match is None:
                 continue
-            reason = match.why_unsafe() or why_not(match)
+            while (reason := match.why_unsafe() or why_not(match)) and (simpler := match.simpler()):
+                match = replace(simpler, stopped_by=reason)
             yield Outcome(_module_of(node), match.description(), not reason, reason or match.stopped_by)
             if not reason:
-                editor = Editor(match.root)
-                editor.replace(match.build(editor), match.covered)
+                match.apply()

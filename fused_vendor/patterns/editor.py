@@ -39,17 +39,29 @@ def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
+def erase(covered: Collection[Node]) -> None:
+    """Erases those of the calls that nothing else needs."""
+    for node in sorted(covered, reverse=True):
+        for cast in [
+            each for each in node.users if name_of(each) in ("to", "type_as") and each.args[0] is not node
+        ]:
+            cast.target, cast.args = "to", (cast.args[0], value_of(cast).device, value_of(cast).dtype)
+        if not node.users:
+            node.graph.erase_node(node)
+
+
 class Editor:
     """Adds calls just before `root`, the last call of a pattern, and then gives its users their result."""
 
-    def __init__(self, root: Node) -> None:
-        self.root, self.graph = root, root.graph
+    def __init__(self, root: Node, place: Node | None = None) -> None:
+        """With a `place`, the calls go before that one instead."""
+        self.root, self.graph, self.place = root, root.graph, place or root
         self.needs_grad = value_of(root).requires_grad
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """`target` is a function, or the name of a tensor's method."""
         kind = "call_method" if isinstance(target, str) else "call_function"
-        with self.graph.inserting_before(self.root):
+        with self.graph.inserting_before(self.place):
             node = self.graph.create_node(kind, target, args, kwargs)
         node.meta.update({key: self.root.meta[key] for key in _PROVENANCE if key in self.root.meta})
         with value_of(self.root).fake_mode, torch.set_grad_enabled(self.needs_grad):  # type: ignore[attr-defined]
@@ -77,18 +89,11 @@ class Editor:
         ]
 
     def replace(self, result: Node, covered: Collection[Node]) -> None:
-        """Erases the `covered` calls that nothing else needs."""
         if not _same_strides(value_of(result), value_of(self.root)) and not self._spread_strides(result):
             result = self._with_old_strides(result)
         result.meta[VALUE] = value_of(self.root)  # later views share their memory with this one
         self.root.replace_all_uses_with(result)
-        for node in sorted(covered, reverse=True):
-            for cast in [
-                each for each in node.users if name_of(each) in ("to", "type_as") and each.args[0] is not node
-            ]:
-                cast.target, cast.args = "to", (cast.args[0], value_of(cast).device, value_of(cast).dtype)
-            if not node.users:
-                self.graph.erase_node(node)
+        erase(covered)
 
     def _with_old_strides(self, result: Node) -> Node:
         old = value_of(self.root)

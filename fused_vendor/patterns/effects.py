@@ -84,6 +84,13 @@ def is_overwritten(node: Node, operands: Collection[Node]) -> bool:
     return bool(_storages(writes_of(node)) & _storages(operands))
 
 
+def is_touched_among(covered: Collection[Node], tensors: Collection[Node]) -> bool:
+    """Whether another call, between the first and the last that is `covered`, is given their memory."""
+    first, last, storages = min(covered), max(covered), _storages(tensors)
+    others = [node for node in first.graph.nodes if first < node < last and node not in covered]
+    return any(storages & _storages(node.all_input_nodes) for node in others)
+
+
 def is_ever_overwritten(graph: Graph, values: Collection[Node]) -> bool:
     return any(is_overwritten(node, values) for node in graph.nodes)
 

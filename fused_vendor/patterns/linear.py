@@ -84,6 +84,12 @@ class LinearMatch(Match):
             return editor.vector(node)
         return editor.call("reshape", node, [*editor.sizes(self.product.x)[:-1], -1])
 
+    def multiply(self, editor: Editor, x: Node, weight: Node, bias: Any, scale: Any, residual: Any) -> Node:
+        tensors = (editor.cast(x, self.product.dtype), weight, bias, scale, residual)
+        if self.product.is_fp8:
+            return editor.op(FP8_LINEAR, *tensors, None, self.product.scale(editor), self.activation, None)
+        return editor.op(LINEAR, *tensors, self.activation)
+
     def build(self, editor: Editor) -> Node:
         dtype, x = self.product.dtype, self.product.x
         scale, residual = (
@@ -92,12 +98,7 @@ class LinearMatch(Match):
         )
         if isinstance(scale, float):
             scale = editor.call("new_full", x, (self.product.width,), scale, dtype=dtype)
-        parameters = self.product.weight_and_bias(editor)
-        tensors = (editor.cast(x, dtype), *parameters, scale, residual)
-        if self.product.is_fp8:
-            result = editor.op(FP8_LINEAR, *tensors, None, self.product.scale(editor), self.activation, None)
-        else:
-            result = editor.op(LINEAR, *tensors, self.activation)
+        result = self.multiply(editor, x, *self.product.weight_and_bias(editor), scale, residual)
         for view in self.views:
             result = editor.repeat(view, result)
         if self.residual and self._adds_onto_residual():  # Inductor drops this copy where nothing sees it

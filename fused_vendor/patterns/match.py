@@ -32,6 +32,18 @@ class Match(ABC):
     @abstractmethod
     def build(self, editor: Editor) -> Node: ...
 
+    def apply(self) -> None:
+        editor = Editor(self.root)
+        editor.replace(self.build(editor), self.covered)
+
+    def simpler(self) -> "Match | None":
+        """One that fuses less, to try if this one is refused."""
+        return None
+
+    def ends(self) -> list[Node]:
+        """The calls whose values the op gives."""
+        return [self.root]
+
     def description(self) -> str:
         return self.kind
 
@@ -41,8 +53,8 @@ class Match(ABC):
 
     @cached_property
     def covered(self) -> set[Node]:
-        """The calls that lead from the operands to the root."""
-        found, waiting = set(), [self.root]
+        """The calls that lead from the operands to the ends."""
+        found, waiting = set(), self.ends()
         while waiting:
             node = waiting.pop()
             if node not in found and node not in self.inputs and _holds_tensors(node):
@@ -50,13 +62,20 @@ class Match(ABC):
                 waiting += [each for each in node.all_input_nodes if reads_elements(node, each)]
         return found
 
-    def why_unsafe(self) -> str | None:
+    def why_shared(self) -> str | None:
         has_write = any(map(is_in_place, self.covered))
-        for node in self.covered - {self.root}:
+        for node in self.covered - {*self.ends()}:
             is_shared = any(user not in self.covered and reads_elements(user, node) for user in node.users)
             if is_shared and (has_write or not self._is_form_of_an_operand(node)):
                 return "a value inside it has other users"
-        return self.why_root_cannot_write() or effects.why_cannot_wait(self.covered, self.inputs)
+        return None
+
+    def why_unsafe(self) -> str | None:
+        return (
+            self.why_shared()
+            or self.why_root_cannot_write()
+            or effects.why_cannot_wait(self.covered, self.inputs)
+        )
 
     def why_root_cannot_write(self) -> str | None:
         return "it overwrites its input" if effects.is_overwritten(self.root, self.inputs) else None

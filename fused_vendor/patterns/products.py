@@ -113,7 +113,7 @@ class Columns:
         return [each and editor.call(operator.getitem, each, self.which) for each in whole]
 
 
-def _cut(node: Any) -> tuple[Node, slice] | None:
+def cut_of(node: Any) -> tuple[Node, slice] | None:
     """The tensor from which `node` takes a fixed range of the last dimension, and that range."""
     if name_of(node) != "getitem" or not is_tensor(node):
         return None
@@ -135,7 +135,7 @@ def _cut(node: Any) -> tuple[Node, slice] | None:
 
 def columns_of(node: Any) -> Columns | None:
     """Looks back from a value to the product that it is, or is cut from."""
-    source, which = _cut(source_of(node)) or (node, slice(None))
+    source, which = cut_of(source_of(node)) or (node, slice(None))
     product = product_at(source_of(source))
     return (
         Columns(node, product, which) if product and not (product.is_fp8 and which != slice(None)) else None

@@ -3,52 +3,58 @@
 import ctypes
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks import moe_cases
 from fused_vendor import build
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
 from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Params
 from fused_vendor.backends.cutlass.gemm import CutlassParams
-from fused_vendor.backends.native.gemm_configs import TILED, StreamingParams, TiledParams
-from fused_vendor.backends.native.realign import RealignParams
+from fused_vendor.backends.native.gemm_configs import TILED
+from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
+from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
+from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
-from tests.support import H100
+from tests.support import H100, sample_of
 
 pytestmark = pytest.mark.compile
 TRIVIAL_SPILL_BYTES = 64
 FULL = GemmWorkload(4096, 4096, 4096, "gelu", residual=True, output_scale=True)
-PARAMS = {
-    "tiled.cu": TiledParams,
-    "streaming.cu": StreamingParams,
-    "gemm_sm90.cu": CutlassParams,
-    "gemm_sm80.cu": CutlassParams,
-    "gemm.cu": CublasLtParams,
-    "realign.cu": RealignParams,
-    "norm.cu": RowParams,
-    "softmax.cu": RowParams,
-}
 
 
 def assert_clean(specs):
+    """`specs` has the structure that Python fills in for each."""
     assert specs
-    for spec, library in zip(specs, build.ensure(specs), strict=True):
+    for (spec, params), library in zip(specs.items(), build.ensure([*specs]), strict=True):
         log = library.with_suffix(".log").read_text()
         assert f"for '{spec.arch}'" in log
         assert not re.search(r"C75\d\d", log), log
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= TRIVIAL_SPILL_BYTES, spec.name
-        params = CutlassFp8Params if "fp8" in spec.name else PARAMS[spec.source.split("/")[-1]]
         assert build.load_library(spec).fv_params_bytes() == ctypes.sizeof(params)
 
 
-def builds(workload, backend, configs, dtype=torch.bfloat16, device=H100):
-    problem, implementation = workload.problem(dtype, device), workload.op.implementation(backend)
-    return list({spec: None for config in configs for spec in implementation.builds(problem, config)})
+def launched(implementation, problem, configs):
+    with mock.patch.object(build, "launcher") as launcher:
+        for config in configs:
+            implementation.prepare(problem, config)
+    return dict(call.args[:2] for call in launcher.call_args_list)
+
+
+def builds(workload, backend, configs, dtype=torch.bfloat16):
+    return launched(workload.op.implementation(backend), workload.problem(dtype, H100), configs)
+
+
+def specs_of(workload, backend, config, device=H100):
+    """For the back ends that need a GPU to prepare a launch."""
+    return workload.op.implementation(backend).builds(workload.problem(torch.bfloat16, device), config)
 
 
 def test_every_plain_native_gemm():
@@ -76,22 +82,58 @@ def test_the_largest_native_kernels_of_each_form_in_float16(workload):
 
 
 def test_the_copy_of_unaligned_operands():
-    _, copy = builds(replace(FULL, k=1001), "native", ["pingpong_128x192_c2x1"])
-    assert_clean([copy])
+    specs = builds(replace(FULL, k=1001), "native", ["pingpong_128x192_c2x1"])
+    assert COPY_SPEC in specs
+    assert_clean(specs)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "configs"),
+    [
+        ("row", ["pingpong_192x128_c1x2", "streaming_32x128_k1"]),
+        ("block", ["cooperative_256x128_c1x2", "streaming_32x64_k1"]),
+    ],
+)
+def test_the_largest_native_fp8_kernels(scheme, configs):
+    assert_clean(builds(replace(FULL, scheme=scheme), "native", configs))
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "configs"),
+    [
+        (QKV_LINEAR_INTO_CACHE, "halves", ["pingpong_192x128_c1x2", "streaming_16x128_k2"]),
+        (INTO_FP8["fp8_gated_linear"], "quantised", ["cooperative_256x128_c1x2"]),
+        (QUANTIZE_ROWS, "group_1160_layer", ["rows"]),
+    ],
+    ids=["qkv", "fp8_result", "quantised_norm"],
+)
+def test_the_kernels_of_private_ops(op, name, configs):
+    arguments, count = sample_of(op, name, tensor_maker(torch.bfloat16, "meta")).args, len(op.tensor_names)
+    problem = op.describe(H100, arguments[:count], arguments[count:])
+    assert_clean(launched(op.implementation("native"), problem, configs))
+
+
+@pytest.mark.parametrize("name", ["qwen3-8192", "qwen3-1-fp8"])
+def test_native_experts(name):
+    (case,) = [each for each in moe_cases.CASES if each.name == name]
+    problem = problem_of(case.op, case.make_inputs(tensor_maker(torch.bfloat16, "meta"))[0], H100)
+    native = case.op.implementation("native")
+    assert_clean(launched(native, problem, [native.default_config(problem)]))
 
 
 @pytest.mark.parametrize("config", ["pingpong_128x192_c2x1", "sm80_128x128"])
 def test_cutlass(config):
-    assert_clean(builds(FULL, "cutlass", [config]))
+    assert_clean(dict.fromkeys(specs_of(FULL, "cutlass", config), CutlassParams))
 
 
 def test_cutlass_in_fp8():
-    assert_clean(builds(replace(FULL, scheme="row"), "cutlass", ["cooperative_128x128_c2x1"]))
+    specs = specs_of(replace(FULL, scheme="row"), "cutlass", "cooperative_128x128_c2x1")
+    assert_clean(dict.fromkeys(specs, CutlassFp8Params))
 
 
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100"])
 def test_cublaslt(gpu):
-    assert_clean(builds(FULL, "cublaslt", [""], device=HARDWARE[gpu]))
+    assert_clean(dict.fromkeys(specs_of(FULL, "cublaslt", "", HARDWARE[gpu]), CublasLtParams))
 
 
 @pytest.mark.parametrize(
@@ -101,5 +143,5 @@ def test_native_rows(name):
     op = OPS[name]
     problems = [problem_of(op, sample, H100) for sample in op.samples(tensor_maker(torch.bfloat16, "meta"))]
     assert_clean(
-        list({op.implementation("native").builds(each, "cluster4_t256")[0]: None for each in problems})
+        {op.implementation("native").builds(each, "cluster4_t256")[0]: RowParams for each in problems}
     )

@@ -12,7 +12,7 @@ GELU, GELU_TANH, GROUPED = "linear + gelu", "linear + gelu_tanh", "attention + g
 LLAMA = {GROUPED: 1, "gated_linear + silu": 1, RESIDUAL: 2, "rms_norm": 3}
 ENCODER = {"attention": 1, RESIDUAL: 2, "layer_norm": 3}
 DIFFUSION = {"attention": 2, "linear + silu": 2, RESIDUAL: 1, GELU_TANH: 3}
-# Bare linear layers are not counted.
+# The norms and epilogues, which `optimize` fuses too. Bare linear layers are not counted.
 EXPECTED = {
     "llama": LLAMA,
     "llama-eager-attention": LLAMA,
@@ -41,12 +41,34 @@ EXPECTED = {
     "flux": DIFFUSION | {SCALED: 5, "layer_norm": 6, "rms_norm": 6},
     "sd3": DIFFUSION | {PATCHES: 1, SCALED: 6, "layer_norm": 8, "rms_norm": 8},
 }
+# What the back end makes of them, where it does more.
+ROTARY, NORMED = {"qkv + rotary": 1}, {"qkv + rms_norm + rotary": 1}
+FURTHER = {
+    **dict.fromkeys(
+        ("llama", "llama-eager-attention", "mistral", "qwen2", "gemma2", "granite", "cohere"), ROTARY
+    ),
+    **{name: {"qkv": 1} for name in ("bert", "t5", "vit", "dinov2", "clip", "siglip")},
+    "qwen3": NORMED | {"rms_norm": 3},
+    "gemma3": NORMED | {"rms_norm": 5},
+    "flux": {
+        SCALED: 4,
+        "linear of a concatenation + scale + residual": 1,
+        "qkv + rms_norm": 2,
+        **NORMED,
+        "rms_norm": 0,
+    },
+    "sd3": {"qkv + rms_norm": 4, "rms_norm": 0},
+}
 # Between them, these have every pattern. The rest spare CI the C++ compiler.
 WITH_GENERATED_CODE = ("qwen3", "dinov2")
 
 
 def fused(outcomes):
     return {what: count for what, count in rewritten(outcomes).items() if what != "linear"}
+
+
+def expected_of(name):
+    return {what: count for what, count in (EXPECTED[name] | FURTHER.get(name, {})).items() if count}
 
 
 def output_of(model, inputs):
@@ -59,7 +81,7 @@ def test_an_architecture_is_rewritten_and_gives_the_same_output(name):
     model, inputs = zoo.build(name)
     with reported() as outcomes:
         result = output_of(compiled(model, FORCED if name in WITH_GENERATED_CODE else QUICK), inputs)
-    assert fused(outcomes) == EXPECTED[name]
+    assert fused(outcomes) == expected_of(name)
     torch.testing.assert_close(result, output_of(model, inputs), rtol=2e-5, atol=2e-5)
 
 
@@ -72,5 +94,5 @@ def test_in_16_bits_and_with_dynamic_sizes_the_error_is_near_eagers(name):
     exact = output_of(model.bfloat16().float(), inputs)
     ours, outcomes = only_rewritten(model.bfloat16(), dynamic=True)
     error, eagers = ((output_of(each, inputs) - exact).norm() for each in (ours, model))
-    assert fused(outcomes) == EXPECTED[name]
+    assert fused(outcomes) == expected_of(name)
     assert error <= 1.1 * eagers

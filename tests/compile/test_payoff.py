@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fused_vendor as fv
 from fused_vendor.compile import payoff
 from fused_vendor.core.device import KNOWN_GPUS
 from tests.compile.support import only_rewritten, reasons, rewritten
@@ -16,6 +17,7 @@ HEADS, LONG = (1, 2, 256, 16), (1, 2, 256, 512)
 def decided(monkeypatch, function, *shapes, dtype=torch.bfloat16, device=H100, grad=False):
     monkeypatch.setattr(payoff, "facts_of", lambda _: device)
     monkeypatch.setattr(payoff, "missing_compiler", lambda: None)
+    monkeypatch.setattr(payoff.build, "missing_tool", lambda: None)
     ours, outcomes = only_rewritten(function, payoff.why_not)
     ours(*[torch.randn(shape, dtype=dtype, requires_grad=grad) for shape in shapes])
     return list(rewritten(outcomes)), reasons(outcomes)
@@ -25,6 +27,19 @@ def relu_of_linear(x, w):
     return F.linear(x, w).relu()
 
 
+def normed_heads(x, gain, *weights):
+    q, k, v = [F.linear(x, each).view(1, 4, 2, -1).transpose(1, 2) for each in weights]
+    return F.rms_norm(q, gain.shape, gain, 1e-6), F.rms_norm(k, gain.shape, gain, 1e-6), v
+
+
+def of_two_parts(a, b, w, residual):
+    return residual + F.linear(torch.cat([a, b], -1), w)
+
+
+def norm_before_fp8(x, w):
+    return fv.linear(fv.rms_norm(x), fv.quantize(w, "row"))
+
+
 @pytest.mark.parametrize(
     ("function", "shapes", "expected"),
     [
@@ -32,8 +47,17 @@ def relu_of_linear(x, w):
         (lambda x, w: F.linear(x, w), [(4, 32), (32, 32)], "linear"),
         (lambda x, w: F.linear(x, w), [(300, 32), (33, 32)], "linear"),
         (lambda x, g: F.rms_norm(x, (32,), g), [(300, 32), (32,)], "rms_norm"),
+        (lambda x, w: F.linear(x, w), [(2048, 32), (32, 32)], "linear"),
+        (lambda x, g: F.rms_norm(x, (1024,), 1 + g), [(4096, 1024), (1024,)], "rms_norm"),
         (lambda q, mask: SDPA(q, q, q, mask > 0), [HEADS, (256, 256)], "attention"),
         (lambda q, k: SDPA(q, k, k), [(1, 2, 1, 16), HEADS], "attention"),
+        (normed_heads, [(1, 4, 32), (64,), *[(128, 32)] * 3], "qkv + rms_norm"),
+        (
+            of_two_parts,
+            [(300, 768), (300, 768), (32, 1536), (300, 32)],
+            "linear of a concatenation + residual",
+        ),
+        (norm_before_fp8, [(300, 32), (32, 32)], "rms_norm + quantising"),
     ],
 )
 def test_a_win_is_taken(monkeypatch, function, shapes, expected):
@@ -56,6 +80,20 @@ def test_a_win_is_taken(monkeypatch, function, shapes, expected):
 def test_the_rest_is_left_with_its_reason(monkeypatch, function, shapes, reason):
     taken, given = decided(monkeypatch, function, *shapes)
     assert not taken and reason in given
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "left", "reason"),
+    [
+        (normed_heads, [(1, 4, 32), (48,), *[(96, 32)] * 3], "+ rms_norm", "heads of"),
+        (of_two_parts, [(4, 768), (4, 768), (32, 1536), (4, 32)], "concatenation", "more than the copy"),
+        (of_two_parts, [(300, 64), (300, 768), (32, 832), (300, 32)], "concatenation", "more than the copy"),
+        (norm_before_fp8, [(4, 32), (32, 32)], "quantising", "stays in 16 bits"),
+    ],
+)
+def test_a_wider_fusion_is_left_with_its_reason(monkeypatch, function, shapes, left, reason):
+    taken, given = decided(monkeypatch, function, *shapes)
+    assert left not in str(taken) and reason in given
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,163 @@
+"""Attention's three projections in one launch. See cpp/native_fused/qkv/sections.cuh."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fused_vendor import build
+from fused_vendor.backends.abi import (
+    Operand,
+    decline_for_tensor_cores,
+    defines,
+    extended,
+    fields,
+    params_class,
+)
+from fused_vendor.backends.native import gemm_choice
+from fused_vendor.backends.native.fp8_gemm import NativeFp8Gemm, as_multiplied
+from fused_vendor.backends.native.fp8_quantize import Quantizer, after_quantizing
+from fused_vendor.backends.native.gemm_configs import CONFIGS, scales_by_step
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.layouts import Layout, Strided
+from fused_vendor.core.op import Implementation, Launch, Variant
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.problems.qkv import QkvProblem
+from fused_vendor.core.reasons import Decline
+
+TILE_COLS = 128
+HEAD_SIZES = (32, 64, 128)
+TILES = (
+    *[f"pingpong_{rows}x{TILE_COLS}" for rows in (192, 128, 64)],
+    *[f"streaming_{tokens}x{TILE_COLS}" for tokens in (16, 32, 64)],
+)
+SECTIONS = ("q", "k", "v")
+
+
+def _of_each(field: str, sections: Sequence[str] = SECTIONS) -> list[str]:
+    return [f"{section}.{field}" for section in sections]
+
+
+# The field that each of the op's tensors goes to.
+INPUTS = ("q.x", *_of_each("weight"), *_of_each("bias"), *_of_each("norm_weight", "qk"), "cos", "sin")
+SCALES = ("q.x_scale", *_of_each("weight_scale"))
+CACHE = (*_of_each("out", "kv"), "position")
+
+
+@functools.cache
+def _structures(gemm_params: Any) -> tuple[Any, Any]:
+    section = extended(gemm_params, ("norm_weight", ctypes.c_void_p), ("head_stride", ctypes.c_int64))
+    members = (
+        *fields(section, *SECTIONS),
+        *fields(Operand, "cos", "sin", "position"),
+        *fields(ctypes.c_int64, "length", "slots"),
+        ("eps", ctypes.c_double),
+    )
+    return section, extended(ctypes.Structure, *members)
+
+
+def _params(problem: QkvProblem, config: str) -> Any:
+    section, structure = _structures(params_class(problem.products[0]))
+    head_size = problem.head_size or TILE_COLS
+    sections = [
+        section(as_multiplied(each, CONFIGS[config]), head_stride=head_size) for each in problem.products
+    ]
+    values: dict[str, Any] = dict(zip(("cos", "sin"), map(Operand.of, problem.tables), strict=False))
+    for each, cache in zip(sections[1:], problem.caches, strict=False):
+        each.out.batch_stride, each.head_stride, each.out.row_stride, _ = cache.strides
+        values["slots"] = cache.shape[2]
+    if problem.position:
+        values["position"] = Operand(col_stride=sum(problem.position.strides))
+    return CONFIGS[config].params(structure, *sections, eps=problem.eps, **values)
+
+
+def _decline_product(product: GemmProblem) -> Decline | None:
+    if product.weight_scale and scales_by_step(product):
+        return Decline("unsupported_operand", "its FP8 scales must be per tensor or per row")
+    if (
+        product.weight_format.transposed
+        or product.n % 8
+        or (product.bias and not product.bias.has_aligned_rows(4))
+    ):
+        return Decline(
+            "unaligned", "the weights must be [N, K] with N a multiple of 8, and the biases aligned"
+        )
+    return NativeFp8Gemm().decline(product) if product.weight_scale else decline_for_tensor_cores(product)
+
+
+class NativeQkv(Implementation[QkvProblem]):
+    backend = "native"
+    entries = (
+        ("cpp/native_fused/qkv/tiled.cu", "tiled_gemm"),
+        ("cpp/native_fused/qkv/streaming.cu", "streaming_gemm"),
+    )
+
+    def decline(self, problem: QkvProblem) -> Decline | None:
+        if problem.head_size not in (0, *HEAD_SIZES):
+            return Decline("unsupported_shape", f"the head size must be one of {HEAD_SIZES}")
+        if not all(each.n for each in problem.products):
+            return Decline("unsupported_shape", "each weight must have a row")
+        operands: tuple[Layout | Strided, ...] = (*problem.norm_weights, *problem.tables, *problem.caches)
+        if not all(each.has_aligned_rows() for each in operands):
+            return Decline(
+                "unaligned", "the norms' weights, the tables and the caches must have aligned rows"
+            )
+        if problem.position and problem.position.strides == (0,):
+            return Decline("unsupported_strides", "the positions must not be expanded")
+        return next(filter(None, map(_decline_product, problem.products)), None)
+
+    def configs(self, problem: QkvProblem) -> Sequence[str]:
+        whole = problem.as_one_product(TILE_COLS)
+        return [name for name, each in CONFIGS.items() if each.tile in TILES and each.suits(whole)]
+
+    def default_config(self, problem: QkvProblem) -> str:
+        return gemm_choice.fastest(problem.as_one_product(TILE_COLS), TILES).name
+
+    def variant_of(self, problem: QkvProblem, config: str | None) -> Variant | None:
+        return None if config is None else gemm_choice.by_rows(problem.as_one_product(TILE_COLS), TILES)
+
+    def builds(self, problem: QkvProblem, config: str) -> Sequence[build.BuildSpec]:
+        first = problem.products[0]
+        product = as_multiplied(first, CONFIGS[config])
+        dense, head_size = CONFIGS[config].spec(product), problem.head_size or TILE_COLS
+        table, norm = [
+            each[0].dtype if each else problem.dtype for each in (problem.tables, problem.norm_weights)
+        ]
+        pairs = "interleaved" if problem.interleaved else "halves"
+        macros = defines(
+            head_size=head_size, interleaved=problem.interleaved, table_dtype=table, norm_dtype=norm
+        )
+        spec = replace(
+            dense,
+            name=f"{dense.name}_qkv{head_size}_{pairs}_{dtype_name(table)}_{dtype_name(norm)}",
+            source=dense.source.replace("/gemm/", "/qkv/"),
+            defines=dense.defines + macros,
+        )
+        return [spec] if product is first else [spec, Quantizer.of(first).spec]
+
+    def prepare(self, problem: QkvProblem, config: str) -> Launch:
+        first, (spec, *quantizer) = problem.products[0], self.builds(problem, config)
+        batched = [
+            f"{name}.batch_rows"
+            for name, each in zip(("cos", "sin"), problem.tables, strict=False)
+            if each.batch_rows
+        ]
+        results = zip(_of_each("out")[: 1 if problem.caches else 3], problem.products, strict=False)
+        run = build.launcher(
+            spec,
+            _params(problem, config),
+            # In 16 bits the scales are None, so nothing is written to the field that stands in for them.
+            inputs=[
+                *INPUTS,
+                *(SCALES if first.weight_scale else ["q.x"] * len(SCALES)),
+                *CACHE * bool(problem.caches),
+            ],
+            outputs={name: ((..., each.n), problem.dtype) for name, each in results},
+            rows="q.m",
+            row_stride="q.x.row_stride",
+            lengths=["length", *batched],
+            device_index=problem.device.index,
+        )
+        launch = Launch(run, CONFIGS[config].kernel)
+        return (after_quantizing(launch, first, len(INPUTS)) if quantizer else launch).at_any_size()

@@ -1,0 +1,38 @@
+"""The problem of attention's three projections, with what follows them for each head."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.layouts import Layout, Strided
+from fused_vendor.core.problems.gemm import GemmProblem
+
+
+@dataclass(frozen=True)
+class QkvProblem:
+    products: tuple[GemmProblem, ...]  # of q, k and v, on the same x
+    head_size: int
+    eps: float
+    interleaved: bool
+    norm_weights: tuple[Layout, ...]  # of q and k, or none
+    tables: tuple[Layout, ...]  # the cosines and sines, or none
+    caches: tuple[Strided, ...]  # of k and v, as [batch, head, slot, feature], or none
+    position: Strided | None
+
+    @property
+    def device(self) -> DeviceFacts:
+        return self.products[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.products[0].dtype
+
+    def as_one_product(self, tile_cols: int) -> GemmProblem:
+        """The three side by side, each starting on a new tile."""
+        first, columns = self.products[0], sum(each.n + -each.n % tile_cols for each in self.products)
+        return replace(first, out_shape=(*first.out_shape[:-1], columns))
+
+    def bucket(self) -> str:
+        steps = {"norm": self.norm_weights, "rotary": self.tables, "cache": self.caches}
+        return ",".join([self.as_one_product(1).bucket(), *filter(steps.get, steps)])

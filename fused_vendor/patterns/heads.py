@@ -1,0 +1,123 @@
+"""What becomes of one projection of attention: it is split into heads, normalised, turned and cached.
+
+Each step is optional but the first. Between them the model may reorder the first three dimensions.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from fused_vendor.patterns.match import NearMiss
+from fused_vendor.patterns.norm import NormMatch
+from fused_vendor.patterns.norm import find as find_norm
+from fused_vendor.patterns.products import Product
+from fused_vendor.patterns.rotary import Rotary, rotary_at
+from fused_vendor.patterns.spellings import argument, is_in_place, name_of
+from fused_vendor.patterns.values import (
+    exact_source_of,
+    is_cast,
+    is_identity,
+    is_reshape,
+    is_tensor,
+    order_of,
+    same_shape,
+    same_size,
+    sole_user,
+    source_of,
+    value_of,
+)
+
+BATCH, TOKEN, HEAD, FEATURE = range(4)
+Order = tuple[int, ...]  # which of those each of a value's dimensions is
+# No step's formula is longer than this many calls.
+_REACH = 6
+
+
+@dataclass(frozen=True)
+class Heads:
+    product: Product
+    end: Node  # the last call so far
+    order: Order = (BATCH, TOKEN, HEAD, FEATURE)
+    norm: NormMatch | None = None
+    rotary: Rotary | None = None
+    rotary_order: Order = ()
+    is_cached: bool = False  # then `end` is the write
+    before: "Heads | None" = None  # with one step less
+
+    @property
+    def size(self) -> int:
+        return value_of(self.end).shape[-1]
+
+
+def _after_views(heads: Heads) -> Heads:
+    while (user := sole_user(heads.end)) and argument(user) is heads.end:
+        order = [*range(4)] if is_identity(user) else order_of(user)
+        if not order or order[-1] != FEATURE:
+            break
+        heads = replace(heads, end=user, order=tuple(heads.order[dim] for dim in order))
+    return heads
+
+
+def _calls_after(node: Node) -> Iterator[Node]:
+    level = [node]
+    for _ in range(_REACH):
+        level = sorted({user for each in level for user in each.users if name_of(user)})
+        yield from level
+
+
+def _normalised(heads: Heads) -> Heads | None:
+    for node in _calls_after(heads.end):
+        with contextlib.suppress(NearMiss):
+            match = find_norm(node)
+            if match and exact_source_of(match.x) is source_of(heads.end):
+                fits = not match.centred and [name for name, _ in match.steps] == ["mul"]
+                keeps_dtype = value_of(match.root).dtype == heads.product.dtype
+                return replace(heads, end=match.root, norm=match) if fits and keeps_dtype else None
+    return None
+
+
+def _is_table(node: Node, heads: Heads) -> bool:
+    """Whether all heads share it."""
+    table = value_of(node)
+    shape = [1] * (4 - table.dim()) + [*table.shape]
+    fits = same_size(shape[heads.order.index(HEAD)], 1) and same_size(shape[-1], heads.size)
+    return fits and table.dtype in (heads.product.dtype, torch.float32)
+
+
+def _turned(heads: Heads) -> Heads | None:
+    found = filter(None, map(rotary_at, _calls_after(heads.end)))
+    rotary = next((each for each in found if each.x is source_of(heads.end)), None)
+    if not (rotary and _is_table(rotary.cos, heads) and _is_table(rotary.sin, heads)):
+        return None
+    end = user if (user := sole_user(rotary.root)) and is_cast(user) else rotary.root
+    is_usual = (
+        value_of(end).dtype == heads.product.dtype
+        and value_of(rotary.cos).dtype == value_of(rotary.sin).dtype
+    )
+    return replace(heads, end=end, rotary=rotary, rotary_order=heads.order) if is_usual else None
+
+
+def _cached(heads: Heads) -> Heads | None:
+    write = sole_user(heads.end)
+    if not (write and name_of(write) == "index_copy" and is_in_place(write) and is_tensor(argument(write))):
+        return None
+    is_by_slot = heads.order == (BATCH, HEAD, TOKEN, FEATURE) and argument(write, "dim") in (2, -2)
+    is_source = argument(write, "source") is heads.end and value_of(argument(write, "index")).dim() == 1
+    return replace(heads, end=write, is_cached=True) if is_by_slot and is_source else None
+
+
+def heads_of(product: Product) -> Heads | None:
+    """With all the steps that follow. None unless [batch, token, N] is split into heads."""
+    split, shape = sole_user(product.node), value_of(product.node).shape
+    if not (split and is_reshape(split) and len(shape) == 3 and value_of(split).dim() == 4):
+        return None
+    if not (same_shape(value_of(split).shape[:2], shape[:2]) and isinstance(value_of(split).shape[3], int)):
+        return None
+    heads = _after_views(Heads(product, split))
+    for step in (_normalised, _turned, _cached):
+        if longer := step(heads):
+            heads = replace(longer if longer.is_cached else _after_views(longer), before=heads)
+    return heads

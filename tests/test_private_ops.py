@@ -1,0 +1,130 @@
+"""The ops that only the compile back end and `optimize` call."""
+
+import pytest
+import torch
+
+import fused_vendor as fv
+from fused_vendor.core.device import facts_of
+from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
+from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
+from fused_vendor.ops.rotary import ROTARY
+from fused_vendor.runtime import dispatch
+from fused_vendor.tools import accuracy
+from tests.fp8.support import random_fp8, relative_error
+from tests.support import (
+    GPU,
+    HALF_DTYPES,
+    Target,
+    assert_same_strides,
+    on_triton,
+    sample_names,
+    sample_of,
+    targets,
+)
+
+NATIVE = Target("native", GPU, torch.bfloat16)
+on_native = pytest.mark.parametrize("target", targets(["native"], HALF_DTYPES))
+
+
+def samples_of(*ops):
+    cases = [pytest.param(op, name, id=f"{op.name}-{name}") for op in ops for name in sample_names(op)]
+    return pytest.mark.parametrize(("op", "name"), cases)
+
+
+def with_caches(op, function):
+    """A function that leaves the given caches alone, and returns its own among the results."""
+
+    def call(*arguments):
+        names = (*op.tensor_names, *op.option_schema)
+        own = {
+            name: each.clone() if name in op.overwrites else each
+            for name, each in zip(names, arguments, strict=True)
+        }
+        return (*accuracy.as_tuple(function(*own.values())), *[own[name] for name in op.overwrites])
+
+    return call
+
+
+def check(target, op, arguments):
+    """In every configuration."""
+    count = len(op.tensor_names)
+    problem = op.describe(facts_of(arguments[0].device), arguments[:count], arguments[count:])
+    reference = with_caches(op, op.reference)
+    yardsticks = accuracy.yardsticks(reference, arguments)
+    for config in op.implementation(target.backend).configs(problem):
+        run = with_caches(
+            op, lambda *given, config=config: op.call(*given, backend=target.backend, config=config)
+        )
+        results = run(*arguments)
+        violations = [each.violation(result) for each, result in zip(yardsticks, results, strict=True)]
+        assert not any(violations), (config, violations)
+        assert_same_strides(results, reference(*arguments))
+
+
+@pytest.mark.sanitize
+@on_triton((*HALF_DTYPES, torch.float32))
+@samples_of(ROTARY)
+def test_rotary(target, op, name):
+    check(target, op, sample_of(op, name, target.make).args)
+
+
+@pytest.mark.sanitize
+@pytest.mark.gpu
+@samples_of(QKV_LINEAR, QKV_LINEAR_INTO_CACHE)
+def test_qkv(op, name):
+    check(NATIVE, op, sample_of(op, name, NATIVE.make).args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (16, 1), (2, 700)])
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_qkv_at_a_real_layers_size(batch, length, in_fp8):
+    make, widths = NATIVE.make, (4096, 1024, 1024)
+    weights = [random_fp8(NATIVE, "row", each, 2048, size=0.02) for each in widths]
+    stored = [each.data if in_fp8 else each.dequantize() for each in weights]
+    steps = {
+        "q_norm": make(128),
+        "k_norm": make(128),
+        "cos": make(1, length, 128),
+        "sin": make(1, length, 128),
+    }
+    scales = {f"{name}_scale": each.scale for name, each in zip("qkv", weights, strict=True) if in_fp8}
+    caches = {name: make(batch, 8, 1000, 128) for name in ("k_cache", "v_cache")}
+    position = torch.tensor(250, device=GPU)
+    given = Arguments(make(batch, length, 2048), *stored, **steps, **scales, **caches, position=position)
+    check(NATIVE, QKV_LINEAR_INTO_CACHE, (*given, 128, 1e-6, False, None))
+
+
+@pytest.mark.sanitize
+@on_native
+@samples_of(QUANTIZE_ROWS)
+def test_quantising_a_norm(target, op, name):
+    x, weight, bias, scheme, norm, eps = arguments = sample_of(op, name, target.make).args
+    wide = [each if each is None else each.double() for each in (weight, bias)]
+    exact = {
+        None: lambda: x.double(),
+        "rms_norm": lambda: torch.rms_norm(x.double(), x.shape[-1:], wide[0], eps),
+        "layer_norm": lambda: torch.layer_norm(x.double(), x.shape[-1:], *wide, eps),
+    }[norm]()
+    found, expected = [
+        fv.Quantized(*each) for each in (op.call(*arguments, backend="native"), op.reference(*arguments))
+    ]
+    assert found.scheme == expected.scheme == scheme
+    errors = [relative_error(each.dequantize(torch.float64), exact) for each in (found, expected)]
+    assert errors[0] <= 1.05 * errors[1]
+
+
+@pytest.mark.sanitize
+@pytest.mark.gpu
+@samples_of(*INTO_FP8.values())
+def test_a_product_that_quantises_gives_the_bits_of_two_launches(op, name):
+    arguments = sample_of(op, name, NATIVE.make).args
+    problem = op.describe(facts_of(arguments[0].device), arguments[:-2], arguments[-2:])
+    for config in op.implementation("native").configs(problem):
+        product = dispatch.call(op.product, arguments[:-2], arguments[-2:], "native", config)
+        (data, scale), expected = (
+            op.call(*arguments, backend="native", config=config),
+            fv.quantize(product, "group"),
+        )
+        assert torch.equal(scale, expected.scale) and torch.equal(data.float(), expected.data.float()), config
