@@ -143,6 +143,14 @@ def decode_case(
             torch._foreach_copy_(lengths, starts)  # a step advances its cache, and this is one launch
             return {"input_ids": token, "past_key_values": cache}
 
+        def narrowest_choice(candidate: int) -> float:
+            token.fill_(candidate)
+            logits = torch.stack(model(**inputs(), output_router_logits=True).router_logits)
+            return float(-logits.topk(model.config.num_experts_per_tok + 1).values.diff()[..., -1].max())
+
+        # With a near tie in a router, one rounding would send two paths to different experts.
+        if hasattr(model.config, "num_experts_per_tok"):
+            token.fill_(max(range(200), key=narrowest_choice))
         return model, inputs
 
     return ModelCase(name, f"{batch}×1 after {context}", build, autotuned=autotuned)
@@ -234,7 +242,7 @@ SMALL_MODEL_CASES = [
     text_case("small-bert", "bert", 2, 16, num_hidden_layers=1, hidden_size=96, intermediate_size=128),
     vit_case("small-vit", 2, num_hidden_layers=1, hidden_size=96, intermediate_size=128, image_size=32),
     text_case("small-gpt2", "gpt2", 2, 16, n_layer=1, n_embd=96),
-    decode_case("small-llama-decode", "llama", 2, 8, **_decoder(128, 256, 1)),
+    decode_case("small-llama-decode", "llama", 32, 8, **_decoder(128, 256, 1)),
     flux_case("small-flux", 2, 3, num_layers=1, num_single_layers=1, num_attention_heads=1),
     generation_case("small-llama-generate", 4, 3, **_decoder(128, 256, 1)),
 ]
