@@ -19,7 +19,9 @@ def guarded_buffers(kernels):
 
     def allocate(device, size):
         filled = np.full(size + 2 * MARGIN, NAN_BYTE, np.uint8)
-        wholes.append(device.cl.Buffer(device.context, device.cl.mem_flags.COPY_HOST_PTR, hostbuf=filled))
+        # With COPY_HOST_PTR, a driver may move only the middle to the device.
+        wholes.append(device.cl.Buffer(device.context, device.cl.mem_flags.READ_WRITE, filled.size))
+        device.cl.enqueue_copy(device.queue, wholes[-1], filled)
         return wholes[-1].get_sub_region(MARGIN, size)
 
     def download(bound, *arguments):
