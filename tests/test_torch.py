@@ -1,5 +1,7 @@
 """Autograd, autocast and torch.compile."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,6 +114,7 @@ def test_each_op_is_one_node_of_a_compiled_graph(op, device, dynamic):
         return graph
 
     torch.compiler.reset()
+    re.purge()  # a cached pattern would hide that a check cannot be traced
     compiled = torch.compile(op.function, backend=backend, fullgraph=True, dynamic=dynamic)
     result = compiled(*sample.args, **sample.kwargs)
     assert targets.count(f"fused_vendor.{op.name}") == 1

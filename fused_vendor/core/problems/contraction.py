@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import ascii_letters
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,6 @@ from fused_vendor.core.layouts import Layout, Output, Strided
 
 # A letter, or for the dimensions under an ellipsis, how far each is from its end.
 Label = str | int
-_TERM = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
-_EQUATION = f"{_TERM},{_TERM}(?:->{_TERM})?"
 
 
 class Labels(NamedTuple):
@@ -30,20 +28,26 @@ def _expanded(term: str, hidden: int) -> list[Label]:
     return [*before, *(range(hidden - 1, -1, -1) if dots else ()), *after]
 
 
+def _is_term(text: str) -> bool:
+    return not text.replace("...", "", 1).strip(ascii_letters)
+
+
 def parse(equation: str, a_dims: int, b_dims: int) -> Labels:
-    match = re.fullmatch(_EQUATION, equation.replace(" ", ""))
-    if match is None:
+    # With no regular expression, since torch.compile can trace one only while Python has it cached.
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    a, comma, b = operands.partition(",")
+    if not (comma and _is_term(a) and _is_term(b) and _is_term(result)):
         raise ValueError(f"equation must have two operands, as 'bij,bjk->bik' does, got {equation!r}")
     inputs, most_hidden = [], 0
-    for name, term, dims in (("input", match[1], a_dims), ("other", match[2], b_dims)):
+    for name, term, dims in (("input", a, a_dims), ("other", b, b_dims)):
         hidden = dims - len(term.replace("...", ""))
         if hidden < 0 or (hidden and "..." not in term):
             raise ValueError(f"{name} must have the dimensions {term!r}, got {dims} of them")
         inputs.append(_expanded(term, hidden))
         most_hidden = max(most_hidden, hidden)
-    letters = (match[1] + match[2]).replace("...", "")
+    letters = (a + b).replace("...", "")
     implied = "..." + "".join(sorted([each for each in letters if letters.count(each) == 1]))
-    term = implied if match[3] is None else match[3]
+    term = result if arrow else implied
     if any([term.count(each) > 1 or each not in letters for each in term.replace("...", "")]):
         raise ValueError(f"equation must end in distinct labels of its operands, got {equation!r}")
     return Labels(inputs[0], inputs[1], _expanded(term, most_hidden))
