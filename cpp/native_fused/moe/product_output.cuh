@@ -11,14 +11,6 @@
 
 namespace fv::moe {
 
-// As store_square, but each lane names a column of 8.
-template <class Piece>
-__device__ __forceinline__ void store_square_transposed(uint32_t address, const Piece& piece) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(piece.words[0]), "r"(piece.words[1]), "r"(piece.words[2]), "r"(piece.words[3])
-               : "memory");
-}
-
 // In assembly, since the compiler would branch around each pair of these, and split the store into words.
 template <class Piece>
 __device__ __forceinline__ Piece load_shared_piece(uint32_t address) {

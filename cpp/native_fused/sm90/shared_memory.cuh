@@ -50,4 +50,12 @@ __device__ __forceinline__ void store_square(uint32_t address, const Piece& piec
                : "memory");
 }
 
+// As store_square, but each lane names a column of 8.
+template <class Piece>
+__device__ __forceinline__ void store_square_transposed(uint32_t address, const Piece& piece) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(piece.words[0]), "r"(piece.words[1]), "r"(piece.words[2]), "r"(piece.words[3])
+               : "memory");
+}
+
 }  // namespace fv

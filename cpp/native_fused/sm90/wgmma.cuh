@@ -8,8 +8,7 @@
 #include "common/elements.cuh"
 
 // clang-format off
-#define FV_NAMES_8 "%2, %3, %4, %5"
-#define FV_NAMES_16 FV_NAMES_8 ", %6, %7, %8, %9"
+#define FV_NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
 #define FV_NAMES_32 FV_NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define FV_NAMES_48 FV_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
 #define FV_NAMES_64 FV_NAMES_48 ", %26, %27, %28, %29, %30, %31, %32, %33"
@@ -28,7 +27,6 @@
 
 #define FV_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define FV_EIGHT(i) FV_FOUR(i), FV_FOUR(i + 4)
-#define FV_VALUES_8 FV_FOUR(0)
 #define FV_VALUES_16 FV_EIGHT(0)
 #define FV_VALUES_32 FV_VALUES_16, FV_EIGHT(8)
 #define FV_VALUES_48 FV_VALUES_32, FV_EIGHT(16)
