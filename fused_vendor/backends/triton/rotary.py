@@ -37,13 +37,14 @@ class TritonRotary(TritonImplementation[RotaryProblem]):
         x, order, operands = problem.x, order_for(problem.x.strides), (problem.x, problem.cos, problem.sin)
         steps = [each.broadcast(x.shape) for each in operands]
         out = Output(x.shape, x.dtype, order)
+        dependent = dependent_launch(problem.device)
         scalars = {
             "row_strides": tuple(tuple(Integer.aligned(each[dim]) for dim in order[:3]) for each in steps),
             "col_strides": tuple(each[3] for each in steps),
             "sizes": tuple(Integer(x.shape[dim], bits=32) for dim in order[:3]),
             "WIDTH": x.shape[3],
             "INTERLEAVED": problem.interleaved,
-            "DEPENDENT": bool(dependent_launch(problem.device)),
+            "DEPENDENT": bool(dependent),
             "ROWS": _block_rows(problem),
             "COLS": power_of_two_at_least(x.shape[3]),
         }
@@ -51,7 +52,7 @@ class TritonRotary(TritonImplementation[RotaryProblem]):
             math.ceil(problem.rows / _block_rows(problem)),
             [*map(Pointer.to, operands), Pointer.to(out)],
         )
-        options = {"num_warps": 4} | dependent_launch(problem.device)
+        options = {"num_warps": 4} | dependent
         return [
             KernelCall(
                 "rotary", "rotary", programs, tensors, [out], scalars, options, ("row_strides", "sizes")
