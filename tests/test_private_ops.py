@@ -6,6 +6,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor.core.device import facts_of
 from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.normed_linear import NORMED_LINEAR, NORMED_LINEAR_AND_SUM
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rotary import ROTARY
@@ -128,3 +129,64 @@ def test_a_product_that_quantises_gives_the_bits_of_two_launches(op, name):
             fv.quantize(product, "group"),
         )
         assert torch.equal(scale, expected.scale) and torch.equal(data.float(), expected.data.float()), config
+
+
+@pytest.mark.sanitize
+@pytest.mark.gpu
+@samples_of(NORMED_LINEAR, NORMED_LINEAR_AND_SUM)
+def test_a_product_with_its_norm(op, name):
+    check(NATIVE, op, sample_of(op, name, NATIVE.make).args)
+
+
+def normed_layer(target, rows, width, centred=True):
+    make = target.make
+    x, weight, (bias, *vectors) = make(rows, 256), make(width, 256, scale=0.06), make(3, width)
+    return [
+        x,
+        weight,
+        bias,
+        None,
+        make(rows, width),
+        vectors[0],
+        vectors[1] if centred else None,
+        centred,
+        1e-5,
+    ]
+
+
+@on_native
+@pytest.mark.parametrize(("rows", "width"), [(1, 384), (20001, 768), (9000, 1280)])
+def test_a_product_with_its_norm_over_many_rounds(target, rows, width):
+    check(target, NORMED_LINEAR_AND_SUM, normed_layer(target, rows, width))
+
+
+@pytest.mark.gpu
+def test_a_folded_norm_takes_a_mean_far_from_zero_and_outliers():
+    arguments = normed_layer(NATIVE, 500, 768)
+    arguments[4][:250] += 200
+    arguments[4][250:, 700] = 25_000
+    check(NATIVE, NORMED_LINEAR, arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [-1, 0x7FC0, 0x7F80], ids=["all_ones", "nan", "inf"])
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_folded_norm_keeps_a_bad_value_to_its_row(bits, centred):
+    arguments = normed_layer(NATIVE, 500, 768, centred)
+    clean = NORMED_LINEAR.call(*arguments, backend="native")
+    arguments[4].view(torch.int16)[77, 300] = bits
+    result, others = NORMED_LINEAR.call(*arguments, backend="native"), torch.arange(500) != 77
+    assert result[77].isnan().any() and torch.equal(result[others], clean[others])
+
+
+@pytest.mark.gpu
+def test_folded_norms_on_streams_that_share_the_gpu_finish_with_the_same_bits():
+    layers = [normed_layer(NATIVE, rows, 768) for rows in (600, 2500, 9000, 20000)]
+    expected = [NORMED_LINEAR.call(*each, backend="native") for each in layers]
+    streams, results = [torch.cuda.Stream(priority=-(number % 2)) for number in range(len(layers))], []
+    torch.cuda.synchronize()
+    for stream, layer in [*zip(streams, layers, strict=True)] * 20:
+        with torch.cuda.stream(stream):
+            results.append(NORMED_LINEAR.call(*layer, backend="native"))
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected * 20))

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fused_vendor import build
 from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.backends.native import normed_gemm
 from fused_vendor.backends.native.fp8_quantize import WIDEST_NORM
 from fused_vendor.backends.native.gemm_configs import MOST_FP8_TOKENS
 from fused_vendor.backends.native.qkv import HEAD_SIZES
@@ -20,6 +21,7 @@ from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.reasons import Decline
 from fused_vendor.patterns.attention import AttentionMatch
 from fused_vendor.patterns.concatenated import ConcatenatedMatch
+from fused_vendor.patterns.folding import FoldingMatch
 from fused_vendor.patterns.gated import GatedMatch
 from fused_vendor.patterns.linear import LinearMatch
 from fused_vendor.patterns.match import Match
@@ -28,6 +30,7 @@ from fused_vendor.patterns.patches import PatchMatch
 from fused_vendor.patterns.products import Product
 from fused_vendor.patterns.qkv import QkvMatch
 from fused_vendor.patterns.quantizing import QuantizingMatch, scheme_for_users
+from fused_vendor.patterns.rotary import Rotary
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import hint_of, is_reshape, is_tensor, order_of, value_of
 from fused_vendor.runtime.torch_ops import NAMESPACE
@@ -44,6 +47,7 @@ NARROWEST = 16
 FEW_QUERIES = 128
 # With a shorter K than this, a product's main loop no longer hides its epilogue.
 SHORTEST_PART = 768
+_INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
 
 
@@ -136,8 +140,29 @@ def _why_not_norm(match: NormMatch) -> str | None:
     if not is_large and (match.combines_vectors or not all(map(_is_in_memory, vectors))):
         return "its weight is computed, which Inductor does in the same kernel"
     if not (_is_in_memory(match.x) and value_of(match.x).is_contiguous() and _goes_to_memory(match.root)):
-        return "Inductor fuses it with the calls next to it"
+        return _INDUCTOR_FUSES
     return None
+
+
+def _why_not_folding(match: FoldingMatch) -> str | None:
+    if missing := build.missing_tool():
+        return f"its kernel is built for each model: {missing.message}"
+    result, residual = value_of(match.linear), value_of(match.linear.args[4])  # type: ignore[arg-type]
+    if not all(isinstance(size, int) for size in result.shape):
+        return "its row count changes from call to call, and with few rows two launches are faster"
+    if residual.shape != result.shape or not residual.is_contiguous():
+        return "its residual is not laid out as its result is"
+    if not normed_gemm.tilings(result.shape[-1]):
+        return "its rows are not a few whole tiles wide"
+    return None if result.numel() >= LARGE_NORM else "it is too small to fill the GPU with large tiles"
+
+
+def _why_not_rotary(match: Rotary) -> str | None:
+    """Inductor would compute the sines and cosines again for every head."""
+    x = value_of(match.x)
+    is_whole_head = name_of(match.x) != "getitem" and hint_of(x.shape[-1]) <= MAX_HEAD_SIZE
+    is_large = math.prod(map(hint_of, x.shape)) >= LARGE_NORM // 2
+    return None if is_whole_head and is_large and not _is_in_memory(match.cos) else _INDUCTOR_FUSES
 
 
 def _why_not_attention(match: AttentionMatch) -> str | None:
@@ -174,9 +199,13 @@ def why_not(match: Match) -> str | None:
         case LinearMatch():
             return _why_not_linear(match)
         case GatedMatch():
-            return _why_not_product(match.gate.product)
+            return _why_not_product(match.gate)
         case NormMatch():
             return _why_not_norm(match)
+        case FoldingMatch():
+            return _why_not_folding(match)
+        case Rotary():
+            return _why_not_rotary(match)
         case AttentionMatch():
             return _why_not_attention(match)
         case PatchMatch() if _is_aligned(value_of(match.x).shape[1]):

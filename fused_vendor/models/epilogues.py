@@ -123,8 +123,8 @@ def _why_not_longer(match: linear.LinearMatch) -> str | None:
 def _gated_matches(products: Sequence[Node]) -> Iterator[tuple[Node, Match, list[str]]]:
     for match in filter(None, map(gated.find, products)):
         if not (match.why_unsafe() or _why_cannot_wait(match)):
-            yield match.up.product.node, match, ["gating"]
-            yield match.gate.product.node, match, [match.activation, "gating"]
+            yield match.up.call, match, ["gating"]
+            yield match.gate.call, match, [match.activation, "gating"]
 
 
 def _linear_matches(products: Sequence[Node]) -> Iterator[tuple[Node, Match, list[str]]]:

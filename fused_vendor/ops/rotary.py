@@ -1,6 +1,6 @@
 """The rotary embedding by itself, in one launch where eager torch takes five or more.
 
-Only `optimize` calls this op, so its name and arguments may change.
+Only `optimize` and the compile back end call this op, so its name and arguments may change.
 """
 
 from collections.abc import Iterator, Sequence

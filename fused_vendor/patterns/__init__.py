@@ -14,12 +14,14 @@ from fused_vendor.patterns import (
     concatenated,
     effects,
     experts,
+    folding,
     gated,
     linear,
     norm,
     patches,
     qkv,
     quantizing,
+    rotary,
 )
 from fused_vendor.patterns.match import Match, NearMiss
 
@@ -32,8 +34,11 @@ PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "gated_linear": gated.find,
     "linear of a concatenation": concatenated.find,
     "linear": linear.find,
+    "rotary": rotary.find,
     "norm": norm.find,
-    "quantising": quantizing.find,  # this one joins ops that the others have made
+    # These join ops that the others have made.
+    "quantising": quantizing.find,
+    "folded norm": folding.find,
 }
 
 

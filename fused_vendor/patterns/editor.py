@@ -21,6 +21,13 @@ _FORGET_STRIDES = ("linear", "addmm", "matmul", "softmax")
 _CAN_BE_REPEATED = ("add", "sub", "mul", "cat", "to", "layer_norm", "getitem", "expand", "gelu")
 
 
+def our_op(node: Node) -> str | None:
+    """Its name. The graph has overloads where patterns put them, and packets where the model called us."""
+    packet: Any = getattr(node.target, "overloadpacket", node.target)
+    is_ours = getattr(packet, "__module__", "").endswith(f"ops.{NAMESPACE}") and not node.kwargs
+    return packet.__name__ if is_ours and node.args[-2] == "auto" else None
+
+
 def evaluate(node: Node, values: Callable[[Node], Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values)
     target: Any = node.target

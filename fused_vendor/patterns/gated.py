@@ -10,43 +10,43 @@ from fused_vendor.ops.gated_linear import FP8_GATED_LINEAR, GATED_LINEAR
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.products import Columns, columns_from, columns_of, product_at
+from fused_vendor.patterns.products import Product, columns_from, columns_of, product_at
 from fused_vendor.patterns.spellings import name_of, other_operand
 from fused_vendor.patterns.values import same_shape, value_of
 
 
 @dataclass
 class GatedMatch(Match):
-    gate: Columns
-    up: Columns
+    gate: Product
+    up: Product
     activation: str
 
     kind = "gated_linear"
 
     def operands(self) -> list[Any]:
-        return [*self.gate.product.operands(), *self.up.product.operands()]
+        return [*self.gate.operands(), *self.up.operands()]
 
     def description(self) -> str:
-        return "fp8_" * self.gate.product.is_fp8 + f"{self.kind} + {self.activation}"
+        return "fp8_" * self.gate.is_fp8 + f"{self.kind} + {self.activation}"
 
     def build(self, editor: Editor) -> Node:
-        product = self.gate.product
+        product = self.gate
         (gate, gate_bias), (up, up_bias) = self.gate.weight_and_bias(editor), self.up.weight_and_bias(editor)
         x = editor.cast(product.x, product.dtype)
         if product.is_fp8:
-            scales = None, product.scale(editor), self.up.product.scale(editor)
+            scales = None, product.scale(editor), self.up.scale(editor)
             return editor.op(
                 FP8_GATED_LINEAR, x, gate, up, gate_bias, up_bias, *scales, self.activation, None
             )
         return editor.op(GATED_LINEAR, x, gate, up, gate_bias, up_bias, self.activation)
 
 
-def _candidates(gate: Columns) -> Iterator[GatedMatch]:
+def _candidates(gate: Product) -> Iterator[GatedMatch]:
     for activated, activation in activations_of(gate.node).items():
         for user in filter(lambda each: name_of(each) == "mul", activated.users):
             other = other_operand(user, activated)
             up = columns_of(other)
-            is_pair = up and up.node is not gate.node and up.product.shares_x_with(gate.product)
+            is_pair = up and up.node is not gate.node and up.shares_x_with(gate)
             if up and is_pair and same_shape(value_of(up.node).shape, value_of(gate.node).shape):
                 yield GatedMatch(user, gate, up, activation)
 

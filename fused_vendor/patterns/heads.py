@@ -87,12 +87,19 @@ def _is_table(node: Node, heads: Heads) -> bool:
     return fits and table.dtype in (heads.product.dtype, torch.float32)
 
 
+def _joins_nothing_to(node: Node, part: Node) -> bool:
+    """Code for a rotary embedding of only some features joins the rest, even if there are none."""
+    is_joined = name_of(node) == "cat" and is_tensor(node) and not is_in_place(node)
+    return is_joined and same_shape(value_of(node).shape, value_of(part).shape)
+
+
 def _turned(heads: Heads) -> Heads | None:
     found = filter(None, map(rotary_at, _calls_after(heads.end)))
     rotary = next((each for each in found if each.x is source_of(heads.end)), None)
     if not (rotary and _is_table(rotary.cos, heads) and _is_table(rotary.sin, heads)):
         return None
     end = user if (user := sole_user(rotary.root)) and is_cast(user) else rotary.root
+    end = user if (user := sole_user(end)) and _joins_nothing_to(user, end) else end
     is_usual = (
         value_of(end).dtype == heads.product.dtype
         and value_of(rotary.cos).dtype == value_of(rotary.sin).dtype

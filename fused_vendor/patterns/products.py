@@ -1,7 +1,7 @@
 """A product of activations with a weight: what the `linear` and `gated` patterns start from."""
 
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,11 +27,20 @@ from fused_vendor.patterns.values import (
 
 @dataclass(frozen=True)
 class Product:
-    node: Node
+    """All of a product's columns, or some. Models pack several projections into one weight."""
+
+    node: Node  # which has those columns
     x: Node
     weight: Node
     bias: Node | None
     transposed: bool  # whether the weight is [in, out]
+    cut: slice | None = None
+
+    @property
+    def call(self) -> Node:
+        """The one that multiplies."""
+        whole, _ = cut_of(source_of(self.node)) or (self.node, None)
+        return source_of(whole)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,7 +77,12 @@ class Product:
             else editor.cast(self.weight, self.dtype)
         )
         bias = editor.cast(editor.vector(self.bias), self.dtype)
-        return editor.call("t", weight) if self.transposed else weight, bias
+        weight = editor.call("t", weight) if self.transposed else weight
+        if self.cut is None:
+            return weight, bias
+        return editor.call(operator.getitem, weight, self.cut), bias and editor.call(
+            operator.getitem, bias, self.cut
+        )
 
 
 def product_at(node: Node) -> Product | None:
@@ -98,21 +112,6 @@ def product_at(node: Node) -> Product | None:
     return product
 
 
-@dataclass(frozen=True)
-class Columns:
-    """All of a product's columns, or some. Models pack several projections into one weight."""
-
-    node: Node
-    product: Product
-    which: slice = field(default_factory=lambda: slice(None))
-
-    def weight_and_bias(self, editor: Editor) -> list[Node | None]:
-        whole = self.product.weight_and_bias(editor)
-        if self.which == slice(None):
-            return [*whole]
-        return [each and editor.call(operator.getitem, each, self.which) for each in whole]
-
-
 def cut_of(node: Any) -> tuple[Node, slice] | None:
     """The tensor from which `node` takes a fixed range of the last dimension, and that range."""
     if name_of(node) != "getitem" or not is_tensor(node):
@@ -133,16 +132,14 @@ def cut_of(node: Any) -> tuple[Node, slice] | None:
     return (source, last) if reaches_last_dim and is_fixed and all(map(is_whole, indices[:-1])) else None
 
 
-def columns_of(node: Any) -> Columns | None:
+def columns_of(node: Any) -> Product | None:
     """Looks back from a value to the product that it is, or is cut from."""
-    source, which = cut_of(source_of(node)) or (node, slice(None))
+    source, cut = cut_of(source_of(node)) or (node, None)
     product = product_at(source_of(source))
-    return (
-        Columns(node, product, which) if product and not (product.is_fp8 and which != slice(None)) else None
-    )
+    return replace(product, node=node, cut=cut) if product and not (product.is_fp8 and cut) else None
 
 
-def columns_from(product: Product) -> list[Columns]:
+def columns_from(product: Product) -> list[Product]:
     """The product, and each range that is cut from it."""
     found, waiting = [], [product.node]
     while waiting:

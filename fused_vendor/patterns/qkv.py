@@ -1,4 +1,7 @@
-"""Three linear layers on one x whose results are split into heads, with the steps that heads.py finds."""
+"""Three linear layers on one x whose results are split into heads, with the steps that heads.py finds.
+
+They may also be three ranges of one layer's columns, if there is a step to join.
+"""
 
 import contextlib
 import operator
@@ -15,7 +18,7 @@ from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor, erase
 from fused_vendor.patterns.heads import BATCH, FEATURE, HEAD, TOKEN, Heads, Order, heads_of
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.products import Product, product_at
+from fused_vendor.patterns.products import Product, columns_from, product_at
 from fused_vendor.patterns.spellings import argument, both_orders, is_in_place, name_of
 from fused_vendor.patterns.values import is_identity, is_reshape, is_tensor, source_of, value_of
 
@@ -80,7 +83,8 @@ class QkvMatch(Match):
     def simpler(self) -> "QkvMatch | None":
         if self.k.is_cached:
             return _match([self.q, self.k.before, self.v.before])
-        return _match([self.q.before, self.k.before, self.v]) if self.steps else None
+        is_worth_less = len(self.steps) > bool(self.q.product.cut)
+        return _match([self.q.before, self.k.before, self.v]) if is_worth_less else None
 
     @cached_property
     def _place(self) -> Node:
@@ -211,11 +215,19 @@ def _products_on(x: Node) -> Iterator[Product]:
                 yield product
 
 
+def _packed(product: Product) -> QkvMatch | None:
+    ranges = [each for each in columns_from(product) if each.cut and each.cut.step is None]
+    found = [*filter(None, map(heads_of, sorted(ranges, key=lambda each: each.node)))]
+    return match if len(found) == 3 and (match := _fitted(found)).steps else None
+
+
 def find(node: Node) -> QkvMatch | None:
     """`node` is the first of the three products."""
     if name_of(node) != "linear" or not is_tensor(argument(node)):
         return None
     products = sorted(_products_on(source_of(argument(node))), key=lambda each: each.node)
+    if [each.node for each in products] == [node]:
+        return _packed(products[0])
     found = [*filter(None, map(heads_of, products))]
     if len(found) != 3 or found[0].product.node is not node:
         return None

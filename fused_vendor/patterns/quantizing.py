@@ -16,10 +16,9 @@ from fused_vendor.ops.gated_linear import FP8_GATED_LINEAR
 from fused_vendor.ops.linear import FP8_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
-from fused_vendor.patterns.editor import Editor, erase
+from fused_vendor.patterns.editor import Editor, erase, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.values import value_of
-from fused_vendor.runtime.torch_ops import NAMESPACE
 
 # Where each has x's scale. A weight's follows it.
 _X_SCALE_AT = {
@@ -29,18 +28,11 @@ _X_SCALE_AT = {
 _DTYPE_AT = -3  # before the back end and the configuration
 
 
-def _our_op(node: Node) -> str | None:
-    """The graph has overloads where patterns put them, and their packets where the model called us."""
-    packet: Any = getattr(node.target, "overloadpacket", node.target)
-    is_ours = getattr(packet, "__module__", "").endswith(f"ops.{NAMESPACE}") and not node.kwargs
-    return packet.__name__ if is_ours and node.args[-2] == "auto" else None
-
-
 def scheme_for_users(x: Node) -> str | None:
     """The scheme by which each of x's users would quantise it, if that is all that they do with it."""
     schemes: set[str | None] = set()
     for user in x.users:
-        at, arguments = _X_SCALE_AT.get(_our_op(user) or ""), user.args
+        at, arguments = _X_SCALE_AT.get(our_op(user) or ""), user.args
         if at is None or arguments[at] is not None or arguments[at + 1] is None or x in arguments[1:]:
             return None
         schemes.add(along_k(value_of(arguments[at + 1])))  # type: ignore[arg-type]
@@ -74,7 +66,7 @@ class QuantizingMatch(Match):
         data, scale = [editor.call(operator.getitem, both, index) for index in range(2)]
         for user in [*self.root.users]:
             user.update_arg(0, data)
-            user.update_arg(_X_SCALE_AT[_our_op(user) or ""], scale)
+            user.update_arg(_X_SCALE_AT[our_op(user) or ""], scale)
             user.update_arg(len(user.args) + _DTYPE_AT, value_of(self.root).dtype)
         erase([self.root])
 
@@ -86,7 +78,7 @@ def _can_write_groups(node: Any, name: str) -> bool:
 
 
 def find(node: Node) -> QuantizingMatch | None:
-    if not ((name := _our_op(node)) and (scheme := scheme_for_users(node))):
+    if not ((name := our_op(node)) and (scheme := scheme_for_users(node))):
         return None
     is_norm = name == "rms_norm" or (name == "layer_norm" and node.args[4] is None)
     is_product = name in INTO_FP8 and scheme == "group" and _can_write_groups(node, name)

@@ -9,6 +9,10 @@ from typing import Any
 
 from torch.fx import Node
 
+from fused_vendor.core.checks import DTYPES
+from fused_vendor.ops.rotary import ROTARY
+from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.products import cut_of
 from fused_vendor.patterns.spellings import argument, both_orders, name_of
 from fused_vendor.patterns.values import (
@@ -22,13 +26,20 @@ from fused_vendor.patterns.values import (
 )
 
 
-@dataclass(frozen=True)
-class Rotary:
-    root: Node
+@dataclass
+class Rotary(Match):
     x: Node
     cos: Node
     sin: Node
     interleaved: bool
+
+    kind = "rotary"
+
+    def operands(self) -> list[Any]:
+        return [self.x, self.cos, self.sin]
+
+    def build(self, editor: Editor) -> Node:
+        return editor.op(ROTARY, self.x, self.cos, self.sin, self.interleaved)
 
 
 def _features(node: Any) -> tuple[Node, range] | None:
@@ -87,3 +98,12 @@ def rotary_at(node: Node) -> Rotary | None:
                 if interleaved is not None and same_shape(value_of(node).shape, value_of(x).shape):
                     return Rotary(node, exact_source_of(x), cos, sin, interleaved)
     return None
+
+
+def find(node: Node) -> Rotary | None:
+    """One that stands by itself, with all its tensors in one dtype."""
+    if (rotary := rotary_at(node)) is None:
+        return None
+    x, *others = map(value_of, (rotary.x, rotary.cos, rotary.sin, node))
+    are_alike = all((each.dtype, each.device) == (x.dtype, x.device) for each in others)
+    return rotary if are_alike and x.dim() == 4 and x.dtype in DTYPES else None

@@ -106,11 +106,20 @@ def is_whole(index: Any) -> bool:
     return index is Ellipsis or (isinstance(index, slice) and index in (slice(None), slice(0, None)))
 
 
+def _takes_every_element(indexed: Node) -> bool:
+    indices = indices_of(indexed)
+    if all(each is None or is_whole(each) for each in indices):
+        return True
+    has_constant_bounds = indexed.all_input_nodes == [argument(indexed)]
+    are_ranges = has_constant_bounds and all(each is Ellipsis or isinstance(each, slice) for each in indices)
+    return are_ranges and same_shape(value_of(indexed).shape, value_of(argument(indexed)).shape)
+
+
 def is_reshape(node: Any) -> bool:
     """Whether it has its input's elements, in the same order."""
     name = name_of(node)
     if name == "getitem":
-        return _keeps_dtype(node) and all(each is None or is_whole(each) for each in indices_of(node))
+        return _keeps_dtype(node) and _takes_every_element(node)
     if name == "dropout":
         is_off = argument(node, "training", True) is False or number_of(argument(node, "p")) == 0
         return is_off and _keeps_dtype(node)

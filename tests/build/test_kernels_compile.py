@@ -18,6 +18,7 @@ from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
 from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.normed_linear import NORMED_LINEAR_AND_SUM
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rowwise import RowOp
@@ -104,8 +105,9 @@ def test_the_largest_native_fp8_kernels(scheme, configs):
         (QKV_LINEAR_INTO_CACHE, "halves", ["pingpong_192x128_c1x2", "streaming_16x128_k2"]),
         (INTO_FP8["fp8_gated_linear"], "quantised", ["cooperative_256x128_c1x2"]),
         (QUANTIZE_ROWS, "group_1160_layer", ["rows"]),
+        (NORMED_LINEAR_AND_SUM, "layer_norm", ["pingpong_128x192_c1x2"]),
     ],
-    ids=["qkv", "fp8_result", "quantised_norm"],
+    ids=["qkv", "fp8_result", "quantised_norm", "folded_norm"],
 )
 def test_the_kernels_of_private_ops(op, name, configs):
     arguments, count = sample_of(op, name, tensor_maker(torch.bfloat16, "meta")).args, len(op.tensor_names)

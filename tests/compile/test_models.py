@@ -45,8 +45,9 @@ EXPECTED = {
 ROTARY, NORMED = {"qkv + rotary": 1}, {"qkv + rms_norm + rotary": 1}
 FURTHER = {
     **dict.fromkeys(
-        ("llama", "llama-eager-attention", "mistral", "qwen2", "gemma2", "granite", "cohere"), ROTARY
+        ("llama", "llama-eager-attention", "mistral", "qwen2", "gemma2", "phi3", "granite", "cohere"), ROTARY
     ),
+    **{name: {"rotary": 2} for name in ("olmo2", "gpt-neox", "modernbert")},
     **{name: {"qkv": 1} for name in ("bert", "t5", "vit", "dinov2", "clip", "siglip")},
     "qwen3": NORMED | {"rms_norm": 3},
     "gemma3": NORMED | {"rms_norm": 5},
@@ -55,9 +56,33 @@ FURTHER = {
         "linear of a concatenation + scale + residual": 1,
         "qkv + rms_norm": 2,
         **NORMED,
+        "rotary": 2,
         "rms_norm": 0,
     },
     "sd3": {"qkv + rms_norm": 4, "rms_norm": 0},
+}
+# The norms that then join a linear layer.
+FOLDED = {
+    **{
+        name: {"linear + rms_norm": 2}
+        for name in ("llama", "llama-eager-attention", "mistral", "qwen2", "qwen3", "phi3", "t5")
+    },
+    **{
+        name: {"linear + layer_norm": 2}
+        for name in (
+            "gpt2",
+            "bert",
+            "modernbert",
+            "whisper",
+            "vit",
+            "dinov2",
+            "siglip",
+            "timm-vit",
+            "timm-swin",
+            "flux",
+        )
+    },
+    **{name: {"linear + layer_norm": count} for name, count in (("cohere", 1), ("clip", 1), ("sd3", 6))},
 }
 # Between them, these have every pattern. The rest spare CI the C++ compiler.
 WITH_GENERATED_CODE = ("qwen3", "dinov2")
@@ -68,7 +93,8 @@ def fused(outcomes):
 
 
 def expected_of(name):
-    return {what: count for what, count in (EXPECTED[name] | FURTHER.get(name, {})).items() if count}
+    counts = EXPECTED[name] | FURTHER.get(name, {}) | FOLDED.get(name, {})
+    return {what: count for what, count in counts.items() if count}
 
 
 def output_of(model, inputs):

@@ -82,7 +82,30 @@ def keeps_the_unturned_key(t):
     return rotary(t, q), rotary(t, k), v, k
 
 
+def packed(order=(0, 1, 2), step=rotary):
+    def function(t):
+        ranges = F.linear(t.x, torch.cat([t.q, t.k, t.v]), torch.arange(96.0)).chunk(3, -1)
+        q, k, v = [ranges[each].view(2, 4, 4, 8).transpose(1, 2) for each in order]
+        return step(t, q), step(t, k), v
+
+    return function
+
+
+def of_some_features(count):
+    def step(t, x):
+        some, half = x[..., :count], count // 2
+        partners = torch.cat((-some[..., half:], some[..., :half]), -1)
+        return torch.cat((some * t.cos[:, :count] + partners * t.sin[:, :count], x[..., count:]), -1)
+
+    return step
+
+
 CASES = {
+    "packed": (packed(), "qkv + rotary"),
+    "packed in another order": (packed((2, 0, 1)), "qkv + rotary"),
+    "packed with nothing to join": (packed(step=lambda t, x: x * 2), None),
+    "all features, by number": (turning(of_some_features(8)), "qkv + rotary"),
+    "some features": (turning(of_some_features(4)), "qkv"),
     "bare": (Given.heads, "qkv"),
     "halves": (turning(rotary), "qkv + rotary"),
     "neighbours": (turning(lambda t, x: rotary(t, x, neighbours)), "qkv + rotary"),
@@ -112,4 +135,4 @@ def test_the_steps_that_join(name):
     torch.testing.assert_close(
         (ours(given), vars(given)), (function(plain), vars(plain)), rtol=1e-4, atol=1e-4
     )
-    assert [each for each in rewritten(outcomes) if "qkv" in each] == [expected]
+    assert [each for each in rewritten(outcomes) if "qkv" in each] == [expected] * bool(expected)

@@ -13,6 +13,11 @@ struct Corner {
   int row, col;
 };
 
+// A cluster's place among those whose first tiles read the same operand.
+struct Sharers {
+  int place, count;
+};
+
 // Divides by multiplying. A real division takes hundreds of cycles, which nothing hides when K is short.
 struct Divisor {
   int value;
@@ -67,10 +72,6 @@ struct BandScheduler {
             (band % 2 ? wide - 1 - column : column) * tile_cols};
   }
 
-  // A cluster's place among those whose first tiles read the same operand.
-  struct Sharers {
-    int place, count;
-  };
   __device__ Sharers of_weights(int cluster) const {
     return {cluster - band_height.divide(cluster) * band_height.value, band_height.value};
   }

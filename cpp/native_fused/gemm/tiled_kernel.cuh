@@ -250,21 +250,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <class Job, class JobParams>
+template <class Job, class Scheduler = BandScheduler, class JobParams>
 void launch_job(const JobParams& params, Cluster cluster, cudaStream_t stream) {
-  Arguments<Job, BandScheduler> args = {};
+  Arguments<Job, Scheduler> args = {};
   args.cluster = cluster;
   args.job.plan(params);
   const GemmParams& gemm = args.job.gemm();
 
-  constexpr auto kKernel = tiled_gemm<Input, Job, BandScheduler>;
+  constexpr auto kKernel = tiled_gemm<Input, Job, Scheduler>;
   allow_shared_bytes<kKernel>(kSharedBytes);
   static PerDevice resident[4];
   const int room = resident[cluster.log_high + cluster.log_wide].get([&] {
     return DependentLaunch(cluster.size(), kThreads, cluster.size(), kSharedBytes, stream)
         .resident_clusters(kKernel);
   });
-  const BandScheduler& scheduler = args.scheduler = BandScheduler::plan(
+  const Scheduler& scheduler = args.scheduler = Scheduler::plan(
       gemm.m, args.job.columns(), kTileM << cluster.log_high, kOutN << cluster.log_wide, room);
 
   const bool few_rows = gemm.m <= kFewRows;

@@ -15,7 +15,6 @@ class Output {
   // Without ping-pong, the first round's residual is in the warp's own slots before the main loop ends.
   static constexpr int kFirstBorrowed = kPingPong ? 0 : kSlots;
   static constexpr int kFirstRound = lesser(kSlots, kChunks);
-  static constexpr int kValues = kMmaBlocks * kOutN / 2;
   // A larger output would not stay in L2 for the next kernel, and only push out the operands.
   static constexpr int64_t kCachedBytes = 16 << 20;
 
@@ -84,15 +83,30 @@ class Output {
 
   __device__ __forceinline__ void write(const Accumulators& accumulators, Columns& columns, Corner corner,
                                         bool is_last) {
-    float values[kValues], ups[kValues];
+    float values[kValues];
+    apply_epilogue<true>(accumulators, values, columns, corner, is_last);
+    pass_on_slots(is_last);
+  }
+
+  __device__ void finish() const {
+    if (elect_one()) wait_for_store_reads();
+  }
+
+ protected:
+  static constexpr int kValues = kMmaBlocks * kOutN / 2;
+
+  // Leaves the results in `values`. Unless it stores them too, the residual must be one that TMA loads.
+  template <bool kStores>
+  __device__ __forceinline__ void apply_epilogue(const Accumulators& accumulators, float (&values)[kValues],
+                                                 Columns& columns, Corner corner, bool is_last) const {
+    float ups[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       values[i] = accumulators[i / (kOutN / 2)][i % (kOutN / 2)];
       ups[i] = accumulators[i / (kOutN / 2)][i % (kOutN / 2) + kAccumulators - kOutN / 2];
     }
 
-    const bool borrows = is_last && kChunks > kFirstBorrowed;
-    if (borrows) {
+    if (borrows_stages(is_last)) {
       sync_threads(kLastTileBarrier, kWarpsPerTile * 32);  // no warp still reads the stages
       if (stages_by_tma() && elect_one()) stage<kFirstBorrowed, kChunks>(corner, true);
     } else if (kPingPong && stages_by_tma()) {
@@ -101,10 +115,16 @@ class Output {
     }
 
     columns.apply(gemm_, Sums<kValues>{values, ups}, nullptr);
-    static_for<ceil_div(kChunks, kSlots)>([&](auto number) {
-      constexpr int kFirst = number * kSlots;
-      Round<kFirst, lesser(kFirst + kSlots, kChunks)>{*this, gemm_, plan_, corner, borrows}.run(values, ups);
-    });
+    for_rounds(corner, is_last, [&](const auto& round) { round.template run<kStores>(values, ups); });
+  }
+
+  // A second result of the same tile, for a matrix that TMA can store.
+  __device__ __forceinline__ void store_again(const float (&values)[kValues], const ChunkMaps& maps,
+                                              Corner corner, bool is_last) const {
+    for_rounds(corner, is_last, [&](const auto& round) { round.store_again(values, maps); });
+  }
+
+  __device__ __forceinline__ void pass_on_slots(bool is_last) {
     parity_ ^= 1;
     if (kPingPong && !is_last && elect_one()) {
       wait_for_store_reads();
@@ -112,9 +132,7 @@ class Output {
     }
   }
 
-  __device__ void finish() const {
-    if (elect_one()) wait_for_store_reads();
-  }
+  const GemmParams& gemm_;
 
  private:
   // The chunks that go through each step together. A lone warp cannot hide the latency of a branch or a
@@ -166,29 +184,59 @@ class Output {
       __syncwarp();
     }
 
+    __device__ __forceinline__ void fill_slots(const float* values) const {
+      for_chunks([&](const Chunk& chunk, int first, auto width) {
+        chunk.write_slot<width>(values + first_sum(kFirst) + first);
+      });
+    }
+
+    __device__ __forceinline__ void start_stores(const ChunkMaps& maps, Eviction eviction) const {
+      for_chunks([&](const Chunk& chunk, int, auto) {
+        tma_store(chunk.map(maps), chunk.row, chunk.col, chunk.slot, eviction);
+      });
+      commit_stores();
+    }
+
+    template <bool kStores>
     __device__ __forceinline__ void run(float* values, float* ups) const {
       constexpr int kStart = first_sum(kFirst);
       Matrices().apply(gemm, Sums<first_sum(kEnd) - kStart>{values + kStart, ups + kStart}, *this);
-      wait_for_slots();
-      for_chunks([&](const Chunk& chunk, int first, auto width) {
-        chunk.write_slot<width>(values + kStart + first);
-      });
+      if constexpr (kStores) {
+        wait_for_slots();
+        fill_slots(values);
+      }
       publish_to_tma();
       __syncwarp();
       if (!output.stores_by_tma()) {
         loop_over_chunks([&](const Chunk& chunk) { chunk.store_by_threads(gemm); });
         __syncwarp();
       } else if (elect_one()) {
-        for_chunks([&](const Chunk& chunk, int, auto) {
-          tma_store(chunk.map(plan.out_maps), chunk.row, chunk.col, chunk.slot, plan.out_eviction);
-        });
-        commit_stores();
+        if constexpr (kStores) start_stores(plan.out_maps, plan.out_eviction);
         if (kEnd < kChunks && output.stages_by_tma() && !borrows) {
           output.stage_in_own_slots<kEnd, lesser(kEnd + kSlots, kChunks)>(corner);
         }
       }
     }
+
+    __device__ __forceinline__ void store_again(const float* values, const ChunkMaps& maps) const {
+      if ((kFirst == 0 || !borrows) && elect_one()) wait_for_store_reads();
+      __syncwarp();
+      fill_slots(values);
+      publish_to_tma();
+      __syncwarp();
+      if (elect_one()) start_stores(maps, Eviction::kNormal);
+    }
   };
+
+  static __device__ bool borrows_stages(bool is_last) { return is_last && kChunks > kFirstBorrowed; }
+
+  template <class Body>
+  __device__ __forceinline__ void for_rounds(Corner corner, bool is_last, Body&& body) const {
+    static_for<ceil_div(kChunks, kSlots)>([&](auto number) {
+      constexpr int kFirst = number * kSlots, kEnd = lesser(kFirst + kSlots, kChunks);
+      body(Round<kFirst, kEnd>{*this, gemm_, plan_, corner, borrows_stages(is_last)});
+    });
+  }
 
   __device__ bool stores_by_tma() const { return !kThreadsCanMove || plan_.stores_by_tma; }
   __device__ bool stages_by_tma() const { return !kGated && plan_.stages_by_tma; }
@@ -226,7 +274,6 @@ class Output {
     stage<kFirst, kEnd>(corner, false);
   }
 
-  const GemmParams& gemm_;
   const OutputPlan& plan_;
   const uint32_t shared_;
   const Mbarrier barriers_;

@@ -14,9 +14,13 @@ constexpr int kChunkWidth = kSwizzledBytes / kOutBytes;
 constexpr int kChunksPerRow = ceil_div(kOutN, kChunkWidth);
 constexpr int kChunks = kMmaBlocks * kChunksPerRow;
 constexpr int kTailWidth = kOutN % kChunkWidth;
-// Moving by threads needs registers, which the largest tile does not leave.
+// Moving by threads needs registers, which the largest tile does not leave. Nor does a norm.
 constexpr int kSpareRegisters = kConsumerRegisters - kMmaBlocks * kAccumulators;
+#if FV_NORMALIZES
+constexpr bool kThreadsCanMove = false;
+#else
 constexpr bool kThreadsCanMove = kSpareRegisters >= 48;
+#endif
 
 static_assert(kOutBytes == 2 || kTailWidth == 0);
 

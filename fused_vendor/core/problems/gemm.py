@@ -134,6 +134,28 @@ class MlpProblem:
         return f"{self.up.bucket()}+{self.down.bucket()}"
 
 
+@dataclass(frozen=True)
+class NormedGemmProblem:
+    """A product, and a norm of each row of its result."""
+
+    product: GemmProblem
+    centred: bool  # LayerNorm, as against RMSNorm
+    keeps_sum: bool  # whether the product's own result is wanted too
+    eps: float
+    vectors: tuple[Layout, ...]  # the norm's weight and bias, as far as it has them
+
+    @property
+    def device(self) -> DeviceFacts:
+        return self.product.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.product.dtype
+
+    def bucket(self) -> str:
+        return self.product.bucket()
+
+
 OPERANDS = tuple(
     name for name, kind in get_type_hints(GemmProblem).items() if kind in (Layout, Layout | None)
 )

@@ -1,0 +1,84 @@
+"""A GEMM whose epilogue ends in a norm. See cpp/native_fused/gemm/tiled_normalizing.cu."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fused_vendor import build
+from fused_vendor.backends.abi import GemmParams, decline_for_tensor_cores, defines, extended, fields
+from fused_vendor.backends.native.gemm_configs import CONFIGS, Tiled, moves_by_threads
+from fused_vendor.core.op import Implementation, Launch
+from fused_vendor.core.problems.gemm import NormedGemmProblem
+from fused_vendor.core.reasons import Decline
+
+SOURCE = "native_fused/gemm/tiled_normalizing.cu"
+NAMES = (
+    "pingpong_128x192_c1x2",
+    "pingpong_192x128_c1x2",
+    "pingpong_128x192_c2x1",
+    "pingpong_192x128_c2x1",
+    "cooperative_128x256_c1x2",
+    "cooperative_128x256_c2x1",
+)
+MOST_TILES_ACROSS = 32
+MOMENTS_BYTES = 8
+_PARAMS = extended(
+    GemmParams, *fields(ctypes.c_void_p, "sum", "norm_weight", "norm_bias"), ("eps", ctypes.c_double)
+)
+
+
+def tilings(width: int) -> list[Tiled]:
+    """Those that cut rows of this width into a few whole tiles."""
+    return [
+        each
+        for each in map(Tiled.named, NAMES)
+        if width % (each.tile_n * each.cluster_n) == 0 and 0 < width <= MOST_TILES_ACROSS * each.tile_n
+    ]
+
+
+def results_per_block(tiling: Tiled, rows: int, width: int, sm_count: int) -> int:
+    """How many results the busiest block computes. A row's tiles all run at once."""
+    rows_at_once = sm_count // (width // tiling.tile_n * tiling.cluster_m) * tiling.cluster_m * tiling.tile_m
+    return -(-rows // rows_at_once) * tiling.tile_m * tiling.tile_n
+
+
+class NativeNormedGemm(Implementation[NormedGemmProblem]):
+    backend = "native"
+    entries = ((f"cpp/{SOURCE}", Tiled.kernel),)
+
+    def decline(self, problem: NormedGemmProblem) -> Decline | None:
+        product = problem.product
+        if product.residual is None or product.has_fp32_out:
+            return Decline("unsupported_operand", "there must be a residual, in x's dtype")
+        if moves_by_threads(product) or not all(each.has_aligned_rows(4) for each in problem.vectors):
+            return Decline(
+                "unaligned", "the residual, the scale and the norm's vectors must have aligned rows"
+            )
+        if declined := decline_for_tensor_cores(product):
+            return declined
+        return None if self.configs(problem) else Decline("unsupported_shape", "N must be a few whole tiles")
+
+    def configs(self, problem: NormedGemmProblem) -> Sequence[str]:
+        return [each.name for each in tilings(problem.product.n) if each.suits(problem.product)]
+
+    def default_config(self, problem: NormedGemmProblem) -> str:
+        sizes = problem.product.m, problem.product.n, problem.device.sm_count
+        return min(self.configs(problem), key=lambda name: results_per_block(Tiled.named(name), *sizes))
+
+    def builds(self, problem: NormedGemmProblem, config: str) -> Sequence[build.BuildSpec]:
+        dense = CONFIGS[config].spec(problem.product)
+        words = [dense.name, "layer_norm" if problem.centred else "rms_norm", *["sum"] * problem.keeps_sum]
+        macros = defines(normalizes=True, centred=problem.centred, keeps_sum=problem.keeps_sum)
+        return [replace(dense, name="_".join(words), source=SOURCE, defines=dense.defines + macros)]
+
+    def prepare(self, problem: NormedGemmProblem, config: str) -> Launch:
+        product, tiling = problem.product, Tiled.named(config)
+        run = build.launcher(
+            self.builds(problem, config)[0],
+            tiling.params(_PARAMS, product, eps=problem.eps),
+            inputs=[*product.inputs, "norm_weight", "norm_bias"],
+            outputs=dict.fromkeys(["out", *["sum"] * problem.keeps_sum], (product.out_shape, problem.dtype)),
+            device_index=problem.device.index,
+            workspace_bytes=product.m * (product.n // tiling.tile_n) * MOMENTS_BYTES,
+        )
+        return Launch(run, Tiled.kernel, launches=2)
