@@ -16,7 +16,7 @@ struct Params {
   int32_t tokens, top_k, experts, width, inner;
   Activation activation;
   int32_t has_wide_ids;
-  ShareType share_type;
+  int32_t share_type;  // a ScaleType
   int32_t fp32_out, sm_count, copies_rows;
   Operand x, gate_up, down, expert_ids, expert_weights, residual, gate_up_scale, down_scale;
   void *out, *scratch;
@@ -87,8 +87,9 @@ void launch(const Params& params, void*, cudaStream_t stream) {
         quantize_x<T>(down, params.down_scale, in_place, scratch.hidden_scales, tables.row_of_pair, stream);
   }
   launch_product<Down>(down, scales, routing, tables, stream);
-  const SumArguments sum = {scratch.results, tables.row_of_pair, params.expert_weights, params.residual,
-                            params.out,      params.share_type,  params.top_k,          params.width};
+  const SumArguments sum = {scratch.results, tables.row_of_pair, params.expert_weights,
+                            params.residual, params.out,         static_cast<ScaleType>(params.share_type),
+                            params.top_k,    params.width};
   (params.fp32_out ? launch_sum<T, float> : launch_sum<T, T>)(sum, params.tokens, stream);
 }
 

@@ -3,7 +3,7 @@
 // A thread has 8 columns of one token, and loads them from several rows at once.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/fp8.cuh"
 #include "common/launch.cuh"
 #include "native_fused/moe/routing.cuh"
 
@@ -12,22 +12,20 @@ namespace fv::moe {
 constexpr int kSumThreads = 128;
 constexpr int kSumCols = 8;
 
-enum class ShareType : int32_t { kFloat16, kBfloat16, kFloat32 };
-
 struct SumArguments {
   const void* rows;
   const int* row_of_pair;
   Operand shares, residual;  // a share is the router's weight of a pair
   void* out;
-  ShareType share_type;
+  ScaleType share_type;
   int top_k, width, blocks_per_token;
   int has_aligned_residual;
 
   __device__ __forceinline__ float share(int64_t token, int choice) const {
     const int64_t offset = token * shares.row_stride + choice * shares.col_stride;
-    if (share_type == ShareType::kFloat32) return __ldcg(shares.as<float>() + offset);
+    if (share_type == ScaleType::kFloat32) return __ldcg(shares.as<float>() + offset);
     const uint16_t bits = __ldcg(shares.as<uint16_t>() + offset);
-    return share_type == ShareType::kFloat16 ? widen(float16{bits}) : widen(bfloat16{bits});
+    return share_type == ScaleType::kFloat16 ? widen(float16{bits}) : widen(bfloat16{bits});
   }
 };
 

@@ -84,7 +84,9 @@ def with_fp8_x(problem: GemmProblem) -> GemmProblem:
     return replace(problem, x=dense_layout(FP8, quantizer.width), x_scale=x_scale, value_dtype=problem.dtype)
 
 
-def after_quantizing(launch: Launch, problem: GemmProblem, x_scale_at: int) -> Launch:
+def after_quantizing(launch: Launch, problem: GemmProblem, inputs: Sequence[str]) -> Launch:
+    """`inputs` names the tensors of `launch` as far as x's scale."""
+    x_scale_at = inputs.index("x_scale")
     quantize, multiply = Quantizer.of(problem).launcher("x"), launch.run
 
     def run(*tensors: Any) -> Any:

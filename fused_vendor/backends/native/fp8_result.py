@@ -71,7 +71,9 @@ class NativeFp8Result(GemmImplementation):
             device_index=problem.device.index,
         )
         launch = Launch(run, Tiled.kernel)
-        return (launch if problem.x_scale else after_quantizing(launch, problem, 5)).at_any_size()
+        return (
+            launch if problem.x_scale else after_quantizing(launch, problem, problem.inputs)
+        ).at_any_size()
 
 
 def chained(

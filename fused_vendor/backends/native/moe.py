@@ -8,7 +8,7 @@ from math import ceil
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends.abi import Operand, fields
+from fused_vendor.backends.abi import SCALE_DTYPES, Operand, fields
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.native.moe_configs import CONFIGS, configs_of, default_config, is_transposed
 from fused_vendor.core.activations import ACTIVATIONS
@@ -21,7 +21,6 @@ from fused_vendor.core.reasons import Decline
 MAX_EXPERTS = 1024  # the sort has a thread for each
 UNSORTED_PAIRS = 32  # up to this many, the products find their own rows
 TABLE_BYTES = 32  # for each pair
-SHARE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of ShareType
 INPUTS = ("x", "gate_up", "down", "expert_ids", "expert_weights", "residual")
 SCALES = ("gate_up_scale", "down_scale")
 
@@ -54,7 +53,7 @@ def _params(problem: MoeProblem) -> MoeParams:
         problem.inner,
         ACTIVATIONS.index(problem.activation),
         problem.expert_ids.dtype == torch.int64,
-        SHARE_DTYPES.index(problem.expert_weights.dtype),
+        SCALE_DTYPES.index(problem.expert_weights.dtype),
         problem.out_dtype == torch.float32,
         problem.device.sm_count,
         gate_up=_stack(problem.gate_up),

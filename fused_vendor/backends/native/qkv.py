@@ -160,4 +160,4 @@ class NativeQkv(Implementation[QkvProblem]):
             device_index=problem.device.index,
         )
         launch = Launch(run, CONFIGS[config].kernel)
-        return (after_quantizing(launch, first, len(INPUTS)) if quantizer else launch).at_any_size()
+        return (after_quantizing(launch, first, [*INPUTS, "x_scale"]) if quantizer else launch).at_any_size()

@@ -1,10 +1,8 @@
 """A call with a new batch size or length resizes an earlier plan, and must get what planning would give."""
 
-import copy
 import functools
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,124 +15,14 @@ from fused_vendor.backends.cublaslt import gemm as cublaslt
 from fused_vendor.backends.triton import launch
 from fused_vendor.core import torch_private
 from fused_vendor.core.device import KNOWN_GPUS
-from fused_vendor.core.quantized import FP8, scale_shape
 from fused_vendor.runtime import plan_cache, planning, usage
 from fused_vendor.runtime.tuning import store
 from fused_vendor.tools import accuracy
 from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
-from tests.support import GEMM_BACKENDS, H100, on_gemm_targets, on_row_targets, on_triton
+from tests.new_lengths.calls import CALLS, FLOAT, FP8_CALLS, HALF, plans_made, random_sizes
+from tests.support import GEMM_BACKENDS, H100
 
 pytestmark = pytest.mark.usefixtures("cold_plans")
-
-HALF, FLOAT = torch.bfloat16, torch.float32
-
-
-def heads(make, batch, length, count=4, width=64):
-    return make(batch, length, count * width).view(batch, length, count, width).transpose(1, 2)
-
-
-def qkv(make, batch, length, **sizes):
-    return [heads(make, batch, length, **sizes) for _ in "qkv"]
-
-
-def in_place(make, b, s, w):
-    residual = make(b, s, w)
-    return fv.linear, (make(b, s, w), make(w, w, scale=0.1)), {"residual": residual, "out": residual}
-
-
-def linear(make, b, s, w, **keywords):
-    return fv.linear, (make(b, s, w), make(w, w, scale=0.1), make(w)), keywords
-
-
-def fp8(make, *shape, scheme):
-    scale = make(*scale_shape(shape, scheme)).float()
-    return fv.Quantized(torch.empty(shape, dtype=FP8, device=scale.device), scale)
-
-
-def decode(make, b, s, mask=None):
-    return fv.attention, (make(b, 8, 1, 64), *make(2, b, 2, 2100, 64)[:, :, :, :s], mask), {}
-
-
-# Each makes a call from a tensor maker, a batch size, a length and a width.
-LINEARS = {
-    "bias": linear,
-    "matrix": lambda make, b, s, w: (fv.linear, (make(b * s, w), make(w, w).T), {"activation": "gelu"}),
-    "residual": lambda make, b, s, w: linear(make, b, s, w, residual=make(b, s, w), output_scale=make(w)),
-    "gate": lambda make, b, s, w: linear(make, b, s, w, output_scale=make(b, 1, 6 * w)[..., w : 2 * w]),
-    "positions": lambda make, b, s, w: linear(make, b, s, w, residual=make(s, w), output_scale=make(b, 1, w)),
-    "out": lambda make, b, s, w: linear(make, b, s, w, out=make(b, s, 2 * w)[..., :w]),
-    "in_place": in_place,
-    "slice": lambda make, b, s, w: (fv.linear, (make(b, s, 3 * w)[..., w : 2 * w], make(w, w)), {}),
-    "mlp": lambda make, b, s, w: (
-        fv.mlp,
-        (make(b, s, w), make(2 * w, w, scale=0.1), make(w, 2 * w, scale=0.1)),
-        {"residual": make(b, s, w)},
-    ),
-}
-OTHER_GEMMS = {
-    "last_token": lambda make, b, s, w: (fv.linear, (make(b, s, w)[:, -1:], make(w, w), make(w)), {}),
-    "gated": lambda make, b, s, w: (fv.gated_linear, (make(b, s, w), *make(2, w, w, scale=0.1)), {}),
-    "odd_k": lambda make, b, s, w: (fv.linear, (make(b, s, w + 4), make(4 * w, w + 4)), {}),
-    "odd_n": lambda make, b, s, w: (fv.linear, (make(b, s, w), make(w + 1, w)), {}),
-}
-ROWS = {
-    "layer_norm": lambda make, b, s, w: (fv.layer_norm, (make(b, s, w), make(w), make(w)), {}),
-    "add_rms_norm": lambda make, b, s, w: (fv.add_rms_norm, (make(b, s, w), make(b, s, w).float()), {}),
-    "sliced_norm": lambda make, b, s, w: (fv.rms_norm, (make(b, s, 2 * w)[..., :w],), {}),
-    "softmax": lambda make, b, s, w: (fv.masked_softmax, (make(b, 2, s, w), make(b, 2, s, w) > 0), {}),
-}
-OTHER_ROWS = {
-    "bias_act": lambda make, b, s, w: (fv.bias_act, (make(b, s, w), make(w)), {"activation": "gelu"}),
-    "wide_norm": lambda make, b, s, w: (fv.layer_norm, (make(b, s, 40 * w),), {}),
-}
-ATTENTIONS = {
-    "views": lambda make, b, s, w: (fv.attention, qkv(make, b, s), {}),
-    "causal": lambda make, b, s, w: (fv.attention, tuple(make(3, b, 2, s, 32)), {"causal": True}),
-    "padded": lambda make, b, s, w: (fv.attention, (*qkv(make, b, s), make(b, 1, 1, s) > -1), {}),
-    "full_mask": lambda make, b, s, w: (fv.attention, (*qkv(make, b, s), make(b, 1, s, s)), {}),
-    "narrow_heads": lambda make, b, s, w: (fv.attention, tuple(make(3, b, 3, s, 40)), {}),
-    "cross": lambda make, b, s, w: (fv.attention, (heads(make, b, 2 + s % 7), *qkv(make, b, s)[1:]), {}),
-    "decode": lambda make, b, s, w: decode(make, b, s),
-    "padded_decode": lambda make, b, s, w: decode(make, b, s, make(b, 1, 1, s) > -1),
-    "biased_decode": lambda make, b, s, w: decode(make, b, s, make(8, 1, s)),
-}
-CALLS = LINEARS | OTHER_GEMMS | ROWS | OTHER_ROWS | ATTENTIONS
-FP8_CALLS = {
-    "fp8_gate": lambda make, b, s, w: (
-        fv.linear,
-        (make(b, s, w), fp8(make, w, w, scheme="block")),
-        {"output_scale": make(b, 1, w), "residual": make(b, s, w)},
-    ),
-    "fp8_last_token": lambda make, b, s, w: (
-        fv.linear,
-        (make(b + 70, s, w)[:, -1], fp8(make, w, w, scheme="row")),
-        {},
-    ),
-    "fp8_gated": lambda make, b, s, w: (
-        fv.gated_linear,
-        (fp8(make, b, s, w, scheme="tensor"), *[fp8(make, w, w, scheme="row")] * 2),
-        {},
-    ),
-    "fp8_mlp": lambda make, b, s, w: (
-        fv.mlp,
-        (fp8(make, b, s, w, scheme="group"), *[fp8(make, w, w, scheme="block")] * 2),
-        {},
-    ),
-}
-
-
-def random_sizes(count, seed=0, batches=9, longest=2100):
-    """Short lengths and multiples of 16 are likely, since kernels treat them specially."""
-    rng = random.Random(seed)
-    lengths = [
-        rng.choice([rng.randint(1, 40), rng.randint(1, longest), 16 * rng.randint(1, longest // 16)])
-        for _ in range(count)
-    ]
-    return [(rng.choice([1, rng.randint(1, batches)]), length) for length in lengths]
-
-
-def plans_made():
-    return sum(entry["misses"] for entry in usage.entries())
 
 
 @pytest.fixture
@@ -399,99 +287,6 @@ def test_an_altered_call_fares_the_same_after_good_ones(gpu, name):
     for size in [(3, 50), (1, 50), (3, 1), (2, 51), (6, 50), (3, 100)]:
         outcome(*arguments_of(size))
     assert [outcome(function, each) for each in altered] == expected
-
-
-def check_sweep(target, name):
-    """Holds each call to the accuracy contract, and to the bits of a fresh plan."""
-    sizes, width = [(2, 9), (3, 7)], 32
-    if target.device != "cpu":
-        sizes, width = [*sizes, (1, 30), (1, 17), *random_sizes(24, batches=4, longest=1300)], 128
-    elif name == "decode":
-        sizes = [(1, 600), (1, 610)]  # which split the keys
-    elif name == "last_token":
-        sizes.append((4, 9))  # Triton plans for each row stride, so only a new batch size shares a plan
-    calls = [CALLS[name](target.make, *size, width) for size in sizes]
-    before = plans_made()
-    results = []
-    for function, args, kwargs in calls:
-        results.append(target.check(function, *args, **copy.deepcopy(kwargs)))
-    assert plans_made() - before < len(sizes)
-    for (function, args, kwargs), result in zip(calls, results, strict=True):
-        plan_cache.forget_plans()
-        torch.testing.assert_close(target.run(function, *args, **kwargs), result, rtol=0, atol=0)
-
-
-@on_gemm_targets((HALF, FLOAT), ("native", "cublaslt", "triton"))
-@pytest.mark.parametrize("name", LINEARS)
-def test_linear_at_new_lengths(target, name):
-    check_sweep(target, name)
-
-
-@on_gemm_targets((HALF,), ("cutlass", "cublaslt"))
-@pytest.mark.parametrize("name", ["bias", "last_token"])
-def test_the_vendors_kernels_at_new_lengths_and_strides(target, name):
-    check_sweep(target, name)
-
-
-@on_gemm_targets(backends=("native", "triton"))
-@pytest.mark.parametrize("name", ["gated", "odd_n", "last_token"])
-def test_other_products_at_new_lengths(target, name):
-    check_sweep(target, name)
-
-
-@on_gemm_targets(backends=("native",))
-def test_aligned_copies_at_new_lengths(target):
-    weight = target.make(2048, 1001, scale=0.03)
-    for batch, length in [(2, 300), (3, 199), (1, 601), (5, 123)]:
-        target.check(fv.linear, target.make(batch, length, 1001), weight)
-
-
-@on_row_targets((HALF,))
-@pytest.mark.parametrize("name", ROWS)
-def test_row_ops_at_new_lengths(target, name):
-    check_sweep(target, name)
-
-
-@on_triton()
-@pytest.mark.parametrize("name", ["bias_act", *ATTENTIONS])
-def test_triton_ops_at_new_lengths(target, name):
-    check_sweep(target, name)
-
-
-@on_gemm_targets((HALF, FLOAT), ("native", "cublaslt"))
-def test_a_new_length_can_be_captured(target):
-    function, args, kwargs = CALLS["gate"](target.make, 2, 50, 128)
-    target.run(function, *args, **kwargs)
-    function, args, kwargs = CALLS["gate"](target.make, 3, 35, 128)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = target.run(function, *args, **kwargs)
-    args[0].normal_()
-    graph.replay()
-    plan_cache.forget_plans()
-    assert torch.equal(result, target.run(function, *args, **kwargs))
-
-
-@pytest.mark.parametrize(
-    ("backend", "device", "name"),
-    [
-        ("torch", "cpu", "gate"),
-        pytest.param("native", "cuda", "gate", marks=pytest.mark.gpu),
-        pytest.param("triton", "cuda", "padded", marks=pytest.mark.gpu),
-    ],
-)
-def test_threads_share_families(backend, device, name, monkeypatch):
-    monkeypatch.setattr(plan_cache, "MAX_PLANS", 4)
-    make = tensor_maker(HALF, device)
-    calls = [CALLS[name](make, *size, 128) for size in random_sizes(200, longest=100)]
-
-    def run(call):
-        return call[0](*call[1], **call[2], backend=backend)
-
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(run, calls))
-    plan_cache.forget_plans()
-    assert all(torch.equal(result, run(call)) for result, call in zip(results, calls, strict=True))
 
 
 def test_a_tensor_with_no_dimensions_has_no_row_count_to_read(gpu):
