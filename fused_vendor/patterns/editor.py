@@ -81,7 +81,8 @@ class Editor:
 
     def repeat(self, view: Node, on: Node) -> Node:
         """The same call as `view`, on another tensor."""
-        return self.call(view.target, on, *view.args[1:], **view.kwargs)
+        keywords = {name: value for name, value in view.kwargs.items() if name != "input"}
+        return self.call(view.target, on, *view.args[1:], **keywords)
 
     def cast(self, node: Any, dtype: torch.dtype) -> Any:
         return node if node is None or value_of(node).dtype == dtype else self.call("to", node, dtype)

@@ -21,13 +21,13 @@ class FoldingMatch(Match):
     linear: Node
     norm: str
     vectors: tuple[Any, Any]  # its weight and bias
-    eps: float
+    eps: Any  # a number, or a node if the model calls our norm with one that changes
 
     def description(self) -> str:
         return f"linear + {self.norm}"
 
     def operands(self) -> list[Any]:
-        return [*self.linear.args, *self.vectors]
+        return [*self.linear.args, *self.vectors, self.eps]
 
     @property
     def keeps_sum(self) -> bool:
@@ -36,12 +36,12 @@ class FoldingMatch(Match):
     def why_unsafe(self) -> str | None:
         """The op takes the linear layer's place, so the norm runs earlier than it did."""
         vectors = [each for each in self.vectors if each]
-        if any(each > self.linear for each in vectors):
-            return "its weight is computed after the linear layer"
-        if any(
-            value_of(each).dtype != value_of(self.linear.all_input_nodes[0]).dtype
-            for each in (self.root, *vectors)
-        ):
+        if value_of(self.root).requires_grad:
+            return "its backward pass would compute the product again"
+        if any(isinstance(each, Node) and each > self.linear for each in (*vectors, self.eps)):
+            return "its weight or epsilon is computed after the linear layer"
+        dtype = value_of(self.linear.all_input_nodes[0]).dtype
+        if any(value_of(each).dtype != dtype for each in (self.root, *vectors)):
             return "the norm has another dtype than the linear layer"
         return effects.why_cannot_wait(self.covered, vectors)
 

@@ -67,9 +67,11 @@ class LinearMatch(Match):
         return self.residual is not None and effects.is_overwritten(self.root, [self.residual.node])
 
     def why_root_cannot_write(self) -> str | None:
-        if self.residual and self._adds_onto_residual() and not effects.is_graph_input(self.residual.node):
-            return None
-        return super().why_root_cannot_write()
+        is_own = (
+            self.residual and self._adds_onto_residual() and not effects.is_graph_input(self.residual.node)
+        )
+        # The op keeps its residual for the backward pass.
+        return None if is_own and not value_of(self.root).requires_grad else super().why_root_cannot_write()
 
     def _in_product_shape(self, editor: Editor, operand: Operand) -> Node:
         node, views = operand.node, list(operand.views)

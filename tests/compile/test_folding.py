@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compile.support import only_rewritten, rewritten
+import fused_vendor as fv
+from tests.compile.support import compiled, only_rewritten, rewritten
 
 SHAPES = {"x": (2, 4, 16), "w": (8, 16), "r": (2, 4, 8), "g": (8,), "b": (8,)}
 
@@ -61,6 +62,10 @@ CASES = {
     "keeps the sum": (keeps_the_sum, "linear + layer_norm"),
     "keeps a view of the sum": (keeps_a_view_of_the_sum, "linear + layer_norm"),
     "changes the sum later": (changes_the_sum_later, "linear + layer_norm"),
+    "a view by keyword": (
+        lambda t: t.norm(torch.reshape(input=t.total(), shape=(8, 8))),
+        "linear + layer_norm",
+    ),
     "two norms": (two_norms, "linear + layer_norm"),
     "changes the sum first": (changes_the_sum_first, None),
     "changes the weight first": (changes_the_weight_first, None),
@@ -79,3 +84,28 @@ def test_the_norms_that_join(name):
     torch.testing.assert_close((ours(given), vars(given)), (function(plain), vars(plain)))
     folded = [each for each in rewritten(outcomes).elements() if each.startswith("linear") and "norm" in each]
     assert folded == [expected] * bool(expected)
+
+
+def test_our_own_norm_may_have_an_epsilon_that_changes():
+    def function(t, eps):
+        return fv.layer_norm(fv.linear(t.x, t.w, residual=t.r), t.g, t.b, eps=eps)
+
+    ours, given = only_rewritten(function)[0], Given()
+    for eps in (1e-5, 0.5, 2.0):
+        torch.testing.assert_close(ours(given, eps), function(given, eps))
+
+
+def adds_in_place(t):
+    total = t.r * 2
+    total += F.linear(t.x, t.w)
+    return t.norm(total)
+
+
+@pytest.mark.parametrize("function", [adds_in_place, lambda t: t.norm(t.total()).detach() + t.total()])
+def test_training_gets_eagers_gradients(function):
+    def gradients(each):
+        given = Given()
+        inputs = [value.requires_grad_() for value in vars(given).values()]
+        return torch.autograd.grad(each(given).sin().sum(), inputs, allow_unused=True)
+
+    torch.testing.assert_close(gradients(compiled(function)), gradients(function))

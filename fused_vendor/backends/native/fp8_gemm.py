@@ -74,6 +74,6 @@ class NativeFp8Gemm(GemmImplementation):
             chosen.spec(product), chosen.params(ScaledGemmParams, product), product, any_rows=True
         )
         launch = Launch(run, chosen.kernel)
-        return (
-            launch if product is problem else after_quantizing(launch, problem, problem.inputs)
-        ).at_any_size()
+        if product is not problem:
+            launch = after_quantizing(launch, problem, problem.inputs)
+        return launch.at_any_size()

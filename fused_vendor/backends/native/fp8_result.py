@@ -71,9 +71,9 @@ class NativeFp8Result(GemmImplementation):
             device_index=problem.device.index,
         )
         launch = Launch(run, Tiled.kernel)
-        return (
-            launch if problem.x_scale else after_quantizing(launch, problem, problem.inputs)
-        ).at_any_size()
+        if problem.x_scale is None:
+            launch = after_quantizing(launch, problem, problem.inputs)
+        return launch.at_any_size()
 
 
 def chained(
