@@ -16,6 +16,8 @@ parser.add_argument("--fp8", action="store_true", help="quantise with torchao be
 arguments = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
+if arguments.fp8 and device == "cpu":
+    parser.error("--fp8 needs a GPU, since torchao quantises to FP8 only there")
 model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16, device_map=device)
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 prompt = tokenizer(arguments.prompt, return_tensors="pt").to(device)

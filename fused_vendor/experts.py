@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fused_vendor.models import experts, kinds
-from fused_vendor.models.guards import approximation_of
+from fused_vendor.models.deferred import activation_of_call
+from fused_vendor.models.guards import approximation_of, is_intercepted
 
 __all__: list[str] = []
 
@@ -31,7 +32,12 @@ def _forward(
     top_k_weights: Tensor,
 ) -> Any:
     reason, function = experts.why_not(module), getattr(module, "act_fn", None)
-    activation = _ACTIVATIONS.get((type(function), approximation_of(function)))
+    if not isinstance(function, nn.Module):
+        activation = activation_of_call(function, {})
+    elif is_intercepted(function):
+        activation, reason = None, "its activation has hooks, or another forward"
+    else:
+        activation = _ACTIVATIONS.get((type(function), approximation_of(function)))
     if reason is None and activation is not None:
         return experts.run(module, activation, hidden_states, top_k_index, top_k_weights)
     if not torch.compiler.is_compiling():

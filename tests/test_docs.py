@@ -34,10 +34,26 @@ def apply_examples(root):
         (root / name).write_text(code)
 
 
-def test_the_examples_of_extending_work(tmp_path):
+@pytest.fixture
+def extended(tmp_path):
     for folder in ("fused_vendor", "triton_kernels", "cpp"):
         shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
     apply_examples(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.opencl
+def test_the_new_activation_works_on_opencl(extended):
+    script = """
+import torch, fused_vendor as fv
+x = 3 * torch.randn(5, 200)
+result = fv.bias_act(x, activation="hardswish", backend="opencl")
+torch.testing.assert_close(result, torch.nn.functional.hardswish(x))
+"""
+    run_python("-c", script, cwd=extended)
+
+
+def test_the_examples_of_extending_work(extended):
     script = """
 import torch, fused_vendor as fv
 for rows in (5, 70):
@@ -45,7 +61,7 @@ for rows in (5, 70):
     result = fv.act_mul(x, up, activation="hardswish", backend="triton")
     torch.testing.assert_close(result, torch.nn.functional.hardswish(x) * up)
 """
-    run_python("-c", script, cwd=tmp_path, TRITON_INTERPRET=1)
+    run_python("-c", script, cwd=extended, TRITON_INTERPRET=1)
 
 
 def prose(page):

@@ -1,7 +1,9 @@
 // The activations, in fp32. They are chosen at run time, so that one compiled kernel serves them all.
 
 // In the order of fused_vendor.core.activations.ACTIVATIONS.
-enum { NONE, GELU, GELU_TANH, QUICK_GELU, SILU, RELU };
+enum { NONE, GELU, GELU_TANH, QUICK_GELU, SILU, RELU, ACTIVATIONS_HERE };
+// OpenCL C has no static_assert.
+typedef char an_activation_has_no_branch_in_activate[ACTIVATIONS_HERE == ACTIVATION_COUNT ? 1 : -1];
 
 INLINE Pack activate(Pack x, int activation) {
   if (activation == NONE) return x;

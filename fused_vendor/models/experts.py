@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.fp8_formats import is_fp8_experts, read_experts
 from fused_vendor.models.guards import approximation_of, can_be_bypassed, can_multiply, is_plain
 from fused_vendor.models.patching import Forward
 from fused_vendor.ops.moe import moe
 
-_DEFAULT_GATE = ("transformers.integrations.moe", "_default_apply_gate")
+_DEFAULT_GATES = (
+    ("transformers.integrations.moe", "_default_apply_gate"),
+    ("transformers.integrations.finegrained_fp8", "_apply_gate"),
+)
 _OWN_GATE = "its experts' gate is a formula of its own"
 
 
@@ -21,6 +26,9 @@ def why_not(experts: Any) -> str | None:
         return "its experts have biases"
     if not (experts.has_gate and experts.is_concatenated):
         return "its experts have no gate, or interleave it"
+    gate = type(experts)._apply_gate
+    if (gate.__module__, gate.__name__) not in _DEFAULT_GATES or "_apply_gate" in experts.__dict__:
+        return _OWN_GATE
     if is_fp8_experts(experts):
         if experts.swiglu_alpha is not None or experts.limit is not None:
             return _OWN_GATE
@@ -31,9 +39,7 @@ def why_not(experts: Any) -> str | None:
         [is_plain(each) and each.dtype in DTYPES for each in (experts.gate_up_proj, experts.down_proj)]
     ):
         return "its experts are quantised or sharded"
-    gate = type(experts)._apply_gate
-    is_default = (gate.__module__, gate.__name__) == _DEFAULT_GATE and "_apply_gate" not in experts.__dict__
-    return None if is_default else _OWN_GATE
+    return None
 
 
 def run(experts: Any, activation: str, x: Any, ids: Any, weights: Any) -> Any:
@@ -48,7 +54,7 @@ def run(experts: Any, activation: str, x: Any, ids: Any, weights: Any) -> Any:
 @dataclass(frozen=True)
 class ExpertsFusion:
     activation: str
-    activation_class: type
+    activation_class: Any  # or the function itself, if the activation is no module
     approximation: str | None
 
     @property
@@ -63,7 +69,8 @@ class ExpertsFusion:
         )
         if experts.training or not takes_x or why_not(experts):
             return False
-        function = experts.act_fn
+        if not isinstance(function := experts.act_fn, nn.Module):
+            return function is self.activation_class
         return (
             can_be_bypassed(function, self.activation_class)
             and approximation_of(function) == self.approximation

@@ -101,15 +101,20 @@ def has_another_forward(module: nn.Module) -> bool:
     )
 
 
-def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
-    """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
-    cls: Any = type(module)
-    is_fused = getattr(cls, "_fused_class", None) is cls  # and no subclass of that
-    return (cls._unfused_class if is_fused else cls) is expected and not (
-        module.training
-        or module._forward_hooks
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling it would run more than its class's `forward`."""
+    return bool(
+        module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or ("forward" in module.__dict__ and has_another_forward(module))
     )
+
+
+def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
+    """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
+    cls: Any = type(module)
+    is_fused = getattr(cls, "_fused_class", None) is cls  # and no subclass of that
+    is_expected = (cls._unfused_class if is_fused else cls) is expected
+    return is_expected and not (module.training or is_intercepted(module))

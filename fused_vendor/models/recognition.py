@@ -9,6 +9,7 @@ from torch import fx, nn
 from fused_vendor.models import encoder_layer, experts, kinds, obstacles, rotations
 from fused_vendor.models.analysis import Analyser
 from fused_vendor.models.blocks import BlockFusion, Role
+from fused_vendor.models.deferred import activation_of_call
 from fused_vendor.models.epilogues import NOTHING_FOLLOWS, Epilogue
 from fused_vendor.models.guards import approximation_of
 from fused_vendor.models.layers import LinearFusion, PatchFusion
@@ -47,6 +48,8 @@ def _experts(module: Any, why_not: Callable[[nn.Module], str | None]) -> Fusion 
     if reason := experts.why_not(module):
         return reason
     function = getattr(module, "act_fn", None)
+    if name := activation_of_call(function, {}):
+        return experts.ExpertsFusion(name, function, None)
     if not (
         isinstance(function, nn.Module) and not why_not(function) and (name := kinds.activation_of(function))
     ):

@@ -110,10 +110,11 @@ class Moe(Op[MoeProblem], CopiesOperands, DeclaresResults, FamiliesByRows, Fused
         ids, order = expert_ids.where(has_expert, experts).flatten().sort(stable=True)
         *counts, unrouted = ids.bincount(minlength=experts + 1).tolist()
         groups = tokens[order // top_k].split([*counts, unrouted])
+        # The first runs even with no tokens, so that x and the weights always get a gradient.
         rows = [
             expert(group)
             for expert, group in zip(self._experts(*arguments), groups, strict=False)
-            if len(group)
+            if len(group) or group is groups[0]
         ]
         by_pair = torch.cat([*rows, torch.zeros_like(groups[-1])])[order.argsort()]
         weights = widened(expert_weights).where(has_expert, 0).unsqueeze(-1)

@@ -7,6 +7,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor import build
+from fused_vendor.backends.opencl import driver
 from fused_vendor.backends.triton import gradients
 from fused_vendor.build import recipe
 from fused_vendor.core.activations import ACTIVATIONS, activate
@@ -38,6 +39,15 @@ def test_in_triton(target, monkeypatch, cold_plans):
 def test_in_tritons_derivative(target):
     x = target.make(2, 16)
     assert "no branch in through_activation" in whole_error(gradients.bias_act, x, x, None, "forgotten")
+
+
+@pytest.mark.opencl
+def test_in_opencl(monkeypatch, cold_plans):
+    monkeypatch.setattr(driver, "ACTIVATIONS", ONE_MORE)
+    monkeypatch.setattr(driver.device(), "_kernels", {})
+    assert "no_branch_in_activate" in whole_error(
+        fv.bias_act, torch.ones(2, 16), activation="relu", backend="opencl"
+    )
 
 
 @pytest.mark.compile

@@ -96,6 +96,29 @@ def test_other_experts_are_left_to_transformers_and_reported(family, settings, r
 
 @torch.no_grad()
 @pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+def test_an_activation_that_is_a_function_is_fused(fuse, calls):
+    model, inputs = build("mixtral"), zoo.padded_tokens()
+    layer = model.model.layers[0].mlp.experts
+    del layer.act_fn
+    layer.act_fn = torch.nn.functional.gelu
+    expected = model(**inputs).logits
+    fuse(model)
+    torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
+    assert ("moe", "gelu") in [call[:2] for call in calls]
+
+
+@torch.no_grad()
+def test_a_hook_on_the_activation_still_runs():
+    model, inputs = build("mixtral"), zoo.padded_tokens()
+    model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda module, given, result: result * 3)
+    expected = model(**inputs).logits
+    by_registry(model)
+    with pytest.warns(UserWarning, match="to transformers: .*hooks"):
+        torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
 def test_block_scaled_fp8_experts(fuse, calls):
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
@@ -114,6 +137,8 @@ def test_block_scaled_fp8_experts(fuse, calls):
     x = torch.randn(2, 9, 256)
     assert (block(x) - wide(x)).norm() < 0.08 * wide(x).norm()
     assert [op for op, _, _ in calls] == ["fp8_moe"]
+    block.experts._apply_gate = lambda both: both[..., ::2]
+    assert "formula of its own" in experts.why_not(block.experts)
 
 
 @torch.no_grad()

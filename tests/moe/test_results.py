@@ -263,13 +263,16 @@ def test_too_many_experts_are_declined(target):
     "target",
     [*targets(["triton"], [torch.float32]), pytest.param(Target("torch", "cpu", torch.float32), id="cpu")],
 )
-def test_gradients_are_those_of_the_formula(target):
-    layer = random_layer(target, [[0, 2], [2, 2], [-1, 0], [4, 7]], 4, 16, 8)
+@pytest.mark.parametrize("ids", [[[0, 2], [2, 2], [-1, 0], [4, 7]], [[4, -1]] * 4], ids=["some", "none_here"])
+def test_gradients_are_those_of_the_formula(target, ids):
+    layer = random_layer(target, ids, 4, 16, 8)
     x, gate_up, down, _, weights = layer
     leaves = [each.requires_grad_() for each in (x, gate_up, down, weights)]
     seed = target.make(4, 16)
     found = torch.autograd.grad(target.run(fv.moe, *layer, activation="relu", residual=x) + x, leaves, seed)
-    expected = torch.autograd.grad(exact_with_relu(*layer) + 2 * x, leaves, seed.double())
+    expected = torch.autograd.grad(
+        exact_with_relu(*layer) + 2 * x, leaves, seed.double(), materialize_grads=True
+    )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

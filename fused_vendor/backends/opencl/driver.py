@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from fused_vendor.build.sources import KERNEL_ROOT
+from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.reasons import BackendError, Decline
 
 GET_A_DRIVER = "Install your device's driver, or PoCL for the CPU, as with: apt install pocl-opencl-icd"
@@ -73,7 +74,7 @@ class Device:
             return self._kernels[file, name, defines]
 
     def _compile(self, source: str, name: str, defines: Defines) -> Any:
-        defines = (*defines, ("IS_CPU", int(self.limits.is_cpu)))
+        defines = (*defines, ("IS_CPU", int(self.limits.is_cpu)), ("ACTIVATION_COUNT", len(ACTIVATIONS)))
         options = ["-cl-std=CL1.2", "-w", *[f"-D{macro}={value}" for macro, value in defines]]
         try:
             with warnings.catch_warnings():
