@@ -155,7 +155,7 @@ def normed_layer(target, rows, width, centred=True):
 
 
 @on_native
-@pytest.mark.parametrize(("rows", "width"), [(1, 384), (20001, 768), (9000, 1280)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 384), (20001, 768), (9000, 1536)])
 def test_a_product_with_its_norm_over_many_rounds(target, rows, width):
     check(target, NORMED_LINEAR_AND_SUM, normed_layer(target, rows, width))
 

@@ -41,6 +41,9 @@ FEW_ROWS = 128
 MANY_ROWS, SHORT_K = 2048, 1024
 # A norm of this many values repays one more small launch, which computes its weight.
 LARGE_NORM = 2**22
+# The values from which a folded norm pays, by whether it must store its input too.
+LEAST_FOLDED = {False: 2**22, True: 2**22}
+LEAST_BUSY = 0.88
 # Below this a product is hardly a matrix's, and Inductor can fuse it as a reduction or with its neighbours.
 NARROWEST = 16
 # Up to here, cuDNN's attention takes longer to start than ours takes to run.
@@ -152,9 +155,13 @@ def _why_not_folding(match: FoldingMatch) -> str | None:
         return "its row count changes from call to call, and with few rows two launches are faster"
     if residual.shape != result.shape or not residual.is_contiguous():
         return "its residual is not laid out as its result is"
-    if not normed_gemm.tilings(result.shape[-1]):
+    if result.numel() < LEAST_FOLDED[match.keeps_sum]:
+        return "it is too small: the longer epilogue of its last tile would cost more than the norm"
+    sizes = _rows_of(match.linear), result.shape[-1], facts_of(result.device).sm_count
+    shares = [normed_gemm.busy_share(each, *sizes) for each in normed_gemm.tilings(result.shape[-1])]
+    if not shares:
         return "its rows are not a few whole tiles wide"
-    return None if result.numel() >= LARGE_NORM else "it is too small to fill the GPU with large tiles"
+    return None if max(shares) >= LEAST_BUSY else "its tiles would leave too much of the GPU idle"
 
 
 def _why_not_rotary(match: Rotary) -> str | None:

@@ -1,6 +1,7 @@
 """A GEMM whose epilogue ends in a norm. See cpp/native_fused/gemm/tiled_normalizing.cu."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,11 +21,16 @@ NAMES = (
     "cooperative_128x256_c1x2",
     "cooperative_128x256_c2x1",
 )
-MOST_TILES_ACROSS = 32
+# A row's blocks wait for each other, so all must run at once. The smallest green context has this many SMs.
+MOST_BLOCKS = 8
 MOMENTS_BYTES = 8
 _PARAMS = extended(
     GemmParams, *fields(ctypes.c_void_p, "sum", "norm_weight", "norm_bias"), ("eps", ctypes.c_double)
 )
+
+
+def _blocks_across(tiling: Tiled, width: int) -> int:
+    return width // tiling.tile_n * tiling.cluster_m
 
 
 def tilings(width: int) -> list[Tiled]:
@@ -32,14 +38,14 @@ def tilings(width: int) -> list[Tiled]:
     return [
         each
         for each in map(Tiled.named, NAMES)
-        if width % (each.tile_n * each.cluster_n) == 0 and 0 < width <= MOST_TILES_ACROSS * each.tile_n
+        if width % (each.tile_n * each.cluster_n) == 0 and 0 < _blocks_across(each, width) <= MOST_BLOCKS
     ]
 
 
-def results_per_block(tiling: Tiled, rows: int, width: int, sm_count: int) -> int:
-    """How many results the busiest block computes. A row's tiles all run at once."""
-    rows_at_once = sm_count // (width // tiling.tile_n * tiling.cluster_m) * tiling.cluster_m * tiling.tile_m
-    return -(-rows // rows_at_once) * tiling.tile_m * tiling.tile_n
+def busy_share(tiling: Tiled, rows: int, width: int, sm_count: int) -> float:
+    """Of the GPU's blocks over all rounds, the part that has a tile's work to do."""
+    rows_at_once = max(1, sm_count // _blocks_across(tiling, width)) * tiling.cluster_m * tiling.tile_m
+    return rows * width / (math.ceil(rows / rows_at_once) * sm_count * tiling.tile_m * tiling.tile_n)
 
 
 class NativeNormedGemm(Implementation[NormedGemmProblem]):
@@ -63,7 +69,7 @@ class NativeNormedGemm(Implementation[NormedGemmProblem]):
 
     def default_config(self, problem: NormedGemmProblem) -> str:
         sizes = problem.product.m, problem.product.n, problem.device.sm_count
-        return min(self.configs(problem), key=lambda name: results_per_block(Tiled.named(name), *sizes))
+        return max(self.configs(problem), key=lambda name: busy_share(Tiled.named(name), *sizes))
 
     def builds(self, problem: NormedGemmProblem, config: str) -> Sequence[build.BuildSpec]:
         dense = CONFIGS[config].spec(problem.product)
