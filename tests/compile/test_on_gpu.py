@@ -92,3 +92,22 @@ def test_generate_with_a_static_cache_gives_eagers_logits():
         rewritten(outcomes)
     )
     assert (ours - exact).norm() <= 1.1 * (eager - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("bert", {"hidden_size": 768, "max_position_embeddings": 512}, "linear + layer_norm"),
+        ("llama", {"hidden_size": 768, "head_dim": 64}, "linear + rms_norm"),
+        ("phi3", {"hidden_size": 512}, "qkv + rotary"),
+        ("gemma3_text", {"hidden_size": 512, "head_dim": 256}, "rotary"),
+    ],
+)
+def test_rewrites_that_need_a_large_batch(family, settings, expected):
+    model = zoo.transformer(family, "AutoModel", **zoo.SIZES | settings).eval().to(GPU, torch.bfloat16)
+    inputs = {"input_ids": torch.randint(3, zoo.VOCABULARY, (32, 512), device=GPU), "use_cache": False}
+    exact, eager = model.float()(**inputs)[0], model.bfloat16()(**inputs)[0]
+    with reported() as outcomes:
+        ours = torch.compile(model, backend=backend, fullgraph=True)(**inputs)[0]
+    assert expected in rewritten(outcomes)
+    assert (ours - exact).norm() <= 1.1 * (eager - exact).norm()

@@ -36,6 +36,14 @@ def of_two_parts(a, b, w, residual):
     return residual + F.linear(torch.cat([a, b], -1), w)
 
 
+def normed_sum(x, w, residual):
+    return F.layer_norm(residual + F.linear(x, w), residual.shape[-1:])
+
+
+def turned(x, angles, table=torch.cos):
+    return x * table(angles) + torch.cat((-x[..., 32:], x[..., :32]), -1) * angles.sin()
+
+
 def norm_before_fp8(x, w):
     return fv.linear(fv.rms_norm(x), fv.quantize(w, "row"))
 
@@ -58,6 +66,7 @@ def norm_before_fp8(x, w):
             "linear of a concatenation + residual",
         ),
         (norm_before_fp8, [(300, 32), (32, 32)], "rms_norm + quantising"),
+        (turned, [(1, 8, 4096, 64), (4096, 64)], "rotary"),
     ],
 )
 def test_a_win_is_taken(monkeypatch, function, shapes, expected):
@@ -89,11 +98,26 @@ def test_the_rest_is_left_with_its_reason(monkeypatch, function, shapes, reason)
         (of_two_parts, [(4, 768), (4, 768), (32, 1536), (4, 32)], "concatenation", "more than the copy"),
         (of_two_parts, [(300, 64), (300, 768), (32, 832), (300, 32)], "concatenation", "more than the copy"),
         (norm_before_fp8, [(4, 32), (32, 32)], "quantising", "stays in 16 bits"),
+        (normed_sum, [(300, 16), (768, 16), (300, 768)], "+ layer_norm", "too small"),
+        (normed_sum, [(4096, 16), (4096, 16), (4096, 4096)], "+ layer_norm", "a few whole tiles"),
+        (normed_sum, [(13000, 16), (768, 16), (13000, 768)], "+ layer_norm", "idle"),
+        (normed_sum, [(16384, 16), (768, 16), (1, 768)], "+ layer_norm", "not laid out"),
+        (turned, [(1, 8, 4, 64), (4, 64)], "rotary", "Inductor fuses"),
+        (
+            lambda *given: turned(*given, lambda table: table),
+            [(1, 8, 4096, 64), (4096, 64)],
+            "rotary",
+            "Inductor fuses",
+        ),
     ],
 )
 def test_a_wider_fusion_is_left_with_its_reason(monkeypatch, function, shapes, left, reason):
     taken, given = decided(monkeypatch, function, *shapes)
     assert left not in str(taken) and reason in given
+
+
+def test_a_large_norm_is_folded(monkeypatch):
+    assert "linear + layer_norm" in decided(monkeypatch, normed_sum, (16384, 16), (768, 16), (16384, 768))[0]
 
 
 @pytest.mark.parametrize(
