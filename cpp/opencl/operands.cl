@@ -72,50 +72,19 @@ typedef OF_PACK(int) Flags;
 #define FLAG_WORDS uint4
 #endif
 
-#if defined(__NV_CL_C_VERSION) && PACK == 8
-// On NVIDIA's driver, vload_half and vstore_half make a row op take as long in fp16 as in fp32.
-INLINE float2 widened_word(uint word) {
-  float low, high;
-  __asm__("cvt.f32.f16 %0, %1;" : "=f"(low) : "h"((ushort)word));
-  __asm__("cvt.f32.f16 %0, %1;" : "=f"(high) : "h"((ushort)(word >> 16)));
-  return (float2)(low, high);
-}
-
-INLINE uint narrowed_pair(float first, float second) {
-  ushort low, high;
-  __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(low) : "f"(first));
-  __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(high) : "f"(second));
-  return upsample(high, low);
-}
-
-INLINE Pack widened_words(uint4 bits) {
-  return (Pack)(widened_word(bits.x), widened_word(bits.y), widened_word(bits.z), widened_word(bits.w));
-}
-
-INLINE uint4 narrowed_pack(Pack v) {
-  return (uint4)(narrowed_pair(v.s0, v.s1), narrowed_pair(v.s2, v.s3), narrowed_pair(v.s4, v.s5),
-                 narrowed_pair(v.s6, v.s7));
-}
-#else
-INLINE Pack widened_words(HALF_WORDS bits) { return OF_PACK(vload_half)(0, (const half*)&bits); }
-
-INLINE HALF_WORDS narrowed_pack(Pack values) {
-  OF_PACK(ushort) bits;
-  OF_PACK(vstore_half)(values, 0, (half*)&bits);
-  return upsample(bits.odd, bits.even);
-}
-#endif
-
 // `at` must be a multiple of PACK. These cast the pointer, since vloadn would promise the compiler no
 // alignment, and a GPU would then get one instruction for each element.
 INLINE Pack load_pack(global const uchar* data, int type, int at) {
   if (type != HALF) return *(global const Pack*)((global const float*)data + at);
-  return widened_words(*(global const HALF_WORDS*)((global const ushort*)data + at));
+  const HALF_WORDS bits = *(global const HALF_WORDS*)((global const ushort*)data + at);
+  return OF_PACK(vload_half)(0, (const half*)&bits);
 }
 
 INLINE void store_pack(global uchar* data, int type, int at, Pack values) {
   if (type == HALF) {
-    *(global HALF_WORDS*)((global ushort*)data + at) = narrowed_pack(values);
+    OF_PACK(ushort) bits;
+    OF_PACK(vstore_half)(values, 0, (half*)&bits);
+    *(global HALF_WORDS*)((global ushort*)data + at) = upsample(bits.odd, bits.even);
   } else {
     *(global Pack*)((global float*)data + at) = values;
   }

@@ -65,6 +65,7 @@ class Device:
             chosen.global_mem_size,
         )
         self._kernels: dict[tuple[str, str, Defines], Any] = {}
+        self._typed: set[Any] = set()
         self._compiling, self._launching = threading.Lock(), threading.Lock()
 
     def kernel(self, file: str, name: str, defines: Defines) -> Any:
@@ -107,9 +108,12 @@ class Device:
 
     def launch(self, kernel: Any, groups: int, items: int, arguments: Sequence[Any]) -> None:
         with self._launching:  # a kernel holds its arguments until it is enqueued
-            for position, argument in enumerate(arguments):
-                kernel.set_arg(position, argument)
-            self.cl.enqueue_nd_range_kernel(self.queue, kernel, (groups * items,), (items,))
+            if kernel not in self._typed:
+                # Left to find out a scalar's type, pyopencl takes 10 µs for each, on every launch.
+                types = [f"V{len(each)}" if isinstance(each, bytes) else None for each in arguments]
+                kernel.set_scalar_arg_dtypes(types)
+                self._typed.add(kernel)
+            kernel(self.queue, (groups * items,), (items,), *arguments)
 
 
 @functools.cache
