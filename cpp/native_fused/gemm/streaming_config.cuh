@@ -9,8 +9,11 @@ constexpr int kTokens = kMmaN;
 // Of 64 weight rows, each for a warpgroup. When gated, group 0 is the gate weight and group 1 the up weight.
 constexpr int kGroups = FV_WEIGHT_ROWS / kMmaM;
 constexpr int kOutN = kGated ? kMmaM : kGroups * kMmaM;
-constexpr bool kWidens = sizeof(Input) == 1;  // see streaming_widened.cuh
-constexpr int kConsumers = kWidens ? 256 : kGroups * 128;
+#if FV_SCALED
+constexpr int kConsumers = 256;  // see streaming_widened.cuh
+#else
+constexpr int kConsumers = kGroups * 128;
+#endif
 constexpr int kThreads = kConsumers + 32;
 
 constexpr int kWeightBytes = kGroups * kSquareBytes;
