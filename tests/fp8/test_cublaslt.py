@@ -31,6 +31,20 @@ def test_it_declines_what_the_library_would_misread(x_scheme, scheme, n, reason)
     assert (decline and decline.reason) == reason
 
 
+@pytest.mark.parametrize(("activation", "reason"), [(None, None), ("silu", "unsupported_shape")])
+def test_it_declines_a_product_too_large_to_keep_in_fp32(activation, reason):
+    x = random_fp8(REFERENCE, "row", 4096, 16)
+    sample = Sample("", (x, x), {"activation": activation})
+    decline = CublasLtFp8Gemm().decline(problem_of(FP8_OPS["fp8_linear"], sample, H100))
+    assert (decline and decline.reason) == reason
+
+
+@on_cublaslt
+def test_a_second_launch_adds_no_rounding(target):
+    x, weight = integer_fp8(target, "row", 128, 128), integer_fp8(target, "row", 128, 128)
+    check(target, fv.linear, x, weight, target.make(128), activation="silu", residual=target.make(128, 128))
+
+
 @on_cublaslt
 @pytest.mark.parametrize("m", [3, 70, 4500])
 def test_exact_integers(target, m, record_property):

@@ -2,7 +2,7 @@
 
 import torch
 
-from fused_vendor.backends.cublaslt.gemm import CublasLtGemm
+from fused_vendor.backends.cublaslt.gemm import CublasLtGemm, Split, with_most_rows
 from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
 from fused_vendor.core.reasons import Decline
 
@@ -32,4 +32,8 @@ class CublasLtFp8Gemm(CublasLtGemm):
             or not problem.has_aligned_inputs
         ):
             return Decline("unaligned", "FP8 rows must be contiguous, and N and K multiples of 16")
+        if not Split.options(with_most_rows(problem)):
+            return Decline(
+                "unsupported_shape", "the epilogue needs a second launch, and its fp32 input would not fit"
+            )
         return super().decline_known(problem)

@@ -51,7 +51,7 @@ def _is_blas_matrix(layout: Layout, rows: int, cols: int) -> bool:
     )
 
 
-def _planned(problem: GemmProblem) -> GemmProblem:
+def with_most_rows(problem: GemmProblem) -> GemmProblem:
     """With the most rows of its tuning bucket, so that one algorithm and workspace serve the whole bucket."""
     if not problem.x.is_row_major(problem.k):
         return problem
@@ -121,6 +121,8 @@ class Split:
         exact = []
         if plain.left and problem.out.dtype != torch.float32 and problem.m * problem.n * 4 <= MAX_SHARE_BYTES:
             exact = [replace(plain, product_in_workspace=True, product_dtype=torch.float32)]
+        if problem.weight_scale and fused.left and problem.out.dtype != torch.float32:
+            return exact  # an FP8 op rounds only its result
         matrices = (problem.x, problem.weight, dense_layout(problem.dtype, problem.n))
         rounds_once = all(each.matrix_alignment == VECTOR_BYTES for each in matrices)
         return list(dict.fromkeys([*[fused] * rounds_once, *exact, fused, plain]))
@@ -179,7 +181,7 @@ class CublasLtGemm(GemmImplementation):
         return decline_extents(problem.m, problem.n, problem.k)
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
-        return [f"heuristic{rank}_m{_planned(problem).m}" for rank in range(HEURISTICS)]
+        return [f"heuristic{rank}_m{with_most_rows(problem).m}" for rank in range(HEURISTICS)]
 
     def accepts(self, problem: GemmProblem, config: str) -> bool:
         match = _CONFIG.fullmatch(config)
@@ -197,7 +199,7 @@ class CublasLtGemm(GemmImplementation):
         (spec,) = self.builds(problem, config)
         match = _CONFIG.fullmatch(config)
         assert match is not None
-        planned, copies = _with_copies(_planned(problem))
+        planned, copies = _with_copies(with_most_rows(problem))
         for split in Split.options(planned):
             params = _params(planned, split)
             if _plan(spec, params, problem.device.index, rows=int(match[2]), rank=int(match[1])):
