@@ -72,6 +72,8 @@ class OpenCLRows(OpenCLImplementation[RowProblem]):
         is_long = problem.width > 16 * 16 * MOST_CPU_CHUNKS
         for_cpus = [shape(256 if is_long else 16, 16)]
         for_gpus = [holding(16, 256), holding(32, 256), holding(32, 1024), holding(16, 1024)]
+        if problem.dtype.itemsize == 2:  # as many bytes in flight as in fp32
+            for_gpus.insert(0, holding(32, 256))
         if problem.width > 256 * 16:
             for_gpus.insert(0, holding(32, 512))
         return [*dict.fromkeys(each.name for each in [*for_cpus * limits.is_cpu, *for_gpus])]
@@ -94,8 +96,7 @@ class OpenCLRows(OpenCLImplementation[RowProblem]):
             "PACK": pack,
             "PACKS": packs,
             # With these types known, no branch stands between the large loads.
-            "X_TYPE": type_code(operands["x"]),
-            "OTHER_TYPE": type_code(operands["other"]),
+            **{f"{name.upper()}_TYPE": type_code(operand) for name, operand in operands.items()},
         }
         return KernelCall(
             self.entries[0],
