@@ -31,7 +31,8 @@ calls = [
     (lambda: fv.explain(fv.linear, single, single), "cublaslt", 64),
     (lambda: fv.explain(fv.masked_softmax, x), "triton", 1 / 64),
     (lambda: fv.explain(fv.gated_linear, single, single, single, activation="relu"), "torch", 64 * 64),
-    (lambda: fv.explain(fv.attention, query, keys, keys), "torch", 1),
+    (lambda: fv.explain(fv.attention, query, keys, keys), "triton", 1),
+    (lambda: fv.explain(fv.attention, query, keys, keys, backend="torch"), "torch", 1),
     (lambda: fv.explain(extras.conv2d, image, image), "torch", 200),
 ]
 
