@@ -41,9 +41,8 @@ FEW_ROWS = 128
 MANY_ROWS, SHORT_K = 2048, 1024
 # A norm of this many values repays one more small launch, which computes its weight.
 LARGE_NORM = 2**22
-# The values from which a folded norm pays, by whether it must store its input too.
-LEAST_FOLDED = {False: 2**22, True: 2**22}
-LEAST_BUSY = 0.88
+# Folding a norm pays from this many values, in rows up to this wide, with this much of the GPU busy.
+LEAST_FOLDED, WIDEST_FOLDED, LEAST_BUSY = 2**22, 768, 0.88
 # Below this a product is hardly a matrix's, and Inductor can fuse it as a reduction or with its neighbours.
 NARROWEST = 16
 # Up to here, cuDNN's attention takes longer to start than ours takes to run.
@@ -155,8 +154,10 @@ def _why_not_folding(match: FoldingMatch) -> str | None:
         return "its row count changes from call to call, and with few rows two launches are faster"
     if residual.shape != result.shape or not residual.is_contiguous():
         return "its residual is not laid out as its result is"
-    if result.numel() < LEAST_FOLDED[match.keeps_sum]:
+    if result.numel() < LEAST_FOLDED:
         return "it is too small: the longer epilogue of its last tile would cost more than the norm"
+    if result.shape[-1] > WIDEST_FOLDED:
+        return "its rows are so wide that their tiles would wait for each other as long as the norm takes"
     sizes = _rows_of(match.linear), result.shape[-1], facts_of(result.device).sm_count
     shares = [normed_gemm.busy_share(each, *sizes) for each in normed_gemm.tilings(result.shape[-1])]
     if not shares:

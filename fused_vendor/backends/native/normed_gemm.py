@@ -13,14 +13,8 @@ from fused_vendor.core.problems.gemm import NormedGemmProblem
 from fused_vendor.core.reasons import Decline
 
 SOURCE = "native_fused/gemm/tiled_normalizing.cu"
-NAMES = (
-    "pingpong_128x192_c1x2",
-    "pingpong_192x128_c1x2",
-    "pingpong_128x192_c2x1",
-    "pingpong_192x128_c2x1",
-    "cooperative_128x256_c1x2",
-    "cooperative_128x256_c2x1",
-)
+# Of those that keep the GPU equally busy, the earlier is faster.
+NAMES = ("pingpong_128x192_c2x1", "pingpong_192x128_c1x2", "pingpong_128x192_c1x2")
 # A row's blocks wait for each other, so all must run at once. The smallest green context has this many SMs.
 MOST_BLOCKS = 8
 MOMENTS_BYTES = 8
