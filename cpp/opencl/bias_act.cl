@@ -23,8 +23,7 @@ kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void bias_act(
   }
   UNROLLED for (int i = 0; i < PACKS; ++i) {
     Pack result = values[i];
-    if (BIAS_TYPE != ABSENT)
-      result += load_pack(bias, BIAS_TYPE, column_offset(bias_layout, cols[i]));
+    if (BIAS_TYPE != ABSENT) result += load_pack(bias, BIAS_TYPE, column_offset(bias_layout, cols[i]));
     result = activate(result, activation);
     if (OTHER_TYPE != ABSENT) result += addends[i];
     const int index = first + i * ITEMS * PACK;

@@ -75,10 +75,8 @@ kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void layer_norm(
       const int col = column_of(start, i);
       if (col >= width) continue;
       Pack result = (values[i] - whole.mean) * inverse_deviation;
-      if (WEIGHT_TYPE != ABSENT)
-        result *= load_pack(weight, WEIGHT_TYPE, column_offset(weight_layout, col));
-      if (BIAS_TYPE != ABSENT)
-        result += load_pack(bias, BIAS_TYPE, column_offset(bias_layout, col));
+      if (WEIGHT_TYPE != ABSENT) result *= load_pack(weight, WEIGHT_TYPE, column_offset(weight_layout, col));
+      if (BIAS_TYPE != ABSENT) result += load_pack(bias, BIAS_TYPE, column_offset(bias_layout, col));
       store_pack(out, X_TYPE, row * width + col, activate(result, activation));
     }
   }
