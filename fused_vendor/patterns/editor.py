@@ -18,7 +18,7 @@ from fused_vendor.runtime.torch_ops import NAMESPACE
 _PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 # Their result's strides never depend on their inputs'.
 _FORGET_STRIDES = ("linear", "addmm", "matmul", "softmax")
-_CAN_BE_REPEATED = ("add", "sub", "mul", "cat", "to", "layer_norm", "getitem", "expand", "gelu")
+_CAN_BE_REPEATED = ("add", "sub", "mul", "cat", "to", "layer_norm", "getitem", "expand", "gelu", "sdpa")
 
 
 def our_op(node: Node) -> str | None:
