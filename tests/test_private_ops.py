@@ -6,7 +6,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor.core.device import facts_of
 from fused_vendor.ops.fp8_result import INTO_FP8
-from fused_vendor.ops.normed_linear import NORMED_LINEAR, NORMED_LINEAR_AND_SUM
+from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rotary import ROTARY
@@ -133,7 +133,7 @@ def test_a_product_that_quantises_gives_the_bits_of_two_launches(op, name):
 
 @pytest.mark.sanitize
 @pytest.mark.gpu
-@samples_of(NORMED_LINEAR, NORMED_LINEAR_AND_SUM)
+@samples_of(NORMED_LINEAR)
 def test_a_product_with_its_norm(op, name):
     check(NATIVE, op, sample_of(op, name, NATIVE.make).args)
 
@@ -157,7 +157,7 @@ def normed_layer(target, rows, width, centred=True):
 @on_native
 @pytest.mark.parametrize(("rows", "width"), [(1, 384), (20001, 768), (9000, 1536)])
 def test_a_product_with_its_norm_over_many_rounds(target, rows, width):
-    check(target, NORMED_LINEAR_AND_SUM, normed_layer(target, rows, width))
+    check(target, NORMED_LINEAR, normed_layer(target, rows, width))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """`linear` with the LayerNorm or RMSNorm that follows it, so that the residual stream is not read again.
 
-Only the compile back end calls these ops, so their names and arguments may change.
+Only the compile back end calls this op, so its name and arguments may change.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,16 +23,10 @@ _OF_PRODUCT = len(LINEAR.tensor_names)
 
 
 class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
-    """With `keeps_sum`, the linear layer's own result follows the norm's."""
-
+    name = "_normed_linear"
     tensor_names = (*LINEAR.tensor_names, "norm_weight", "norm_bias")
     option_schema = ("bool centred", "float eps")
     implementations = (NativeNormedGemm(),)
-
-    def __init__(self, *, keeps_sum: bool) -> None:
-        self.keeps_sum, self.outputs = keeps_sum, 1 + keeps_sum
-        self.name = "_normed_linear" + "_and_sum" * keeps_sum
-        super().__init__()
 
     def check(self, *arguments: Any) -> None:
         *product, weight, bias, centred, eps = arguments
@@ -46,12 +40,9 @@ class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
     def reference(self, *arguments: Any) -> Any:
         *product, weight, bias, centred, eps = arguments
         total = LINEAR.reference(*product, None)  # type: ignore[call-arg]
-        normed = (
-            LAYER_NORM.reference(total, weight, bias, eps, None)
-            if centred
-            else RMS_NORM.reference(total, weight, eps)
-        )
-        return (normed, total) if self.keeps_sum else normed
+        if centred:
+            return LAYER_NORM.reference(total, weight, bias, eps, None)
+        return RMS_NORM.reference(total, weight, eps)
 
     def result_shape(self, x: Tensor, weight: Tensor, *_: Any) -> Sequence[int]:
         return LINEAR.result_shape(x, weight)
@@ -62,7 +53,7 @@ class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> NormedGemmProblem:
         product, (centred, eps) = LINEAR.describe(device, tensors[:_OF_PRODUCT], (None,)), options
         vectors = filter(None, map(vector_layout, tensors[_OF_PRODUCT:]))
-        return NormedGemmProblem(product, centred, self.keeps_sum, eps, tuple(vectors))
+        return NormedGemmProblem(product, centred, eps, tuple(vectors))
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         x, weight, (bias, scale, *vectors) = make(3, 150, 136), make(768, 136, scale=0.1), make(4, 768)
@@ -72,4 +63,4 @@ class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
         yield Sample("rms_norm", (x, weight, None, None, residual, vectors[0], None, False, 1e-6))
 
 
-NORMED_LINEAR, NORMED_LINEAR_AND_SUM = NormedLinear(keeps_sum=False), NormedLinear(keeps_sum=True)
+NORMED_LINEAR = NormedLinear()

@@ -1,17 +1,16 @@
 """Our norm of the result of our linear layer with a residual. The norm can join that layer's epilogue."""
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from fused_vendor.ops.normed_linear import NORMED_LINEAR, NORMED_LINEAR_AND_SUM
+from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor, erase, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.spellings import argument
-from fused_vendor.patterns.values import VALUE, is_reshape, same_size, value_of
+from fused_vendor.patterns.values import is_reshape, same_size, value_of
 
 
 @dataclass
@@ -29,13 +28,11 @@ class FoldingMatch(Match):
     def operands(self) -> list[Any]:
         return [*self.linear.args, *self.vectors, self.eps]
 
-    @property
-    def keeps_sum(self) -> bool:
-        return any(len(each.users) > 1 for each in self.covered - {self.root})
-
     def why_unsafe(self) -> str | None:
         """The op takes the linear layer's place, so the norm runs earlier than it did."""
         vectors = [each for each in self.vectors if each]
+        if any(len(each.users) > 1 for each in self.covered - {self.root}):
+            return "the norm's input is needed too, and storing both costs as much as the norm"
         if value_of(self.root).requires_grad:
             return "its backward pass would compute the product again"
         if any(isinstance(each, Node) and each > self.linear for each in (*vectors, self.eps)):
@@ -46,16 +43,11 @@ class FoldingMatch(Match):
         return effects.why_cannot_wait(self.covered, vectors)
 
     def build(self, editor: Editor) -> Node:
-        op = NORMED_LINEAR_AND_SUM if self.keeps_sum else NORMED_LINEAR
-        return editor.op(op, *self.linear.args[:5], *self.vectors, self.norm == "layer_norm", self.eps)
+        options = self.norm == "layer_norm", self.eps
+        return editor.op(NORMED_LINEAR, *self.linear.args[:5], *self.vectors, *options)
 
     def apply(self) -> None:
-        keeps_sum, covered, editor = self.keeps_sum, self.covered, Editor(self.root, self.linear)
-        normed = results = self.build(editor)
-        if keeps_sum:
-            normed, total = [editor.call(operator.getitem, results, index) for index in range(2)]
-            total.meta[VALUE] = value_of(self.linear)
-            self.linear.replace_all_uses_with(total)
+        covered, normed = self.covered, self.build(Editor(self.root, self.linear))
         at_norm = Editor(self.root)
         for view in sorted(covered - {self.root, self.linear}):
             normed = at_norm.repeat(view, normed)

@@ -18,7 +18,7 @@ from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
 from fused_vendor.ops.fp8_result import INTO_FP8
-from fused_vendor.ops.normed_linear import NORMED_LINEAR_AND_SUM
+from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rowwise import RowOp
@@ -105,7 +105,7 @@ def test_the_largest_native_fp8_kernels(scheme, configs):
         (QKV_LINEAR_INTO_CACHE, "halves", ["pingpong_192x128_c1x2", "streaming_16x128_k2"]),
         (INTO_FP8["fp8_gated_linear"], "quantised", ["cooperative_256x128_c1x2"]),
         (QUANTIZE_ROWS, "group_1160_layer", ["rows"]),
-        (NORMED_LINEAR_AND_SUM, "layer_norm", ["pingpong_128x192_c1x2"]),
+        (NORMED_LINEAR, "layer_norm", ["pingpong_128x192_c1x2"]),
     ],
     ids=["qkv", "fp8_result", "quantised_norm", "folded_norm"],
 )

@@ -44,7 +44,7 @@ def test_logits_agree_with_each_layer_compiled(model, batch, monkeypatch):
         monkeypatch.setattr(layer, "forward", compiled(layer.forward))
     with reported() as outcomes:
         torch.testing.assert_close(logits(), expected, rtol=1e-5, atol=5e-4)
-    assert rewritten(outcomes) == LAYER | {"qkv + rotary": 1, "linear + rms_norm": 1}
+    assert rewritten(outcomes) == LAYER | {"qkv + rotary": 1}
 
 
 def test_generate_with_a_static_cache_gives_the_same_tokens(model, batch):
@@ -54,5 +54,5 @@ def test_generate_with_a_static_cache_gives_the_same_tokens(model, batch):
     with reported() as outcomes:
         tokens = model.generate(**batch, **settings, cache_implementation="static", compile_config=config)
     assert torch.equal(tokens, model.generate(**batch, **settings))
-    extra = {"linear": 1, "rms_norm": 1, "qkv + rotary + cache": LAYERS, "linear + rms_norm": 2 * LAYERS}
+    extra = {"linear": 1, "rms_norm": 1, "qkv + rotary + cache": LAYERS, "linear + rms_norm": 1}
     assert rewritten(outcomes) == Counter({what: LAYERS * n for what, n in LAYER.items()}) + Counter(extra)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fused_vendor import patterns
+from fused_vendor.patterns.attention import AttentionMatch
 from tests.compile import zoo
 from tests.compile.support import FORCED, QUICK, compiled, only_rewritten, reported, rewritten
 
@@ -61,28 +63,23 @@ FURTHER = {
     },
     "sd3": {"qkv + rms_norm": 4, "rms_norm": 0},
 }
-# The norms that then join a linear layer.
+# The norms that then join a linear layer. In most models only the last has a sum that nothing else reads.
+END_IN_RMS_NORM = ("llama", "llama-eager-attention", "mistral", "qwen2", "qwen3", "phi3", "t5")
+END_IN_LAYER_NORM = (
+    "cohere",
+    "gpt2",
+    "modernbert",
+    "whisper",
+    "vit",
+    "dinov2",
+    "siglip",
+    "timm-vit",
+    "timm-swin",
+)
 FOLDED = {
-    **{
-        name: {"linear + rms_norm": 2}
-        for name in ("llama", "llama-eager-attention", "mistral", "qwen2", "qwen3", "phi3", "t5")
-    },
-    **{
-        name: {"linear + layer_norm": 2}
-        for name in (
-            "gpt2",
-            "bert",
-            "modernbert",
-            "whisper",
-            "vit",
-            "dinov2",
-            "siglip",
-            "timm-vit",
-            "timm-swin",
-            "flux",
-        )
-    },
-    **{name: {"linear + layer_norm": count} for name, count in (("cohere", 1), ("clip", 1), ("sd3", 6))},
+    **{name: {"linear + rms_norm": 1} for name in END_IN_RMS_NORM},
+    **{name: {"linear + layer_norm": 1} for name in END_IN_LAYER_NORM},
+    **{name: {"linear + layer_norm": 2} for name in ("bert", "sd3")},
 }
 # Between them, these have every pattern. The rest spare CI the C++ compiler.
 WITH_GENERATED_CODE = ("qwen3", "dinov2")
@@ -109,6 +106,23 @@ def test_an_architecture_is_rewritten_and_gives_the_same_output(name):
         result = output_of(compiled(model, FORCED if name in WITH_GENERATED_CODE else QUICK), inputs)
     assert fused(outcomes) == expected_of(name)
     torch.testing.assert_close(result, output_of(model, inputs), rtol=2e-5, atol=2e-5)
+
+
+@torch.no_grad()
+def test_sdpa_reads_rotated_heads_where_they_are():
+    """Phi-3 joins each head again after its rotary embedding, which gives other strides than our op does."""
+    (model, inputs), copies = zoo.build("phi3"), []
+
+    def rewrite(module, _):
+        copies.append(len(module.graph.find_nodes(op="call_method", target="contiguous")))
+        patterns.rewrite(module.graph, lambda match: "left" if isinstance(match, AttentionMatch) else None)
+        copies.append(len(module.graph.find_nodes(op="call_method", target="contiguous")))
+        module.recompile()
+        return module
+
+    ours = torch.compile(model, backend=rewrite, fullgraph=True)
+    torch.testing.assert_close(output_of(ours, inputs), output_of(model, inputs), rtol=2e-5, atol=2e-5)
+    assert copies[1] <= copies[0]
 
 
 @torch.no_grad()

@@ -9,12 +9,10 @@
 
 namespace fv::tiled {
 
-constexpr bool kCentred = FV_CENTRED;     // LayerNorm, as against RMSNorm
-constexpr bool kKeepsSum = FV_KEEPS_SUM;  // whether the norm's input is stored too
+constexpr bool kCentred = FV_CENTRED;  // LayerNorm, as against RMSNorm
 
-// N is a whole number of tiles, and TMA can move every matrix. `out` gets the norm's result.
+// N is a whole number of tiles, and TMA can move every matrix.
 struct Params : GemmParams {
-  void* sum;                         // it is laid out as `out` is
   const T *norm_weight, *norm_bias;  // either may be null
   double eps;
   Cluster cluster;
@@ -83,7 +81,7 @@ class NormalizingOutput : public Output {
   __device__ __forceinline__ void write(const Accumulators& accumulators, Columns& columns, Corner corner,
                                         bool is_last) {
     float values[kValues];
-    apply_epilogue<kKeepsSum>(accumulators, values, columns, corner, is_last);
+    apply_epilogue<false>(accumulators, values, columns, corner, is_last);
 
     Moments own[kOwnRows] = {};
     static_for<kThreadRows>([&](auto row) {
@@ -205,24 +203,21 @@ struct ParamsWithRoom : Params {
 struct NormalizingLinear : OneProduct {
   using Output = NormalizingOutput;
 
-  OutputPlan sum_plan;
+  OutputPlan output_plan;
   Norm norm;
 
   void plan(const ParamsWithRoom& given) {
     params = given;
-    if (kKeepsSum) params.out.data = given.sum;
-    Output::plan(params, sum_plan);
-    if (!sum_plan.stages_by_tma) fail("%s", "a norm needs a residual and aligned operands");
+    Output::plan(params, output_plan);
+    if (!output_plan.stages_by_tma) fail("%s", "a norm needs a residual and aligned operands");
     norm = {{}, given.moments, given.norm_weight, given.norm_bias, static_cast<float>(given.eps)};
     norm.out_maps.describe(given, given.out);
-    // The next GEMM reads the norm's result at once, and the sum only much later.
-    sum_plan.out_eviction = Eviction::kFirst;
   }
 
   __device__ void prefetch_columns(int col) const { Output::prefetch_columns(params, col); }
 
   __device__ Output output(uint32_t shared, Mbarrier barriers, int warp) const {
-    return Output({params, sum_plan, shared, barriers, warp}, norm);
+    return Output({params, output_plan, shared, barriers, warp}, norm);
   }
 };
 

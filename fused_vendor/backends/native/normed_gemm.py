@@ -18,9 +18,7 @@ NAMES = ("pingpong_128x192_c2x1", "pingpong_192x128_c1x2", "pingpong_128x192_c1x
 # A row's blocks wait for each other, so all must run at once. The smallest green context has this many SMs.
 MOST_BLOCKS = 8
 MOMENTS_BYTES = 8
-_PARAMS = extended(
-    GemmParams, *fields(ctypes.c_void_p, "sum", "norm_weight", "norm_bias"), ("eps", ctypes.c_double)
-)
+_PARAMS = extended(GemmParams, *fields(ctypes.c_void_p, "norm_weight", "norm_bias"), ("eps", ctypes.c_double))
 
 
 def _blocks_across(tiling: Tiled, width: int) -> int:
@@ -67,8 +65,8 @@ class NativeNormedGemm(Implementation[NormedGemmProblem]):
 
     def builds(self, problem: NormedGemmProblem, config: str) -> Sequence[build.BuildSpec]:
         dense = CONFIGS[config].spec(problem.product)
-        words = [dense.name, "layer_norm" if problem.centred else "rms_norm", *["sum"] * problem.keeps_sum]
-        macros = defines(normalizes=True, centred=problem.centred, keeps_sum=problem.keeps_sum)
+        words = [dense.name, "layer_norm" if problem.centred else "rms_norm"]
+        macros = defines(normalizes=True, centred=problem.centred)
         return [replace(dense, name="_".join(words), source=SOURCE, defines=dense.defines + macros)]
 
     def prepare(self, problem: NormedGemmProblem, config: str) -> Launch:
@@ -77,7 +75,7 @@ class NativeNormedGemm(Implementation[NormedGemmProblem]):
             self.builds(problem, config)[0],
             tiling.params(_PARAMS, product, eps=problem.eps),
             inputs=[*product.inputs, "norm_weight", "norm_bias"],
-            outputs=dict.fromkeys(["out", *["sum"] * problem.keeps_sum], (product.out_shape, problem.dtype)),
+            outputs={"out": (product.out_shape, problem.dtype)},
             device_index=problem.device.index,
             workspace_bytes=product.m * (product.n // tiling.tile_n) * MOMENTS_BYTES,
         )

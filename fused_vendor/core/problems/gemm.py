@@ -140,7 +140,6 @@ class NormedGemmProblem:
 
     product: GemmProblem
     centred: bool  # LayerNorm, as against RMSNorm
-    keeps_sum: bool  # whether the product's own result is wanted too
     eps: float
     vectors: tuple[Layout, ...]  # the norm's weight and bias, as far as it has them
 
