@@ -11,11 +11,14 @@ from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.fp8_formats import read_layer
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES, is_jit_tracing
+from fused_vendor.runtime import plan_cache
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
 Settings = tuple[tuple[str, Any], ...]
 FORCED = False  # the tests set it, to run the fused code on any device
+LEAST_NORM_VALUES = 2**21
+_is_compiling = torch.compiler.is_compiling
 
 
 def is_plain(tensor: Any) -> bool:
@@ -27,27 +30,32 @@ def is_autocast(x: Tensor) -> bool:
     return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
 
 
-def _is_hopper(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+def _is_hopper(index: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(index) == (9, 0)
 
 
 _is_hopper_cached = functools.cache(_is_hopper)
-
-
-def _is_exporting_to_onnx() -> bool:
-    return (torch.compiler.is_compiling() or is_jit_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def gains_from_fusing(tensor: Any) -> bool:
     """Whether our ops are known to beat the model's own code, judging by one of its inputs or weights."""
     if type(tensor) not in _PLAIN_TYPES:
         return isinstance(tensor, Tensor)  # it may be an FP8 weight
-    if not (FORCED or tensor.dtype.itemsize == 1):
-        if not (tensor.is_cuda and (tensor.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda"))):
+    is_compiling, itemsize = _is_compiling(), tensor.dtype.itemsize
+    if not (FORCED or itemsize == 1):
+        if not (tensor.is_cuda and (itemsize == 2 or torch.is_autocast_enabled("cuda"))):
             return False
-        if not (_is_hopper if torch.compiler.is_compiling() else _is_hopper_cached)(tensor.device):
+        if not (_is_hopper(tensor.device.index) if is_compiling else _is_hopper_cached(tensor.get_device())):
             return False
-    return not _is_exporting_to_onnx()
+    return not ((is_compiling or is_jit_tracing()) and torch.onnx.is_in_onnx_export())
+
+
+def repays_a_norm(x: Tensor) -> bool:
+    """Whether ours beats a norm that torch runs as one call. It is quicker on the GPU, but not on the host.
+
+    `warm_up` must meet the kernel even in a small example.
+    """
+    return FORCED or _is_compiling() or x.numel() >= LEAST_NORM_VALUES or bool(plan_cache.rehearsals)
 
 
 def approximation_of(module: object) -> str | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.torch_private import is_autocasting
@@ -13,6 +14,7 @@ from fused_vendor.models.guards import (
     gains_from_fusing,
     is_plain,
     linear_operands,
+    repays_a_norm,
     still_has,
 )
 from fused_vendor.models.patching import Forward
@@ -93,6 +95,12 @@ class NormFusion:
     def description(self) -> str:
         return "layer_norm" if self.centred else "rms_norm"
 
+    def _gains(self, module: Any, x: Any) -> bool:
+        is_one_call = isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and not self.channels_first
+        if is_one_call and isinstance(x, torch.Tensor) and not repays_a_norm(x):
+            return False
+        return gains_from_fusing(x)
+
     def _is_as_traced(self, module: Any, x: Any) -> bool:
         if not (x.dim() == 4 if self.channels_first else 0 < x.dim() <= 5):
             return False
@@ -110,7 +118,7 @@ class NormFusion:
 
     def replacement(self, original: Forward) -> Forward:
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and gains_from_fusing(x := args[0]) and not (module.training or kwargs):
+            if len(args) == 1 and not (module.training or kwargs) and self._gains(module, x := args[0]):
                 weight = getattr(module, self.weight_name, None) if self.weight_name else None
                 bias = getattr(module, self.bias_name, None) if self.centred and self.bias_name else None
                 if can_normalise(x, weight, bias) and self._is_as_traced(module, x):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import fused_vendor as fv
-from fused_vendor.models import guards
+from fused_vendor.models import guards, layers, warming
 from tests.models import zoo
 from tests.support import GPU
 
@@ -208,3 +208,17 @@ def test_the_original_code_runs_where_no_win_is_known(name, device, dtype, calls
     assert "The original code runs until" in str(fv.optimize(model))
     assert torch.equal(zoo.run(model, inputs), expected)
     assert not calls
+
+
+@torch.no_grad()
+def test_a_small_norm_stays_torchs_but_is_warmed_up(calls, monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", False)
+    monkeypatch.setattr(layers, "gains_from_fusing", lambda _: True)  # as on an H100
+    model = nn.Sequential(nn.LayerNorm(1024)).eval()
+    fv.optimize(model)
+    rows = guards.LEAST_NORM_VALUES // 1024
+    model(torch.randn(rows - 1, 1024))
+    assert not calls
+    model(torch.randn(rows, 1024))
+    assert [op for op, _, _ in calls] == ["layer_norm"]
+    assert [call[0].name for call, _ in warming.rehearse(model, torch.randn(1, 1024))] == ["layer_norm"]
