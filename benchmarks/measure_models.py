@@ -76,6 +76,7 @@ def _run(runner: Runner, _input_set: int) -> Any:
 
 def _peak_mib(run: timing.Path) -> float:
     """Beyond what is allocated before the call."""
+    run(0)  # another path's graph capture may have freed cuBLAS's workspace, which is not this path's cost
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     run(0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,9 +17,20 @@ from fused_vendor.core.op import Op
 MOST_COPIED_BYTES = 2**34
 
 
-def _gate(activation: str | None, both: torch.Tensor) -> torch.Tensor:
-    gate, up = both.chunk(2, -1)
-    return activate(gate, activation) * up
+@dataclass
+class _Experts:
+    """What transformers' functions read from their module. torch.compile cannot make a SimpleNamespace."""
+
+    gate_up_proj: torch.Tensor
+    down_proj: torch.Tensor
+    num_experts: int
+    activation: str | None
+    has_gate = True
+    has_bias = is_transposed = False
+
+    def _apply_gate(self, both: torch.Tensor) -> torch.Tensor:
+        gate, up = both.chunk(2, -1)
+        return activate(gate, self.activation) * up
 
 
 def experts_of(name: str, op: Op[Any], *arguments: Any) -> Function:
@@ -32,16 +43,7 @@ def experts_of(name: str, op: Op[Any], *arguments: Any) -> Function:
     forward = installed_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS[name]
 
     def run(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, _: None, activation: Any) -> Any:
-        experts = SimpleNamespace(
-            gate_up_proj=gate_up,
-            down_proj=down,
-            num_experts=len(down),
-            has_gate=True,
-            has_bias=False,
-            is_transposed=False,
-            _apply_gate=functools.partial(_gate, activation),
-        )
-        return forward(experts, x, ids, weights)
+        return forward(_Experts(gate_up, down, len(down), activation), x, ids, weights)
 
     return run
 

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from benchmarks import models, peers, publish, report, result_file, run_all, serving, suites
+from benchmarks import models, moe_peers, peers, publish, report, result_file, run_all, serving, suites
 from benchmarks.cost_model import timings_file
 from benchmarks.measure import Settings, measure
 from fused_vendor import extras
@@ -37,6 +37,16 @@ def test_the_attention_moe_and_extras_suites_run(tmp_path):
     names = ["attention", "moe", "extras"]
     assert run_all.main([*QUICK, "--suite", *names, "--json", str(tmp_path / "a.json")]) == 0
     assert {case["op"] for case in result_file.load(tmp_path / "a.json")["cases"]} == {*SHAPED_OPS, "fp8_moe"}
+
+
+@pytest.mark.parametrize("name", ["grouped_mm", "batched_mm"])
+def test_the_experts_peers_trace_as_one_graph(name):
+    x, gate_up, down, weights = (
+        torch.randn(each).bfloat16() for each in [(6, 32), (4, 32, 32), (4, 32, 16), (6, 2)]
+    )
+    arguments = x, gate_up, down, torch.randint(4, (6, 2)), weights, None, "silu"
+    peer = moe_peers.experts_of(name, OPS["moe"], *arguments)
+    assert torch.equal(torch.compile(peer, fullgraph=True, backend="eager")(*arguments), peer(*arguments))
 
 
 def test_a_cpu_run_says_so_and_saves_its_results(tmp_path, capsys):
