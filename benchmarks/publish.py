@@ -29,6 +29,19 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "cove
 CHARTS = {"gemm-bfloat16": "gemm.svg", "rows": "rows.svg"}
 CHARTED_PATHS = ("auto", "eager", "torch.compile", "torch._addmm_activation", "Liger")
 HEADLINE_CASES = ("headline", "bert-up", "decode-16", "llama-prefill")
+HEADLINE_MODELS = (
+    "bert-base",
+    "vit-base",
+    "gpt2",
+    "llama-4-layers-prefill",
+    "llama-4-layers-decode",
+    "llama-4-layers-decode-fp8",
+    "qwen3-4-layers-decode",
+    "qwen3-moe-4-layers-prefill",
+    "qwen3-moe-4-layers-decode",
+    "flux-4-blocks",
+    "llama-8b-generate",
+)
 
 Case = dict[str, Any]
 
@@ -126,6 +139,36 @@ def _models() -> str:
     return report.table([*map(cells, cases)])
 
 
+def _headline_models() -> str:
+    rows = [
+        {
+            "model": case["name"],
+            "input": case["shape"],
+            "torch.compile, ms": f"{_row(case, 'torch.compile')['p50_us'] / 1000:.2f}",
+            "with our back end, ms": f"{_row(case, OUR_COMPILE)['p50_us'] / 1000:.2f}",
+            "speed-up": f"**{1 / over_yardstick(case, _row(case, OUR_COMPILE)):.2f}×**",
+        }
+        for case in _results("end-to-end")["cases"]
+        if case["name"] in HEADLINE_MODELS
+    ]
+    return report.table(rows)
+
+
+def _against_one_peer(name: str, peer: str) -> str:
+    rows = [
+        {
+            "case": case["name"],
+            "shape": case["shape"],
+            "with": case["detail"],
+            "16-bit bare matmul µs": f"{fastest(case, 'yardstick')['p50_us']:.1f}",
+            "auto": f"**{over_yardstick(case, _row(case, 'auto')):.3f}**",
+            peer: _ratio(case, peer),
+        }
+        for case in _results(name)["cases"]
+    ]
+    return report.table(rows)
+
+
 def _against_torch(name: str, rival: str) -> str:
     """For suites in which `auto` may be torch itself."""
     rows = []
@@ -183,7 +226,10 @@ TABLES: dict[str, Callable[[], str]] = {
     },
     "back-ends": _back_ends,
     "mlp": _mlp,
+    "fp8": functools.partial(_against_one_peer, "fp8", "_scaled_mm compiled"),
+    "moe": functools.partial(_against_one_peer, "moe", "grouped_mm"),
     "end-to-end": _models,
+    "headline-models": _headline_models,
     "serving": _serving,
     "attention": functools.partial(_against_torch, "attention", "SDPA flash"),
     "extras": functools.partial(_against_torch, "extras", "eager"),
