@@ -46,6 +46,14 @@ def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
+def _needs_autocast(node: Node) -> bool:
+    """Whether it was given dtypes that it may refuse by itself."""
+    if name_of(node) not in ("sdpa", "layer_norm"):
+        return False
+    inputs = [value_of(each) for each in node.all_input_nodes if is_tensor(each)]
+    return any(each.is_floating_point() and each.dtype != value_of(node).dtype for each in inputs)
+
+
 def erase(covered: Collection[Node]) -> None:
     """Erases those of the calls that nothing else needs."""
     for node in sorted(covered, reverse=True):
@@ -122,6 +130,8 @@ class Editor:
                 continue
             is_known = is_reshape(node) or order_of(node) or name_of(node) in _CAN_BE_REPEATED
             if not (is_known and is_tensor(node)) or is_in_place(node):
+                return False
+            if _needs_autocast(node):
                 return False
             if name_of(node) == "view" and not self._can_view(node, changed):
                 return False

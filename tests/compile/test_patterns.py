@@ -302,3 +302,19 @@ def test_active_dropout_keeps_its_random_numbers():
     ours, outcomes = only_rewritten(function)
     torch.testing.assert_close(ours(*arguments_of(function)), function(*arguments_of(function)))
     assert rewritten(outcomes) == {"linear": 1}
+
+
+@torch.no_grad()
+def test_sdpa_keeps_the_mixed_dtypes_that_autocast_allows():
+    def function(q, k, v):
+        q = q.transpose(1, 2)
+        q = q * torch.rsqrt(q.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return F.scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2))
+
+    q, k, v = torch.randn(3, 2, 8, 4, 16)
+    ours, outcomes = only_rewritten(
+        function, lambda match: "left" if "attention" in match.description() else None
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(ours(q, k, v.bfloat16()), function(q, k, v.bfloat16()))
+    assert rewritten(outcomes) == {"rms_norm": 1}
