@@ -30,8 +30,8 @@ def is_autocast(x: Tensor) -> bool:
     return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
 
 
-def _is_hopper(index: int) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(index) == (9, 0)
+def _is_hopper(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 _is_hopper_cached = functools.cache(_is_hopper)
@@ -45,7 +45,7 @@ def gains_from_fusing(tensor: Any) -> bool:
     if not (FORCED or itemsize == 1):
         if not (tensor.is_cuda and (itemsize == 2 or torch.is_autocast_enabled("cuda"))):
             return False
-        if not (_is_hopper(tensor.device.index) if is_compiling else _is_hopper_cached(tensor.get_device())):
+        if not (_is_hopper if is_compiling else _is_hopper_cached)(tensor.device):
             return False
     return not ((is_compiling or is_jit_tracing()) and torch.onnx.is_in_onnx_export())
 
