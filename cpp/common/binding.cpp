@@ -1,4 +1,5 @@
-// Turns a kernel library's fv_launch into a Python callable that takes tensors.
+// Turns a kernel library's fv_launch into a Python callable that takes tensors, and reads a call's tensors
+// several times as fast as Python can.
 //
 // This is the only file that includes torch, so that kernels compile quickly and do not depend on its ABI.
 // pybind11 builds the callable; the call itself uses CPython's fast calling convention, as it runs per
@@ -6,6 +7,8 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/cuda/EmptyTensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/accumulate.h>
@@ -178,6 +181,80 @@ py::object make_launcher(
   return py::reinterpret_steal<py::object>(function);
 }
 
+// Tracers, dispatch modes and transforms each include a key, and autocast stops excluding one.
+bool is_thread_observed() {
+  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  return (keys.included_ | c10::default_included_set) != c10::default_included_set ||
+         !keys.excluded_.has_all(c10::default_excluded_set);
+}
+
+// Null unless it is a plain array of values that autograd does not follow.
+const at::Tensor* as_ordinary(PyObject* object) {
+  if (!THPVariable_CheckExact(object)) return nullptr;
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || !tensor.has_storage()) return nullptr;
+  const bool is_followed =
+      (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
+  return is_followed ? nullptr : &tensor;
+}
+
+// For a tuple of tensors and Nones: bytes that hold what runtime/plan_cache.py would read from each. It gives
+// None for any call that a part of torch may have to see, which runtime/observers.py then judges.
+PyObject* pack(PyObject*, PyObject* tensors) {
+  if (!PyTuple_Check(tensors) || is_thread_observed()) Py_RETURN_NONE;
+  c10::SmallVector<int64_t, 96> words;
+  try {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); ++i) {
+      PyObject* object = PyTuple_GET_ITEM(tensors, i);
+      if (object == Py_None) {
+        words.push_back(-1);
+        continue;
+      }
+      const at::Tensor* ordinary = as_ordinary(object);
+      if (ordinary == nullptr) Py_RETURN_NONE;
+      const at::Tensor& tensor = *ordinary;
+      const c10::Device device = tensor.device();
+      const auto misalignment = reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16;
+      int64_t word = tensor.dim();
+      for (const uint8_t byte : {uint8_t(tensor.scalar_type()), uint8_t(device.type()),
+                                 uint8_t(device.index()), uint8_t(misalignment), uint8_t(tensor.is_neg())})
+        word = word << 8 | byte;
+      words.push_back(word);
+      words.append(tensor.sizes().begin(), tensor.sizes().end());
+      words.append(tensor.strides().begin(), tensor.strides().end());
+    }
+  } catch (const std::exception&) {  // The op's checks give the clearer error.
+    Py_RETURN_NONE;
+  }
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
+}
+
+// For a tuple that `pack` would take, whose tensors share a 16-bit float dtype and a GPU or the CPU: the
+// index of that device. For any other, None.
+PyObject* device_of_16_bit(PyObject*, PyObject* tensors) {
+  HANDLE_TH_ERRORS
+  if (!PyTuple_Check(tensors) || is_thread_observed()) Py_RETURN_NONE;
+  const at::Tensor* first = nullptr;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); ++i) {
+    PyObject* object = PyTuple_GET_ITEM(tensors, i);
+    if (object == Py_None && first != nullptr) continue;
+    const at::Tensor* tensor = as_ordinary(object);
+    if (tensor == nullptr) Py_RETURN_NONE;
+    if (first == nullptr) first = tensor;
+    if (tensor->dtype() != first->dtype() || tensor->device() != first->device()) Py_RETURN_NONE;
+  }
+  if (first == nullptr || !(first->is_cuda() || first->is_cpu())) Py_RETURN_NONE;
+  if (first->scalar_type() != at::kHalf && first->scalar_type() != at::kBFloat16) Py_RETURN_NONE;
+  return PyLong_FromLong(first->is_cuda() ? first->device().index() : -1);
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef plain_functions[] = {
+    {"pack", pack, METH_O, nullptr}, {"device_of_16_bit", device_of_16_bit, METH_O, nullptr}, {}};
+
 }  // namespace
 
-PYBIND11_MODULE(fused_vendor_binding, module) { module.def("make_launcher", &make_launcher); }
+PYBIND11_MODULE(fused_vendor_binding, module) {
+  module.def("make_launcher", &make_launcher);
+  if (PyModule_AddFunctions(module.ptr(), plain_functions) != 0) throw py::error_already_set();
+}

@@ -21,6 +21,8 @@ _loading = threading.Lock()
 _libraries: dict[BuildSpec, tuple[ctypes.CDLL, ModuleType]] = {}
 # Without this, each new shape would compile a broken variant again.
 _failures: dict[BuildSpec, BuildError] = {}
+# None until a kernel has needed it. Its readers of tensors only save time, so it is never built for them.
+loaded_binding: ModuleType | None = None
 
 
 @functools.cache
@@ -86,11 +88,12 @@ def launcher(
     with `...`, which stands for that input's leading dimensions. Of the 64-bit fields,
     `row_stride` gets the distance between its rows, and those in `lengths` the last leading dimension.
     """
-    library, binding = _load(spec)
+    global loaded_binding
+    library, loaded_binding = _load(spec)
     library.fv_params_bytes.restype = ctypes.c_size_t
     if (expected := library.fv_params_bytes()) != ctypes.sizeof(params):
         raise TypeError(f"{spec.name} takes {expected} bytes of params, got {ctypes.sizeof(params)}")
-    return binding.make_launcher(
+    return loaded_binding.make_launcher(
         spec.name,
         ctypes.cast(library.fv_launch, ctypes.c_void_p).value,
         bytes(params),

@@ -49,7 +49,7 @@ def is_forward_ad() -> bool:
 
 
 def is_fx_tracing() -> bool:
-    return not torch.compiler.is_compiling() and _symbolic_trace.is_fx_symbolic_tracing()
+    return not torch.compiler.is_dynamo_compiling() and _symbolic_trace.is_fx_symbolic_tracing()
 
 
 def version_of(tensor: torch.Tensor) -> int:

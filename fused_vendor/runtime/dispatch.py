@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.build import loader
 from fused_vendor.core.op import OPS, Op, Options, Tensors
 from fused_vendor.core.torch_private import disable_autocast
 from fused_vendor.runtime import plan_cache, torch_ops
@@ -18,6 +19,7 @@ from fused_vendor.runtime.planning import Plan, check_call, check_out_alone
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _run_plan = plan_cache.run
+_is_dynamo = torch.compiler.is_dynamo_compiling
 _BIND_ONLY: Any = object()  # as a back end, it makes a call return its tensors and options
 
 
@@ -65,6 +67,9 @@ def call(
     """Runs an op. It goes through torch's dispatcher, which is slower, only if that has work to do."""
     if backend is _BIND_ONLY:
         return tensors, options
+    binding = None if _is_dynamo() else loader.loaded_binding
+    if binding and out is None and (packed := binding.pack(tensors)):
+        return _run_plan(op, tensors, options, backend, config, None, packed)
     observer = observer_of(tensors if out is None else (*tensors, out))
     if observer is None:
         return _run_plan(op, tensors, options, backend, config, out)

@@ -50,8 +50,12 @@ def run(
     backend: str,
     config: str | None,
     out: Tensor | None = None,
+    packed: bytes | None = None,
 ) -> Any:
-    """Runs on real tensors, out of sight of autograd and tracers."""
+    """Runs on real tensors, out of sight of autograd and tracers.
+
+    `packed` is the tensors' part of the signature, if the binding has read it already.
+    """
     if rehearsals and (note := rehearsals.get(threading.get_ident())):
         check_call(op, tensors, options, backend, config, out)
         note((op, tensors, options, backend, config))
@@ -65,25 +69,18 @@ def run(
             config,
             tensors[0].dtype is _float32 and torch.backends.cuda.matmul.fp32_precision,
             out is not None and writes_in_place(op, tensors, out),
-            *[
-                None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
-                for t in operands
-            ],
+            packed or _signatures(operands),
         )
         entry = _plans.get(key)
     except (AttributeError, RuntimeError, TypeError):
         make_plan(op, tensors, options, backend, config, out)  # its checks give the clearer error
         raise
     if entry is None:
-        member = op.family(operands, [*key[6:]]) if isinstance(op, HasFamilies) else None
-        family, sizes = ((key[:6], member[0]), member[1]) if member else (None, ())
-        entry = _resized(op, operands, options, family, sizes) if family else None
+        settings, signatures = key[:6], _signatures(operands) if packed else key[6]
+        # The same call may have come unpacked, as it does before the binding is loaded.
+        entry = _plans.get((*settings, signatures)) if packed else None
         if entry is None:
-            plan = make_plan(op, tensors, options, backend, config, out)
-            entry = (plan.launch.run, usage.record_of(op.name, tensors[0].dtype, plan, plan.bucket), plan)
-            entry[1].misses += 1
-            if family and plan.launch.resized:
-                _share(plan, entry[1], family, sizes)
+            entry = _new_entry(settings, tensors, out, signatures)
         _plans[key] = entry
         if len(_plans) > MAX_PLANS:
             _drop_oldest(_plans)
@@ -95,6 +92,30 @@ def run(
             raise ValueError("out must be a normal tensor outside inference_mode, got an inference tensor")
         torch.autograd.graph.increment_version(out)
     return entry[0](*operands)
+
+
+def _signatures(operands: Tensors) -> tuple[Any, ...]:
+    return tuple(
+        [
+            None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.is_neg())
+            for t in operands
+        ]
+    )
+
+
+def _new_entry(settings: tuple[Any, ...], tensors: Tensors, out: Tensor | None, signatures: Any) -> Entry:
+    op, options, backend, config, _, _ = settings
+    operands = tensors if out is None else (*tensors, out)
+    member = op.family(operands, [*signatures]) if isinstance(op, HasFamilies) else None
+    family, sizes = ((settings, member[0]), member[1]) if member else (None, ())
+    if family and (entry := _resized(op, operands, options, family, sizes)):
+        return entry
+    plan = make_plan(op, tensors, options, backend, config, out)
+    record = usage.record_of(op.name, tensors[0].dtype, plan, plan.bucket)
+    record.misses += 1
+    if family and plan.launch.resized:
+        _share(plan, record, family, sizes)
+    return plan.launch.run, record, plan
 
 
 def _resized(
