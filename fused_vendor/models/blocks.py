@@ -65,7 +65,7 @@ class Script:
         self._impostor = type("View", (Impostor,), methods) if methods else Impostor
 
     def view(self, module: nn.Module) -> "View":
-        return (self._view if torch.compiler.is_compiling() else self._impostor)(module, self)
+        return (self._view if torch.compiler.is_dynamo_compiling() else self._impostor)(module, self)
 
     def can_open(self) -> bool:
         return not (self.introspects and torch.compiler.is_compiling())

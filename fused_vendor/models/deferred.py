@@ -15,7 +15,7 @@ from torch import Tensor
 from fused_vendor.core.activations import activate
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import is_autocasting, is_stream_capturing, version_of
-from fused_vendor.models.guards import is_autocast, is_plain
+from fused_vendor.models.guards import are_usual, is_autocast, is_plain
 from fused_vendor.models.stand_ins import Uncomputed, settle
 from fused_vendor.ops.gated_linear import gated_linear
 from fused_vendor.ops.linear import linear
@@ -39,30 +39,27 @@ def _constant(number: float, width: int, dtype: torch.dtype, x: Tensor) -> Tenso
     return _constants[key]
 
 
-def _mode(x: Tensor) -> tuple[bool, torch.dtype | None]:
-    is_cast = is_autocasting() and is_autocast(x)
-    return torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type) if is_cast else None
-
-
-def _version(x: Tensor) -> int | None:
-    return None if torch.compiler.is_compiling() or x.is_inference() else version_of(x)
+def _state(x: Tensor) -> tuple[bool, torch.dtype | None, int | None]:
+    """The grad mode, the dtype that autocast would give x, and x's version if that is tracked."""
+    return (
+        torch.is_grad_enabled(),
+        torch.get_autocast_dtype(x.device.type) if is_autocasting() and is_autocast(x) else None,
+        None if torch.compiler.is_compiling() or x.is_inference() else version_of(x),
+    )
 
 
 class Product:
     """x @ weight.T + bias, and the state in which the model asked for it."""
 
     def __init__(self, x: Tensor, weight: Any, bias: Tensor | None) -> None:
-        self.x, self.weight, self.bias = x, weight, bias
-        self.mode, self.version = _mode(x), _version(x)
-
-    def is_current(self) -> bool:
-        return self.mode == _mode(self.x) and self.version == _version(self.x)
+        self.x, self.weight, self.bias, self.state = x, weight, bias, _state(x)
 
     def run(self, op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        x, (has_grad, dtype) = self.x, self.mode
-        if self.is_current():
+        x = self.x
+        if (now := _state(x)) == self.state:
             return op(x, self.weight, *args, **kwargs)
-        if self.version != _version(x):
+        has_grad, dtype, version = self.state
+        if version != now[2]:
             raise RuntimeError(
                 "a linear layer's input was changed in place before its result was used, on a branch that "
                 "fused_vendor.optimize did not see. Call optimize again, or name this block in its `exclude`."
@@ -95,7 +92,7 @@ class Deferred(Uncomputed):
     def dtype(self) -> torch.dtype:
         if self._tensor is not None:
             return self._tensor.dtype
-        return self._product.mode[1] or self._product.x.dtype
+        return self._product.state[1] or self._product.x.dtype
 
     @property
     def device(self) -> torch.device:
@@ -167,20 +164,29 @@ class Deferred(Uncomputed):
         other = other[(None,) * (len(shape) - rank)].permute(order)
         return other if other.is_contiguous() else None  # or torch might lay the result out as `other` is
 
-    def _sum(self, other: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor | None:
-        residual = self._operand(settle(other), dtypes)
+    def _is_like_result(self, other: Any) -> bool:
+        """The usual residual, in a third of the time that `_operand` takes."""
+        product = self._product
+        if other is None or self._order or product.state[1] or not are_usual(product.x, other):
+            return False
+        return (*other.shape,) == (*(*product.x.shape,)[:-1], product.weight.shape[0])
+
+    def _sum(self, other: Any, may_widen: bool) -> Tensor | None:
+        residual = settle(other)
+        if not self._is_like_result(residual):
+            residual = self._operand(residual, (self.dtype, torch.float32) if may_widen else (self.dtype,))
         return self._run(residual) if residual is not None and self._is_waiting() else None
 
     def __add__(self, other: Any) -> Any:
-        total = self._sum(other, (self.dtype, torch.float32))
+        total = self._sum(other, may_widen=True)
         return self.settled() + settle(other) if total is None else total
 
     def __radd__(self, other: Any) -> Any:
-        total = self._sum(other, (self.dtype, torch.float32))
+        total = self._sum(other, may_widen=True)
         return settle(other) + self.settled() if total is None else total
 
     def __iadd__(self, other: Any) -> Any:
-        if self._is_shared or (total := self._sum(other, (self.dtype,))) is None:
+        if self._is_shared or (total := self._sum(other, may_widen=False)) is None:
             return self.settled().add_(settle(other))
         self._tensor = total
         return total
@@ -198,7 +204,9 @@ class Deferred(Uncomputed):
         first, second = (other, self) if self._activation is None else (self, other)
         gate, up = first._product, second._product
         are_plain = first._takes_scale() and second.takes_activation() and first._order == second._order
-        if not (are_plain and gate.x is up.x and gate.mode == up.mode and _are_alike(gate.weight, up.weight)):
+        if not (
+            are_plain and gate.x is up.x and gate.state == up.state and _are_alike(gate.weight, up.weight)
+        ):
             return None
         result = gate.run(gated_linear, up.weight, gate.bias, up.bias, activation=first._activation)
         return result if self._order is None else result.permute(self._order)
@@ -235,7 +243,7 @@ class Deferred(Uncomputed):
         """The halves of a packed gate and up projection."""
         whole = self._product
         can_split = self.takes_activation() and self._order is None and type(whole.weight) is not Quantized
-        if not (can_split and chunks == 2 and dim in (-1, self.ndim - 1) and whole.is_current()):
+        if not (can_split and chunks == 2 and dim in (-1, self.ndim - 1) and whole.state == _state(whole.x)):
             return self.settled().chunk(chunks, dim)
         weights = whole.weight.chunk(2)
         biases = (None, None) if whole.bias is None else whole.bias.chunk(2)

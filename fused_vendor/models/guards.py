@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fused_vendor.build import loader
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.fp8_formats import read_layer
 from fused_vendor.core.quantized import Quantized
@@ -18,7 +19,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
 Settings = tuple[tuple[str, Any], ...]
 FORCED = False  # the tests set it, to run the fused code on any device
 LEAST_NORM_VALUES = 2**21
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _is_dynamo = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
 
 
 def is_plain(tensor: Any) -> bool:
@@ -30,22 +31,36 @@ def is_autocast(x: Tensor) -> bool:
     return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
 
 
-def _is_hopper(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+def _is_hopper(index: int) -> bool:
+    return index >= 0 and torch.version.hip is None and torch.cuda.get_device_capability(index) == (9, 0)
 
 
 _is_hopper_cached = functools.cache(_is_hopper)
+
+
+def are_usual(*tensors: Any) -> bool:
+    """Whether they are plain, of one 16-bit dtype and on one Hopper GPU, and no part of torch is watching.
+
+    All but the first may be None. This is the common case in one quick call. False only means that the
+    slower checks must decide.
+    """
+    binding = None if _is_dynamo() else loader.loaded_binding
+    if binding is None or (index := binding.device_of_16_bit(tensors)) is None:
+        return False
+    return FORCED or _is_hopper_cached(index)
 
 
 def gains_from_fusing(tensor: Any) -> bool:
     """Whether our ops are known to beat the model's own code, judging by one of its inputs or weights."""
     if type(tensor) not in _PLAIN_TYPES:
         return isinstance(tensor, Tensor)  # it may be an FP8 weight
+    if are_usual(tensor):
+        return True
     is_compiling, itemsize = _is_compiling(), tensor.dtype.itemsize
     if not (FORCED or itemsize == 1):
         if not (tensor.is_cuda and (itemsize == 2 or torch.is_autocast_enabled("cuda"))):
             return False
-        if not (_is_hopper if is_compiling else _is_hopper_cached)(tensor.device):
+        if not (_is_hopper if is_compiling else _is_hopper_cached)(tensor.device.index):
             return False
     return not ((is_compiling or is_jit_tracing()) and torch.onnx.is_in_onnx_export())
 
@@ -89,8 +104,11 @@ def fp8_weight(module: nn.Module) -> Quantized | None:
 def linear_operands(module: Any, x: Any, transposed: bool) -> tuple[Tensor | Quantized, Tensor | None] | None:
     """A linear layer's weight, as [N, K], and its bias. None if the ops cannot stand in for it on this x."""
     weight = module.weight
+    is_usual = are_usual(weight, x) and x is not None
+    if not (is_usual or gains_from_fusing(weight)):
+        return None
     # Casting a module widens its FP8 data, which still needs its scale.
-    if can_multiply(x, weight) and "weight_scale" not in module._parameters:
+    if (is_usual or can_multiply(x, weight)) and "weight_scale" not in module._parameters:
         return weight.t() if transposed else weight, module.bias
     if transposed or not (is_plain(x) and x.dtype in DTYPES) or (quantized := fp8_weight(module)) is None:
         return None
@@ -123,6 +141,7 @@ def is_intercepted(module: nn.Module) -> bool:
 def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
     """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
     cls: Any = type(module)
-    is_fused = getattr(cls, "_fused_class", None) is cls  # and no subclass of that
-    is_expected = (cls._unfused_class if is_fused else cls) is expected
-    return is_expected and not (module.training or is_intercepted(module))
+    is_fused = cls is not expected and getattr(cls, "_fused_class", None) is cls  # and no subclass of that
+    return (cls._unfused_class if is_fused else cls) is expected and not (
+        module.training or is_intercepted(module)
+    )

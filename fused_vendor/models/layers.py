@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.torch_private import is_autocasting
 from fused_vendor.models.guards import (
     Settings,
+    are_usual,
     can_multiply,
     gains_from_fusing,
     is_plain,
@@ -32,10 +33,11 @@ class LinearFusion:
         transposed = self.transposed
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            is_usual = gains_from_fusing(module._parameters.get("weight")) and len(args) == 1
-            is_usual = is_usual and not (module.training or kwargs)
-            if is_usual and (operands := linear_operands(module, args[0], transposed)):
-                return linear(args[0], *operands)
+            if len(args) == 1 and not (module.training or kwargs) and isinstance(x := args[0], Tensor):
+                # A weight that is no parameter may be computed each time that it is read.
+                operands = "weight" in module._parameters and linear_operands(module, x, transposed)
+                if operands:
+                    return linear(x, *operands)
             return original(module, *args, **kwargs)
 
         return forward
@@ -72,6 +74,8 @@ class PatchFusion:
 
 def can_normalise(x: Any, *vectors: Any) -> bool:
     """Mixed dtypes promote differently from one library to the next, and so does autocast."""
+    if are_usual(x, *vectors):
+        return True
     if not (is_plain(x) and x.dtype in DTYPES):
         return False
     if not all([each is None or (is_plain(each) and each.dtype == x.dtype) for each in vectors]):
@@ -97,7 +101,7 @@ class NormFusion:
 
     def _gains(self, module: Any, x: Any) -> bool:
         is_one_call = isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and not self.channels_first
-        if is_one_call and isinstance(x, torch.Tensor) and not repays_a_norm(x):
+        if is_one_call and isinstance(x, Tensor) and not repays_a_norm(x):
             return False
         return gains_from_fusing(x)
 

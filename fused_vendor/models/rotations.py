@@ -80,7 +80,12 @@ def _spoiled(trace: Trace, paths: set[str], noted: set[Node]) -> Iterator[str | 
     for node in trace.graph.nodes:
         if (origins := _origins(node)) <= paths:
             names = [name_of(user) for user in node.users if user not in noted]
-            if trace.sees_through or {*names} & {None, "neg", "mul", "float"}:
+            # A slice may be a Half, which is no tensor, and whose view is taken late.
+            is_noticed = name_of(node) == "getitem" and node.meta.get(INSPECTED)
+            is_noticed = is_noticed or any(
+                name_of(user) in VIEWS and is_in_place(user) for user in node.users
+            )
+            if trace.sees_through or is_noticed or {*names} & {None, "neg", "mul", "float"}:
                 yield from origins
 
 

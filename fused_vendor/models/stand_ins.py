@@ -25,7 +25,8 @@ def _on_the_tensor(name: str) -> Callable[..., Any]:
 
 
 # Python looks operators up on the class, so __getattr__ does not see them.
-_ARITHMETIC = [f"{side}{name}" for name in ("add", "sub", "mul", "truediv") for side in ("", "r", "i")]
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv")
+_ARITHMETIC = [f"{side}{name}" for name in _BINARY for side in ("", "r", "i")]
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _OTHERS = ("pow", "rpow", "matmul", "rmatmul", "neg", "abs", "getitem", "setitem", "len", "iter")
 for _name in (*_ARITHMETIC, *_COMPARISONS, *_OTHERS):
@@ -35,6 +36,8 @@ for _name in (*_ARITHMETIC, *_COMPARISONS, *_OTHERS):
 def settle(value: Any) -> Any:
     """`value`, with plain tensors in the place of the stand-ins in it."""
     kind = type(value)
+    if kind is Tensor:
+        return value
     if issubclass(kind, StandIn):
         return value.settled()
     if kind is tuple or kind is list:

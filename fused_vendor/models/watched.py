@@ -1,7 +1,7 @@
 """Follows q or k through a block's own `forward`, so that its rotary embedding takes one launch.
 
-The calls that make up `x * cos + partners * sin` are only noted. At the sum, the tensors' addresses show
-whether the partners really are x's. If they are not, the noted calls run as the model wrote them.
+The calls that make up `x * cos + partners * sin` are only noted. At the sum, their slices or addresses
+show whether the partners really are x's. If they are not, the noted calls run as the model wrote them.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor.models.guards import gains_from_fusing, is_plain
+from fused_vendor.models.guards import are_usual, gains_from_fusing, is_plain
 from fused_vendor.models.stand_ins import StandIn, Uncomputed, settle
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime.observers import observer_of
@@ -23,9 +23,9 @@ VIEWS = ("view", "reshape", "unflatten", "transpose", "permute", "unbind", "chun
 
 def watch(x: Any, waits_for_cast: bool) -> Any:
     """`waits_for_cast` says that the block casts the sum, so one in float32 need not be made."""
-    if type(x) is not Tensor or observer_of((x,)) or x.requires_grad or not gains_from_fusing(x):
+    if type(x) is not Tensor or not (are_usual(x) or (not observer_of((x,)) and gains_from_fusing(x))):
         return x
-    return _watched(x, waits_for_cast)
+    return x if x.requires_grad else _watched(x, waits_for_cast)
 
 
 def _watched(x: Tensor, waits_for_cast: bool) -> "Watched":
@@ -34,30 +34,61 @@ def _watched(x: Tensor, waits_for_cast: bool) -> "Watched":
     return watched
 
 
-class Watched(Tensor, StandIn):
-    """A real tensor, so that it may reach any code."""
+def _watching(method: Callable[..., Any]) -> Callable[..., Any]:
+    def view(self: "Followed", *args: Any, **kwargs: Any) -> Any:
+        result = method(self.plain, *args, **kwargs)
+        if type(result) is tuple:
+            return tuple([_watched(each, self.waits_for_cast) for each in result])
+        return _watched(result, self.waits_for_cast) if type(result) is Tensor else result
+
+    return view
+
+
+class Followed(StandIn):
+    """q, k or a view of either."""
 
     plain: Tensor
     waits_for_cast: bool
-    # These are asked for often, and __torch_function__ is slow.
-    shape = property(lambda self: self.plain.shape)  # type: ignore[assignment]
-    dtype = property(lambda self: self.plain.dtype)  # type: ignore[assignment]
+    dtype: Any
+    ndim: Any
+    _indexed = _watching(Tensor.__getitem__)
 
     def settled(self) -> Tensor:
         return self.plain
 
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is tuple and len(index) == 2 and index[0] is ... and type(index[1]) is slice:
+            width = self.plain.shape[-1]
+            features = range(width)[index[1]]
+            if 2 * len(features) == width and features.step > 0:
+                return Half(self.plain, features, self.waits_for_cast)
+        return self._indexed(index)
+
     def __neg__(self) -> Any:
-        return Term("negated", self, operator.neg, self)
+        return Term("negated", self, operator.neg, (self,))
 
     def float(self, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
             return self.plain.float(*args, **kwargs)
-        return Term("whole", self, Tensor.float, self, is_wide=True)
+        return Term("whole", self, Tensor.float, (self,), is_wide=True)
 
     def __mul__(self, other: Any) -> Any:
         if not _is_table(other):
             return self.plain * other
-        return Term("whole", self, operator.mul, self, other, table=other)
+        return Term("whole", self, operator.mul, (self, other), table=other)
+
+
+for method in {*VIEWS} - {"getitem"}:
+    setattr(Followed, method, _watching(getattr(Tensor, method)))
+
+
+class Watched(Followed, Tensor):
+    """A real tensor, so that it may reach any code."""
+
+    # These are asked for often, and __torch_function__ is slow.
+    shape = property(lambda self: self.plain.shape)  # type: ignore[assignment]
+    dtype = property(lambda self: self.plain.dtype)
+    ndim = property(lambda self: self.plain.ndim)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,18 +100,22 @@ class Watched(Tensor, StandIn):
         return result
 
 
-def _watching(method: Callable[..., Any]) -> Callable[..., Any]:
-    def view(self: Watched, *args: Any, **kwargs: Any) -> Any:
-        result = method(self.plain, *args, **kwargs)
-        if type(result) is tuple:
-            return tuple([_watched(each, self.waits_for_cast) for each in result])
-        return _watched(result, self.waits_for_cast) if type(result) is Tensor else result
+class Half(Followed, Uncomputed):
+    """Half of a tensor's features. A rotation reads the whole, so the view is taken only for other uses."""
 
-    return view
+    dtype = property(lambda self: self.whole.dtype)
+    ndim = property(lambda self: self.whole.ndim)
 
+    def __init__(self, whole: Tensor, features: range, waits_for_cast: bool) -> None:
+        self.whole, self.features, self.waits_for_cast = whole, features, waits_for_cast
 
-for method in ("__getitem__" if each == "getitem" else each for each in VIEWS):
-    setattr(Watched, method, _watching(getattr(Tensor, method)))
+    @functools.cached_property
+    def plain(self) -> Tensor:  # type: ignore[override]
+        return self.whole[..., self.features.start : self.features.stop : self.features.step]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*settle(args), **settle(kwargs or {}))
 
 
 def _is_table(other: Any) -> bool:
@@ -97,10 +132,10 @@ class Term(Uncomputed):
     def __init__(
         self,
         kind: str,
-        x: Watched,
+        x: Followed,
         function: Callable[..., Tensor],
-        *operands: Any,
-        second: Watched | None = None,
+        operands: tuple[Any, ...],
+        second: Followed | None = None,
         is_wide: bool = False,
         table: Tensor | None = None,
     ) -> None:
@@ -120,23 +155,19 @@ class Term(Uncomputed):
     def _is_narrow(self) -> bool:
         return not self._is_wide and self._table is not None and self._table.dtype == self._x.dtype
 
-    def _then(self, kind: str, function: Callable[..., Tensor], *others: Any, **changes: Any) -> "Term":
-        known: dict[str, Any] = {"second": self._second, "is_wide": self._is_wide} | changes
-        return Term(kind, self._x, function, self, *others, **known)
-
     def flatten(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_open("stacked") and not kwargs and args in ((-2,), (self._x.plain.dim() - 1,)):
-            return self._then("interleaved", Tensor.flatten, -2)
+        if self._is_open("stacked") and not kwargs and args in ((-2,), (self._x.ndim - 1,)):
+            return Term("interleaved", self._x, Tensor.flatten, (self, -2), self._second, self._is_wide)
         return self.settled().flatten(*args, **kwargs)
 
     def float(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_open("halves", "interleaved") and not (args or kwargs):
-            return self._then(self._kind, Tensor.float, is_wide=True)
+            return Term(self._kind, self._x, Tensor.float, (self,), self._second, is_wide=True)
         return self.settled().float(*args, **kwargs)
 
     def __mul__(self, other: Any) -> Any:
         if self._is_open("whole", "halves", "interleaved") and _is_table(other):
-            return self._then(self._kind, operator.mul, other, table=other)
+            return Term(self._kind, self._x, operator.mul, (self, other), self._second, self._is_wide, other)
         return self.settled() * settle(other)
 
     def __add__(self, other: Any) -> Any:
@@ -144,7 +175,7 @@ class Term(Uncomputed):
             if self._is_narrow() and other._is_narrow():
                 return _rotated(self, other)
             if self._x.waits_for_cast:
-                return Term("sum", self._x, operator.add, self, other)
+                return Term("sum", self._x, operator.add, (self, other))
         return self.settled() + settle(other)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,18 +199,21 @@ def _as_partners(function: Any, args: Any, kwargs: Any) -> Term | None:
     if not ((function is torch.cat or function is torch.stack) and args):
         return None
     parts, dims = args[0], [*args[1:], *(kwargs or {}).values()]
-    if not (len(parts) == 2 and type(parts[0]) is Term and type(parts[1]) is Watched and len(dims) == 1):
+    if not (len(parts) == 2 and type(parts[0]) is Term and isinstance(parts[1], Followed) and len(dims) == 1):
         return None
     negated, first = parts
-    last = first.plain.dim() - (function is torch.cat)
+    last = first.ndim - (function is torch.cat)
     if not (negated._is_open("negated") and type(dims[0]) is int and dims[0] in (-1, last)):
         return None
     kind = "halves" if function is torch.cat else "stacked"
-    return Term(kind, first, functools.partial(function, dim=-1), (negated, first), second=negated._x)
+    return Term(kind, first, function, ((negated, first), -1), negated._x)
 
 
-def _is_part(part: Tensor, x: Tensor, start: int, step: int) -> bool:
+def _is_part(followed: Followed, x: Tensor, start: int, step: int) -> bool:
     """Whether it is half of x's features, from `start` on and `step` apart."""
+    if type(followed) is Half and followed.whole is x:
+        return followed.features.start == start and followed.features.step == step
+    part = followed.plain
     (*leading, width), (*outer, inner) = x.shape, x.stride()
     if part.shape != (*leading, width / 2) or part.dtype != x.dtype:
         return False
@@ -190,11 +224,16 @@ def _is_part(part: Tensor, x: Tensor, start: int, step: int) -> bool:
     )
 
 
+@functools.lru_cache(64)  # every layer asks the same
+def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all([size in (1, full) for size, full in pairs])
+
+
 def _fits(table: Tensor | None, x: Tensor) -> bool:
     if table is None or table.dtype not in (x.dtype, torch.float32) or table.device != x.device:
         return False
-    pairs = zip(table.shape[::-1], x.shape[::-1], strict=False)
-    return table.dim() <= 4 and all([size in (1, full) for size, full in pairs])
+    return _broadcasts(table.shape, x.shape)
 
 
 def _make_a_rotation(straight: Term, crossed: Term) -> bool:
@@ -206,8 +245,8 @@ def _make_a_rotation(straight: Term, crossed: Term) -> bool:
         straight._tensor is crossed._tensor is None
         and _fits(straight._table, x)
         and _fits(crossed._table, x)
-        and _is_part(crossed._x.plain, x, 0, step)
-        and _is_part(second.plain, x, start, step)
+        and _is_part(crossed._x, x, 0, step)
+        and _is_part(second, x, start, step)
     )
 
 

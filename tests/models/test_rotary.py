@@ -40,6 +40,25 @@ def neighbours(x):
     return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
 
 
+def partial(x, cos, sin):
+    turned, kept = x[..., :4], x[..., 4:]
+    partners = torch.cat((-turned[..., 2:], turned[..., :2]), -1)
+    return torch.cat((turned * cos[:, :4] + partners * sin[:, :4], kept), -1)
+
+
+def asks_for_a_type(x, cos, sin):
+    first, second = x[..., :4], x[..., 4:]
+    result = x * cos + torch.cat((-second, first), -1) * sin
+    return result if isinstance(first, torch.Tensor) else -result
+
+
+def transposes_in_place(x, cos, sin):
+    first = x[..., :4]
+    result = x * cos + halves(x) * sin
+    x.transpose_(2, 3)
+    return result, first + 1
+
+
 class Block(nn.Module):
     def __init__(self, formula):
         super().__init__()
@@ -62,6 +81,8 @@ def assert_unchanged(formula, table_shape=(8, 8), table_dtype=torch.bfloat16):
 
 ROTATIONS = {
     "halves": (lambda x, cos, sin: x * cos + halves(x) * sin, False),
+    "chunks": (lambda x, c, s: x * c + torch.cat((-x.chunk(2, -1)[1], x.chunk(2, -1)[0]), -1) * s, False),
+    "half of the features": (partial, False),
     "neighbours": (lambda x, cos, sin: x * cos + neighbours(x) * sin, True),
     "widened": (lambda x, cos, sin: (x.float() * cos + neighbours(x).float() * sin).to(x.dtype), True),
     "type_as": (lambda x, cos, sin: (x.float() * cos + halves(x).float() * sin).type_as(cos), False),
@@ -76,6 +97,10 @@ NEAR_MISSES = {
     "it stays wide": lambda x, cos, sin: x.float() * cos + halves(x).float() * sin,
     "another cast": lambda x, cos, sin: (x.float() * cos + halves(x).float() * sin).to(torch.float16),
     "x is changed": lambda x, cos, sin: x * cos + halves(x) * (x.zero_() + sin),
+    "a half twice": lambda x, cos, sin: x * cos + torch.cat((-x[..., :4], x[..., :4]), -1) * sin,
+    "joined neighbours": lambda x, cos, sin: x * cos + torch.cat((-x[..., 1::2], x[..., ::2]), -1) * sin,
+    "a half's type is asked for": asks_for_a_type,
+    "x is transposed in place": transposes_in_place,
     "x is returned": lambda x, cos, sin: (x * cos + halves(x) * sin, x),
 }
 
@@ -91,6 +116,22 @@ def test_a_spelling(name, rotations):
 def test_a_near_miss(name, rotations):
     assert_unchanged(NEAR_MISSES[name])
     assert not rotations
+
+
+def test_a_half_has_other_uses_too(rotations):
+    def formula(x, cos, sin):
+        first = x[..., :4]
+        return (
+            x * cos + halves(x) * sin,
+            1 - first,
+            first // 2,
+            cos[:, :4] + first,
+            torch.exp(first),
+            first.tanh(),
+        )
+
+    assert_unchanged(formula)
+    assert rotations == [False]
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((8, 8), torch.float32), ((3, 1, 1, 8, 8), torch.bfloat16)])
