@@ -29,11 +29,17 @@ _loaded: dict[tuple[str, int], Any] = {}
 
 def _launcher(kernel: Any, device_index: int) -> Run:
     """As `kernel[grid]`, without the launch hooks, which cost the host more than the launch does."""
-    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-    current_stream = torch_private.current_raw_stream
+    import triton
+
+    run, function, current_stream = kernel.run, kernel.function, torch_private.current_raw_stream
+    settings: tuple[Any, ...] = (kernel.packed_metadata, None, None, None)
+    # This release's launcher only adds scratch memory to a C function, whose arguments change in others.
+    is_known = triton.__version__.startswith("3.6.") and type(run).__name__ == "CudaLauncher"
+    if is_known and not (run.global_scratch_size or run.profile_scratch_size):
+        run, settings = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None, *settings)
 
     def launch(programs: int, arguments: Sequence[Any]) -> None:
-        run(programs, 1, 1, current_stream(device_index), function, metadata, None, None, None, *arguments)
+        run(programs, 1, 1, current_stream(device_index), function, *settings, *arguments)
 
     return launch
 
