@@ -83,6 +83,19 @@ def test_exact_integers_at_each_size_every_time(target, tokens, width, inner):
             assert_exact(target, layer, config=config)
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("rows", [(1, 0, 33), (0, 0, 32), (200, 1500, 65)])
+def test_two_blocks_that_share_their_rows(rows):
+    """Both products have an even number of tiles across. With up to 32 rows, one block loads them all."""
+    target = Target("native", GPU, torch.bfloat16)
+    ids = torch.arange(4).repeat_interleave(torch.tensor([*rows, 40])).view(-1, 1)
+    layer = integer_layer(target, ids, 3, 264, COPIES_FROM_INNER + 136)
+    assert_exact(target, layer, config=MANY_ROWS.name)
+    layer[3].fill_(-1)
+    assert not target.run(fv.moe, *layer, config=MANY_ROWS.name).any()
+
+
 ROUTINGS = {
     "one token": ([[3, 0, 2]], 4),
     "one token, the same expert twice": ([[1, 1, 0]], 2),

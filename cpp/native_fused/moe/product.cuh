@@ -21,7 +21,11 @@ __device__ __forceinline__ void consume(const ProductArguments& args, const Grou
                                         const Ring& ring, const Header& header, int warpgroup) {
   const int steps = steps_along<Input>(args.gemm.k), own_weights = warpgroup * Kind::kBlocks * kSquareBytes;
   const auto release = [&](int stage) {
-    if (lane_index() == 0) ring.empty[stage].arrive();
+    if constexpr (Kind::kGathers) {
+      if (lane_index() == 0) ring.empty[stage].arrive();
+    } else if (lane_index() < args.columns.cluster_size()) {
+      ring.empty[stage].arrive_in_block(lane_index());
+    }
   };
   RingPosition position;
   for (int index = scheduler.first; index < scheduler.count; index += scheduler.stride) {
@@ -57,12 +61,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                      args.stages,
                      {shared_address(header.full)},
                      {shared_address(header.empty)}};
+  const Columns columns = args.columns_of<Kind>();
   const int warp = warp_index();
   if (elect_one()) {
     if (warp == 1) {
       for (int i = 0; i < ring.stages; ++i) {
         ring.full[i].init(Loader<Kind>::kArrivals);
-        ring.empty[i].init(4 * kWarpgroups);
+        ring.empty[i].init(4 * kWarpgroups * columns.cluster_size());
       }
       Mbarrier::publish_inits();
     } else if (warp == 2) {
@@ -82,13 +87,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     tables = {header.few.groups, &header.few.row_tiles, header.few.token_of_row};
   }
   __syncthreads();
+  if (columns.log_cluster > 0) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
 
-  const GroupScheduler scheduler = GroupScheduler::of_this_block(tables, args.column_tiles);
+  const GroupScheduler scheduler = GroupScheduler::of_this_block(tables, columns);
   if (warp < kLoaders / 32) {
     if constexpr (kWarpgroups > 1)
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
     if (Kind::kGathers || (warp == 0 && elect_one()))
-      Loader<Kind>{args, tables, ring, header}.run(scheduler, warp);
+      Loader<Kind>{args, tables, ring, header, columns}.run(scheduler, warp);
   } else {
     if constexpr (kWarpgroups > 1)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
@@ -112,16 +121,23 @@ void launch_product(const GemmParams& gemm, const Scales& scales, const Routing&
     args.x_map =
         make_tensor_map(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kBoxRows, kStepDepth<Input>);
   }
-  args.column_tiles = ceil_div(gemm.n, Kind::kTileCols);
+  const int column_tiles = ceil_div(gemm.n, Kind::kTileCols);
+  // Pairs of blocks read a fifth less from L2, which counts at the power limit. Fours would leave SMs idle.
+  const int log_cluster = !Kind::kGathers && column_tiles % 2 == 0;
+  args.columns = {column_tiles >> log_cluster, log_cluster};
   args.stages = lesser(kMostStages, (kSharedBytes - sizeof(Header)) / Kind::kStageBytes);
 
   // The worst routing gives each expert's last tile one row.
   const int hit = lesser(routing.experts, routing.pairs);
-  const int most_tiles = (hit + (routing.pairs - hit) / kTileRows) * args.column_tiles;
+  const int most_tiles = (hit + (routing.pairs - hit) / kTileRows) * args.columns.clusters;
   constexpr auto kKernel = expert_product<Kind>;
   allow_shared_bytes<kKernel>(kSharedBytes);
-  DependentLaunch(lesser(most_tiles, gemm.sm_count * kBlocksPerSm), kThreads, 1,
-                  sizeof(Header) + args.stages * Kind::kStageBytes, stream)(kKernel, args);
+  const int blocks = args.columns.cluster_size(), bytes = sizeof(Header) + args.stages * Kind::kStageBytes;
+  static PerDevice resident;
+  const int room = blocks == 1 ? gemm.sm_count * kBlocksPerSm : resident.get([&] {
+    return DependentLaunch(blocks, kThreads, blocks, bytes, stream).resident_clusters(kKernel);
+  });
+  DependentLaunch(lesser(most_tiles, room) * blocks, kThreads, blocks, bytes, stream)(kKernel, args);
 }
 
 }  // namespace fv::moe

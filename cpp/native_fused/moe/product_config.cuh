@@ -77,7 +77,14 @@ struct ProductArguments {
   Scales scales;
   Routing routing;
   Tables tables;
-  int column_tiles, stages;
+  Columns columns;
+  int stages;
+
+  // A constant 0 where threads gather the rows, which leaves clusters out of those kernels.
+  template <class Kind>
+  __device__ Columns columns_of() const {
+    return {columns.clusters, Kind::kGathers ? 0 : columns.log_cluster};
+  }
 };
 
 }  // namespace fv::moe

@@ -98,6 +98,7 @@ struct Loader {
   const Tables& tables;
   const Ring& ring;
   Header& header;
+  const Columns columns;
 
   __device__ __forceinline__ void load_weights(const GroupScheduler::Found& found, int step,
                                                RingPosition at) const {
@@ -114,8 +115,22 @@ struct Loader {
     }
   }
 
+  __device__ __forceinline__ void load_rows(const Tile& tile, int step, uint32_t rows_tile,
+                                            Mbarrier full) const {
+    const int blocks = columns.cluster_size();
+#pragma unroll 1
+    for (int line = columns.rank() * kBoxRows; line < tile.rows; line += blocks * kBoxRows) {
+      const uint32_t target = rows_tile + line * kRowBytes;
+      if (blocks == 1) {
+        tma_load(target, args.x_map, tile.row + line, step * kDepth, full);
+      } else {
+        tma_multicast(target, args.x_map, tile.row + line, step * kDepth, full, (1 << blocks) - 1);
+      }
+    }
+  }
+
   __device__ __forceinline__ void start_early(int index, int loaded) const {
-    const auto found = GroupScheduler::find(tables, args.column_tiles, index);
+    const auto found = GroupScheduler::find(tables, columns, index);
 #pragma unroll 1
     for (int step = 0; step < loaded; ++step) load_weights(found, step, {step});
   }
@@ -132,7 +147,7 @@ struct Loader {
 
     RingPosition position;
     for (int index = scheduler.first; index < scheduler.count; index += scheduler.stride, loaded = 0) {
-      const auto found = GroupScheduler::find(tables, args.column_tiles, index);
+      const auto found = GroupScheduler::find(tables, columns, index);
       const RowGatherer<Kind::kGated> rows(found.tile, tables.token_of_row);
       ScaleGatherer<Kind> scales(args, found.tile, tables.token_of_row);
       const bool is_last = index + scheduler.stride >= scheduler.count;
@@ -151,14 +166,16 @@ struct Loader {
           if constexpr (kFp8) scales.copy_next(args.scales, ring.address(position));
           arrive_after_copies(full);
         } else {
-#pragma unroll 1
-          for (int line = 0; line < found.tile.rows; line += kBoxRows) {
-            tma_load(rows_tile + line * kRowBytes, args.x_map, found.tile.row + line, step * kDepth, full);
-          }
+          load_rows(found.tile, step, rows_tile, full);
         }
       }
     }
     if constexpr (Kind::kGathers) wait_for_copies();
+    // The block must outlive its neighbours' last arrivals on its barriers.
+#pragma unroll 1
+    for (int i = 0; i < ring.stages && columns.log_cluster > 0; ++i, position.advance(ring.stages)) {
+      ring.empty[position.stage].wait(position.parity ^ 1);
+    }
   }
 };
 
