@@ -99,6 +99,14 @@ def test_exact_integers_with_a_16_bit_x(target, scheme, m, n):
 
 
 @pytest.mark.parametrize("scheme", ["row", "block"])
+@pytest.mark.parametrize("steps", [1, 3, 37])
+def test_teams_that_have_no_step_or_unequal_numbers_of_them(scheme, steps):
+    x = integer_fp8(NATIVE, "tensor", 5, 128 * steps).dequantize()
+    x[:, ::128] = 7
+    assert_exact(NATIVE, scheme, x, 136)
+
+
+@pytest.mark.parametrize("scheme", ["row", "block"])
 def test_a_16_bit_x_is_quantised_by_the_rule_or_not_at_all(scheme):
     x, weight = NATIVE.make(2, 90, 272), random_fp8(NATIVE, scheme, 144, 272, size=0.06)
     many = fv.explain(fv.linear, x, weight, backend="native")

@@ -11,8 +11,12 @@ constexpr int kGroups = FV_WEIGHT_ROWS / kMmaM;
 constexpr int kOutN = kGated ? kMmaM : kGroups * kMmaM;
 #if FV_SCALED
 constexpr int kConsumers = 256;  // see streaming_widened.cuh
+// Teams of consumer warps take the steps in turn. In the smallest tile, that gives a warp enough to do for
+// each wait on a stage. A stage is always the same team's.
+constexpr int kTeams = kGroups == 1 && kTokens == 16 ? 2 : 1;
 #else
 constexpr int kConsumers = kGroups * 128;
+constexpr int kTeams = 1;
 #endif
 constexpr int kThreads = kConsumers + 32;
 

@@ -129,7 +129,8 @@ __global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_const
   const int warp = warp_index();
   if (elect_one()) {
     if (warp < 2) {
-      for (int i = 0; i < stages; ++i) barriers[warp * stages + i].init(warp == 0 ? 1 : kConsumers / 32);
+      for (int i = 0; i < stages; ++i)
+        barriers[warp * stages + i].init(warp == 0 ? 1 : kConsumers / 32 / kTeams);
       Mbarrier::publish_inits();
     } else if (warp == 2) {
       args.x.prefetch_maps();
@@ -179,7 +180,7 @@ void launch_job(const JobParams& params, int splits, cudaStream_t stream) {
   // In FP8, one wave of two blocks to an SM is faster than two waves.
   const bool pairs_up = sizeof(Input) == 1 && args.splits == 1 && blocks > sms && blocks <= 2 * sms;
   const int ring_bytes = (pairs_up ? 72 : has_sm_alone ? 160 : 112) * 1024;
-  args.stages = lesser(steps, ring_bytes / kStageBytes);
+  args.stages = lesser(steps, ring_bytes / kStageBytes / kTeams * kTeams);
   const int resident = lesser(blocks, sms * (has_sm_alone ? 1 : 2));
   args.prefetch_steps = min(kMostPrefetchSteps, max(2, kPrefetchBytes / (resident * kWeightBytes)));
   args.trigger_lead = args.splits == 1 ? 12 : 4;

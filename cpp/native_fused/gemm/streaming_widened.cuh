@@ -13,12 +13,12 @@
 namespace fv::streaming {
 
 // Widening is most of the work, so it is spread over many warps. Each takes some of the tile's weight rows,
-// and a share of every step.
+// and a share of each of its team's steps.
 class WidenedProducts {
   static constexpr int kWarpRows = 32;
   static constexpr int kWarpsPerShare = kGroups * kMmaM / kWarpRows;
   static constexpr int kShares = kConsumers / 32 / kWarpsPerShare;
-  static constexpr int kSlices = kScaleSpan / kShares / 16;  // of 16 values along K, in a share
+  static constexpr int kSlices = kScaleSpan * kTeams / kShares / 16;  // of 16 values along K, in a share
   static constexpr int kRowTiles = kWarpRows / 16, kTokenTiles = kTokens / 8;
   static constexpr bool kIsFp8X = sizeof(XInput) == 1;
   using Wide = std::conditional_t<kIsFp8X, float16, T>;
@@ -40,20 +40,22 @@ class WidenedProducts {
   }
 
   __device__ __forceinline__ void multiply(const Ring& ring, float* partials) const {
-    const auto load_scale = [&](int, int step) {
-      return load_block_scale(gemm_, is_up(), first_col(), tile_.first_step + step);
+    const int team = share_ % kTeams, turns = (tile_.steps - team + kTeams - 1) / kTeams;
+    const auto load_scale = [&](int, int turn) {
+      return load_block_scale(gemm_, is_up(), first_col(), tile_.first_step + team + turn * kTeams);
     };
     ScalesOfSteps<1> weight_scales;
-    if constexpr (kWeightsByStep) weight_scales.request(0, tile_.steps, load_scale);
+    if (kWeightsByStep && turns > 0) weight_scales.request(0, turns, load_scale);
     float sums[kRowTiles][kTokenTiles][4] = {};
-    RingPosition position;
+    RingPosition position = {team};
 #pragma unroll 1
-    for (int step = 0; step < tile_.steps; ++step, position.advance(ring.stages)) {
+    for (int turn = 0; turn < turns; ++turn) {
+      const int step = team + turn * kTeams;
       float of_tokens[kTokenTiles][2], of_weights[1] = {1};
       if constexpr (kXByStep) load_token_scales(of_tokens, step);
       ring.full[position.stage].wait(position.parity);
       if constexpr (kWeightsByStep) {
-        weight_scales.take(of_weights, step, tile_.steps, gemm_.weight_scale_type, load_scale);
+        weight_scales.take(of_weights, turn, turns, gemm_.weight_scale_type, load_scale);
       }
       if constexpr (kByStep) {
 #pragma unroll
@@ -70,6 +72,8 @@ class WidenedProducts {
       }
       __syncwarp();
       if (lane_index() == 0) ring.empty[position.stage].arrive();
+      position.stage += kTeams;
+      if (position.stage >= ring.stages) position = {team, position.parity ^ 1};
     }
 
     float* mine = partials + row_ + lane_index() / 4;
@@ -125,14 +129,14 @@ class WidenedProducts {
   template <int kRows>
   __device__ __forceinline__ void add_step(float (&sums)[kRows][kTokenTiles][4], uint32_t stage,
                                            int first) const {
-    constexpr int kLoadedAtOnce = kIsTight ? 2 : kSlices;
+    constexpr int kLoadedAtOnce = kIsTight ? 2 : lesser(4, kSlices);
 #pragma unroll
     for (int done = 0; done < kSlices; done += kLoadedAtOnce) {
       Packed<float16, 8> weights[kLoadedAtOnce / 2][kRows];  // each has two slices, of two rows
       uint2 x[kLoadedAtOnce][kTokenTiles];
 #pragma unroll
       for (int slice = 0; slice < kLoadedAtOnce; ++slice) {
-        const int in_step = share_ * kSlices + done + slice;
+        const int in_step = share_ / kTeams * kSlices + done + slice;
 #pragma unroll
         for (int r = 0; r < kRows && slice % 2 == 0; ++r) {
           const uint32_t offset =
