@@ -15,7 +15,6 @@ from fused_vendor.backends.native.gemm_configs import (
     COLUMNS,
     TILED,
     Config,
-    depth_of,
     form_of,
 )
 from fused_vendor.backends.native.gemm_cost import (
@@ -108,8 +107,7 @@ def _contending_of_few(problem: GemmProblem, m: np.ndarray, among: Among) -> np.
     suits = np.array([each.suits(problem) and each.tile in (among or _BUILDS) for each in COLUMNS])
     streams = (m <= TOKENS) & (np.maximum(2 * m, 17) > TOKENS) & suits[len(TILED) :]
     clusters = _HAS_USUAL_CLUSTER | ((m > 512) & (CLUSTER_M == 1) & (CLUSTER_SIZE == 2) & (not among))
-    tiles = np.where(TEAMS * GROUPS_PER_TEAM > 2, _suits_doubles(depth_of(problem), m), clusters)
-    return np.hstack([~streams.any(axis=1, keepdims=True) & tiles, streams]) & suits
+    return np.hstack([~streams.any(axis=1, keepdims=True) & clusters, streams]) & suits
 
 
 def estimates(

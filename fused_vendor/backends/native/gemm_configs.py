@@ -212,11 +212,12 @@ TILES = {
 }
 # The forms for FP8 weights. Scales that change with each step of K take a second register for every sum.
 FP8_TILES = {
+    "pingpong_128x208": "plain_fp8",
+    "pingpong_128x192": "plain_fp8 gated_fp8",
     "pingpong_192x128": "plain_fp8 gated_fp8",
     "pingpong_128x128": "plain_fp8",
     "pingpong_64x128": "plain_fp8 gated_fp8 plain_step gated_step",
     "pingpong_64x64": "plain_fp8 plain_step",
-    "doubles_128x128": "plain_fp8",
     "cooperative_256x128": "plain_step gated_step",
     "cooperative_128x128": "plain_fp8 gated_fp8 fp32out_fp8 plain_step gated_step fp32out_step",
 }
