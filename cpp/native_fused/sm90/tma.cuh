@@ -29,26 +29,32 @@ inline auto tensor_map_encoder() {
   return encode;
 }
 
-// Boxes that are 128 bytes wide are swizzled in shared memory; narrower ones are dense.
-template <class Element>
-CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int64_t row_stride, int box_rows,
-                            int box_cols, bool fetch_ahead = false) {
-  const cuuint64_t shape[] = {cuuint64_t(cols), cuuint64_t(rows)};
-  const cuuint64_t stride_bytes[] = {cuuint64_t(row_stride) * sizeof(Element)};
-  const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows)};
-  const cuuint32_t steps[] = {1, 1};
+// Sizes go from the innermost dimension outwards. Boxes that are 128 bytes wide are swizzled in shared
+// memory; narrower ones are dense.
+template <class Element, int kRank>
+CUtensorMap encode_tensor_map(const Element* data, const cuuint64_t (&shape)[kRank],
+                              const cuuint64_t (&stride_bytes)[kRank - 1], const cuuint32_t (&box)[kRank],
+                              bool fetch_ahead) {
+  const cuuint32_t steps[] = {1, 1, 1};
   const auto type = sizeof(Element) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto swizzle =
-      box_cols * sizeof(Element) == kSwizzledBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+      box[0] * sizeof(Element) == kSwizzledBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   const auto promotion = promotion_for(stride_bytes[0], fetch_ahead);
   CUtensorMap map;
-  const CUresult status = tensor_map_encoder()(&map, type, 2, const_cast<Element*>(data), shape, stride_bytes,
-                                               box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
-                                               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = tensor_map_encoder()(&map, type, kRank, const_cast<Element*>(data), shape,
+                                               stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                               swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled failed with code %d", static_cast<int>(status));
   return map;
+}
+
+template <class Element>
+CUtensorMap make_tensor_map(const Element* data, int64_t rows, int64_t cols, int64_t row_stride, int box_rows,
+                            int box_cols, bool fetch_ahead = false) {
+  return encode_tensor_map(data, {cuuint64_t(cols), cuuint64_t(rows)}, {row_stride * sizeof(Element)},
+                           {cuuint32_t(box_cols), cuuint32_t(box_rows)}, fetch_ahead);
 }
 
 // How soon L2 may drop the lines of a transfer.

@@ -13,19 +13,9 @@ struct StackShape {
 // Its boxes are 128 bytes wide, and swizzled in shared memory.
 template <class Element>
 CUtensorMap make_stack_map(const Element* data, const StackShape& stack, int box_rows, bool fetch_ahead) {
-  const cuuint64_t shape[] = {cuuint64_t(stack.cols), cuuint64_t(stack.rows), cuuint64_t(stack.matrices)};
-  const cuuint64_t stride_bytes[] = {stack.row_stride * sizeof(Element),
-                                     stack.matrix_stride * sizeof(Element)};
-  const cuuint32_t box[] = {kSwizzledBytes / sizeof(Element), cuuint32_t(box_rows), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
-  const auto type = sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  CUtensorMap map;
-  const CUresult status =
-      tensor_map_encoder()(&map, type, 3, const_cast<Element*>(data), shape, stride_bytes, box, steps,
-                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           promotion_for(stride_bytes[0], fetch_ahead), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled failed with code %d", static_cast<int>(status));
-  return map;
+  return encode_tensor_map(data, {cuuint64_t(stack.cols), cuuint64_t(stack.rows), cuuint64_t(stack.matrices)},
+                           {stack.row_stride * sizeof(Element), stack.matrix_stride * sizeof(Element)},
+                           {kSwizzledBytes / sizeof(Element), cuuint32_t(box_rows), 1}, fetch_ahead);
 }
 
 struct StackCorner {
