@@ -50,7 +50,6 @@ __global__ void mark_absent(uint2* moments, int64_t count) {
 }
 
 struct Norm {
-  ChunkMaps out_maps;
   Moments* moments;  // [tiles across, m]
   const T *weight, *bias;
   float eps;
@@ -75,7 +74,6 @@ class NormalizingOutput : public Output {
     const int col = corner.col + fresh_lane_index() * (kOutN - 1) / 31;
     if (norm_.weight != nullptr) prefetch_to_l1(norm_.weight + col);
     if (norm_.bias != nullptr) prefetch_to_l1(norm_.bias + col);
-    if (elect_one()) prefetch_tensor_map(norm_.out_maps.full);
   }
 
   __device__ __forceinline__ void write(const Accumulators& accumulators, Columns& columns, Corner corner,
@@ -96,7 +94,7 @@ class NormalizingOutput : public Output {
       for_row(values + first_of(row), [&](float& value, int) { value = fmaf(value, slope, offset); });
     });
     apply_weight_and_bias(values, corner.col);
-    store_again(values, norm_.out_maps, corner, is_last);
+    store(values, corner, is_last);
     pass_on_slots(is_last);
   }
 
@@ -210,8 +208,7 @@ struct NormalizingLinear : OneProduct {
     params = given;
     Output::plan(params, output_plan);
     if (!output_plan.stages_by_tma) fail("%s", "a norm needs a residual and aligned operands");
-    norm = {{}, given.moments, given.norm_weight, given.norm_bias, static_cast<float>(given.eps)};
-    norm.out_maps.describe(given, given.out);
+    norm = {given.moments, given.norm_weight, given.norm_bias, static_cast<float>(given.eps)};
   }
 
   __device__ void prefetch_columns(int col) const { Output::prefetch_columns(params, col); }

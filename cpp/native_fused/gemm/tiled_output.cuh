@@ -16,7 +16,7 @@ class Output {
   static constexpr int kFirstBorrowed = kPingPong ? 0 : kSlots;
   static constexpr int kFirstRound = lesser(kSlots, kChunks);
   // A larger output would not stay in L2 for the next kernel, and only push out the operands.
-  static constexpr int64_t kCachedBytes = 16 << 20;
+  static constexpr int64_t kCachedBytes = 28 << 20;
 
   static_assert(kWarpsPerTile * kChunks * kSlotBytes <= kSlotsOffset);
 
@@ -118,10 +118,9 @@ class Output {
     for_rounds(corner, is_last, [&](const auto& round) { round.template run<kStores>(values, ups); });
   }
 
-  // A second result of the same tile, for a matrix that TMA can store.
-  __device__ __forceinline__ void store_again(const float (&values)[kValues], const ChunkMaps& maps,
-                                              Corner corner, bool is_last) const {
-    for_rounds(corner, is_last, [&](const auto& round) { round.store_again(values, maps); });
+  // For values that changed after apply_epilogue<false>(). TMA must be able to store the result.
+  __device__ __forceinline__ void store(const float (&values)[kValues], Corner corner, bool is_last) const {
+    for_rounds(corner, is_last, [&](const auto& round) { round.store(values); });
   }
 
   __device__ __forceinline__ void pass_on_slots(bool is_last) {
@@ -190,9 +189,9 @@ class Output {
       });
     }
 
-    __device__ __forceinline__ void start_stores(const ChunkMaps& maps, Eviction eviction) const {
+    __device__ __forceinline__ void start_stores(Eviction eviction) const {
       for_chunks([&](const Chunk& chunk, int, auto) {
-        tma_store(chunk.map(maps), chunk.row, chunk.col, chunk.slot, eviction);
+        tma_store(chunk.map(plan.out_maps), chunk.row, chunk.col, chunk.slot, eviction);
       });
       commit_stores();
     }
@@ -211,20 +210,20 @@ class Output {
         loop_over_chunks([&](const Chunk& chunk) { chunk.store_by_threads(gemm); });
         __syncwarp();
       } else if (elect_one()) {
-        if constexpr (kStores) start_stores(plan.out_maps, plan.out_eviction);
+        if constexpr (kStores) start_stores(plan.out_eviction);
         if (kEnd < kChunks && output.stages_by_tma() && !borrows) {
           output.stage_in_own_slots<kEnd, lesser(kEnd + kSlots, kChunks)>(corner);
         }
       }
     }
 
-    __device__ __forceinline__ void store_again(const float* values, const ChunkMaps& maps) const {
+    __device__ __forceinline__ void store(const float* values) const {
       if ((kFirst == 0 || !borrows) && elect_one()) wait_for_store_reads();
       __syncwarp();
       fill_slots(values);
       publish_to_tma();
       __syncwarp();
-      if (elect_one()) start_stores(maps, Eviction::kNormal);
+      if (elect_one()) start_stores(Eviction::kNormal);
     }
   };
 
