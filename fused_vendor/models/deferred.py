@@ -165,7 +165,7 @@ class Deferred(Uncomputed):
         return other if other.is_contiguous() else None  # or torch might lay the result out as `other` is
 
     def _is_like_result(self, other: Any) -> bool:
-        """The usual residual, in a third of the time that `_operand` takes."""
+        """Whether it is the usual residual, which needs none of `_operand`'s work."""
         product = self._product
         if other is None or self._order or product.state[1] or not are_usual(product.x, other):
             return False
@@ -204,9 +204,8 @@ class Deferred(Uncomputed):
         first, second = (other, self) if self._activation is None else (self, other)
         gate, up = first._product, second._product
         are_plain = first._takes_scale() and second.takes_activation() and first._order == second._order
-        if not (
-            are_plain and gate.x is up.x and gate.state == up.state and _are_alike(gate.weight, up.weight)
-        ):
+        share_x = gate.x is up.x and gate.state == up.state
+        if not (are_plain and share_x and _are_alike(gate.weight, up.weight)):
             return None
         result = gate.run(gated_linear, up.weight, gate.bias, up.bias, activation=first._activation)
         return result if self._order is None else result.permute(self._order)

@@ -54,14 +54,15 @@ def gains_from_fusing(tensor: Any) -> bool:
     """Whether our ops are known to beat the model's own code, judging by one of its inputs or weights."""
     if type(tensor) not in _PLAIN_TYPES:
         return isinstance(tensor, Tensor)  # it may be an FP8 weight
+    itemsize = tensor.dtype.itemsize
+    runs_anywhere = FORCED or itemsize == 1
+    if not (runs_anywhere or (tensor.is_cuda and (itemsize == 2 or torch.is_autocast_enabled("cuda")))):
+        return False
     if are_usual(tensor):
         return True
-    is_compiling, itemsize = _is_compiling(), tensor.dtype.itemsize
-    if not (FORCED or itemsize == 1):
-        if not (tensor.is_cuda and (itemsize == 2 or torch.is_autocast_enabled("cuda"))):
-            return False
-        if not (_is_hopper if is_compiling else _is_hopper_cached)(tensor.device.index):
-            return False
+    is_compiling = _is_compiling()
+    if not (runs_anywhere or (_is_hopper if is_compiling else _is_hopper_cached)(tensor.device.index)):
+        return False
     return not ((is_compiling or is_jit_tracing()) and torch.onnx.is_in_onnx_export())
 
 
@@ -89,6 +90,8 @@ def still_has(module: nn.Module, settings: Settings) -> bool:
 
 
 def can_multiply(x: Any, weight: Any) -> bool:
+    if x is not None and are_usual(weight, x):
+        return True
     if not (gains_from_fusing(weight) and is_plain(x) and is_plain(weight)):
         return False
     return x.dtype in DTYPES and weight.dtype in DTYPES and (x.dtype == weight.dtype or is_autocast(x))
@@ -104,11 +107,8 @@ def fp8_weight(module: nn.Module) -> Quantized | None:
 def linear_operands(module: Any, x: Any, transposed: bool) -> tuple[Tensor | Quantized, Tensor | None] | None:
     """A linear layer's weight, as [N, K], and its bias. None if the ops cannot stand in for it on this x."""
     weight = module.weight
-    is_usual = are_usual(weight, x) and x is not None
-    if not (is_usual or gains_from_fusing(weight)):
-        return None
     # Casting a module widens its FP8 data, which still needs its scale.
-    if (is_usual or can_multiply(x, weight)) and "weight_scale" not in module._parameters:
+    if can_multiply(x, weight) and "weight_scale" not in module._parameters:
         return weight.t() if transposed else weight, module.bias
     if transposed or not (is_plain(x) and x.dtype in DTYPES) or (quantized := fp8_weight(module)) is None:
         return None
@@ -142,6 +142,5 @@ def can_be_bypassed(module: nn.Module, expected: type[nn.Module]) -> bool:
     """Whether calling `module` would only run the `forward` of `expected`, in eval mode."""
     cls: Any = type(module)
     is_fused = cls is not expected and getattr(cls, "_fused_class", None) is cls  # and no subclass of that
-    return (cls._unfused_class if is_fused else cls) is expected and not (
-        module.training or is_intercepted(module)
-    )
+    is_expected = (cls._unfused_class if is_fused else cls) is expected
+    return is_expected and not (module.training or is_intercepted(module))

@@ -33,11 +33,10 @@ class LinearFusion:
         transposed = self.transposed
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and not (module.training or kwargs) and isinstance(x := args[0], Tensor):
-                # A weight that is no parameter may be computed each time that it is read.
-                operands = "weight" in module._parameters and linear_operands(module, x, transposed)
-                if operands:
-                    return linear(x, *operands)
+            is_usual = gains_from_fusing(module._parameters.get("weight")) and len(args) == 1
+            is_usual = is_usual and not (module.training or kwargs)
+            if is_usual and (operands := linear_operands(module, args[0], transposed)):
+                return linear(args[0], *operands)
             return original(module, *args, **kwargs)
 
         return forward
