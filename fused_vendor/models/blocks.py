@@ -65,7 +65,12 @@ class Script:
         self._impostor = type("View", (Impostor,), methods) if methods else Impostor
 
     def view(self, module: nn.Module) -> "View":
-        return (self._view if torch.compiler.is_dynamo_compiling() else self._impostor)(module, self)
+        if torch.compiler.is_dynamo_compiling():
+            return self._view(module, self)
+        view: View = object.__new__(self._impostor)  # quicker than `__init__`, and each child needs a view
+        state = view.__dict__
+        state["_viewed"], state["_script"] = module, self
+        return view
 
     def can_open(self) -> bool:
         return not (self.introspects and torch.compiler.is_compiling())
@@ -150,7 +155,10 @@ class View:
                         result = linear(x, *operands)
                         return watch(result, script.is_cast) if script.is_rotated else result
                     return Deferred(Product(x, *operands), script.last)
-        result = module(*settle(args), **settle(kwargs))
+        if len(args) == 1 and not kwargs:
+            result = module(settle(args[0]))
+        else:
+            result = module(*settle(args), **settle(kwargs))
         return watch(result, script.is_cast) if script.is_rotated else result
 
 
