@@ -64,27 +64,32 @@ def _ratio(case: Case, name: str) -> str | None:
     return f"{over_yardstick(case, row):.2f}" if row else None
 
 
+def _best_peer(case: Case) -> dict[str, Any] | None:
+    """No peer takes FP8 with block scales."""
+    return fastest(case, "peer") if any(row["kind"] == "peer" for row in case["paths"]) else None
+
+
 def _against_peers(name: str, only: tuple[str, ...] = ()) -> str:
     cases = [case for case in _results(name)["cases"] if not only or case["name"] in only]
-    rows = []
+    has_eager = any(path_named(case, "eager") for case in cases)
+    rows, gains = [], []
     for case in cases:
-        yardstick, peer = fastest(case, "yardstick"), fastest(case, "peer")
+        yardstick, ours, peer = fastest(case, "yardstick"), _row(case, "auto"), _best_peer(case)
         rows.append(
             {
                 "case": case["name"] if case["flops"] else case["op"],
                 "shape": case["shape"],
                 "with": case["detail"] or None,
                 f"{yardstick['path']} µs": f"{yardstick['p50_us']:.1f}",
-                "auto": f"**{over_yardstick(case, _row(case, 'auto')):.3f}**",
-                "eager": _ratio(case, "eager"),
-                "best peer": f"{over_yardstick(case, peer):.2f} {peer['path']}",
+                "auto": f"**{over_yardstick(case, ours):.3f}**",
+                **({"eager": _ratio(case, "eager")} if has_eager else {}),
+                "best peer": peer and f"{over_yardstick(case, peer):.2f} {peer['path']}",
             }
         )
-    if only:
+        gains += [peer["p50_us"] / ours["p50_us"]] if peer else []
+    if only or not gains:
         return report.table(rows)
-    gain = statistics.geometric_mean(
-        fastest(case, "peer")["p50_us"] / _row(case, "auto")["p50_us"] for case in cases
-    )
+    gain = statistics.geometric_mean(gains)
     return f"{report.table(rows)}\n\nIn geometric mean, `auto` is {gain:.2f}× as fast as the best peer."
 
 
@@ -94,8 +99,6 @@ def _back_ends() -> str:
             "case": case["name"],
             **{backend: _ratio(case, backend) for backend in AUTOMATIC_BACKENDS},
             "auto's configuration": _row(case, "auto").get("config"),
-            "host µs, auto": report.formatted(_row(case, "auto").get("host_us"), ".1f"),
-            "host µs, bare": report.formatted(fastest(case, "yardstick").get("host_us"), ".1f"),
         }
         for case in _results("gemm-bfloat16")["cases"]
     ]
@@ -154,21 +157,6 @@ def _headline_models() -> str:
     return report.table(rows)
 
 
-def _against_one_peer(name: str, peer: str) -> str:
-    rows = [
-        {
-            "case": case["name"],
-            "shape": case["shape"],
-            "with": case["detail"],
-            "16-bit bare matmul µs": f"{fastest(case, 'yardstick')['p50_us']:.1f}",
-            "auto": f"**{over_yardstick(case, _row(case, 'auto')):.3f}**",
-            peer: _ratio(case, peer),
-        }
-        for case in _results(name)["cases"]
-    ]
-    return report.table(rows)
-
-
 def _against_torch(name: str, rival: str) -> str:
     """For suites in which `auto` may be torch itself."""
     rows = []
@@ -222,12 +210,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": functools.partial(_against_peers, "gemm-bfloat16", HEADLINE_CASES),
     **{
         name: functools.partial(_against_peers, name)
-        for name in ("gemm-bfloat16", "gemm-float16", "rows", "awkward")
+        for name in ("gemm-bfloat16", "gemm-float16", "rows", "awkward", "fp8", "moe")
     },
     "back-ends": _back_ends,
     "mlp": _mlp,
-    "fp8": functools.partial(_against_one_peer, "fp8", "_scaled_mm compiled"),
-    "moe": functools.partial(_against_one_peer, "moe", "grouped_mm"),
     "end-to-end": _models,
     "headline-models": _headline_models,
     "serving": _serving,
