@@ -56,7 +56,7 @@ _SYNONYMS = {
     **dict.fromkeys(("mm", "bmm"), "matmul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     "split_with_sizes": "split",
-    "_grouped_mm": "grouped_mm",
+    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), "grouped_mm"),
     "swapaxes": "transpose",
     "scaled_dot_product_attention": "sdpa",
 }
@@ -66,6 +66,8 @@ _ASSIGNMENTS = {
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 } | {"ilshift": "lshift", "irshift": "rshift"}
 _NAMESPACES = (operator, torch, F, torch.Tensor, torch.linalg, torch.fft)
+# torch's grouped product compiles only in bfloat16, so transformers traces any other dtype to this.
+_GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback"
 
 
 def spelling_of(node: Node) -> str | None:
@@ -75,6 +77,8 @@ def spelling_of(node: Node) -> str | None:
         return target.strip("_") if target.startswith("__") else target
     if node.op != "call_function":
         return None
+    if str(target) == _GROUPED_MM_FALLBACK:
+        return target.__name__
     if getattr(target, "namespace", None) == "aten":
         return target.overloadpacket.__name__
     name = getattr(target, "__name__", "")

@@ -17,17 +17,29 @@ def found(outcomes):
     return sum(count for what, count in rewritten(outcomes).items() if what.startswith("moe"))
 
 
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [("grouped_mm", torch.bfloat16), ("grouped_mm", torch.float16), ("batched_mm", torch.bfloat16)],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_transformers_layers_are_found(family, implementation):
-    model = build(family).bfloat16()  # its grouped product compiles in no other dtype
+def test_transformers_layers_are_found(family, implementation, dtype):
+    model = build(family).to(dtype)
     model.set_experts_implementation(implementation)
     block = model.model.layers[0].mlp
     ours, outcomes = only_rewritten(block, dynamic=family == "mixtral")
-    x = torch.randn(2, 5, zoo.WIDTH).bfloat16()
+    x = torch.randn(2, 5, zoo.WIDTH).to(dtype)
     assert relative_error(ours(x), block(x).double()) < 0.02
     assert rewritten(outcomes)["moe + silu"] == 1
+
+
+@torch.no_grad()
+def test_float32_experts_stay_float32_under_autocast():
+    block, x = build("mixtral").model.layers[0].mlp, torch.randn(2, 5, zoo.WIDTH)
+    ours, outcomes = only_rewritten(block)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(ours(x), block(x))
+    assert found(outcomes) == 1
 
 
 @torch.no_grad()
