@@ -95,8 +95,6 @@ def _why_not_concatenated(match: ConcatenatedMatch) -> str | None:
 
 def _why_not_qkv(match: QkvMatch) -> str | None:
     products = [each.product for each in match.sections]
-    if missing := build.missing_tool():
-        return f"its kernel is built for each model: {missing.message}"
     if match.steps and match.k.size not in HEAD_SIZES:
         return f"our kernel works on heads of {' or '.join(map(str, HEAD_SIZES))} features"
     operands = [each for each in match.inputs if is_tensor(each) and value_of(each).is_floating_point()]
@@ -147,8 +145,6 @@ def _why_not_norm(match: NormMatch) -> str | None:
 
 
 def _why_not_folding(match: FoldingMatch) -> str | None:
-    if missing := build.missing_tool():
-        return f"its kernel is built for each model: {missing.message}"
     result, residual = value_of(match.linear), value_of(match.linear.args[4])  # type: ignore[arg-type]
     if not all(isinstance(size, int) for size in result.shape):
         return "its row count changes from call to call, and with few rows two launches are faster"
@@ -195,8 +191,10 @@ def why_not(match: Match) -> str | None:
     computes_in = match.product.dtype if isinstance(match, LinearMatch) else result.dtype
     if computes_in.itemsize != 2:
         return "our kernels are faster only in 16 bits"
-    if isinstance(match, (LinearMatch, GatedMatch, QuantizingMatch)) and (missing := missing_compiler()):
+    if isinstance(match, (LinearMatch, GatedMatch)) and (missing := missing_compiler()):
         return f"our GEMM cannot be built: {missing.message}"
+    if isinstance(match, (QkvMatch, QuantizingMatch, FoldingMatch)) and (no_tool := build.missing_tool()):
+        return f"its kernel is built for each model: {no_tool.message}"
     match match:
         case QkvMatch():
             return _why_not_qkv(match)

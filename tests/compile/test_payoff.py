@@ -14,10 +14,10 @@ SDPA = F.scaled_dot_product_attention
 HEADS, LONG = (1, 2, 256, 16), (1, 2, 256, 512)
 
 
-def decided(monkeypatch, function, *shapes, dtype=torch.bfloat16, device=H100, grad=False):
+def decided(monkeypatch, function, *shapes, dtype=torch.bfloat16, device=H100, grad=False, missing=None):
     monkeypatch.setattr(payoff, "facts_of", lambda _: device)
     monkeypatch.setattr(payoff, "missing_compiler", lambda: None)
-    monkeypatch.setattr(payoff.build, "missing_tool", lambda: None)
+    monkeypatch.setattr(payoff.build, "missing_tool", lambda: missing)
     ours, outcomes = only_rewritten(function, payoff.why_not)
     ours(*[torch.randn(shape, dtype=dtype, requires_grad=grad) for shape in shapes])
     return list(rewritten(outcomes)), reasons(outcomes)
@@ -132,3 +132,17 @@ def test_a_large_norm_is_folded(monkeypatch):
 def test_nothing_is_rewritten_where_no_win_is_known(monkeypatch, settings, reason):
     taken, given = decided(monkeypatch, relu_of_linear, (300, 32), (32, 32), **settings)
     assert not taken and reason in given
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "left"),
+    [
+        (normed_heads, [(1, 4, 32), (64,), *[(128, 32)] * 3], "qkv"),
+        (norm_before_fp8, [(300, 32), (32, 32)], "quantising"),
+        (normed_sum, [(16384, 16), (768, 16), (16384, 768)], "+ layer_norm"),
+    ],
+)
+def test_a_wheel_without_nvcc_gets_no_kernel_that_it_lacks(monkeypatch, function, shapes, left):
+    missing = payoff.build.BuildError("nvcc_not_found", "Get nvcc.")
+    taken, given = decided(monkeypatch, function, *shapes, missing=missing)
+    assert not any(left in each for each in taken) and "Get nvcc." in given
