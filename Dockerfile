@@ -2,6 +2,8 @@
 FROM python:3.12-bookworm AS build
 ARG TORCH="torch==2.11.0"
 ARG KERNELS="--arch sm_90"
+# TORCH holds the version.
+# hadolint ignore=DL3013
 RUN pip install --no-cache-dir "${TORCH}"
 COPY . /source
 # KERNELS holds several arguments.

@@ -98,6 +98,7 @@ def test_exact_integers_with_a_16_bit_x(target, scheme, m, n):
     assert_exact(target, scheme, x, n)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("scheme", ["row", "block"])
 @pytest.mark.parametrize("steps", [1, 3, 37])
 def test_teams_that_have_no_step_or_unequal_numbers_of_them(scheme, steps):
