@@ -96,15 +96,15 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         module = self._viewed
-        if name in module._modules:
-            return self._child(name)
-        return getattr(module, name)
-
-    def _child(self, name: str) -> Any:
-        child, script = self._viewed._modules[name], self._script.children.get(name, CALL)
+        children = module._modules
+        if name not in children:
+            return getattr(module, name)
+        child, script = children[name], self._script.children.get(name, CALL)
         if child is None or (script.is_called and hasattr(type(child), "__len__")):
             return child
         return script.view(child)
+
+    _child = __getattr__
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' decorators look this up on the class."""
@@ -138,7 +138,8 @@ class View:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, script = self._viewed, self._script
         action = script.action
-        if not script.is_called and can_be_bypassed(module, script.cls) and still_has(module, script.flags):
+        can_bypass = not script.is_called and can_be_bypassed(module, script.cls)
+        if can_bypass and (not script.flags or still_has(module, script.flags)):
             if action == "open":
                 if script.can_open():
                     return script.forward(self, *args, **kwargs)
@@ -195,13 +196,17 @@ class BlockFusion:
     role: Role
     description: str
 
+    @property
+    def path(self) -> tuple[str, ...]:
+        return next(iter(Script(self.role).fused_modules()), ())
+
     def replacement(self, original: Forward) -> Forward:
         script = Script(self.role)
         paths = script.fused_modules()
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
             weight = _first_weight(module, paths)
-            if module.training or not gains_from_fusing(weight) or has_global_hooks() or is_fx_tracing():
+            if not gains_from_fusing(weight) or has_global_hooks() or is_fx_tracing():
                 return original(module, *args, **kwargs)
             if not (script.can_open() and still_has(module, script.flags)):
                 return original(module, *args, **kwargs)

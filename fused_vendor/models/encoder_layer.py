@@ -68,13 +68,15 @@ class EncoderLayerFusion:
     activation_key: Any  # the layer's function, or the class of its module
     approximation: str | None
 
+    path = ("linear1",)
+
     @property
     def description(self) -> str:
         return f"linear1 with {self.activation}; self_attn.out_proj, linear2 with residual"
 
     def _applies(self, layer: Any, x: Any) -> bool:
         is_faster = gains_from_fusing(x) and not is_autocasting()
-        if not is_faster or layer.training or has_global_hooks():
+        if not is_faster or has_global_hooks():
             return False
         if not all([can_be_bypassed(getattr(layer, name), cls) for name, cls in BYPASSED.items()]):
             return False

@@ -57,6 +57,8 @@ class ExpertsFusion:
     activation_class: Any  # or the function itself, if the activation is no module
     approximation: str | None
 
+    path = ()
+
     @property
     def description(self) -> str:
         return f"moe with {self.activation}"
@@ -67,7 +69,7 @@ class ExpertsFusion:
             if is_fp8_experts(experts)
             else can_multiply(x, experts.gate_up_proj)
         )
-        if experts.training or not takes_x or why_not(experts):
+        if not takes_x or why_not(experts):
             return False
         if not isinstance(function := experts.act_fn, nn.Module):
             return function is self.activation_class

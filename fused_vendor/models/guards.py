@@ -12,13 +12,12 @@ from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.fp8_formats import read_layer
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES, is_jit_tracing
-from fused_vendor.runtime import plan_cache
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
 Settings = tuple[tuple[str, Any], ...]
 FORCED = False  # the tests set it, to run the fused code on any device
-LEAST_NORM_VALUES = 2**21
+not_hoppers = {-1}  # by index: the CPU, and the other GPUs that have been met
 _is_compiling, _is_dynamo = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
 
 
@@ -35,7 +34,11 @@ def _is_hopper(index: int) -> bool:
     return index >= 0 and torch.version.hip is None and torch.cuda.get_device_capability(index) == (9, 0)
 
 
-_is_hopper_cached = functools.cache(_is_hopper)
+@functools.cache
+def _is_hopper_cached(index: int) -> bool:
+    if not (is_hopper := _is_hopper(index)):
+        not_hoppers.add(index)
+    return is_hopper
 
 
 def are_usual(*tensors: Any) -> bool:
@@ -64,14 +67,6 @@ def gains_from_fusing(tensor: Any) -> bool:
     if not (runs_anywhere or (_is_hopper if is_compiling else _is_hopper_cached)(tensor.device.index)):
         return False
     return not ((is_compiling or is_jit_tracing()) and torch.onnx.is_in_onnx_export())
-
-
-def repays_a_norm(x: Tensor) -> bool:
-    """Whether ours beats a norm that torch runs as one call. It is quicker on the GPU, but not on the host.
-
-    `warm_up` must meet the kernel even in a small example.
-    """
-    return FORCED or _is_compiling() or x.numel() >= LEAST_NORM_VALUES or bool(plan_cache.rehearsals)
 
 
 def approximation_of(module: object) -> str | None:
@@ -104,17 +99,26 @@ def fp8_weight(module: nn.Module) -> Quantized | None:
     )
 
 
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """nn.Module finds its parameters slowly, so it is asked only if they are missing or hidden."""
+    cls, own, parameters = type(layer), layer.__dict__, layer._parameters
+    is_hidden = "weight" in own or "bias" in own or hasattr(cls, "weight") or hasattr(cls, "bias")
+    if is_hidden or "weight" not in parameters or "bias" not in parameters:
+        return layer.weight, layer.bias
+    return parameters["weight"], parameters["bias"]
+
+
 def linear_operands(module: Any, x: Any, transposed: bool) -> tuple[Tensor | Quantized, Tensor | None] | None:
     """A linear layer's weight, as [N, K], and its bias. None if the ops cannot stand in for it on this x."""
-    weight = module.weight
+    weight, bias = weight_and_bias(module)
     # Casting a module widens its FP8 data, which still needs its scale.
     if can_multiply(x, weight) and "weight_scale" not in module._parameters:
-        return weight.t() if transposed else weight, module.bias
+        return weight.t() if transposed else weight, bias
     if transposed or not (is_plain(x) and x.dtype in DTYPES) or (quantized := fp8_weight(module)) is None:
         return None
     if is_autocast(x) and x.dtype != torch.get_autocast_dtype(x.device.type):
         return None  # FP8 layers keep x's dtype
-    return quantized, None if module.bias is None else module.bias.to(x.dtype)
+    return quantized, None if bias is None else bias.to(x.dtype)
 
 
 def has_another_forward(module: nn.Module) -> bool:
@@ -129,12 +133,13 @@ def has_another_forward(module: nn.Module) -> bool:
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling it would run more than its class's `forward`."""
+    own = module.__dict__  # modules of many classes come here, which makes their attributes slow to find
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or ("forward" in module.__dict__ and has_another_forward(module))
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or ("forward" in own and has_another_forward(module))
     )
 
 

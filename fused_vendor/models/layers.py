@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.torch_private import is_autocasting
@@ -15,7 +14,6 @@ from fused_vendor.models.guards import (
     gains_from_fusing,
     is_plain,
     linear_operands,
-    repays_a_norm,
     still_has,
 )
 from fused_vendor.models.patching import Forward
@@ -28,13 +26,13 @@ class LinearFusion:
     transposed: bool
 
     description = "linear"
+    path = ()
 
     def replacement(self, original: Forward) -> Forward:
         transposed = self.transposed
 
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            is_usual = gains_from_fusing(module._parameters.get("weight")) and len(args) == 1
-            is_usual = is_usual and not (module.training or kwargs)
+            is_usual = len(args) == 1 and not kwargs and gains_from_fusing(module._parameters.get("weight"))
             if is_usual and (operands := linear_operands(module, args[0], transposed)):
                 return linear(args[0], *operands)
             return original(module, *args, **kwargs)
@@ -53,11 +51,12 @@ class PatchFusion:
     """cuDNN pads the three channels of an image, and takes ten times as long. The result is channels-last."""
 
     description = "patch embedding as linear"
+    path = ()
 
     def replacement(self, original: Forward) -> Forward:
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
             weight = module.weight
-            if module.training or kwargs or len(args) != 1 or not can_multiply(x := args[0], weight):
+            if kwargs or len(args) != 1 or not can_multiply(x := args[0], weight):
                 return original(module, *args, **kwargs)
             height, width = module.kernel_size
             fits = x.dim() == 4 and x.shape[1] == weight.shape[1]
@@ -73,9 +72,7 @@ class PatchFusion:
 
 def can_normalise(x: Any, *vectors: Any) -> bool:
     """Mixed dtypes promote differently from one library to the next, and so does autocast."""
-    if are_usual(x, *vectors):
-        return True
-    if not (is_plain(x) and x.dtype in DTYPES):
+    if not (gains_from_fusing(x) and is_plain(x) and x.dtype in DTYPES):
         return False
     if not all([each is None or (is_plain(each) and each.dtype == x.dtype) for each in vectors]):
         return False
@@ -94,15 +91,11 @@ class NormFusion:
     width: int | None = None  # where the module fixes it
     settings: Settings = ()
 
+    path = ()
+
     @property
     def description(self) -> str:
         return "layer_norm" if self.centred else "rms_norm"
-
-    def _gains(self, module: Any, x: Any) -> bool:
-        is_one_call = isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and not self.channels_first
-        if is_one_call and isinstance(x, Tensor) and not repays_a_norm(x):
-            return False
-        return gains_from_fusing(x)
 
     def _is_as_traced(self, module: Any, x: Any) -> bool:
         if not (x.dim() == 4 if self.channels_first else 0 < x.dim() <= 5):
@@ -121,10 +114,11 @@ class NormFusion:
 
     def replacement(self, original: Forward) -> Forward:
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and not (module.training or kwargs) and self._gains(module, x := args[0]):
+            if len(args) == 1 and not kwargs and isinstance(x := args[0], torch.Tensor):
                 weight = getattr(module, self.weight_name, None) if self.weight_name else None
                 bias = getattr(module, self.bias_name, None) if self.centred and self.bias_name else None
-                if can_normalise(x, weight, bias) and self._is_as_traced(module, x):
+                fits = are_usual(x, weight, bias) or can_normalise(x, weight, bias)
+                if fits and self._is_as_traced(module, x):
                     return self._apply(module, x, weight, bias)
             return original(module, *args, **kwargs)
 

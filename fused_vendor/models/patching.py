@@ -10,9 +10,14 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from fused_vendor.core.torch_private import is_autocasting
+from fused_vendor.models import guards
+
 Forward = Callable[..., Any]
+_Linear, _Parameter, _float32 = nn.Linear, nn.Parameter, torch.float32
 
 
 class Fusion(Protocol):
@@ -21,18 +26,45 @@ class Fusion(Protocol):
     @property
     def description(self) -> str: ...
 
-    def replacement(self, original: Forward) -> Forward: ...
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The names that lead from the module to a layer whose weight shows its dtype and device."""
+
+    def replacement(self, original: Forward) -> Forward:
+        """It runs only in eval mode."""
 
     def __hash__(self) -> int: ...
 
 
 def _forward(original: Forward, fusion: Fusion) -> Forward:
-    replacement = fusion.replacement(original)
+    """A model that gains nothing pays for this function in every changed module.
 
-    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper that took hold of this method can outlast `restore`.
-        is_fused = hasattr(type(module), "_unfused_class")
-        return (replacement if is_fused else original)(module, *args, **kwargs)
+    Each call of a helper would double that cost, so the first tests are written out. The replacement makes
+    the full ones. Linear layers, which are most of the modules, win the time back: nn.Module finds its
+    parameters slowly, so torch's one line is run here, unless something hides them.
+    """
+    replacement, path = fusion.replacement(original), fusion.path
+    is_torchs_linear = getattr(original, "__globals__", None) is vars(nn.modules.linear)  # and no wrapper
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        module = layer = args[0]
+        if path:
+            for name in path:
+                layer = None if layer is None else layer._modules.get(name)
+        parameters = {} if layer is None else layer._parameters
+        weight, is_idle = parameters.get("weight"), module.training
+        if type(weight) is _Parameter and not (is_idle or guards.FORCED):
+            dtype = weight.dtype
+            is_idle = dtype is _float32 and not is_autocasting()
+            is_idle = is_idle or (weight.get_device() in guards.not_hoppers and dtype.itemsize != 1)
+        if not is_idle:
+            if hasattr(type(module), "_unfused_class"):  # a wrapper may hold this method after `restore`
+                return replacement(*args, **kwargs)
+        elif is_torchs_linear and len(args) == 2 and not kwargs and type(module).__base__ is _Linear:
+            own = module.__dict__
+            if weight is not None and "bias" in parameters and "weight" not in own and "bias" not in own:
+                return F.linear(args[1], parameters["weight"], parameters["bias"])
+        return original(*args, **kwargs)
 
     # torch.compile limits the graphs for each code object, so each class gets its own.
     own = types.FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)

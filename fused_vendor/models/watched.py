@@ -230,21 +230,26 @@ def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
     return len(shape) <= len(target) and all([size in (1, full) for size, full in pairs])
 
 
-def _fits(table: Tensor | None, x: Tensor) -> bool:
-    if table is None or table.dtype not in (x.dtype, torch.float32) or table.device != x.device:
-        return False
-    return _broadcasts(table.shape, x.shape)
+def _can_scale(table: Tensor, x: Tensor) -> bool:
+    return table.dtype in (x.dtype, torch.float32) and table.device == x.device and x.dtype != torch.float64
 
 
 def _make_a_rotation(straight: Term, crossed: Term) -> bool:
-    x, second = straight._x.plain, crossed._second
-    if straight._kind != "whole" or second is None or x.dim() != 4 or x.dtype == torch.float64:
+    x, second, cos, sin = straight._x.plain, crossed._second, straight._table, crossed._table
+    if (
+        straight._kind != "whole"
+        or second is None
+        or cos is None
+        or sin is None
+        or len(shape := x.shape) != 4
+    ):
         return False
-    start, step = (1, 2) if crossed._kind == "interleaved" else (x.shape[3] // 2, 1)
+    start, step = (1, 2) if crossed._kind == "interleaved" else (shape[3] // 2, 1)
     return (
         straight._tensor is crossed._tensor is None
-        and _fits(straight._table, x)
-        and _fits(crossed._table, x)
+        and (are_usual(x, cos, sin) or (_can_scale(cos, x) and _can_scale(sin, x)))
+        and _broadcasts(cos.shape, shape)
+        and _broadcasts(sin.shape, shape)
         and _is_part(crossed._x, x, 0, step)
         and _is_part(second, x, start, step)
     )

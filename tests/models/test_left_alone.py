@@ -1,6 +1,7 @@
 """What must not be bypassed, whether it is there before `optimize` or comes afterwards."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import fused_vendor as fv
-from fused_vendor.models import guards, layers, warming
+from fused_vendor.core.torch_private import FakeTensorMode
+from fused_vendor.models import blocks, guards, layers, patching
 from tests.models import zoo
 from tests.support import GPU
 
@@ -210,15 +212,113 @@ def test_the_original_code_runs_where_no_win_is_known(name, device, dtype, calls
     assert not calls
 
 
+class HidesWeight:
+    """As a tool that shards or casts weights puts on top of a module's class."""
+
+    weight = property(lambda self: 2 * self._parameters["weight"])
+
+
+WAYS_TO_HIDE_A_WEIGHT = {
+    "none": lambda layer: None,
+    "instance": lambda layer: vars(layer).update(weight=2 * layer.weight),
+    "bias": lambda layer: vars(layer).update(bias=layer.bias + 1),
+    "class": lambda layer: setattr(layer, "__class__", type("Both", (type(layer), HidesWeight), {})),
+    "parametrization": lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("way", WAYS_TO_HIDE_A_WEIGHT)
 @torch.no_grad()
-def test_a_small_norm_stays_torchs_but_is_warmed_up(calls, monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", False)
-    monkeypatch.setattr(layers, "gains_from_fusing", lambda _: True)  # as on an H100
-    model = nn.Sequential(nn.LayerNorm(1024)).eval()
+def test_a_layer_uses_the_weight_that_its_attribute_gives(way, is_fused, calls, monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", is_fused)
+    plain, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval(), torch.randn(3, 8)
+    model = copy.deepcopy(plain)
     fv.optimize(model)
-    rows = guards.LEAST_NORM_VALUES // 1024
-    model(torch.randn(rows - 1, 1024))
+    for layer in (*plain[::2], *model[::2]):
+        WAYS_TO_HIDE_A_WEIGHT[way](layer)
+    torch.testing.assert_close(model(x), plain(x), **(CLOSE if is_fused else {"rtol": 0, "atol": 0}))
+    assert bool(calls) == is_fused
+    torch.testing.assert_close(model[0](input=x), plain[0](x), **CLOSE)
+
+
+def test_a_wrapper_around_torchs_forward_runs_where_no_win_is_known(monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", False)
+    monkeypatch.setattr(patching, "_subclass", patching._subclass.__wrapped__)
+    monkeypatch.setattr(nn.Linear, "forward", functools.wraps(nn.Linear.forward)(lambda self, x: "wrapped"))
+    layer = nn.Linear(8, 8).eval()
+    patching.patch(layer, layers.LinearFusion(False))
+    assert layer(torch.ones(8)) == "wrapped"
+
+
+@torch.no_grad()
+def test_the_first_tests_follow_casts_autocast_and_training_mode(monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", False)
+    model, reached = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval(), []
+    fv.optimize(model)
+    for each in (blocks, layers):
+        monkeypatch.setattr(each, "gains_from_fusing", reached.append)
+
+    def full_checks(dtype):
+        reached.clear()
+        model.to(dtype)(torch.ones(2, 8, dtype=dtype))
+        return len(reached)
+
+    assert full_checks(torch.float32) == full_checks(torch.bfloat16) == 0
+    monkeypatch.setattr(guards, "not_hoppers", set())  # as on an H100
+    assert (full_checks(torch.float32), full_checks(torch.bfloat16)) == (0, 3)
+    with torch.autocast("cpu"):
+        assert full_checks(torch.float32) == 3
+    model.train()
+    assert full_checks(torch.bfloat16) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_tracers_get_the_plain_graph_where_no_win_is_known(dtype, monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", False)
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).to(dtype).eval()
+    x = torch.randn(3, 8, dtype=dtype)
+    expected = model(x)
+    fv.optimize(model)
+    exported = [torch.export.export(model, (x,), strict=strict).module() for strict in (False, True)]
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for traced in (*exported, compiled, torch.fx.symbolic_trace(model)):
+        assert torch.equal(traced(x), expected)
+    assert torch.equal(torch.fx.symbolic_trace(model[0])(x), model[0](x))
+
+
+@torch.no_grad()
+def test_a_forward_that_outlasts_restore_runs_the_original_code(calls):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval(), torch.randn(3, 8)
+    fv.optimize(model)
+    held = [each.forward for each in (model, model[0], model[2])]
+    fv.restore(model)
+    for forward in held:
+        forward(x)
     assert not calls
-    model(torch.randn(rows, 1024))
-    assert [op for op, _, _ in calls] == ["layer_norm"]
-    assert [call[0].name for call, _ in warming.rehearse(model, torch.randn(1, 1024))] == ["layer_norm"]
+
+
+@pytest.mark.parametrize("is_hopper", [False, True])
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_where_a_win_is_known(device, dtype, is_autocast, is_hopper, monkeypatch):
+    monkeypatch.setattr(guards, "FORCED", False)
+    monkeypatch.setattr(guards, "_is_hopper_cached", lambda index: is_hopper and index == 0)
+    with FakeTensorMode():
+        weight = torch.empty(4, 4, dtype=dtype, device=device)
+    torch.set_autocast_enabled("cuda", is_autocast)  # the context manager wants a GPU
+    try:
+        gains = guards.gains_from_fusing(weight)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    is_narrow = dtype == torch.bfloat16 or is_autocast
+    assert gains == (dtype.itemsize == 1 or (device != "cpu" and is_hopper and is_narrow))
+
+
+def test_a_gpu_that_is_no_hopper_is_remembered(monkeypatch):
+    monkeypatch.setattr(guards, "not_hoppers", set())
+    monkeypatch.setattr(guards, "_is_hopper", lambda index: index == 1)
+    assert [guards._is_hopper_cached.__wrapped__(index) for index in (0, 1)] == [False, True]
+    assert guards.not_hoppers == {0}
