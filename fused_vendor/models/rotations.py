@@ -82,9 +82,7 @@ def _spoiled(trace: Trace, paths: set[str], noted: set[Node]) -> Iterator[str | 
             names = [name_of(user) for user in node.users if user not in noted]
             # A slice may be a Half, which is no tensor, and whose view is taken late.
             is_noticed = name_of(node) == "getitem" and node.meta.get(INSPECTED)
-            is_noticed = is_noticed or any(
-                name_of(user) in VIEWS and is_in_place(user) for user in node.users
-            )
+            is_noticed = is_noticed or any(is_in_place(user) for user in node.users if user not in noted)
             if trace.sees_through or is_noticed or {*names} & {None, "neg", "mul", "float"}:
                 yield from origins
 

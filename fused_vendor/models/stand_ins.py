@@ -25,10 +25,10 @@ def _on_the_tensor(name: str) -> Callable[..., Any]:
 
 
 # Python looks operators up on the class, so __getattr__ does not see them.
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv")
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "pow")
 _ARITHMETIC = [f"{side}{name}" for name in _BINARY for side in ("", "r", "i")]
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_OTHERS = ("pow", "rpow", "matmul", "rmatmul", "neg", "abs", "getitem", "setitem", "len", "iter")
+_OTHERS = ("matmul", "rmatmul", "neg", "abs", "getitem", "setitem", "len", "iter")
 for _name in (*_ARITHMETIC, *_COMPARISONS, *_OTHERS):
     setattr(Uncomputed, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
 

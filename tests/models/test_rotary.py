@@ -1,5 +1,7 @@
 """`optimize` runs a block's rotary embedding in one launch, and any other formula as it is written."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -116,6 +118,16 @@ def test_a_spelling(name, rotations):
 def test_a_near_miss(name, rotations):
     assert_unchanged(NEAR_MISSES[name])
     assert not rotations
+
+
+@pytest.mark.parametrize("change", [lambda x, half: operator.ipow(half, 2), lambda x, half: x.unsqueeze_(0)])
+def test_a_half_is_a_view_from_the_moment_it_is_taken(change):
+    def formula(x, cos, sin):
+        half, turned = x[..., :4], x * cos + halves(x) * sin
+        change(x, half)
+        return turned, x + 1, half + 1
+
+    assert_unchanged(formula)
 
 
 def test_a_half_has_other_uses_too(rotations):
