@@ -67,6 +67,10 @@ class ChainedOp(Op[P]):
         """A faster launch with the same bits, if those back ends and configurations have one."""
         return None
 
+    def builds_as_one(self, problem: P) -> Sequence[Any]:
+        """The libraries that `as_one` may need, at any row count."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Backward:

@@ -12,9 +12,9 @@ from fused_vendor import build
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import DeviceFacts, facts_of
 from fused_vendor.core.families import BUCKETS, FamiliesByRows
-from fused_vendor.core.op import Op, Tensors, rewritten
+from fused_vendor.core.op import Op, Options, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError
-from fused_vendor.core.traits import stages_of
+from fused_vendor.core.traits import ChainedOp, stages_of
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.plan_cache import Call
 from fused_vendor.runtime.planning import rewrites_of, stage_configs
@@ -63,13 +63,17 @@ def _at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:
         )
 
 
+def _problem_of(op: Op[Any], tensors: Tensors, options: Options, device: DeviceFacts) -> Any:
+    return op.describe(device, rewritten(tensors, rewrites_of(op, tensors, options)), options)
+
+
 def _choices(call: Call, device: DeviceFacts) -> Iterator[tuple[Any, Choice]]:
     """What each stage of the call would run on, and its problem, at every size."""
     op, tensors, options, backend, config = call
     for resized in _at_every_size(op, tensors) if backend != "torch" else ():
         if 0 in op.result_shape(*resized, *options):
             continue
-        problem = op.describe(device, rewritten(resized, rewrites_of(op, resized, options)), options)
+        problem = _problem_of(op, resized, options, device)
         stages = stages_of(op, problem)
         for (stage_op, stage), pinned in zip(stages, stage_configs(config, len(stages)), strict=True):
             try:
@@ -120,6 +124,9 @@ def needs(call: Call, device: DeviceFacts) -> tuple[set[build.BuildSpec], list[t
             is_free = call[4] is None and KERNEL_BACKENDS[implementation.backend].builds_every_config
             configs = implementation.configs(problem) if is_free else ()
             specs.update(own, *[implementation.builds(problem, each) for each in configs])
+    op, tensors, options, _, _ = call
+    if specs and isinstance(op, ChainedOp):
+        specs.update(op.builds_as_one(_problem_of(op, tensors, options, device)))
     return specs, others
 
 

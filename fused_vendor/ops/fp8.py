@@ -305,6 +305,9 @@ class Fp8Mlp(Fp8Op[MlpProblem], ChainedOp[MlpProblem]):
 
         return run
 
+    def builds_as_one(self, problem: MlpProblem) -> Sequence[Any]:
+        return fp8_result.chained_builds(problem.up, problem.down)
+
     def as_one(self, problem: MlpProblem, choices: Sequence[tuple[str, Any]]) -> Launch | None:
         if [backend for backend, _ in choices] != ["native"] * 2:
             return None

@@ -59,7 +59,9 @@ def run(
     if rehearsals and (note := rehearsals.get(threading.get_ident())):
         check_call(op, tensors, options, backend, config, out)
         note((op, tensors, options, backend, config))
-        backend, config = "torch", None
+        # A CUDA graph would go on replaying plain torch.
+        if not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            backend, config = "torch", None
     operands = tensors if out is None else (*tensors, out)
     try:
         key: tuple[Any, ...] = (

@@ -1,5 +1,6 @@
 """Makes a plan: checks a call, chooses its back end and prepares a launch that later calls can reuse."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -213,8 +214,10 @@ def _plan_stages(
         note,
         resized if len(resizers) == len(runs) else None,
     )
+    with contextlib.suppress(BuildError):  # a wheel has only the stages' own kernels
+        launch = op.as_one(problem, [(plan.backend, plan.config) for plan in plans]) or launch
     return Plan(
-        op.as_one(problem, [(plan.backend, plan.config) for plan in plans]) or launch,
+        launch,
         joined("backend"),
         problem.bucket(),
         joined("config"),

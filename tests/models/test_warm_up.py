@@ -12,8 +12,10 @@ import fused_vendor as fv
 from fused_vendor import build
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.backends.triton import launch
+from fused_vendor.cli.build import specs_for
 from fused_vendor.models import warming
-from fused_vendor.runtime import plan_cache
+from fused_vendor.runtime import plan_cache, planning
+from fused_vendor.tools.workloads import tensor_maker
 from tests.compile import zoo
 from tests.support import GPU, H100
 
@@ -72,6 +74,51 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
         for call in calls(*size):
             for problem, choice in warming._choices(call, H100):
                 assert kernels(problem, choice) <= ready, (size, call[0].name, choice.config)
+
+
+def planned_with(libraries, monkeypatch, function, rows):
+    """The plan of a call on an H100, where nothing else can be built."""
+
+    def launcher(spec, *_, **__):
+        if spec not in libraries:
+            raise build.BuildError("nvcc_not_found", spec.name)
+        return lambda *_: None
+
+    ((call, _),) = warming.rehearse(function, rows)
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "launcher", launcher)
+        patch.setattr(planning, "facts_of", lambda _: H100)
+        return planning.make_plan(*call, None)
+
+
+def test_an_mlp_with_block_scales_is_warmed_whole_and_can_do_without_its_joint_kernel(monkeypatch):
+    for backend in KERNEL_BACKENDS.values():
+        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+    make = tensor_maker(torch.bfloat16, "meta")
+    weights = fv.quantize(make(2816, 1024), "block"), fv.quantize(make(1024, 2816), "block")
+
+    def mlp(rows):
+        return fv.mlp(make(rows, 1024), *weights)
+
+    ((call, _),) = warming.rehearse(mlp, 7)
+    warmed, in_a_wheel = warming.needs(call, H100)[0], {*specs_for("native", torch.bfloat16, H100, [])}
+    for libraries, launches in ((warmed, 3), (in_a_wheel, 4)):
+        plan = planned_with(libraries, monkeypatch, mlp, 4096)
+        assert (plan.backend, plan.launch.launches) == ("native", launches)
+
+
+@pytest.mark.gpu
+def test_a_graph_that_is_captured_meanwhile_gets_our_kernels():
+    """`generate` captures one if its cache is static."""
+    x, plans = torch.ones(64, 64, device=GPU, dtype=torch.bfloat16), []
+
+    def captures():
+        plans.append(fv.explain(fv.linear, x, x))
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            plans.append(fv.explain(fv.linear, x, x))
+
+    fv.warm_up(captures)
+    assert [each.backend for each in plans] == ["torch", "native"]
 
 
 def test_the_model_runs_once_and_a_failure_leaves_nothing_behind(calls):

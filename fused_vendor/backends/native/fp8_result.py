@@ -76,13 +76,22 @@ class NativeFp8Result(GemmImplementation):
         return launch.at_any_size()
 
 
+def _can_chain(up: GemmProblem, down: GemmProblem) -> bool:
+    return down.x_scheme == "group" and not NativeFp8Result().decline(up)
+
+
+def chained_builds(up: GemmProblem, down: GemmProblem) -> list[build.BuildSpec]:
+    """What `chained` may need beyond the kernels of the two products."""
+    first = NativeFp8Result()
+    configs = first.configs(up) if _can_chain(up, down) else ()
+    return [spec for config in configs for spec in first.builds(up, config)]
+
+
 def chained(
     up: GemmProblem, down: GemmProblem, up_config: str, down_config: str
 ) -> tuple[Launch, Launch] | None:
     """The launches of an MLP whose hidden rows are written as FP8, if those configurations can do that."""
-    first = NativeFp8Result()
-    if down.x_scheme != "group" or not isinstance(CONFIGS[down_config], Tiled):
-        return None
-    if first.decline(up) or not first.accepts(up, up_config):
+    first, is_tiled = NativeFp8Result(), isinstance(CONFIGS[down_config], Tiled)
+    if not (is_tiled and _can_chain(up, down) and first.accepts(up, up_config)):
         return None
     return first.prepare(up, up_config), NativeFp8Gemm().prepare(with_fp8_x(down), down_config)
