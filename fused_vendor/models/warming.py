@@ -125,7 +125,7 @@ def needs(call: Call, device: DeviceFacts) -> tuple[set[build.BuildSpec], list[t
             configs = implementation.configs(problem) if is_free else ()
             specs.update(own, *[implementation.builds(problem, each) for each in configs])
     op, tensors, options, _, _ = call
-    if specs and isinstance(op, ChainedOp):
+    if specs and isinstance(op, ChainedOp) and not build.missing_tool():  # a wheel does without these
         specs.update(op.builds_as_one(_problem_of(op, tensors, options, device)))
     return specs, others
 

@@ -101,10 +101,13 @@ def test_an_mlp_with_block_scales_is_warmed_whole_and_can_do_without_its_joint_k
         return fv.mlp(make(rows, 1024), *weights)
 
     ((call, _),) = warming.rehearse(mlp, 7)
+    monkeypatch.setattr(build, "missing_tool", lambda: None)
     warmed, in_a_wheel = warming.needs(call, H100)[0], {*specs_for("native", torch.bfloat16, H100, [])}
     for libraries, launches in ((warmed, 3), (in_a_wheel, 4)):
         plan = planned_with(libraries, monkeypatch, mlp, 4096)
         assert (plan.backend, plan.launch.launches) == ("native", launches)
+    monkeypatch.setattr(build, "missing_tool", lambda: build.BuildError("nvcc_not_found", "Get nvcc."))
+    assert warming.needs(call, H100)[0] <= in_a_wheel
 
 
 @pytest.mark.gpu
