@@ -55,7 +55,8 @@ class Script:
         self.last, self.approximation = role.last, role.approximation
         self.is_rotated, self.is_cast = role.is_rotated, role.is_cast
         self.children = {name: Script(child) for name, child in role.children}
-        self.forward, self.introspects = role.cls.forward, role.introspects
+        self.forward: Any = getattr(role.cls, "forward", None)  # a scripted module's class has none
+        self.introspects = role.introspects
         self.is_called = role.action in ("call", "normalise")
         # The module's own methods must get the view as `self` too.
         own = set(dir(role.cls)) - set(dir(nn.Module)) - set(dir(View)) if role.action == "open" else ()
@@ -185,9 +186,9 @@ def _first_weight(block: Any, paths: list[tuple[str, ...]]) -> Any:
     for path in paths:
         layer = block
         for name in path:
-            layer = None if layer is None else layer._modules.get(name)
-        if layer is not None and (weight := layer._parameters.get("weight")) is not None:
-            return weight
+            layer = layer._modules[name] if layer is not None and name in layer._modules else None
+        if layer is not None and "weight" in (own := layer._parameters) and own["weight"] is not None:
+            return own["weight"]
     return None
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from fused_vendor.core.torch_private import is_autocasting
@@ -50,9 +49,9 @@ def _forward(original: Forward, fusion: Fusion) -> Forward:
         module = layer = args[0]
         if path:
             for name in path:
-                layer = None if layer is None else layer._modules.get(name)
-        parameters = {} if layer is None else layer._parameters
-        weight, is_idle = parameters.get("weight"), module.training
+                layer = layer._modules[name] if layer is not None and name in layer._modules else None
+        parameters = {} if layer is None else layer._parameters  # a scripted module's has no `get`
+        weight, is_idle = parameters["weight"] if "weight" in parameters else None, module.training  # noqa: SIM401
         if type(weight) is _Parameter and not (is_idle or guards.FORCED):
             dtype = weight.dtype
             is_idle = dtype is _float32 and not is_autocasting()
@@ -63,7 +62,7 @@ def _forward(original: Forward, fusion: Fusion) -> Forward:
         elif is_torchs_linear and len(args) == 2 and not kwargs and type(module).__base__ is _Linear:
             own = module.__dict__
             if weight is not None and "bias" in parameters and "weight" not in own and "bias" not in own:
-                return F.linear(args[1], parameters["weight"], parameters["bias"])
+                return nn.functional.linear(args[1], parameters["weight"], parameters["bias"])
         return original(*args, **kwargs)
 
     # torch.compile limits the graphs for each code object, so each class gets its own.

@@ -322,3 +322,27 @@ def test_a_gpu_that_is_no_hopper_is_remembered(monkeypatch):
     monkeypatch.setattr(guards, "_is_hopper", lambda index: index == 1)
     assert [guards._is_hopper_cached.__wrapped__(index) for index in (0, 1)] == [False, True]
     assert guards.not_hoppers == {0}
+
+
+class TwoLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear1, self.linear2 = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.linear2(self.linear1(x).relu())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("make", [TwoLayers, lambda: nn.TransformerEncoderLayer(8, 2, 16)])
+@pytest.mark.parametrize("comes_first", [False, True])
+@torch.no_grad()
+def test_a_layer_in_torchscript_is_called(make, comes_first):
+    block, x = make().eval(), torch.randn(3, 2, 8)
+    expected, scripted = block(x), torch.jit.script(block.linear1)
+    if not comes_first:
+        fv.optimize(block)
+    block.linear1 = scripted
+    if comes_first:
+        fv.optimize(block)
+    torch.testing.assert_close(block(x), expected)
