@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
+from fused_vendor.core.torch_private import is_stream_capturing
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 UNCOVERED = -1
@@ -36,7 +37,7 @@ def check_id_values(x: Tensor, ids: Tensor, size: int, *, distinct: bool = False
     """Reads the ids, so it waits for the GPU."""
     if ids.numel() == 0 or ids.is_meta:
         return
-    if ids.is_cuda and torch.cuda.is_current_stream_capturing():
+    if ids.is_cuda and is_stream_capturing():
         raise ValueError(
             "validate must be False while a CUDA graph is captured, since the check synchronises"
         )

@@ -21,6 +21,7 @@ from fused_vendor.core import aliasing
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.families import HasFamilies
 from fused_vendor.core.op import Op, Options, Sizes, Tensors, Variant
+from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.runtime import usage
 from fused_vendor.runtime.planning import Plan, check_call, make_plan
 
@@ -60,7 +61,7 @@ def run(
         check_call(op, tensors, options, backend, config, out)
         note((op, tensors, options, backend, config))
         # A CUDA graph would go on replaying plain torch.
-        if not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not (tensors[0].is_cuda and is_stream_capturing()):
             backend, config = "torch", None
     operands = tensors if out is None else (*tensors, out)
     try:
