@@ -42,34 +42,27 @@ def to_fp8(values, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
 
 
 @triton.jit
-def load_saturated(x, strides, row, col, m, k, most, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """In float32, with no infinities."""
-    values = load_block(x, strides, row, col, m, k, ROWS, COLS).to(tl.float32)
-    return tl.where(values > most, most, tl.where(values < -most, -most, values))
-
-
-@triton.jit
 def magnitudes(values):
     return tl.where(values != values, 0.0, tl.abs(values))
 
 
 @triton.jit
 def quantize_rows(
-    x, data, scales, strides, m, k, most,
+    x, data, scales, strides, m, k,
     BY_GROUP: tl.constexpr, IN_PIECES: tl.constexpr, HAS_FP8: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """The bits that `quantize` in core/quantized.py gives. `most` is the largest number of x's dtype.
+    """The bits that `quantize_input` gives in plain torch.
 
     A program takes one group of a few rows, or else whole rows. It reads a row that is IN_PIECES twice.
     """
     groups = tl.cdiv(k, COLS) if BY_GROUP else 1
     row, group = tl.program_id(0) // groups * ROWS, tl.program_id(0) % groups
-    values = load_saturated(x, strides[0], row, group * COLS, m, k, most, ROWS, COLS)
+    values = load_block(x, strides[0], row, group * COLS, m, k, ROWS, COLS).to(tl.float32)
     largest = magnitudes(values)
     if IN_PIECES:
         for col in range(COLS, k, COLS):
-            piece = load_saturated(x, strides[0], row, col, m, k, most, ROWS, COLS)
+            piece = load_block(x, strides[0], row, col, m, k, ROWS, COLS).to(tl.float32)
             largest = tl.maximum(largest, magnitudes(piece))
     scale = tl.maximum(tl.max(largest, 1, keep_dims=True) * (1.0 / 448.0), 1.1754943508222875e-38)
     pointers, inside = locate(scales, strides[2], row, group, m, groups, ROWS, 1)
@@ -79,6 +72,6 @@ def quantize_rows(
     store_block(data, strides[1], row, group * COLS, m, k, block)
     if IN_PIECES:
         for col in range(COLS, k, COLS):
-            piece = load_saturated(x, strides[0], row, col, m, k, most, ROWS, COLS)
+            piece = load_block(x, strides[0], row, col, m, k, ROWS, COLS).to(tl.float32)
             block = to_fp8(piece * inverse, data.dtype.element_ty, HAS_FP8)
             store_block(data, strides[1], row, col, m, k, block)

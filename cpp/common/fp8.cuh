@@ -46,11 +46,9 @@ __device__ __forceinline__ float largest_of_lanes(float value) {
   return value;
 }
 
-// As `quantize` in fused_vendor/core/quantized.py has it: an infinity counts as the type's largest number.
-template <class T>
+// As Python's `quantize_input` has it. An infinity gives an infinite scale, under which it becomes NaN.
 __device__ __forceinline__ float fp8_scale_for(float largest) {
-  constexpr float kLargestOfType = std::is_same_v<T, float16> ? 65504.0f : 0x1.fep127f;
-  return fmaxf(fminf(largest, kLargestOfType) * (1.0f / kFp8Max), 0x1p-126f);
+  return fmaxf(largest * (1.0f / kFp8Max), 0x1p-126f);
 }
 
 // Four FP8 values as two pairs of a 16-bit type, which holds them exactly.

@@ -63,19 +63,19 @@ def quantize(tensor: Tensor, scheme: str) -> Quantized:
     checks.check_choice("scheme", scheme, SCHEMES)
     if tensor.dim() == 0:
         raise ValueError("tensor must have at least one dimension, got a scalar")
-    values = saturated(tensor.detach())
-    largest = _largest(values.abs().nan_to_num(0.0), scheme)
+    most = torch.finfo(tensor.dtype).max
+    return quantize_input(tensor.detach().clamp(-most, most), scheme)
+
+
+def quantize_input(tensor: Tensor, scheme: str) -> Quantized:
+    """How the ops round x. An infinity makes its scale infinite and itself NaN, so no overflow is hidden."""
+    values = tensor.detach().float()
+    largest = _largest(values.abs().nan_to_num(0.0, torch.inf), scheme)
     # Products and no quotients: torch divides by a number in one way on a CPU, and in another on a GPU.
     scale = (largest * (1 / FP8_MAX)).clamp(min=LEAST_SCALE)
     scaled = values * spread(scale.reciprocal(), tensor.shape)
     # The tensor cores read FP8 only along K, so the data is stored so, however `tensor` was.
     return Quantized(scaled.clamp(-FP8_MAX, FP8_MAX).contiguous().to(FP8), scale.contiguous(), tensor.dtype)
-
-
-def saturated(tensor: Tensor) -> Tensor:
-    """In float32, with no infinities."""
-    most = torch.finfo(tensor.dtype).max
-    return tensor.float().clamp(-most, most)
 
 
 def spans(size: int) -> int:

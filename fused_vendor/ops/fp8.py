@@ -46,7 +46,7 @@ def emulated_product(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_s
     if x_scale is not None:
         x = dequantized(x, x_scale, dtype)
     elif dtype != torch.float64:
-        values, rounded = quantized.saturated(x), quantize(x, along_k(weight_scale))
+        values, rounded = x.float(), quantized.quantize_input(x, along_k(weight_scale))
         x = rounded.dequantize(dtype) + (values - values.detach())  # the gradient skips the rounding
     return F.linear(x, dequantized(weight, weight_scale, dtype))
 

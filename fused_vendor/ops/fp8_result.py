@@ -14,7 +14,7 @@ from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.core.problems.gemm import GemmProblem
-from fused_vendor.core.quantized import FP8, quantize, scale_shape
+from fused_vendor.core.quantized import FP8, quantize, quantize_input, scale_shape
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults
 from fused_vendor.ops.common import PrivateOp
 from fused_vendor.ops.fp8 import Fp8Op
@@ -39,7 +39,7 @@ class Fp8Result(PrivateOp[GemmProblem], CopiesOperands, DeclaresResults, Familie
         self.product.check(*arguments)
 
     def reference(self, *arguments: Any) -> Any:
-        rounded = quantize(self.product.reference(*arguments), "group")
+        rounded = quantize_input(self.product.reference(*arguments), "group")
         return rounded.data, rounded.scale
 
     def result_shape(self, *arguments: Any) -> Sequence[int]:

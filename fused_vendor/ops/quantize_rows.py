@@ -16,7 +16,7 @@ from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import Output, layout_of, vector_layout
 from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.quantize import QuantizeProblem
-from fused_vendor.core.quantized import FP8, quantize, scale_shape
+from fused_vendor.core.quantized import FP8, quantize_input, scale_shape
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults
 from fused_vendor.ops.common import PrivateOp, dense_copies
 from fused_vendor.ops.norm import LAYER_NORM, RMS_NORM
@@ -42,7 +42,7 @@ class QuantizeRows(PrivateOp[QuantizeProblem], CopiesOperands, DeclaresResults, 
             x = LAYER_NORM.reference(x, weight, bias, eps, None)
         elif norm == "rms_norm":
             x = RMS_NORM.reference(x, weight, eps)
-        rounded = quantize(x, scheme)
+        rounded = quantize_input(x, scheme)
         return rounded.data, rounded.scale
 
     def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:

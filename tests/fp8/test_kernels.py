@@ -8,7 +8,7 @@ from fused_vendor.backends.triton import launch
 from fused_vendor.backends.triton.fp8_gemm import CONFIGS, Quantizer
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.op import FP8_OPS, Sample
-from fused_vendor.core.quantized import FP8, SCHEMES
+from fused_vendor.core.quantized import FP8, SCHEMES, quantize_input
 from fused_vendor.tools.workloads import problem_of
 from tests.fp8.support import check, configs_for, every_scheme, integer_fp8, random_fp8
 from tests.support import GPU, HALF_DTYPES, RESTRIDES, all_values, on_triton
@@ -24,7 +24,7 @@ def kernel_quantize(x, scheme):
 
 
 def assert_quantises_as_torch(x, scheme):
-    (data, scale), expected = kernel_quantize(x, scheme), fv.quantize(x, scheme)
+    (data, scale), expected = kernel_quantize(x, scheme), quantize_input(x, scheme)
     assert torch.equal(scale, expected.scale)
     torch.testing.assert_close(data.float(), expected.data.float(), rtol=0, atol=0, equal_nan=True)
 

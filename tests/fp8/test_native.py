@@ -5,7 +5,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Streaming
-from fused_vendor.core.quantized import FP8
+from fused_vendor.core.quantized import FP8, quantize_input
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from tests.fp8.support import configs_for, integer_fp8, random_fp8
 from tests.support import GPU, HALF_DTYPES, RESTRIDES, Target, all_values, targets
@@ -20,7 +20,7 @@ SCHEME_PAIRS = [("row", "row"), ("tensor", "tensor"), ("block", "group"), ("bloc
 def assert_quantises_as_torch(x, scheme):
     (data, scale), expected = (
         QUANTIZE_ROWS.call(x, None, None, scheme, None, 0.0, backend="native"),
-        fv.quantize(x, scheme),
+        quantize_input(x, scheme),
     )
     assert torch.equal(scale, expected.scale)
     torch.testing.assert_close(data.float(), expected.data.float(), rtol=0, atol=0, equal_nan=True)

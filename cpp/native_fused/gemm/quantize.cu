@@ -1,4 +1,4 @@
-// Quantises the rows of a 16-bit x, ahead of the tiled GEMM. It gives the bits that `fv.quantize` does.
+// Quantises the rows of a 16-bit x, ahead of the tiled GEMM. It gives the bits of `quantize_input`.
 // A LayerNorm or an RMSNorm may come first, whose result then never reaches memory.
 //
 // A row stays in registers between finding its scale and rounding it, so it is read once. Rows are taken
@@ -146,7 +146,7 @@ __device__ __forceinline__ void by_group(const Params& params, int row) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const float scale =
-          fp8_scale_for<T>(largest_of_lanes<kLanes>(largest_magnitude<T>(piece.vectors[i].words)));
+          fp8_scale_for(largest_of_lanes<kLanes>(largest_magnitude<T>(piece.vectors[i].words)));
       if (threadIdx.x % kLanes == 0 && piece.col(i) < params.k) scales[piece.col(i) / kScaleSpan] = scale;
       piece.store(params, row, i, __frcp_rn(scale));
     }
@@ -162,7 +162,7 @@ __device__ __forceinline__ void by_row(const Params& params, int row) {
     largest = fmaxf(largest, piece.largest());
   }
   const float scale =
-      fp8_scale_for<T>(joined_over_row<0>(largest, [](float a, float b) { return fmaxf(a, b); }));
+      fp8_scale_for(joined_over_row<0>(largest, [](float a, float b) { return fmaxf(a, b); }));
   const float inverse = __frcp_rn(scale);
   if (threadIdx.x == 0) params.scale[row] = scale;
   while (true) {

@@ -84,7 +84,7 @@ class QuantizingOutput {
     if constexpr (kGated) join_with_neighbour(largest);
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
-      store(pairs[i], fp8_scale_for<T>(largest[i]), corner.row + lane_index() / 4 + i % 2 * 8 + i / 2 * kMmaM,
+      store(pairs[i], fp8_scale_for(largest[i]), corner.row + lane_index() / 4 + i % 2 * 8 + i / 2 * kMmaM,
             corner.col);
     }
   }

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kQuantizeThreads)
   float* scales = args.scales.as<float>() + row * args.scales.row_stride;
   for_own_pieces(source, args.cols, args.threads_per_row, [&](uint32_t col, float* v, float largest) {
     largest = is_by_row ? of_row : largest_of_lanes<kScaleSpan / 8>(largest);
-    const float scale = fp8_scale_for<Element>(largest), inverse = __frcp_rn(scale);
+    const float scale = fp8_scale_for(largest), inverse = __frcp_rn(scale);
     if (col >= args.cols) return;
     const uint32_t group = col / kScaleSpan;
     if (is_by_row ? col == 0 : col % kScaleSpan == 0) scales[group] = scale;

@@ -114,7 +114,6 @@ class Quantizer:
             "strides": tuple(map(matrix_strides, matrices)),
             "m": Integer(problem.m, bits=32),
             "k": Integer.aligned(problem.k, bits=32),
-            "most": torch.finfo(problem.dtype).max,
             "BY_GROUP": self.by_group,
             "IN_PIECES": not self.by_group and problem.k > self.cols,
             "HAS_FP8": problem.device.has_fp8,
