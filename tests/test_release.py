@@ -117,33 +117,73 @@ def test_calls_still_take_their_configurations(promised):
     assert not refused
 
 
-def test_an_exported_program_loads_and_runs(release):
-    module = torch.export.load(release / "program.pt2").module()
-    for case in torch.load(release / "cases.pt")["program"]:
-        output, fused = probes.run(module, [case["input"]])
+def stored(pattern):
+    paths = sorted(STORED.glob(f"release-*/{pattern}"))
+    names = [f"{path.relative_to(STORED).parts[0]}-{path.stem}" for path in paths]
+    return pytest.mark.parametrize("path", paths, ids=names)
+
+
+@stored("*.pt2")
+def test_an_exported_program_loads_and_runs(path):
+    program = torch.export.load(path)
+    ours = [node for node in program.graph.nodes if getattr(node.target, "namespace", "") == "fused_vendor"]
+    for case in torch.load(path.with_name("cases.pt"))[path.stem]:
+        output, fused = probes.run(program.module(), [case["input"]])
         torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
-        assert len(set(fused)) >= 10
+        assert len(fused) >= len(ours) >= 4
 
 
-@pytest.mark.parametrize(
-    "path", sorted(STORED.glob("release-*/models/*.pt")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
-)
-def test_a_pickled_model_loads_runs_fused_and_is_restored(path):
+@stored("weights.pt")
+def test_saved_weights_of_every_scheme_load_and_multiply(path):
+    weights, cases = torch.load(path), torch.load(path.with_name("cases.pt"))["weights"]
+    assert [*weights] == ["tensor", "row", "group", "block"]
+    for scheme, weight in weights.items():
+        case = cases[scheme]
+        assert type(weight) is fv.Quantized and weight.scheme == scheme
+        torch.testing.assert_close(weight.dequantize()[::16], case["values"], rtol=0, atol=0)
+        torch.testing.assert_close(fv.linear(case["input"], weight), case["output"], **ACROSS_CPUS)
+
+
+def case_of_model(path):
     case = torch.load(path.parents[1] / "cases.pt")["models"][path.stem]
-    version = case["transformers"]
+    version = case.get("transformers")
     if version and pytest.importorskip("transformers").__version__.split(".")[:2] != version.split(".")[:2]:
         pytest.skip(f"transformers does not promise to load what its version {version} pickled")
+    return case
+
+
+def load_with_only_the_models_classes_allowed(path):
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    assert not [name for name in names if name.startswith("fused_vendor")]
+    with torch.serialization.safe_globals([(probes.public(name), name) for name in names]):
+        return torch.load(path, weights_only=True)
+
+
+@stored("models/*.pt")
+def test_a_pickled_model_loads_runs_fused_and_is_restored(path):
+    case = case_of_model(path)
     model = torch.load(path, weights_only=False)
     output, fused = probes.run(model, [case["input"]])
     torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
     assert fused
+    if path.stem == "excluded":
+        assert fused == case["ops"]
 
     fv.restore(model)
-    output, fused = probes.run(model, [case["input"]])
-    torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
-    assert not fused
     for cls in map(type, model.modules()):
         assert cls is probes.public(f"{cls.__module__}.{cls.__name__}")
+    if (expected := case.get("restored", case["output"])) is not None:  # some FP8 layers need a GPU
+        output, fused = probes.run(model, [case["input"]])
+        torch.testing.assert_close(output, expected, **ACROSS_CPUS)
+        assert not fused
+
+
+@stored("models/*.pt")
+def test_a_pickled_model_loads_with_weights_only(path):
+    case = case_of_model(path)
+    output, fused = probes.run(load_with_only_the_models_classes_allowed(path), [case["input"]])
+    torch.testing.assert_close(output, case["output"], **ACROSS_CPUS)
+    assert fused
 
 
 def test_a_superset_map_is_replaced_by_one_with_the_same_fields(tmp_path):

@@ -7,13 +7,13 @@ import runpy
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_vendor as fv
 from fused_vendor import catalog
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.core.op import OPS, Sample
 from fused_vendor.tools.workloads import problem_of
+from tests.programs.counting import fused_calls
 
 
 def public(name):
@@ -82,21 +82,8 @@ def implementation_and_problem(call):
     return op.implementation(call["backend"]), problem_of(op, sample, KNOWN_GPUS["sm_90"])
 
 
-class FusedCalls(TorchDispatchMode):
-    """Collects the names of the library's ops that run."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "fused_vendor":
-            self.names.append(function.name())
-        return function(*args, **kwargs or {})
-
-
 def run(model, inputs):
     """The first result, and the fused ops that ran."""
-    with torch.no_grad(), FusedCalls() as calls:
+    with torch.no_grad(), fused_calls() as calls:
         result = model(*inputs)
-    return result if isinstance(result, torch.Tensor) else result[0], calls.names
+    return result if isinstance(result, torch.Tensor) else result[0], [call.op for call in calls]

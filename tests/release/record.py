@@ -6,15 +6,29 @@ python -m tests.release.record tests/stored/release-VERSION
 import argparse
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
 from torch import nn
+from transformers.integrations.finegrained_fp8 import FP8Linear
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import fused_vendor as fv
 from fused_vendor import extras
-from tests.release import probes
+from tests.models.checkpoints import float8_parameter
+from tests.release import layers, probes
 from tests.release.record_interface import interface
+
+SCHEMES = ("tensor", "row", "group", "block")
+
+
+class Case(NamedTuple):
+    name: str
+    model: nn.Module
+    input: torch.Tensor
+    exclude: tuple[str, ...] = ()
+    runs_plain: bool = True  # on a CPU
 
 
 class SeveralOps(nn.Module):
@@ -35,58 +49,107 @@ class SeveralOps(nn.Module):
         return extras.max_pool2d(extras.conv2d(y[None], self.filters, padding=1), (1, 2))
 
 
-def _optimized(model):
-    with torch.no_grad():
-        for parameter in model.parameters():  # a norm's ones and a bias's zeros would hide a lost operand
-            parameter.add_(torch.randn_like(parameter) / 8)
-    fv.optimize(model.eval())
-    return model
+class Fp8Ops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        shapes = {"tensor": (16, 16), "row": (2, 16, 16), "block": (160, 16), "group": (16, 160)}
+        for scheme, shape in shapes.items():
+            weight = fv.quantize(torch.randn(shape) / shape[-1] ** 0.5, scheme)
+            self.register_buffer(f"{scheme}_data", weight.data)
+            self.register_buffer(f"{scheme}_scale", weight.scale)
+        self.bias = nn.Parameter(torch.randn(16))
+
+    def weight(self, scheme, index=...):
+        data, scale = getattr(self, f"{scheme}_data"), getattr(self, f"{scheme}_scale")
+        return fv.Quantized(data[index], scale[index], torch.float32)
+
+    def forward(self, x):
+        y = fv.linear(fv.quantize(x, "row"), self.weight("tensor"), self.bias, activation="gelu", residual=x)
+        y = fv.gated_linear(y, self.weight("row", 0), self.weight("row", 1))
+        y = fv.mlp(y, self.weight("block"), self.weight("group"), None, self.bias, residual=x)
+        rows, gate_up = y.flatten(0, 1), self.weight("row")
+        weights, ids = rows[:, :2].softmax(-1).topk(1)
+        down = fv.Quantized(gate_up.data[..., :8], gate_up.scale)
+        return fv.moe(rows, gate_up, down, ids, weights)
 
 
-def models():
-    """By name, the library that it needs, the optimized model and its input."""
-    rows, ids, image = torch.randn(2, 5, 16), torch.randint(32, (2, 5)), torch.randn(2, 3, 8, 8)
-    layers = [nn.Linear(16, 32), nn.GELU("tanh"), nn.Dropout(), nn.Linear(32, 16), nn.LayerNorm(16)]
-    plain = {
-        "linear": nn.Linear(16, 8),
-        "norms": nn.Sequential(nn.LayerNorm(16), nn.RMSNorm(16)),
-        "sequential": nn.Sequential(*layers),
-        "post-norm-encoder": nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
-        "pre-norm-encoder": nn.TransformerEncoderLayer(16, 2, 32, activation=nn.GELU(), norm_first=True),
-    }
-    for name, model in plain.items():
-        yield name, None, _optimized(model), rows
-
-    small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = {"vocab_size": 32, "max_position_embeddings": 8, "bos_token_id": 0, "eos_token_id": 1, **small}
-    configs = {
-        "llama": (transformers.LlamaConfig(intermediate_size=32, **text), ids),
-        "gpt2": (transformers.GPT2Config(n_inner=32, **text), ids),
-        "dinov2": (transformers.Dinov2Config(image_size=8, patch_size=4, mlp_ratio=2, **small), image),
-    }
-    for name, (config, x) in configs.items():
-        model = _optimized(transformers.AutoModel.from_config(config))
-        yield name, transformers.__version__, model, x
-    yield "patches", None, model.embeddings.patch_embeddings.projection, image
+def _varied(model):
+    """A norm's ones and a bias's zeros would hide a lost operand."""
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.add_(torch.randn_like(parameter) / 8)
+    return model.eval()
 
 
+def _filled(layer):
+    for name, parameter in layer.requires_grad_(False).named_parameters():
+        values = torch.rand(parameter.shape) / 8 + 0.1 if "scale" in name else torch.randn(parameter.shape)
+        parameter.data = values.to(parameter.dtype)
+    return layer.eval()
+
+
+def _own_models(rows):
+    steps = [nn.Linear(16, 32), nn.GELU("tanh"), nn.Dropout(), nn.Linear(32, 16), nn.LayerNorm(16)]
+    for name, model in {
+        "sequential": nn.Sequential(*steps),
+        "encoder": nn.TransformerEncoderLayer(16, 2, 32, activation=nn.GELU(), batch_first=True),
+        "decoder": layers.Decoder(16),
+    }.items():
+        yield Case(name, _varied(model), rows)
+    yield Case("excluded", _varied(layers.Decoder(16)), rows, exclude=("attention", "norm", "mlp.down"))
+    yield Case("patches", _varied(layers.Patches(16)), torch.randn(2, 3, 8, 8))
+
+
+def _libraries_models(rows):
+    gated = _varied(layers.Gated(*[nn.Linear(16, 16) for _ in range(3)]))
+    for layer in (gated.gate, gated.up, gated.down):
+        layer.weight = float8_parameter(layer.weight, "PerTensor")
+    yield Case("fp8-torchao", gated, rows)
+
+    gated = layers.Gated(*[FP8Linear(16, 16, (128, 128)) for _ in range(3)])
+    yield Case("fp8-transformers", _filled(gated), rows, runs_plain=False)
+    yield Case("transposed", _varied(nn.Sequential(transformers.Conv1D(8, 16), nn.ReLU())), rows)
+
+    config = transformers.MixtralConfig(hidden_size=16, intermediate_size=8, num_local_experts=3)
+    config._experts_implementation = "eager"
+    yield Case("experts", _filled(layers.Routed(MixtralExperts(config))), rows / 4)
+
+
+@torch.no_grad()
 def save_models(folder):
-    cases = {}
-    for name, version, model, x in models():
-        torch.save(model, folder / f"{name}.pt")
-        output, fused = probes.run(model, [x])
-        assert fused, name
-        cases[name] = {"transformers": version, "input": x, "output": output.clone()}
+    rows, cases = torch.randn(2, 5, 16), {}
+    for case in (*_own_models(rows), *_libraries_models(rows)):
+        restored = case.model(case.input) if case.runs_plain else None
+        fv.optimize(case.model, case.exclude)
+        torch.save(case.model, folder / f"{case.name}.pt")
+        output, fused = probes.run(case.model, [case.input])
+        assert fused, case.name
+        cases[case.name] = {"input": case.input, "output": output, "restored": restored, "ops": fused}
     return cases
 
 
-def save_program(path):
-    module, x = SeveralOps().requires_grad_(False), torch.randn(2, 5, 16)
+def save_program(module, path):
+    x = torch.randn(2, 5, 16)
+    module.requires_grad_(False)
     program = torch.export.export(module, (x,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}])
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds local paths
     torch.export.save(program, path)
     return [{"input": each, "output": module(each)} for each in (x, torch.randn(2, 9, 16))]
+
+
+def save_weights(path):
+    """Each has a whole group and a ragged one."""
+    values = torch.randn(130, 130) * torch.linspace(0.1, 2, 130)
+    weights = {
+        scheme: fv.quantize((values if scheme == "block" else values[:4]).to(dtype), scheme)
+        for scheme, dtype in zip(SCHEMES, (torch.float32, torch.float16, *[torch.bfloat16] * 2), strict=True)
+    }
+    torch.save(weights, path)
+    x = torch.randn(3, 130)
+    return {
+        scheme: {"values": each.dequantize()[::16].clone(), "input": x, "output": fv.linear(x, each)}
+        for scheme, each in weights.items()
+    }
 
 
 def one_entry_a_line(sections):
@@ -107,7 +170,12 @@ def main():
     (folder / "models").mkdir(parents=True)
     torch.manual_seed(0)
     (folder / "interface.json").write_text(one_entry_a_line(interface()))
-    cases = {"models": save_models(folder / "models"), "program": save_program(folder / "program.pt2")}
+    cases = {
+        "models": save_models(folder / "models"),
+        "program": save_program(SeveralOps(), folder / "program.pt2"),
+        "fp8-program": save_program(Fp8Ops(), folder / "fp8-program.pt2"),
+        "weights": save_weights(folder / "weights.pt"),
+    }
     torch.save(cases, folder / "cases.pt")
 
 

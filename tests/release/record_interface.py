@@ -48,7 +48,8 @@ def command_lines(parser):
             if parser._subparsers is None:
                 yield " ".join(required)
         else:
-            values = list(action.choices or VALUES.get(action.dest, ["2"]))
+            listed = re.findall(r"[\w-]+", action.metavar) if str(action.metavar).startswith("{") else None
+            values = list(action.choices or listed or VALUES.get(action.dest, ["2"]))
             uses = {0: [""], None: values, "?": ["", *values]}.get(
                 action.nargs, [*values, " ".join(values * 2)]
             )
