@@ -16,8 +16,8 @@ from benchmarks.measure import Settings, timing_fields
 from benchmarks.models import Compiling, GenerationCase, Inputs, ModelCase, Runner
 from fused_vendor.compile import backend
 from fused_vendor.core.checks import dtype_name
-from fused_vendor.core.fp8_formats import read_weight
 from fused_vendor.core.quantized import Quantized
+from fused_vendor.integrations import read_weight
 from fused_vendor.tools import accuracy, timing
 
 ERROR_OVER_EAGER = 1.1

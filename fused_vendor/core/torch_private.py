@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
 
@@ -50,6 +51,12 @@ def is_forward_ad() -> bool:
 
 def is_fx_tracing() -> bool:
     return not torch.compiler.is_dynamo_compiling() and _symbolic_trace.is_fx_symbolic_tracing()
+
+
+def assume_constant_result(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def version_of(tensor: torch.Tensor) -> int:

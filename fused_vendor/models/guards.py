@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from fused_vendor.build import loader
 from fused_vendor.core.checks import DTYPES
-from fused_vendor.core.fp8_formats import read_layer
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES, is_jit_tracing
+from fused_vendor.integrations.linears import read_linear
 
 # Any other subclass, such as a quantised weight, has its own idea of what a matmul is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
@@ -93,10 +93,7 @@ def can_multiply(x: Any, weight: Any) -> bool:
 
 
 def fp8_weight(module: nn.Module) -> Quantized | None:
-    weight = read_layer(module)
-    return (
-        weight if isinstance(weight, Quantized) and is_plain(weight.data) and is_plain(weight.scale) else None
-    )
+    return reading[0] if isinstance(reading := read_linear(module), tuple) else None
 
 
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:

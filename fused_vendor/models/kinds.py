@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from fused_vendor.core.checks import DTYPES
-from fused_vendor.core.fp8_formats import is_fp8_linear
+from fused_vendor.integrations.transformers.fp8_linears import is_fp8_linear
 from fused_vendor.models import tracing
 from fused_vendor.models.guards import settings_of
 from fused_vendor.models.layers import NormFusion

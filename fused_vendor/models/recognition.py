@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx, nn
 
+from fused_vendor.integrations import activation_of_experts, why_not_experts
 from fused_vendor.models import encoder_layer, experts, kinds, obstacles, rotations
 from fused_vendor.models.analysis import Analyser
 from fused_vendor.models.blocks import BlockFusion, Role
-from fused_vendor.models.deferred import activation_of_call
 from fused_vendor.models.epilogues import NOTHING_FOLLOWS, Epilogue
 from fused_vendor.models.guards import approximation_of
 from fused_vendor.models.layers import LinearFusion, PatchFusion
@@ -45,16 +45,7 @@ def _encoder_layer(layer: nn.Module, why_not: Callable[[nn.Module], str | None])
 
 
 def _experts(module: Any, why_not: Callable[[nn.Module], str | None]) -> Fusion | str:
-    if reason := experts.why_not(module):
-        return reason
-    function = getattr(module, "act_fn", None)
-    if name := activation_of_call(function, {}):
-        return experts.ExpertsFusion(name, function, None)
-    if not (
-        isinstance(function, nn.Module) and not why_not(function) and (name := kinds.activation_of(function))
-    ):
-        return "its activation has no fused form"
-    return experts.ExpertsFusion(name, type(function), approximation_of(function))
+    return why_not_experts(module) or experts.ExpertsFusion(str(activation_of_experts(module)), None, None)
 
 
 @dataclass

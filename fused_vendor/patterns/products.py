@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.core.fp8_formats import read_weight
+from fused_vendor.integrations import read_weight
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of

@@ -13,7 +13,7 @@ from transformers.distributed import DistributedConfig
 
 import fused_vendor as fv
 import fused_vendor.experts
-from fused_vendor.models import experts
+from fused_vendor.integrations.transformers import experts
 from tests.compile import zoo
 from tests.support import run_python
 
@@ -79,7 +79,7 @@ def test_the_layer_compiles_to_one_op(fuse):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "biases"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "gate_up_proj_bias"),
         ("mixtral", {"hidden_act": "mish"}, "activation"),
     ],
 )
@@ -138,7 +138,7 @@ def test_block_scaled_fp8_experts(fuse, calls):
     assert (block(x) - wide(x)).norm() < 0.08 * wide(x).norm()
     assert [op for op, _, _ in calls] == ["fp8_moe"]
     block.experts._apply_gate = lambda both: both[..., ::2]
-    assert "formula of its own" in experts.why_not(block.experts)
+    assert "computes more" in experts.why_not_experts(block.experts)
 
 
 @torch.no_grad()

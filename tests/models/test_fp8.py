@@ -10,7 +10,7 @@ from transformers.integrations.compressed_tensors import CompressedTensorsFP8Lin
 from transformers.integrations.finegrained_fp8 import FP8Embedding, FP8GroupedLinear, FP8Linear
 
 import fused_vendor as fv
-from fused_vendor.core.fp8_formats import read_layer
+from fused_vendor.integrations.linears import read_linear
 from fused_vendor.runtime import dispatch
 from tests.fp8.support import relative_error
 from tests.models import checkpoints, zoo
@@ -138,7 +138,7 @@ def test_unlike_gate_and_up_weights_are_multiplied_apart(make_up, calls):
 def test_a_scale_of_one_row_is_not_taken_for_a_blocks():
     layer = filled(CompressedTensorsFP8Linear(256, 2), "weight_scale")
     assert torch.equal(
-        read_layer(layer).dequantize(torch.float32), layer.weight.float() * layer.weight_scale.T
+        read_linear(layer)[0].dequantize(torch.float32), layer.weight.float() * layer.weight_scale.T
     )
 
 

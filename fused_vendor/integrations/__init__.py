@@ -1,0 +1,40 @@
+"""All that knows another library's classes. None of those libraries is imported before its layer is met.
+
+Experts: `holds_experts(module)` says whether it is a stack of them, `why_not_experts(module)` why `moe`
+cannot stand in for it, and `activation_of_experts(module)` which activation `moe` would use.
+`run_experts(module, x, ids, weights)` computes it.
+
+Quantised linear layers: `takes_quantized_linear(module)` says whether `linear` can stand in for it, and
+`run_quantized_linear(module, x)` computes it. `read_weight(weight)` is for a weight that is met on its own.
+
+A `run_` function returns None if the layer's own `forward` must be called. It notices every change of the
+layer that could matter, and torch.compile traces it to one op. verdicts.py says how.
+
+Any other module: `why_opaque(module)` says why nothing in it may be touched, its children included, and
+`why_left_alone(module)` why the module itself may not.
+"""
+
+from fused_vendor.integrations.linears import run_quantized_linear, takes_quantized_linear
+from fused_vendor.integrations.obstacles import why_left_alone, why_opaque
+from fused_vendor.integrations.torchao import read_weight
+from fused_vendor.integrations.transformers import is_recording_hook, stores_transposed
+from fused_vendor.integrations.transformers.experts import (
+    activation_of_experts,
+    holds_experts,
+    run_experts,
+    why_not_experts,
+)
+
+__all__ = [
+    "activation_of_experts",
+    "holds_experts",
+    "is_recording_hook",
+    "read_weight",
+    "run_experts",
+    "run_quantized_linear",
+    "stores_transposed",
+    "takes_quantized_linear",
+    "why_left_alone",
+    "why_not_experts",
+    "why_opaque",
+]

@@ -1,0 +1,15 @@
+"""transformers' layers. They are known by name, so that it is not imported."""
+
+from typing import Any
+
+from torch import nn
+
+
+def stores_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer whose weight is [in, out]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def is_recording_hook(hook: Any) -> bool:
+    """transformers leaves these on its layers for good, once hidden states or attentions were asked for."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
