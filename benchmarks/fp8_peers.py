@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import Function, Unavailable, installed_module
-from fused_vendor.core.quantized import FP8, FP8_MAX, SPAN
-from fused_vendor.ops.fp8 import along_k
+from fused_vendor.core.formats.fp8 import FP8, FP8_MAX
+from fused_vendor.core.schemes import SPAN, along_k
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,7 @@ def _deep_gemm(x: Tensor, _: None, weight: Tensor, weight_scale: Tensor) -> Tens
 
 
 def _compiled(product: Callable[..., Tensor], scheme: str, op: Any, *arguments: Any) -> Function:
-    if along_k(arguments[op.x_scale_at + 1]) != scheme or arguments[0].dtype != torch.bfloat16:
+    if along_k(arguments[op.parts_at + 1]) != scheme or arguments[0].dtype != torch.bfloat16:
         raise Unavailable(f"this benchmark calls it only in bfloat16, with x quantised by {scheme}")
     if product is _deep_gemm:
         installed_module("deep_gemm")

@@ -9,7 +9,7 @@ import torch
 from benchmarks.cases import BARE_MATMUL, Case, Inputs
 from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.core.quantized import quantize
-from fused_vendor.ops.moe import FP8_MOE, MOE
+from fused_vendor.ops.moe import MOE
 
 
 class Experts(NamedTuple):
@@ -58,7 +58,7 @@ def moe_case(
     shape = f"{tokens}×{inner}×{width}"
     return Case(
         name,
-        FP8_MOE if scheme else MOE,
+        MOE.in_format["fp8"] if scheme else MOE,
         shape,
         detail,
         BARE_MATMUL,

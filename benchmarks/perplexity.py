@@ -18,7 +18,7 @@ import fused_vendor as fv
 from benchmarks import report
 from fused_vendor.cli import console
 from fused_vendor.cli.parser import Parser
-from fused_vendor.core.quantized import SCHEMES
+from fused_vendor.core.schemes import SCHEMES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("kernels.md", "tuning.md")]

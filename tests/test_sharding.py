@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from torch.distributed.tensor.debug import CommDebugMode
 
 import fused_vendor as fv
-from fused_vendor.core.quantized import SCHEMES
+from fused_vendor.core.schemes import SCHEMES
 
 WHOLE, COLUMNS, ROWS = Replicate(), Shard(0), Shard(1)
 

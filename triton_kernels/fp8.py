@@ -52,7 +52,7 @@ def quantize_rows(
     BY_GROUP: tl.constexpr, IN_PIECES: tl.constexpr, HAS_FP8: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """The bits that `quantize_input` gives in plain torch.
+    """The bits that `Fp8.quantize` gives in plain torch.
 
     A program takes one group of a few rows, or else whole rows. It reads a row that is IN_PIECES twice.
     """

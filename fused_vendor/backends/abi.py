@@ -12,12 +12,12 @@ from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout
-from fused_vendor.core.problems.gemm import FP8_SCALES, OPERANDS, GemmProblem
+from fused_vendor.core.problems.gemm import OPERANDS, SCALE_OPERANDS, ZERO_OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
 
-# A kernel that takes FP8 adds the scales itself, since a larger structure would cost every launch.
-CPP_OPERANDS = tuple(name for name in OPERANDS if name not in FP8_SCALES)
-SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # ScaleType, in cpp/common/fp8.cuh
+# A kernel for quantised weights adds their parts itself, since a larger structure would cost every launch.
+CPP_OPERANDS = tuple(name for name in OPERANDS if name not in SCALE_OPERANDS + ZERO_OPERANDS)
+SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of C++'s ScaleType
 
 
 def fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -52,7 +52,7 @@ class GemmParams(ctypes.Structure):
 class ScaledGemmParams(GemmParams):
     """The same structure in a build with FV_SCALED."""
 
-    _fields_: ClassVar[Any] = (*fields(Operand, *FP8_SCALES), ("weight_scale_type", ctypes.c_int64))
+    _fields_: ClassVar[Any] = (*fields(Operand, *SCALE_OPERANDS), ("weight_scale_type", ctypes.c_int64))
 
     def __init__(self, problem: GemmProblem, **more: Any) -> None:
         assert problem.weight_scale
@@ -87,7 +87,7 @@ def gemm_defines(**values: object) -> tuple[tuple[str, str], ...]:
 
 def decline_for_tensor_cores(problem: GemmProblem) -> Decline | None:
     """The limits that the CUTLASS and native kernels share."""
-    if problem.weight_format.dtype.itemsize != 2:
+    if problem.format or problem.weight_format.bits != 16:
         return Decline("unsupported_dtype", "it multiplies float16 and bfloat16 only")
     if problem.k == 0:
         return Decline("empty_reduction", "K must be at least 1")

@@ -15,7 +15,7 @@ class GemmImplementation(Implementation[GemmProblem]):
     @final
     def decline(self, problem: GemmProblem) -> Decline | None:
         if unknown := [name for name in problem.operands if name not in self.operands]:
-            weight = "; it takes no FP8 weights" * ("weight_scale" in unknown)
+            weight = f"; it takes no {problem.format.name} weights" if problem.format else ""
             return Decline("unsupported_operand", f"its kernels do not apply {' or '.join(unknown)}{weight}")
         return self.decline_known(problem)
 

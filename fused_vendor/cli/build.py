@@ -16,8 +16,8 @@ from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
 from fused_vendor.core.op import OPS, Op, Sample
-from fused_vendor.core.quantized import quantize
-from fused_vendor.ops.moe import FP8_MOE, MOE
+from fused_vendor.core.quantized import DEFAULT_FORMAT, quantize
+from fused_vendor.ops.moe import MOE
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
@@ -54,7 +54,10 @@ def _every_gemm(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterat
 def _every_moe(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
     make = tensor_maker(dtype, "meta")
     weights, routing = (make(2, 256, 128), make(2, 128, 128)), (make(1, 1).long(), make(1, 1))
-    for op, stored in ((MOE, weights), (FP8_MOE, [quantize(each, "row") for each in weights])):
+    for op, stored in (
+        (MOE, weights),
+        (MOE.in_format[DEFAULT_FORMAT], [quantize(each, "row") for each in weights]),
+    ):
         problem = problem_of(op, Sample("", (make(1, 128), *stored, *routing)), device)
         if experts := op.implementation(backend):
             yield from (

@@ -91,13 +91,10 @@ def check_vector(name: str, tensor: Any, x: torch.Tensor, length: int, *other_dt
         check_shape(name, tensor, (length,))
 
 
-def check_weight(name: str, weight: Any, x: torch.Tensor, features: int) -> None:
-    check_operand(name, weight, x)
-    if weight.dim() != 2 or weight.shape[1] != features:
-        raise ValueError(
-            f"{name} must have shape [N, {features}], got {list(weight.shape)}. "
-            f"For weights stored as [K, N], pass {name}.T"
-        )
+def check_weight_shape(name: str, weight: Any, features: int) -> None:
+    if len(weight.shape) != 2 or weight.shape[1] != features:
+        hint = f". For weights stored as [K, N], pass {name}.T" * isinstance(weight, torch.Tensor)
+        raise ValueError(f"{name} must have shape [N, {features}], got {list(weight.shape)}{hint}")
 
 
 def check_broadcast(

@@ -5,13 +5,14 @@ run that op: it declines the problem, or prepares a Launch. docs/extending.md ad
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.formats import Format
 from fused_vendor.core.reasons import Decline
 
 Tensors = tuple[Any, ...]  # each a tensor or None
@@ -140,6 +141,8 @@ class Op(ABC, Generic[P]):
     overwrites: tuple[str, ...] = ()  # the tensors that it changes. Such an op has no gradients.
     outputs: int = 1
     implementations: Sequence[Implementation[P]]
+    format: Format | None = None  # of its weights, if they are quantised
+    in_format: Mapping[str, "Op[P]"] = {}  # by a format's name, what this op becomes on such weights
 
     # These take the tensors, then the options. Only a plain Callable lets each op name its own parameters.
     check: Callable[..., None]  # raises on bad arguments
@@ -162,6 +165,10 @@ class Op(ABC, Generic[P]):
         return next((each for each in self.implementations if each.backend == backend), None)
 
 
+# One for each public function.
 OPS: dict[str, Op[Any]] = {}
-# What the GEMMs in OPS become when their weights are FP8. These have no public functions of their own.
-FP8_OPS: dict[str, Any] = {}
+
+
+def operators() -> dict[str, Op[Any]]:
+    """By name, each of OPS, and what it becomes in each format."""
+    return OPS | {each.name: each for op in OPS.values() for each in op.in_format.values()}

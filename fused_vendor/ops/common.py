@@ -49,6 +49,10 @@ def widened(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def rounded(result: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return result if dtype is None else result.to(dtype)
+
+
 def add_residual(result: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     """Also makes the result contiguous, as a kernel's is."""
     if residual is None:

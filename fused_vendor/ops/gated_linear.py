@@ -1,6 +1,6 @@
 """The gated projection of SwiGLU and GEGLU blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,45 +8,49 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import layout_of, vector_layout
-from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.quantized import Quantized
-from fused_vendor.core.traits import CopiesOperands
 from fused_vendor.ops.arguments import bias_vector
-from fused_vendor.ops.common import dense_copies
-from fused_vendor.ops.fp8 import Fp8GatedLinear
+from fused_vendor.ops.common import rounded
 from fused_vendor.ops.linear import LINEAR
+from fused_vendor.ops.weighted import WeightedOp
 from fused_vendor.runtime import dispatch
 
 
-class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
+def _check_like_gate(gate: Quantized, up: Quantized) -> None:
+    if up.scheme != gate.scheme:
+        raise ValueError(f"up_weight must have gate_weight's scheme, {gate.scheme!r}, got {up.scheme!r}")
+    if up.scale.numel() != gate.scale.numel() or (up.zeros is None) != (gate.zeros is None):
+        raise ValueError("up_weight must have gate_weight's group size, and zero points only if that has")
+
+
+class GatedLinear(WeightedOp[GemmProblem]):
     name = "gated_linear"
     tensor_names = ("x", "gate_weight", "up_weight", "gate_bias", "up_bias")
-    option_schema = ("str? activation",)
+    weight_names = ("gate_weight", "up_weight")
     autocast_names = tensor_names
     takes_any_spacing = True
-    implementations: Sequence[GemmImplementation] = (NativeGemm(), TritonGemm("gated_gemm"))
+    implementations = (NativeGemm(), TritonGemm("gated_gemm"))
     result_shape = LINEAR.result_shape
 
-    def check(self, *arguments: Any) -> None:
+    def check_operands(self, *arguments: Any) -> None:
         x, gate_weight, up_weight, gate_bias, up_bias, activation = arguments
-        checks.check_input(x)
-        checks.check_weight("gate_weight", gate_weight, x, x.shape[-1])
-        checks.check_operand("up_weight", up_weight, x)
+        checks.check_weight_shape("gate_weight", gate_weight, x.shape[-1])
         checks.check_shape("up_weight", up_weight, gate_weight.shape)
+        if self.format:
+            _check_like_gate(gate_weight, up_weight)
         checks.check_vector("gate_bias", gate_bias, x, gate_weight.shape[0])
         checks.check_vector("up_bias", up_bias, x, gate_weight.shape[0])
         checks.check_activation(activation)
 
-    def reference(
+    def compute(
         self,
         x: Tensor,
         gate_weight: Tensor,
@@ -54,26 +58,32 @@ class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
         gate_bias: Tensor | None,
         up_bias: Tensor | None,
         activation: str | None,
+        linear: Callable[..., Tensor] = F.linear,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        gate = activate(F.linear(x, gate_weight, gate_bias), activation)
-        return (gate * F.linear(x, up_weight, up_bias)).contiguous()
+        gate = activate(linear(x, gate_weight, gate_bias), activation)
+        return rounded(gate * linear(x, up_weight, up_bias), dtype).contiguous()
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        return dense_copies(tensors, {0: (tensors[0].shape, 1)})
+        return self.copies(tensors, options, {})
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> GemmProblem:
-        x, gate_weight, up_weight, gate_bias, up_bias = tensors
-        gate = LINEAR.describe(device, (x, gate_weight, gate_bias, None, None), options)
-        return replace(gate, up_weight=layout_of(up_weight), up_bias=vector_layout(up_bias))
+        x, gate_weight, up_weight, gate_bias, up_bias, *parts = tensors
+        linear, of_up = LINEAR.of(self.format), self.part_layouts(tensors, "up_weight", "up_weight")
+        of_gate = (x, gate_weight, gate_bias, None, None, *parts[: len(parts) - len(of_up)])
+        gate = linear.describe(device, of_gate, options)
+        return replace(gate, up_weight=layout_of(up_weight), up_bias=vector_layout(up_bias), **of_up)
 
     def rank(self, problem: GemmProblem) -> Sequence[str]:
+        if self.format:
+            return super().rank(problem)
         if problem.dtype == torch.float32 and problem.device.kind == "cuda":
             return ()  # in fp32, cuBLAS's two products take less time than Triton's fused one
         if problem.device.kind == "cuda" and not problem.has_aligned_inputs:
             return ("native", "triton") if problem.is_unaligned_decode or problem.k <= 256 else ("native",)
         return super().rank(problem)
 
-    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+    def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
         def weight(rows: int = 72) -> Tensor:
             return make(rows, 136, scale=0.15)
 
@@ -87,10 +97,8 @@ class GatedLinear(Op[GemmProblem], CopiesOperands, FamiliesByRows):
 
 
 GATED_LINEAR = GatedLinear()
-FP8_GATED_LINEAR = Fp8GatedLinear(GATED_LINEAR)
 
 
-@FP8_GATED_LINEAR.register
 @dispatch.register(GATED_LINEAR)
 def gated_linear(
     x: Tensor | Quantized,
@@ -109,9 +117,8 @@ def gated_linear(
     Both may be `Quantized` by one scheme, and then x may be too.
     """
     if type(gate_weight) is Quantized:
-        x, weights, scales, dtype = FP8_GATED_LINEAR.unpack(x, (gate_weight, up_weight))
-        biases = bias_vector(gate_bias, x, weights[0]), bias_vector(up_bias, x, weights[1])
-        operands = x, *weights, *biases, *scales
-        return dispatch.call(FP8_GATED_LINEAR, operands, (activation, dtype), backend, config)
+        op = GATED_LINEAR.in_format[gate_weight.format]
+        tensors, options = op.flattened(x, (gate_weight, up_weight), (gate_bias, up_bias), activation)
+        return dispatch.call(op, tensors, options, backend, config)
     biases = bias_vector(gate_bias, x, gate_weight), bias_vector(up_bias, x, up_weight)
     return dispatch.call(GATED_LINEAR, (x, gate_weight, up_weight, *biases), (activation,), backend, config)

@@ -1,6 +1,6 @@
 """A matrix product with its whole epilogue."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,49 +9,42 @@ from torch import Tensor
 
 from fused_vendor.backends.cublaslt.gemm import CublasLtGemm
 from fused_vendor.backends.cutlass.gemm import CutlassGemm
-from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.triton.gemm import TritonGemm
 from fused_vendor.core import aliasing, checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
-from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
 from fused_vendor.core.quantized import Quantized
-from fused_vendor.core.traits import CopiesOperands, WritesOut
-from fused_vendor.ops import fp8
+from fused_vendor.core.schemes import along_k
+from fused_vendor.core.traits import WritesOut
 from fused_vendor.ops.arguments import bias_vector, may_broadcast
-from fused_vendor.ops.common import add_residual, dense_copies, residual_rewrite
+from fused_vendor.ops.common import add_residual, rounded
+from fused_vendor.ops.weighted import WeightedOp
 from fused_vendor.runtime import dispatch, torch_ops
 
 
-class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows, WritesOut):
+class Linear(WeightedOp[GemmProblem], WritesOut):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
-    option_schema = ("str? activation",)
+    weight_names = ("weight",)
     autocast_names = ("x", "weight", "bias", "output_scale")
     row_tensors = (0, 3, 4, 5)  # the last is `out`
     takes_any_spacing = True
-    implementations: Sequence[GemmImplementation] = (
-        NativeGemm(),
-        CutlassGemm(),
-        CublasLtGemm(),
-        TritonGemm("fused_gemm"),
-    )
+    implementations = (NativeGemm(), CutlassGemm(), CublasLtGemm(), TritonGemm("fused_gemm"))
 
-    def check(self, *arguments: Any) -> None:
+    def check_operands(self, *arguments: Any) -> None:
         x, weight, bias, scale, residual, activation = arguments
-        checks.check_input(x)
-        checks.check_weight("weight", weight, x, x.shape[-1])
+        checks.check_weight_shape("weight", weight, x.shape[-1])
         shape = self.result_shape(x, weight)
         checks.check_vector("bias", bias, x, shape[-1])
         checks.check_broadcast("output_scale", scale, x, shape)
         checks.check_broadcast("residual", residual, x, shape, torch.float32)
         checks.check_activation(activation)
 
-    def reference(
+    def compute(
         self,
         x: Tensor,
         weight: Tensor,
@@ -59,41 +52,55 @@ class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows, WritesOut):
         scale: Tensor | None,
         residual: Tensor | None,
         activation: str | None,
+        linear: Callable[..., Tensor] = F.linear,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        result = activate(F.linear(x, weight, bias), activation)
-        return add_residual(result if scale is None else result * scale, residual)
+        result = activate(linear(x, weight, bias), activation)
+        return add_residual(rounded(result if scale is None else result * scale, dtype), residual)
 
     def result_shape(self, x: Tensor, weight: Tensor, *_: Any) -> tuple[int, ...]:
         return (*x.shape[:-1], weight.shape[0])
 
-    def out_dtype(self, tensors: Tensors, options: Options) -> torch.dtype:
-        return checks.result_dtype(tensors[0], tensors[4])
-
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        shape = self.result_shape(*tensors)
-        limits = {0: (tensors[0].shape, 1), 3: (shape, 2), 4: (shape, 2)}
-        return dense_copies(tensors, limits) | residual_rewrite(tensors, 4)
+        return self.copies(tensors, options, dict.fromkeys((3, 4), (self.result_shape(*tensors), 2)))
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> GemmProblem:
         x, weight, bias, scale, residual = tensors[:5]
-        out = tensors[5] if len(tensors) > 5 else None
+        out = tensors[-1] if len(tensors) > len(self.tensor_names) else None
         shape = self.result_shape(*tensors)
         return GemmProblem(
             device,
             shape,
-            k=x.shape[-1],
+            k=self.format.shape_of(weight)[1] if self.format else x.shape[-1],
             activation=options[0],
             x=layout_of(x),
             weight=layout_of(weight),
-            out=dense_layout(checks.result_dtype(x, residual), shape[-1]) if out is None else layout_of(out),
+            out=dense_layout(self.out_dtype(tensors, options), shape[-1]) if out is None else layout_of(out),
             bias=vector_layout(bias),
             scale=optional_layout(scale, shape),
             residual=optional_layout(residual, shape),
             in_place=out is not None and residual is not None and aliasing.same_elements(out, residual),
-            tf32=tf32_is_allowed(x.dtype),
+            tf32=not self.format and tf32_is_allowed(x.dtype),
+            **self._quantization(tensors, options),
         )
 
+    def _quantization(self, tensors: Tensors, options: Options) -> dict[str, Any]:
+        if not (format := self.format):
+            return {}
+        (x, weight), x_scale, scale = tensors[:2], self.x_scale(tensors), self.parts(tensors, "weight")[0]
+        return {
+            "format": format,
+            **self.part_layouts(tensors, "weight", "weight"),
+            "weight_scheme": format.scheme_of(weight, scale),
+            "group_size": format.group_size(format.shape_of(weight)[1], scale),
+            "x_scale": optional_layout(x_scale, (*x.shape[:-1], 2)),
+            "x_scheme": along_k(scale if x_scale is None else x_scale) if format.quantizes_x else None,
+            "value_dtype": None if x_scale is None else options[1],
+        }
+
     def rank(self, problem: GemmProblem) -> Sequence[str]:
+        if self.format:
+            return super().rank(problem)
         if problem.dtype == torch.float32:
             return ("cublaslt", "triton")
         if problem.device.kind == "hip":
@@ -108,7 +115,7 @@ class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows, WritesOut):
             return ("native", "triton", "cublaslt")
         return super().rank(problem)
 
-    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+    def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*rows: int) -> tuple[Tensor, Tensor, Tensor]:
             return make(*rows, 136), make(72, 136, scale=0.15), make(72)
 
@@ -127,31 +134,19 @@ class Linear(Op[GemmProblem], CopiesOperands, FamiliesByRows, WritesOut):
 
 
 LINEAR = Linear()
-FP8_LINEAR = fp8.Fp8Linear(LINEAR)
 
 
-def _bias_as_residual(x: Any, weight: Any, bias: Tensor) -> Tensors:
+def _with_bias_as_residual(op: Linear, tensors: Tensors, options: Options) -> Tensors:
     """F.linear takes a bias that differs from row to row. Only a residual may do so in the kernels."""
-    x, weight, bias, _, _ = torch_ops.autocast(LINEAR, (x, weight, bias, None, None))
-    LINEAR.check(x, weight, None, None, None, None)
-    checks.check_broadcast("bias", bias, x, LINEAR.result_shape(x, weight))
-    return x, weight, None, None, bias
+    if tensors[3] is not None or tensors[4] is not None or options[0] is not None:
+        return tensors
+    x, weight, bias, _, _, *parts = torch_ops.autocast(op, tensors)
+    bare = (x, weight, None, None, None, *parts, *options)
+    op.check(*bare)
+    checks.check_broadcast("bias", bias, op.gathered(*bare)[0], op.result_shape(x, weight))
+    return x, weight, None, None, bias, *parts
 
 
-def _fp8_arguments(x: Any, weight: Quantized, *epilogue: Any) -> tuple[Tensors, Options]:
-    bias, scale, residual, activation = epilogue
-    x, (data,), scales, dtype = FP8_LINEAR.unpack(x, (weight,))
-    tensors, options = (x, data, bias_vector(bias, x, data), scale, residual, *scales), (activation, dtype)
-    is_matrix = isinstance(tensors[2], Tensor) and tensors[2].dim() > 1
-    if not (is_matrix and activation is None and scale is None and residual is None):
-        return tensors, options
-    x, _, bias, *_ = torch_ops.autocast(FP8_LINEAR, tensors)  # as in `_bias_as_residual`
-    FP8_LINEAR.check(x, data, None, None, None, *scales, *options)
-    fp8.check_broadcast("bias", bias, x, LINEAR.result_shape(x, data), fp8.value_dtype(x, dtype))
-    return (x, data, None, None, bias, *scales), options
-
-
-@FP8_LINEAR.register
 @dispatch.register(LINEAR)
 def linear(
     x: Tensor | Quantized,
@@ -173,11 +168,14 @@ def linear(
     then x may be too.
     """
     if type(weight) is Quantized:
-        arguments = _fp8_arguments(x, weight, bias, output_scale, residual, activation)
-        return dispatch.call(FP8_LINEAR, *arguments, backend, config, out)
-    if bias is not None and may_broadcast(bias):
-        bias = bias_vector(bias, x, weight)
-        if bias.ndim > 1 and activation is None and output_scale is None and residual is None:
-            return dispatch.call(LINEAR, _bias_as_residual(x, weight, bias), (None,), backend, config, out)
+        op = LINEAR.in_format[weight.format]
+        tensors, options = op.flattened(x, (weight,), (bias, output_scale, residual), activation)
+        if bias is not None and getattr(tensors[2], "ndim", 1) > 1:
+            tensors = _with_bias_as_residual(op, tensors, options)
+        return dispatch.call(op, tensors, options, backend, config, out)
     tensors = x, weight, bias, output_scale, residual
+    if bias is not None and may_broadcast(bias):
+        tensors = x, weight, bias_vector(bias, x, weight), output_scale, residual
+        if tensors[2].ndim > 1:
+            tensors = _with_bias_as_residual(LINEAR, tensors, (activation,))
     return dispatch.call(LINEAR, tensors, (activation,), backend, config, out)

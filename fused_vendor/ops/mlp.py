@@ -6,74 +6,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_vendor.backends.decoders import CHAINS
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.families import FamiliesByRows
-from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Launch, MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.gemm import MlpProblem
 from fused_vendor.core.quantized import Quantized
-from fused_vendor.core.traits import ChainedOp, CopiesOperands
+from fused_vendor.core.traits import ChainedOp
 from fused_vendor.ops.arguments import bias_vector
-from fused_vendor.ops.common import dense_copies, residual_rewrite
-from fused_vendor.ops.fp8 import Fp8Mlp
-from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
+from fused_vendor.ops.linear import LINEAR
+from fused_vendor.ops.weighted import WeightedOp
 from fused_vendor.runtime import dispatch
 
 
-class Mlp(ChainedOp[MlpProblem], CopiesOperands, FamiliesByRows):
+class Mlp(WeightedOp[MlpProblem], ChainedOp[MlpProblem]):
+    """The hidden rows are rounded to x's dtype, and then treated as any other x is."""
+
     name = "mlp"
     tensor_names = ("x", "w1", "w2", "b1", "b2", "residual")
-    option_schema = ("str? activation",)
+    weight_names = ("w1", "w2")
     autocast_names = tensor_names[:-1]
     row_tensors = (0, 5)
     takes_any_spacing = True
     implementations: Sequence[Any] = LINEAR.implementations
 
-    def check(self, *arguments: Any) -> None:
+    def check_operands(self, *arguments: Any) -> None:
         x, w1, w2, b1, b2, residual, activation = arguments
-        checks.check_input(x)
-        checks.check_weight("w1", w1, x, x.shape[-1])
-        checks.check_weight("w2", w2, x, w1.shape[0])
+        checks.check_weight_shape("w1", w1, x.shape[-1])
+        checks.check_weight_shape("w2", w2, w1.shape[0])
         checks.check_vector("b1", b1, x, w1.shape[0])
         checks.check_vector("b2", b2, x, w2.shape[0])
         checks.check_broadcast("residual", residual, x, self.result_shape(x, w1, w2), torch.float32)
         checks.check_activation(activation)
 
-    def reference(
-        self,
-        x: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        b1: Tensor | None,
-        b2: Tensor | None,
-        residual: Tensor | None,
-        activation: str | None,
-    ) -> Tensor:
-        hidden = LINEAR.reference(x, w1, b1, None, None, activation)
-        return LINEAR.reference(hidden, w2, b2, None, residual, None)
+    def compute(self, *arguments: Any) -> Tensor:
+        x, w1, w2, b1, b2, residual, activation, *arithmetic = arguments
+        hidden = LINEAR.compute(x, w1, b1, None, None, activation, *arithmetic)
+        return LINEAR.compute(hidden, w2, b2, None, residual, None, *arithmetic)
 
     def result_shape(self, x: Tensor, w1: Tensor, w2: Tensor, *_: Any) -> tuple[int, ...]:
         return LINEAR.result_shape(x, w2)
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        limits = {0: (tensors[0].shape, 1), 5: (self.result_shape(*tensors), 2)}
-        return dense_copies(tensors, limits) | residual_rewrite(tensors, 5)
+        return self.copies(tensors, options, {5: (self.result_shape(*tensors), 2)})
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MlpProblem:
-        x, w1, w2, b1, b2, residual = tensors
-        up = LINEAR.describe(device, (x, w1, b1, None, None), options)
-        hidden = torch.empty(up.out_shape, dtype=x.dtype, device="meta")
-        down = LINEAR.describe(device, (hidden, w2, b2, None, residual), (None,))
-        return MlpProblem(device, x.dtype, up, down)
+        """Runs the chain with stages that only describe their calls."""
+        linear, problems = LINEAR.of(self.format), []
+
+        def describe(*tensors: Any) -> Tensor:
+            problems.append(linear.describe(device, tensors, (None, None) if problems else options))
+            return torch.empty(problems[0].out_shape, dtype=problems[0].dtype, device="meta")
+
+        self.chain([describe, describe])(*tensors)
+        return MlpProblem(device, problems[0].dtype, *problems)
 
     def stages(self, problem: MlpProblem) -> Sequence[tuple[Op[Any], Any]]:
-        return (LINEAR, problem.up), (LINEAR, problem.down)
+        return [(LINEAR.of(self.format), each) for each in (problem.up, problem.down)]
 
     def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         up, down = runs
-        return lambda x, w1, w2, b1, b2, residual: down(up(x, w1, b1, None, None), w2, b2, None, residual)
+        if not self.format:
+            return lambda x, w1, w2, b1, b2, residual: down(up(x, w1, b1, None, None), w2, b2, None, residual)
+        of_w2, no_x_scale = -1 - bool(self.format.zero_dtypes), (None,) * self.takes_quantized_x
 
-    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        def run(x: Any, w1: Any, w2: Any, b1: Any, b2: Any, residual: Any, *parts: Any) -> Any:
+            hidden = up(x, w1, b1, None, None, *parts[:of_w2])
+            return down(hidden, w2, b2, None, residual, *no_x_scale, *parts[of_w2:])
+
+        return run
+
+    def as_one(self, problem: MlpProblem, choices: Sequence[tuple[str, Any]]) -> Launch | None:
+        return CHAINS[self.name][0](problem, choices) if self.name in CHAINS else None
+
+    def builds_as_one(self, problem: MlpProblem) -> Sequence[Any]:
+        return CHAINS[self.name][1](problem.up, problem.down) if self.name in CHAINS else ()
+
+    def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*rows: int) -> tuple[Tensor, ...]:
             return make(*rows, 72), make(136, 72, scale=0.2), make(40, 136, scale=0.15), make(136), make(40)
 
@@ -83,10 +92,8 @@ class Mlp(ChainedOp[MlpProblem], CopiesOperands, FamiliesByRows):
 
 
 MLP = Mlp()
-FP8_MLP = Fp8Mlp(MLP, FP8_LINEAR)
 
 
-@FP8_MLP.register
 @dispatch.register(MLP)
 def mlp(
     x: Tensor | Quantized,
@@ -106,9 +113,8 @@ def mlp(
     may be too.
     """
     if type(w1) is Quantized:
-        x, weights, scales, dtype = FP8_MLP.unpack(x, (w1, w2))
-        biases = bias_vector(b1, x, weights[0]), bias_vector(b2, x, weights[1])
-        operands = x, *weights, *biases, residual, *scales
-        return dispatch.call(FP8_MLP, operands, (activation, dtype), backend, config)
+        op = MLP.in_format[w1.format]
+        tensors, options = op.flattened(x, (w1, w2), (b1, b2, residual), activation)
+        return dispatch.call(op, tensors, options, backend, config)
     tensors = x, w1, w2, bias_vector(b1, x, w1), bias_vector(b2, x, w2), residual
     return dispatch.call(MLP, tensors, (activation,), backend, config)

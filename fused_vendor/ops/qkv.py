@@ -16,9 +16,10 @@ from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.layouts import Output, Strided, layout_of
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.qkv import QkvProblem
+from fused_vendor.core.quantized import DEFAULT_FORMAT
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults
 from fused_vendor.ops.common import PrivateOp, dense_copies, widened
-from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
+from fused_vendor.ops.linear import LINEAR
 from fused_vendor.ops.norm import RMS_NORM
 from fused_vendor.ops.rotary import turned
 
@@ -37,7 +38,7 @@ class Arguments(NamedTuple):
     k_norm: Any = None
     cos: Any = None  # these broadcast to [batch, token, head size]
     sin: Any = None
-    x_scale: Any = None  # these are for FP8
+    x_scale: Any = None  # these are for weights in the default format
     q_scale: Any = None
     k_scale: Any = None
     v_scale: Any = None
@@ -50,7 +51,11 @@ class Arguments(NamedTuple):
             if scale is None:
                 yield LINEAR, (self.x, weight, bias, None, None), (None,)
             else:
-                yield FP8_LINEAR, (self.x, weight, bias, None, None, self.x_scale, scale), (None, dtype)
+                yield (
+                    LINEAR.in_format[DEFAULT_FORMAT],
+                    (self.x, weight, bias, None, None, self.x_scale, scale),
+                    (None, dtype),
+                )
 
 
 class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, FamiliesByRows):

@@ -13,10 +13,11 @@ from fused_vendor.backends.native.fp8_quantize import NativeQuantize
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import FamiliesByRows
+from fused_vendor.core.formats.fp8 import FORMAT, FP8
 from fused_vendor.core.layouts import Output, layout_of, vector_layout
 from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.quantize import QuantizeProblem
-from fused_vendor.core.quantized import FP8, quantize_input, scale_shape
+from fused_vendor.core.schemes import scale_shape
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults
 from fused_vendor.ops.common import PrivateOp, dense_copies
 from fused_vendor.ops.norm import LAYER_NORM, RMS_NORM
@@ -42,8 +43,7 @@ class QuantizeRows(PrivateOp[QuantizeProblem], CopiesOperands, DeclaresResults, 
             x = LAYER_NORM.reference(x, weight, bias, eps, None)
         elif norm == "rms_norm":
             x = RMS_NORM.reference(x, weight, eps)
-        rounded = quantize_input(x, scheme)
-        return rounded.data, rounded.scale
+        return FORMAT.quantize(x, scheme)
 
     def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
         return x.shape

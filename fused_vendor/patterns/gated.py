@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fused_vendor.ops.gated_linear import FP8_GATED_LINEAR, GATED_LINEAR
+from fused_vendor.ops.gated_linear import GATED_LINEAR
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
@@ -36,7 +36,7 @@ class GatedMatch(Match):
         if product.is_fp8:
             scales = None, product.scale(editor), self.up.scale(editor)
             return editor.op(
-                FP8_GATED_LINEAR, x, gate, up, gate_bias, up_bias, *scales, self.activation, None
+                GATED_LINEAR.in_format["fp8"], x, gate, up, gate_bias, up_bias, *scales, self.activation, None
             )
         return editor.op(GATED_LINEAR, x, gate, up, gate_bias, up_bias, self.activation)
 

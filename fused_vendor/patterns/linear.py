@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
+from fused_vendor.ops.linear import LINEAR
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
@@ -89,7 +89,9 @@ class LinearMatch(Match):
     def multiply(self, editor: Editor, x: Node, weight: Node, bias: Any, scale: Any, residual: Any) -> Node:
         tensors = (editor.cast(x, self.product.dtype), weight, bias, scale, residual)
         if self.product.is_fp8:
-            return editor.op(FP8_LINEAR, *tensors, None, self.product.scale(editor), self.activation, None)
+            return editor.op(
+                LINEAR.in_format["fp8"], *tensors, None, self.product.scale(editor), self.activation, None
+            )
         return editor.op(LINEAR, *tensors, self.activation)
 
     def build(self, editor: Editor) -> Node:

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from fused_vendor.core.quantized import SPAN, scheme_of
-from fused_vendor.ops.fp8 import along_k
+from fused_vendor.core.formats.fp8 import FORMAT
+from fused_vendor.core.schemes import SPAN, along_k
 from fused_vendor.ops.fp8_result import INTO_FP8
-from fused_vendor.ops.gated_linear import FP8_GATED_LINEAR
-from fused_vendor.ops.linear import FP8_LINEAR
+from fused_vendor.ops.gated_linear import GATED_LINEAR
+from fused_vendor.ops.linear import LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
 from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.patterns.editor import Editor, erase, our_op
@@ -23,7 +23,7 @@ from fused_vendor.patterns.values import value_of
 # Where each has x's scale. A weight's follows it.
 _X_SCALE_AT = {
     op.name: op.tensor_names.index("x_scale")
-    for op in (FP8_LINEAR, FP8_GATED_LINEAR, QKV_LINEAR, QKV_LINEAR_INTO_CACHE)
+    for op in (LINEAR.of(FORMAT), GATED_LINEAR.of(FORMAT), QKV_LINEAR, QKV_LINEAR_INTO_CACHE)
 }
 _DTYPE_AT = -3  # before the back end and the configuration
 
@@ -72,9 +72,12 @@ class QuantizingMatch(Match):
 
 
 def _can_write_groups(node: Any, name: str) -> bool:
-    weight, scale = [value_of(node.args[at]).shape for at in (1, _X_SCALE_AT[name] + 1)]
-    is_bare = name == FP8_GATED_LINEAR.name or node.args[3:5] == (None, None)  # of a scale and a residual
-    return is_bare and scheme_of(weight, scale) == "block" and weight[0] % SPAN == 0
+    weight, scale = [value_of(node.args[at]) for at in (1, _X_SCALE_AT[name] + 1)]
+    is_bare = name == GATED_LINEAR.of(FORMAT).name or node.args[3:5] == (
+        None,
+        None,
+    )  # of a scale and a residual
+    return is_bare and FORMAT.scheme_of(weight, scale) == "block" and weight.shape[0] % SPAN == 0
 
 
 def find(node: Node) -> QuantizingMatch | None:

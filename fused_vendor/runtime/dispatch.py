@@ -41,11 +41,12 @@ def register(op: Op[Any]) -> Callable[[Function], Function]:
     """Decorates the op's public function, which must end by passing its arguments to `call`."""
 
     def decorate(function: Function) -> Function:
-        op.function = function
         offered = [each.implementations().get(op.name) for each in KERNEL_BACKENDS.values()]
         op.implementations = (*op.implementations, *filter(None, offered))
         OPS[op.name] = op
-        torch_ops.define(op)
+        for each in (op, *op.in_format.values()):
+            each.function = function
+            torch_ops.define(each)
         return function
 
     return decorate

@@ -5,34 +5,30 @@ row-parallel weight, since the epilogue must wait for the reduction.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fused_vendor.core.activations import activate
-from fused_vendor.core.op import FP8_OPS, OPS, Op, Options, Tensors
-from fused_vendor.core.quantized import SPAN, along_rows
+from fused_vendor.core.formats import FORMATS
+from fused_vendor.core.op import OPS, Op, Options, Tensors
+from fused_vendor.core.quantized import Quantized, parts_of, unchecked
+from fused_vendor.core.schemes import SPAN, along_rows
 from fused_vendor.runtime import plan_cache, torch_ops
 from fused_vendor.runtime.observers import observer_of
 from fused_vendor.runtime.planning import stage_configs
 
 GEMM_OPS = ("linear", "gated_linear", "mlp")
 Choice = tuple[str, str | None]  # a back end and a config
-
-
-class Matrix(NamedTuple):
-    """x or a weight, whole or local. Only an FP8 one has a scale, and only an FP8 x needs `dtype`."""
-
-    data: Any
-    scale: Any = None
-    dtype: torch.dtype | None = None
+Matrix = Any  # x or a weight, whole or local: a tensor or a Quantized
 
 
 class _Split:
     """How the work of x @ weight.T is divided along each dimension of the mesh."""
 
-    def __init__(self, x: DTensor, weight: DTensor) -> None:
+    def __init__(self, x: Matrix, weight: Matrix) -> None:
+        x, weight = [each.data if type(each) is Quantized else each for each in (x, weight)]
         self.mesh, self.last = weight.device_mesh, x.dim() - 1
         self.shape = (*x.shape[:-1], weight.shape[0])
         # Of the product: Partial is row-parallel, and a shard of the last dimension column-parallel.
@@ -57,34 +53,36 @@ class _Split:
         return tensor.redistribute(self.mesh, placements).to_local(grad_placements=grads)
 
     def _local_matrix(self, matrix: Matrix, placements: list[Any]) -> Matrix:
-        data = matrix.data
-        if matrix.scale is None:
-            return Matrix(self._local(data, placements, self.product))
-        # gloo cannot send FP8, so its bytes travel.
+        if type(matrix) is not Quantized:
+            return self._local(matrix, placements, self.product)
+        parts: list[Any] = parts_of(matrix)
+        data, span = parts[0], FORMATS[matrix.format].group_size(matrix.shape[-1], matrix.scale)
+        # gloo cannot send every dtype, so the bytes travel.
         own, layout = (
             data.detach().to_local().view(torch.uint8),
             {"shape": data.shape, "stride": data.stride()},
         )
         as_bytes = DTensor.from_local(own, self.mesh, data.placements, **layout)
         local = self._local(as_bytes, placements, self.product).view(data.dtype)
-        return Matrix(local, self._local_scale(matrix.scale, data.shape, placements), matrix.dtype)
+        scale, *zeros = [self._local_scale(each, data.shape, span, placements) for each in parts[1:]]
+        return unchecked(local, scale, matrix.dtype, matrix.format, *zeros)
 
-    def _local_scale(self, scale: DTensor, shape: torch.Size, of_data: list[Any]) -> torch.Tensor:
+    def _local_scale(self, scale: DTensor, shape: torch.Size, span: int, of_data: list[Any]) -> torch.Tensor:
         """A scale is cut where its data is, along each dimension where it has more than one value."""
 
-        def splits_a_span(dim: int) -> bool:
+        def splits_a_span(dim: int, span: int) -> bool:
             ranks = math.prod([self.mesh.size(i) for i, each in enumerate(of_data) if each.is_shard(dim)])
-            return ranks > 1 and scale.shape[dim] not in (1, shape[dim]) and shape[dim] % (SPAN * ranks) != 0
+            return ranks > 1 and scale.shape[dim] not in (1, shape[dim]) and shape[dim] % (span * ranks) != 0
 
         whole = [Replicate()] * len(of_data)
         if scale.dim() == 0:
             return self._local(scale, whole, self.product)
-        if splits_a_span(len(shape) - 1):
+        if splits_a_span(len(shape) - 1, span):
             raise ValueError(
-                f"with group or block scales, each rank's part of K must be a multiple of {SPAN}, "
+                f"with group or block scales, each rank's part of K must be a multiple of {span}, "
                 f"got K={shape[-1]} on a mesh of shape {list(self.mesh.shape)}"
             )
-        if len(shape) == 2 and splits_a_span(0):  # each row takes its block's scales with it
+        if len(shape) == 2 and splits_a_span(0, SPAN):  # each row takes its block's scales with it
             by_row = along_rows(scale.redistribute(self.mesh, whole).to_local(), shape)
             scale = DTensor.from_local(by_row, self.mesh, whole)
         placements = [
@@ -142,11 +140,12 @@ def _on_shards(op: Op[Any], tensors: Tensors, options: Options, choice: Choice) 
 
 def _gemm(name: str, matrices: list[Matrix], rest: Tensors, activation: Any, choice: Choice) -> torch.Tensor:
     """`matrices` are x and the weights, and `rest` the op's other tensors."""
-    tensors = (*[each.data for each in matrices], *rest)
-    if matrices[1].scale is None:
-        return _on_shards(OPS[name], tensors, (activation,), choice)
-    tensors += tuple([each.scale for each in matrices])
-    return _on_shards(FP8_OPS[f"fp8_{name}"], tensors, (activation, matrices[0].dtype), choice)
+    x, *weights = matrices
+    if type(weights[0]) is not Quantized:
+        return _on_shards(OPS[name], (*matrices, *rest), (activation,), choice)
+    op: Any = OPS[name].in_format[weights[0].format]
+    tensors, options = op.flattened(x, weights, rest, activation)
+    return _on_shards(op, tensors, options, choice)
 
 
 def _summed_product(split: _Split, x: Matrix, weight: Matrix, choice: Choice) -> torch.Tensor:
@@ -154,7 +153,7 @@ def _summed_product(split: _Split, x: Matrix, weight: Matrix, choice: Choice) ->
 
 
 def _linear(x: Matrix, weight: Matrix, rest: Tensors, activation: str | None, choice: Choice) -> DTensor:
-    split = _Split(x.data, weight.data)
+    split = _Split(x, weight)
     x, weight = split.local_x(x), split.local_weight(weight)
     bias, scale, residual = [split.local_operand(each) for each in rest]
     if not split.is_reduced:
@@ -167,7 +166,7 @@ def _linear(x: Matrix, weight: Matrix, rest: Tensors, activation: str | None, ch
 
 
 def _gated_linear(matrices: list[Matrix], rest: Tensors, activation: str | None, choice: Choice) -> DTensor:
-    split = _Split(matrices[0].data, matrices[1].data)
+    split = _Split(*matrices[:2])
     x, weights = split.local_x(matrices[0]), [split.local_weight(each) for each in matrices[1:]]
     biases = tuple([split.local_operand(each) for each in rest])
     if not split.is_reduced:
@@ -177,24 +176,22 @@ def _gated_linear(matrices: list[Matrix], rest: Tensors, activation: str | None,
     return split.whole(activate(gate, activation) * up)
 
 
-def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> DTensor:
+def call(op: Any, tensors: Tensors, options: Options, backend: str, config: str | None) -> DTensor:
     """The arguments have passed the op's own checks."""
-    kind = op.name.removeprefix("fp8_")
+    kind = op.function.__name__
     if kind not in GEMM_OPS:
         raise TypeError(
             f"{op.name} must be given local tensors, got a DTensor. Only {', '.join(GEMM_OPS)} take those"
         )
+    if op.format and (op.format.packing > 1 or op.format.storage.itemsize > 1):
+        raise TypeError(f"{op.name} must be given local tensors, got a DTensor. Packed rows cannot be cut")
     for name, tensor in zip(op.tensor_names, tensors, strict=True):
         if tensor is not None and not isinstance(tensor, DTensor):
             raise TypeError(f"{name} must be a DTensor, as another argument is, got {type(tensor).__name__}")
         if tensor is not None and tensor.device_mesh != tensors[0].device_mesh:
             raise ValueError(f"{name} must be on x's mesh, got {tensor.device_mesh}")
-    count = 2 if kind == "linear" else 3
-    if kind == op.name:
-        matrices, rest = [Matrix(each) for each in tensors[:count]], tensors[count:]
-    else:
-        pairs = zip(tensors[:count], tensors[-count:], strict=True)
-        matrices, rest = [Matrix(*pair, options[1]) for pair in pairs], tensors[count:-count]
+    count, gathered = 1 + len(op.weight_names), op.gathered(*tensors, *options)
+    matrices, rest = [*gathered[:count]], gathered[count:-1]
     if kind == "linear":
         return _linear(matrices[0], matrices[1], rest, options[0], (backend, config))
     if kind == "gated_linear":
@@ -202,4 +199,4 @@ def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: 
     (x, w1, w2), (b1, b2, residual) = matrices, rest
     first, second = stage_configs(config, 2)
     hidden = _linear(x, w1, (b1, None, None), options[0], (backend, first))
-    return _linear(Matrix(hidden), w2, (b2, None, residual), None, (backend, second))
+    return _linear(hidden, w2, (b2, None, residual), None, (backend, second))

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fused_vendor.core.formats import FORMATS
+
 NORM_FACTOR_16_BIT = 1.05
 FACTOR_FP32 = 4.0
 FP32_EPS = 2**-23
@@ -87,8 +89,9 @@ class Yardstick:
 
 
 def operand_dtype(arguments: Sequence[Any]) -> torch.dtype:
-    """x's. An FP8 x counts as the dtype that is its op's last option."""
-    return arguments[-1] if arguments[0].dtype == torch.float8_e4m3fn else arguments[0].dtype
+    """x's. A quantised x counts as the dtype that is its op's last option."""
+    is_quantized = any(each.quantizes_x and each.storage == arguments[0].dtype for each in FORMATS.values())
+    return arguments[-1] if is_quantized else arguments[0].dtype
 
 
 def yardsticks(reference: Callable[..., Any], arguments: Sequence[Any]) -> list[Yardstick]:

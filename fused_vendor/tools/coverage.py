@@ -9,7 +9,7 @@ from tabulate import tabulate
 from fused_vendor import catalog
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.core.op import FP8_OPS, OPS
+from fused_vendor.core.op import operators
 
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
 # By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.
@@ -30,10 +30,7 @@ def _runs() -> dict[str, dict[str, list[str]]]:
 
 
 def _backends(op: str) -> list[str]:
-    """Those with a kernel for the op. On FP8, the rest are listed only to say why they decline."""
-    return list(
-        FP8_OPS[op].kernel_backends if op in FP8_OPS else [each.backend for each in OPS[op].implementations]
-    )
+    return [each.backend for each in operators()[op].implementations]
 
 
 def status(op: str, backend: str, hardware: str) -> str:
@@ -41,7 +38,7 @@ def status(op: str, backend: str, hardware: str) -> str:
         return REFERENCE
     if HARDWARE[hardware].kind == "cpu" and KERNEL_BACKENDS[backend].is_automatic:
         return REFERENCE  # Triton's interpreter is only for tests
-    implementation = (OPS | FP8_OPS)[op].implementation(backend)
+    implementation = operators()[op].implementation(backend)
     if implementation and implementation.needs_hopper and not HARDWARE[hardware].is_hopper:
         return REFERENCE
     return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
@@ -58,7 +55,10 @@ def table(backend: str | None = None) -> str:
                 parts.append(kind if backend else f"{kind}: {', '.join(names)}")
         return "; ".join(parts) or REFERENCE
 
-    fp8_ops = [op for op in sorted(FP8_OPS) if backend is None or backend in _backends(op)]
-    ops = [*catalog.operators(backend or "torch"), *fp8_ops]
+    quantized = sorted(name for name, op in operators().items() if op.format)
+    ops = [
+        *catalog.operators(backend or "torch"),
+        *[op for op in quantized if backend is None or backend in _backends(op)],
+    ]
     rows = [[op, *[cell(op, hardware) for hardware in HARDWARE]] for op in ops]
     return tabulate(rows, ["op", *HARDWARE], "github")

@@ -7,9 +7,9 @@ import torch
 
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.op import MakeTensor, Op, Sample
-from fused_vendor.core.quantized import quantize
-from fused_vendor.ops.gated_linear import FP8_GATED_LINEAR, GATED_LINEAR
-from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
+from fused_vendor.core.quantized import DEFAULT_FORMAT, quantize
+from fused_vendor.ops.gated_linear import GATED_LINEAR
+from fused_vendor.ops.linear import LINEAR
 from fused_vendor.runtime.dispatch import bind
 
 
@@ -38,13 +38,13 @@ class GemmWorkload:
     gated: bool = False
     output_scale: bool = False
     fp32_residual: bool = False
-    scheme: str | None = None  # of FP8 weights
+    scheme: str | None = None  # of the weights, if they are quantised
+    format: str = DEFAULT_FORMAT
 
     @property
     def op(self) -> Op[Any]:
-        if self.scheme:
-            return FP8_GATED_LINEAR if self.gated else FP8_LINEAR
-        return GATED_LINEAR if self.gated else LINEAR
+        op = GATED_LINEAR if self.gated else LINEAR
+        return op.in_format[self.format] if self.scheme else op
 
     @property
     def shape(self) -> str:
@@ -59,7 +59,7 @@ class GemmWorkload:
             "output_scale": self.output_scale,
             "fp32 residual" if self.fp32_residual else "residual": self.residual or self.fp32_residual,
             "[K, N] weight": self.transposed_weight,
-            f"FP8 by {self.scheme}": self.scheme,
+            f"{self.format.upper()} by {self.scheme}": self.scheme,
         }
         return ", ".join(filter(parts.get, parts)) or "none"
 
@@ -70,7 +70,7 @@ class GemmWorkload:
 
     def sample(self, make: MakeTensor, weight: torch.Tensor | None = None) -> Sample:
         parts = (self.weight(make) if weight is None else weight).chunk(1 + self.gated)
-        weights = [quantize(each, self.scheme) if self.scheme else each for each in parts]
+        weights = [quantize(each, self.scheme, format=self.format) if self.scheme else each for each in parts]
         biases = [make(self.n) for _ in weights if self.bias]
         options: dict[str, Any] = {"activation": self.activation}
         if self.output_scale:

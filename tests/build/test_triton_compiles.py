@@ -5,7 +5,7 @@ import torch
 
 from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.calls import Pointer
-from fused_vendor.core.op import FP8_OPS, OPS, Sample
+from fused_vendor.core.op import OPS, Sample, operators
 from fused_vendor.core.quantized import quantize
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.tools.coverage import HARDWARE
@@ -53,11 +53,11 @@ def fp8_calls_for(device):
     ):
         triton, problem = workload.op.implementation("triton"), workload.problem(torch.bfloat16, device)
         calls += triton.kernel_calls(problem, triton.default_config(problem))
-    make, triton = tensor_maker(torch.bfloat16, "meta"), FP8_OPS["fp8_moe"].implementation("triton")
+    make, triton = tensor_maker(torch.bfloat16, "meta"), operators()["fp8_moe"].implementation("triton")
     weights = quantize(make(8, 1536, 2048), "block"), quantize(make(8, 2048, 768), "block")
     for tokens, kernel in ((1, "down_and_sum"), (4096, "experts_up")):
         sample = Sample("", (make(tokens, 2048), *weights, make(tokens, 2).long(), make(tokens, 2)))
-        problem = problem_of(FP8_OPS["fp8_moe"], sample, device)
+        problem = problem_of(operators()["fp8_moe"], sample, device)
         calls += [
             each
             for each in triton.kernel_calls(problem, triton.default_config(problem))

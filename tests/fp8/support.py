@@ -6,13 +6,14 @@ import torch.nn.functional as F
 
 import fused_vendor as fv
 from fused_vendor.core.device import facts_of
-from fused_vendor.core.op import FP8_OPS
-from fused_vendor.core.quantized import FP8, SCHEMES, SPAN, dequantized, scale_shape
-from fused_vendor.ops.fp8 import along_k
+from fused_vendor.core.formats.fp8 import FORMAT, FP8
+from fused_vendor.core.op import operators
+from fused_vendor.core.schemes import SCHEMES, SPAN, along_k, scale_shape
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from tests.support import Target, assert_same_strides, targets
 
+FP8_OPS = {name: op for name, op in operators().items() if op.format is FORMAT}
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 REFERENCE = Target("torch", "cpu", torch.float16)
 on_both_back_ends = pytest.mark.parametrize(
@@ -23,6 +24,11 @@ on_both_back_ends = pytest.mark.parametrize(
 
 def op_of(function):
     return FP8_OPS[f"fp8_{function.__name__}"]
+
+
+def quantize_input(x, scheme):
+    """As the ops round x. Unlike `fv.quantize`, this does not saturate an infinity."""
+    return fv.Quantized(*FORMAT.quantize(x, scheme), x.dtype)
 
 
 def random_fp8(target, scheme, *shape, size=1.0):
@@ -61,7 +67,7 @@ def tensor_core_product(x, x_scale, weight, weight_scale, fast=False):
     fast = fast and along_k(x_scale) == along_k(weight_scale) == "row"
 
     def scale_at(data, scale, start):
-        return dequantized(one.expand(data.shape).to(FP8), scale, torch.float32)[..., start]
+        return FORMAT.dequantize(torch.float32, one.expand(data.shape).to(FP8), scale)[..., start]
 
     def padded(data):
         rows = data.reshape(-1, data.shape[-1]).view(torch.uint8)

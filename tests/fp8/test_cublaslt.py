@@ -5,7 +5,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.backends.cublaslt.fp8_gemm import CublasLtFp8Gemm
-from fused_vendor.core.op import FP8_OPS, Sample
+from fused_vendor.core.op import Sample, operators
 from fused_vendor.tools.workloads import problem_of
 from tests.fp8.support import REFERENCE, check, integer_fp8, random_fp8
 from tests.support import H100, HALF_DTYPES, targets
@@ -27,7 +27,7 @@ on_cublaslt = pytest.mark.parametrize("target", targets(["cublaslt"], HALF_DTYPE
 def test_it_declines_what_the_library_would_misread(x_scheme, scheme, n, reason):
     x = random_fp8(REFERENCE, x_scheme, 6, 256) if x_scheme else REFERENCE.make(6, 256)
     sample = Sample("", (x, random_fp8(REFERENCE, scheme, n, 256)))
-    decline = CublasLtFp8Gemm().decline(problem_of(FP8_OPS["fp8_linear"], sample, H100))
+    decline = CublasLtFp8Gemm().decline(problem_of(operators()["fp8_linear"], sample, H100))
     assert (decline and decline.reason) == reason
 
 
@@ -35,7 +35,7 @@ def test_it_declines_what_the_library_would_misread(x_scheme, scheme, n, reason)
 def test_it_declines_a_product_too_large_to_keep_in_fp32(activation, reason):
     x = random_fp8(REFERENCE, "row", 4096, 16)
     sample = Sample("", (x, x), {"activation": activation})
-    decline = CublasLtFp8Gemm().decline(problem_of(FP8_OPS["fp8_linear"], sample, H100))
+    decline = CublasLtFp8Gemm().decline(problem_of(operators()["fp8_linear"], sample, H100))
     assert (decline and decline.reason) == reason
 
 

@@ -5,7 +5,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Gemm
-from fused_vendor.core.op import FP8_OPS, Sample
+from fused_vendor.core.op import Sample, operators
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import problem_of
 from tests.fp8.support import REFERENCE, check, integer_fp8, random_fp8, relative_error, tensor_core_product
@@ -15,7 +15,7 @@ CUTLASS = Target("cutlass", GPU, torch.bfloat16)
 
 
 def reason(x, weight, device=H100):
-    decline = CutlassFp8Gemm().decline(problem_of(FP8_OPS["fp8_linear"], Sample("", (x, weight)), device))
+    decline = CutlassFp8Gemm().decline(problem_of(operators()["fp8_linear"], Sample("", (x, weight)), device))
     return decline and decline.reason
 
 

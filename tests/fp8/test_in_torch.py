@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import fused_vendor as fv
-from fused_vendor.core.op import FP8_OPS
 from fused_vendor.runtime.dispatch import bind
-from tests.fp8.support import REFERENCE, random_fp8
+from tests.fp8.support import FP8_OPS, REFERENCE, random_fp8
 
 
 def layer(x, w1, w2, bias):

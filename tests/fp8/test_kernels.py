@@ -7,10 +7,11 @@ import fused_vendor as fv
 from fused_vendor.backends.triton import launch
 from fused_vendor.backends.triton.fp8_gemm import CONFIGS, Quantizer
 from fused_vendor.core.device import facts_of
-from fused_vendor.core.op import FP8_OPS, Sample
-from fused_vendor.core.quantized import FP8, SCHEMES, quantize_input
+from fused_vendor.core.formats.fp8 import FP8
+from fused_vendor.core.op import Sample, operators
+from fused_vendor.core.schemes import SCHEMES
 from fused_vendor.tools.workloads import problem_of
-from tests.fp8.support import check, configs_for, every_scheme, integer_fp8, random_fp8
+from tests.fp8.support import check, configs_for, every_scheme, integer_fp8, quantize_input, random_fp8
 from tests.support import GPU, HALF_DTYPES, RESTRIDES, all_values, on_triton
 
 NARROW, WIDE = "pointer_64x64x128_s3", "wide_64x64x128_s3"
@@ -18,7 +19,7 @@ NARROW, WIDE = "pointer_64x64x128_s3", "wide_64x64x128_s3"
 
 def kernel_quantize(x, scheme):
     weight = fv.quantize(x.new_ones(1, x.shape[-1]), scheme)
-    problem = problem_of(FP8_OPS["fp8_linear"], Sample("", (x, weight)), facts_of(x.device))
+    problem = problem_of(operators()["fp8_linear"], Sample("", (x, weight)), facts_of(x.device))
     data, scale = launch.bind(Quantizer(problem).call(), problem.device)(x)
     return data[:, : x.shape[-1]], scale
 

@@ -7,10 +7,18 @@ import torch
 import torch.nn.functional as F
 
 import fused_vendor as fv
-from fused_vendor.core.op import FP8_OPS, OPS
-from fused_vendor.core.quantized import FP8
+from fused_vendor.core.formats.fp8 import FP8
+from fused_vendor.core.op import OPS
 from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
-from tests.fp8.support import REFERENCE, check, every_scheme, on_both_back_ends, random_fp8, relative_error
+from tests.fp8.support import (
+    FP8_OPS,
+    REFERENCE,
+    check,
+    every_scheme,
+    on_both_back_ends,
+    random_fp8,
+    relative_error,
+)
 from tests.support import GPU, H100, sample_names, sample_of, targets
 
 QUANTISING = {"triton": "pointer_64x64x128_s3"}

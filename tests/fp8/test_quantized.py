@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.core.quantized import FP8
+from fused_vendor.core.formats.fp8 import FP8
 from tests.fp8.support import every_scheme
 
 
@@ -101,6 +101,10 @@ def test_other_mistakes():
         (lambda: fv.quantize(data, "row"), TypeError, "tensor must have dtype"),
         (lambda: fv.quantize(scale, "row"), ValueError, "tensor must have at least one dimension"),
         (lambda: fv.quantize(data.float(), "channel"), ValueError, "scheme must be one of"),
+        (lambda: fv.quantize(data.float(), "row", format="e5m2"), ValueError, "format must be one of .*fp8"),
+        (lambda: fv.Quantized(data, scale, format="e5m2"), ValueError, "format must be one of .*fp8"),
+        (lambda: fv.quantize(data.float(), "group", group_size=64), ValueError, "group_size must be one of"),
+        (lambda: fv.Quantized(data, scale, zeros=scale), ValueError, "zeros must be None"),
     ]:
         with pytest.raises(error, match=f"^{message}"):
             call()

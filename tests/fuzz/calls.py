@@ -51,8 +51,7 @@ class Call:
 
 
 def backends_of(op):
-    kernels = getattr(op, "kernel_backends", [each.backend for each in op.implementations])
-    return [*kernels, "auto", "torch"]
+    return [*[each.backend for each in op.implementations], "auto", "torch"]
 
 
 def draw(case, device):

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 
 import fused_vendor as fv
-from fused_vendor.core.op import FP8_OPS, OPS
-from fused_vendor.core.quantized import FP8, SCHEMES, scale_shape
+from fused_vendor.core.formats.fp8 import FP8
+from fused_vendor.core.op import OPS, operators
+from fused_vendor.core.schemes import SCHEMES, scale_shape
 from tests.fuzz.operands import FP8_SPREAD, Operand
 
-ALL_OPS = OPS | FP8_OPS
+ALL_OPS = {name: op for name, op in operators().items() if not op.format or op.format.name == "fp8"}
 
 
 class Scaled(NamedTuple):
@@ -21,7 +22,7 @@ class Scaled(NamedTuple):
 
 
 def plain_op_of(op):
-    return OPS[op.name.removeprefix("fp8_")]
+    return OPS[op.function.__name__]
 
 
 def in_fp8(op, arguments, rng, backend):

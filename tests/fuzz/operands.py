@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.formats.fp8 import FP8, FP8_MAX
 from fused_vendor.core.layouts import dense_strides
-from fused_vendor.core.quantized import FP8, FP8_MAX
 
 # Elements on each side of a tensor. It is a multiple of 16, so it keeps the alignment.
 MARGIN = 4096

@@ -9,7 +9,7 @@ import torch
 from fused_vendor.backends.triton.calls import Integer
 from fused_vendor.core.device import missing_gpu
 from fused_vendor.core.op import OPS
-from fused_vendor.core.quantized import SCHEMES
+from fused_vendor.core.schemes import SCHEMES
 from tests.fuzz.arguments import operands_in
 from tests.fuzz.calls import Case, backends_of, draw
 from tests.fuzz.fp8 import ALL_OPS

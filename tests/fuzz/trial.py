@@ -18,7 +18,6 @@ from fused_vendor.build.recipe import Recipe
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.traits import ChecksValues
-from fused_vendor.ops.fp8 import Fp8Op
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.torch_ops import fake_results
@@ -163,7 +162,7 @@ class Trial:
             tensors = [_in_tf32(each) for each in tensors]
         eager = accuracy.as_tuple(self.op.reference(*tensors, *options))
         on_tensor_cores = self.call.case.backend != "torch" and facts_of(eager[0].device).is_hopper
-        if isinstance(self.op, Fp8Op) and on_tensor_cores:
+        if self.op.format and self.op.takes_quantized_x and on_tensor_cores:
             eager = (self.worse_of_fp8_sums(exact[0], eager[0], (*tensors, *options)),)
         fits = all((2 * each.double()).to(each.dtype).isfinite().all() for each in eager)
         return (exact, eager) if fits and all(each.isfinite().all() for each in exact) else None

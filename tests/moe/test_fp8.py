@@ -6,8 +6,9 @@ import torch
 import fused_vendor as fv
 from fused_vendor.backends.native.moe_configs import FEW_ROWS, MANY_FP8_ROWS
 from fused_vendor.backends.triton.moe_configs import CONFIGS
-from fused_vendor.core.quantized import FP8, scale_shape
-from fused_vendor.ops.moe import FP8_MOE
+from fused_vendor.core.formats.fp8 import FP8
+from fused_vendor.core.schemes import scale_shape
+from fused_vendor.ops.moe import MOE
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from tests.fp8.support import check, configs_for, every_scheme, on_both_back_ends, random_fp8
@@ -85,7 +86,8 @@ def test_a_real_layers_sizes_in_every_configuration(target, tokens):
         target.make(tokens, 4),
     )
     # The hidden rows are quantised too, so the worst element is a matter of which way a few of them round.
-    (yardstick,) = accuracy.yardsticks(FP8_MOE.reference, sum(bind(FP8_MOE, *layer), ()))
+    op = MOE.in_format["fp8"]
+    (yardstick,) = accuracy.yardsticks(op.reference, sum(bind(op, *layer), ()))
     for config in configs_for(target, fv.moe, *layer):
         assert yardstick.errors(target.run(fv.moe, *layer, config=config)).norm <= 1.05 * yardstick.eager.norm
 

@@ -5,7 +5,8 @@ import random
 import torch
 
 import fused_vendor as fv
-from fused_vendor.core.quantized import FP8, scale_shape
+from fused_vendor.core.formats.fp8 import FP8
+from fused_vendor.core.schemes import scale_shape
 from fused_vendor.runtime import usage
 
 HALF, FLOAT = torch.bfloat16, torch.float32

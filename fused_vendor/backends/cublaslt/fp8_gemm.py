@@ -3,12 +3,12 @@
 import torch
 
 from fused_vendor.backends.cublaslt.gemm import CublasLtGemm, Split, with_most_rows
-from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
+from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
 
 
 class CublasLtFp8Gemm(CublasLtGemm):
-    operands = (*CublasLtGemm.operands, *FP8_SCALES[:2])
+    operands = (*CublasLtGemm.operands, *SCALE_OPERANDS[:2])
     needs_hopper = True
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:

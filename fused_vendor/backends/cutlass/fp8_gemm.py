@@ -7,10 +7,10 @@ import torch
 from fused_vendor.backends.abi import Operand, fields
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.cutlass.gemm import Config, CutlassGemm, CutlassParams, decline_epilogue
-from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
+from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
 
-SCALES = FP8_SCALES[:2]  # it has no up weight
+SCALES = SCALE_OPERANDS[:2]  # it has no up weight
 # A thread holds each sum twice, in the tensor cores' precision and in fp32, which limits the tiles.
 CONFIGS = {each.name: each for each in (Config("cooperative", 128, 128, 2, 1), Config("pingpong", 64, 128))}
 

@@ -16,7 +16,7 @@ from fused_vendor.backends.native.gemm import CANDIDATES, NativeGemm
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.op import Launch, Variant
-from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
+from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
 
 
@@ -27,7 +27,7 @@ def as_multiplied(problem: GemmProblem, config: Config) -> GemmProblem:
 
 class NativeFp8Gemm(GemmImplementation):
     backend = "native"
-    operands = (*NativeGemm.operands, *FP8_SCALES)
+    operands = (*NativeGemm.operands, *SCALE_OPERANDS)
     entries = (*NativeGemm.entries[:2], ENTRY)
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:

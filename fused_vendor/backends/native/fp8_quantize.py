@@ -11,12 +11,13 @@ from fused_vendor import build
 from fused_vendor.backends.abi import defines, fields
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.layouts import Layout, dense_layout
 from fused_vendor.core.op import Implementation, Launch
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.problems.quantize import QuantizeProblem
-from fused_vendor.core.quantized import FP8, SPAN, spans
 from fused_vendor.core.reasons import Decline
+from fused_vendor.core.schemes import SPAN, spans
 
 KERNEL = "quantize_x"
 ENTRY = ("cpp/native_fused/gemm/quantize.cu", KERNEL)

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,10 +14,11 @@ from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_gemm import NativeFp8Gemm
 from fused_vendor.backends.native.fp8_quantize import Quantizer, after_quantizing, with_fp8_x
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Tiled
+from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.op import Launch, Variant
-from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
-from fused_vendor.core.quantized import FP8, SPAN
+from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem, MlpProblem
 from fused_vendor.core.reasons import Decline
+from fused_vendor.core.schemes import SPAN
 
 SOURCE = "native_fused/gemm/tiled_quantizing.cu"
 TILES = ("cooperative_256x128", "cooperative_128x128", "pingpong_64x128")
@@ -31,7 +33,7 @@ class NativeFp8Result(GemmImplementation):
     """Its results are the data and the scale of the problem's `out`, quantised by group."""
 
     backend = "native"
-    operands = ("x", "weight", "out", "bias", "up_weight", "up_bias", *FP8_SCALES)
+    operands = ("x", "weight", "out", "bias", "up_weight", "up_bias", *SCALE_OPERANDS)
     entries = ((f"cpp/{SOURCE}", Tiled.kernel),)
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:
@@ -81,17 +83,26 @@ def _can_chain(up: GemmProblem, down: GemmProblem) -> bool:
 
 
 def chained_builds(up: GemmProblem, down: GemmProblem) -> list[build.BuildSpec]:
-    """What `chained` may need beyond the kernels of the two products."""
+    """What `as_one_launch` may need beyond the kernels of the two products."""
     first = NativeFp8Result()
     configs = first.configs(up) if _can_chain(up, down) else ()
     return [spec for config in configs for spec in first.builds(up, config)]
 
 
-def chained(
-    up: GemmProblem, down: GemmProblem, up_config: str, down_config: str
-) -> tuple[Launch, Launch] | None:
-    """The launches of an MLP whose hidden rows are written as FP8, if those configurations can do that."""
-    first, is_tiled = NativeFp8Result(), isinstance(CONFIGS[down_config], Tiled)
-    if not (is_tiled and _can_chain(up, down) and first.accepts(up, up_config)):
+def as_one_launch(problem: MlpProblem, choices: Sequence[tuple[str, Any]]) -> Launch | None:
+    """An MLP whose hidden rows are written as FP8, if those back ends and configurations can do that."""
+    (up_backend, up_config), (down_backend, down_config) = choices[0], choices[-1]
+    if len(choices) != 2 or not up_backend == down_backend == "native":
         return None
-    return first.prepare(up, up_config), NativeFp8Gemm().prepare(with_fp8_x(down), down_config)
+    first, is_tiled = NativeFp8Result(), isinstance(CONFIGS[down_config], Tiled)
+    if not (is_tiled and _can_chain(problem.up, problem.down) and first.accepts(problem.up, up_config)):
+        return None
+    up = first.prepare(problem.up, up_config)
+    down = NativeFp8Gemm().prepare(with_fp8_x(problem.down), down_config)
+
+    def run(*tensors: Any) -> Any:
+        x, w1, w2, b1, b2, residual, x_scale, w1_scale, w2_scale = tensors
+        hidden, scale = up.run(x, w1, b1, None, None, x_scale, w1_scale)
+        return down.run(hidden, w2, b2, None, residual, scale, w2_scale)
+
+    return Launch(run, f"{up.kernel}+{down.kernel}", (up.launches or 0) + 1).at_any_size()

@@ -15,8 +15,8 @@ from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.layouts import VECTOR_BYTES, Strided
 from fused_vendor.core.op import Implementation, Launch, Sizes, Variant
 from fused_vendor.core.problems.moe import MoeProblem
-from fused_vendor.core.quantized import spans
 from fused_vendor.core.reasons import Decline
+from fused_vendor.core.schemes import spans
 
 MAX_EXPERTS = 1024  # the sort has a thread for each
 UNSORTED_PAIRS = 32  # up to this many, the products find their own rows

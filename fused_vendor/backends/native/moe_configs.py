@@ -34,7 +34,8 @@ class Config:
 
     def spec(self, problem: MoeProblem) -> BuildSpec:
         transposed = {name: is_transposed(getattr(problem, name)) for name in ("gate_up", "down")}
-        words = ["native_moe", self.name, dtype_name(problem.dtype), *["fp8"] * bool(problem.down_scale)]
+        stored_as = [problem.format.name] if problem.format else []
+        words = ["native_moe", self.name, dtype_name(problem.dtype), *stored_as]
         words += [f"{name}_kn" for name in transposed if transposed[name]]
         macros = gemm_defines(
             dtype=problem.dtype,
@@ -49,12 +50,12 @@ class Config:
 
 FEW_ROWS = Config(128, 32)
 MANY_ROWS = Config(256, 192, loads_rows_by_tma=True)
-MANY_FP8_ROWS = Config(256, 128)
-CONFIGS = {config.name: config for config in (FEW_ROWS, MANY_ROWS, MANY_FP8_ROWS)}
+MANY_QUANTIZED_ROWS = Config(256, 128)
+CONFIGS = {config.name: config for config in (FEW_ROWS, MANY_ROWS, MANY_QUANTIZED_ROWS)}
 
 
 def configs_of(problem: MoeProblem) -> tuple[Config, Config]:
-    return FEW_ROWS, MANY_FP8_ROWS if problem.down_scale else MANY_ROWS
+    return FEW_ROWS, MANY_QUANTIZED_ROWS if problem.format else MANY_ROWS
 
 
 def default_config(problem: MoeProblem, tokens: int) -> Config:

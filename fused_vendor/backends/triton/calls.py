@@ -36,8 +36,14 @@ class Pointer:
     alignment: int = 16
 
     @classmethod
-    def to(cls, layout: Layout | RowOperand | Strided | Output | None) -> Pointer | None:
-        return None if layout is None else cls(layout.dtype, layout.alignment)
+    def to(
+        cls, layout: Layout | RowOperand | Strided | Output | None, device: DeviceFacts | None = None
+    ) -> Pointer | None:
+        """Triton refuses the FP8 type on a `device` that lacks it, so there kernels get its bytes."""
+        if layout is None:
+            return None
+        is_lacking = device and layout.dtype == torch.float8_e4m3fn and not device.has_fp8
+        return cls(torch.uint8 if is_lacking else layout.dtype, layout.alignment)
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,13 @@ from fused_vendor.backends.triton.gemm import (
     matrix_strides,
 )
 from fused_vendor.backends.triton.launch import Run, activation_constants
-from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.layouts import VECTOR_BYTES, Output, dense_layout
 from fused_vendor.core.op import Resize, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
-from fused_vendor.core.problems.gemm import FP8_SCALES, GemmProblem
-from fused_vendor.core.quantized import FP8, SPAN, spans
+from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem
 from fused_vendor.core.reasons import Decline
+from fused_vendor.core.schemes import SPAN, spans
 
 # Up to this many rows, reading the weights takes the time, so quantising x would only add a launch.
 WIDE_ROWS = 64
@@ -84,13 +84,6 @@ def with_fp8_x(problem: GemmProblem) -> GemmProblem:
     )
 
 
-def pointer_to(layout: Any, device: DeviceFacts) -> Pointer | None:
-    """Triton refuses the FP8 type on a GPU that lacks it."""
-    if layout and layout.dtype == FP8 and not device.has_fp8:
-        return Pointer(torch.uint8, layout.alignment)
-    return Pointer.to(layout)
-
-
 class Quantizer:
     """How the kernel `quantize_rows` divides the x of a problem."""
 
@@ -120,7 +113,7 @@ class Quantizer:
             "ROWS": self.rows,
             "COLS": self.cols,
         }
-        tensors = [pointer_to(each, problem.device) for each in matrices]
+        tensors = [Pointer.to(each, problem.device) for each in matrices]
         programs, outputs = self.programs(problem.m), self.outputs(problem.m)
         return KernelCall(
             "fp8", "quantize_rows", programs, tensors, outputs, scalars, {"num_warps": 4}, ("m",)
@@ -128,7 +121,7 @@ class Quantizer:
 
 
 class TritonFp8Gemm(TritonGemm):
-    operands = (*TritonGemm.operands, *FP8_SCALES)
+    operands = (*TritonGemm.operands, *SCALE_OPERANDS)
     table = CONFIGS
 
     def __init__(self, kernel: str) -> None:
@@ -167,7 +160,7 @@ class TritonFp8Gemm(TritonGemm):
         def tensor(name: str) -> Pointer | Descriptor | None:
             layout = getattr(problem, name)
             if not (layout and tma and name in matrices):
-                return pointer_to(layout, problem.device)
+                return Pointer.to(layout, problem.device)
             shape, block = matrices[name]
             return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
 

@@ -19,10 +19,10 @@ from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,
     KernelCall,
+    Pointer,
     dependent_launch,
     stride_arguments,
 )
-from fused_vendor.backends.triton.fp8_gemm import pointer_to
 from fused_vendor.backends.triton.gemm import BAND_ROWS, dot_precision, matrix_strides
 from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
 from fused_vendor.backends.triton.moe_configs import CONFIGS, Block, Config, default_config
@@ -30,8 +30,8 @@ from fused_vendor.core.layouts import Output, Strided
 from fused_vendor.core.op import Resize, Sizes, Tensors, Variant
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.moe import MoeProblem
-from fused_vendor.core.quantized import SPAN
 from fused_vendor.core.reasons import Decline
+from fused_vendor.core.schemes import SPAN
 
 MAX_EXPERTS = 2048  # the sort holds a count for each in registers
 # Up to this many pairs, the products find their own rows, and nothing is sorted.
@@ -79,7 +79,7 @@ def _call(
         kernel,
         programs,
         [
-            each if isinstance(each, Descriptor) else pointer_to(each, problem.device)
+            each if isinstance(each, Descriptor) else Pointer.to(each, problem.device)
             for each in (*inputs, *outputs)
         ],
         outputs,

@@ -2,16 +2,38 @@
 
 import math
 from dataclasses import dataclass
-from typing import get_type_hints
+from typing import NamedTuple, get_type_hints
 
 import torch
 
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.formats import WeightFormat
+from fused_vendor.core.formats import Format
 from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems import power_of_two_at_least
 
-FP8_SCALES = ("x_scale", "weight_scale", "up_weight_scale")
+# The operands that only quantised matrices have.
+SCALE_OPERANDS = ("x_scale", "weight_scale", "up_weight_scale")
+ZERO_OPERANDS = ("weight_zeros", "up_weight_zeros")
+
+
+class WeightFormat(NamedTuple):
+    """How a GEMM's weights lie in memory. Tuning buckets, builds and back ends all read this one record."""
+
+    name: str | None  # of their Format, if they are quantised
+    dtype: torch.dtype  # of their elements
+    bits: int  # of one value. An element may hold several.
+    transposed: bool  # stored as [K, N], as GPT-2 has it, and not as [N, K]
+    scheme: str | None
+
+    @property
+    def words(self) -> list[str]:
+        """What sets it apart from the usual format, in the names of builds and of tuning buckets."""
+        return ["kn"] * self.transposed + ([self.scheme] if self.scheme else [])
+
+    def as_stored(self, weight: Layout, n: int, k: int) -> tuple[Layout, int, int]:
+        """An [N, K] weight with its rows and columns of elements as they lie in memory."""
+        k = k * self.bits // (8 * self.dtype.itemsize)
+        return (weight.transposed(), k, n) if self.transposed else (weight, n, k)
 
 
 @dataclass(frozen=True)
@@ -19,8 +41,8 @@ class GemmProblem:
     """out = residual + scale * activation(x @ weight.T + bias), or with an up weight,
     out = activation(x @ weight.T + bias) * (x @ up_weight.T + up_bias).
 
-    Each Layout here is an operand, and kernels know it by this name. An FP8 matrix stands for its values
-    times its scale, which has a stride of 0 along each dimension that it lacks.
+    Each Layout here is an operand, and kernels know it by this name. A quantised matrix's Layout is
+    that of its data. Its scale and zero points have a stride of 0 along each dimension that they lack.
     """
 
     device: DeviceFacts
@@ -37,12 +59,16 @@ class GemmProblem:
     residual: Layout | None = None  # it has the output's dtype
     in_place: bool = False  # out is the residual
     tf32: bool = False
-    x_scale: Layout | None = None  # a row for each of x's; None if x is not FP8
+    format: Format | None = None  # of the weights, and of x if that has a scale
+    x_scale: Layout | None = None  # a row for each of x's
     weight_scale: Layout | None = None  # a row for each of the weight's, or for each of its blocks
     up_weight_scale: Layout | None = None
+    weight_zeros: Layout | None = None
+    up_weight_zeros: Layout | None = None
+    group_size: int | None = None
     x_scheme: str | None = None  # "row" or "group": how x is quantised, or would be
     weight_scheme: str | None = None  # of both weights
-    value_dtype: torch.dtype | None = None  # what an FP8 x counts as
+    value_dtype: torch.dtype | None = None  # what a quantised x counts as
 
     @property
     def m(self) -> int:
@@ -72,12 +98,17 @@ class GemmProblem:
     def inputs(self) -> tuple[str, ...]:
         """The operand that each of the op's tensors is."""
         rest = ("up_weight", "bias", "up_bias") if self.gated else ("bias", "scale", "residual")
-        scales = FP8_SCALES[: 2 + self.gated] if self.weight_scale else ()
-        return ("x", "weight", *rest, *scales)
+        if not self.format:
+            return ("x", "weight", *rest)
+        parts = self.format.part_names(*("weight", "up_weight")[: 1 + self.gated])
+        return ("x", "weight", *rest, *["x_scale"] * self.format.quantizes_x, *parts)
 
     @property
     def weight_format(self) -> WeightFormat:
-        return WeightFormat.of(self.weight, self.weight_scheme)
+        weight, format = self.weight, self.format
+        name, bits = (format.name, format.bits) if format else (None, 8 * weight.dtype.itemsize)
+        transposed = weight.col_stride != 1 and weight.row_stride == 1
+        return WeightFormat(name, weight.dtype, bits, transposed, self.weight_scheme)
 
     @property
     def has_fp32_out(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from fused_vendor.core.device import DeviceFacts
+from fused_vendor.core.formats import Format
 from fused_vendor.core.layouts import Layout, Strided
 from fused_vendor.core.problems.gemm import rows_bucket
 
@@ -26,9 +27,12 @@ class MoeProblem:
     expert_weights: Layout
     residual: Layout | None
     tf32: bool
-    # Of FP8 weights: [experts, rows, columns], each of them the weight's, a 128th of that, or 1.
+    format: Format | None = None  # of the weights, whose data may then have shorter rows
+    # Each is [experts, rows, columns], where a size counts the weight's, or its groups or blocks, or is 1.
     gate_up_scale: Strided | None = None
     down_scale: Strided | None = None
+    gate_up_zeros: Strided | None = None
+    down_zeros: Strided | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,7 +56,7 @@ class MoeProblem:
 
     @property
     def inner(self) -> int:
-        return self.down.shape[2]
+        return self.gate_up.shape[1] // 2
 
     @property
     def has_products(self) -> bool:
@@ -76,6 +80,6 @@ class MoeProblem:
         shape = f"{rows_bucket(self.tokens)}x{self.inner}x{self.width}"
         return (
             f"{shape},{self.top_k}of{self.experts}"
-            + ",fp8" * bool(self.down_scale)
+            + (f",{self.format.name}" if self.format else "")
             + ",unaligned" * (not self.has_aligned_weights)
         )

@@ -1,4 +1,4 @@
-"""The problem of turning 16-bit rows, or their norm, into FP8."""
+"""The problem of quantising 16-bit rows, or their norm."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems.gemm import rows_bucket
-from fused_vendor.core.quantized import spans
+from fused_vendor.core.schemes import spans
 
 
 @dataclass(frozen=True)

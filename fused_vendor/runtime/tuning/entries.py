@@ -7,9 +7,9 @@ from typing import Any
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.core.files import TEXT
-from fused_vendor.core.op import FP8_OPS, OPS
+from fused_vendor.core.op import operators
 from fused_vendor.core.problems.gemm import rows_bucket
-from fused_vendor.core.quantized import SCHEMES
+from fused_vendor.core.schemes import SCHEMES
 from fused_vendor.core.spellings import name_among, shape_of
 
 Entry = dict[str, Any]
@@ -17,7 +17,7 @@ Key = tuple[str, ...]
 
 KEY_FIELDS = ("op", "bucket", "dtype", "kernel_version")
 SCHEMA = {**dict.fromkeys(KEY_FIELDS, TEXT), "ranking": [{"backend": TEXT, "config": TEXT}]}
-GEMM_OPS = ("linear", "gated_linear", "fp8_linear", "fp8_gated_linear")
+GEMM_OPS = ("linear", "gated_linear")  # in any format
 # In the order in which GemmProblem.bucket writes them.
 GEMM_FEATURES = (
     *("kn", *SCHEMES, *filter(None, ACTIVATIONS)),
@@ -49,7 +49,7 @@ def understood(entry: Entry) -> tuple[Entry, list[str]]:
         ordered = dict.fromkeys([*filter(features.__contains__, GEMM_FEATURES), *features])
         return ",".join([f"{rows_bucket(m)}x{n}x{k}", *ordered])
 
-    ops = OPS | FP8_OPS
+    ops = operators()
     op = name("op", entry["op"], ops)
     if op not in ops:
         return entry, doubts
@@ -61,7 +61,9 @@ def understood(entry: Entry) -> tuple[Entry, list[str]]:
 
     spelled = {
         "op": op,
-        "bucket": gemm_bucket(entry["bucket"]) if op in GEMM_OPS else entry["bucket"].strip().lower(),
+        "bucket": gemm_bucket(entry["bucket"])
+        if ops[op].function.__name__ in GEMM_OPS
+        else entry["bucket"].strip().lower(),
         "dtype": name("dtype", entry["dtype"], map(dtype_name, DTYPES)),
         "kernel_version": entry["kernel_version"].strip().lower(),
         "ranking": [ranked(place) for place in entry["ranking"]],

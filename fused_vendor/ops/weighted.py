@@ -1,0 +1,219 @@
+"""What the ops with weights share. Each has an instance for plain weights, and one for every format.
+
+A format's instance is an operator of its own behind the same public function, so plain calls pay nothing for
+it. Its tensors are the plain op's, with data for the weights, and then the scales and zero points. If x may
+be quantised too, x's scale is the first of those, and a last option gives the dtype that such an x counts as.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_vendor.backends.decoders import DECODERS
+from fused_vendor.core import checks
+from fused_vendor.core.families import FamiliesByRows
+from fused_vendor.core.formats import FORMATS, Format
+from fused_vendor.core.layouts import Output, optional_layout
+from fused_vendor.core.op import MakeTensor, Op, Options, P, Rewrite, Sample, Tensors
+from fused_vendor.core.quantized import Quantized, check_value_dtype, parts_of, quantize, unchecked
+from fused_vendor.core.schemes import SCHEMES, along_rows, scale_shape
+from fused_vendor.core.traits import CopiesOperands, DeclaresResults
+from fused_vendor.ops.arguments import bias_vector
+from fused_vendor.ops.common import dense_copies
+
+
+class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
+    """Its tensors start with x, the weights and their biases."""
+
+    in_format: Mapping[str, "WeightedOp[P]"]
+    weight_names: tuple[str, ...]
+    has_biases = True
+    takes_quantized_x = True  # in a format that quantises x
+    sample_schemes: tuple[str, ...] = SCHEMES
+    option_schema: tuple[str, ...] = ("str? activation",)
+
+    # These take the plain op's arguments, of which x and the weights may be Quantized.
+    check_operands: Callable[..., None]
+    compute: Callable[..., Tensor]  # takes, after those, what stands for F.linear, and the result's dtype
+    plain_samples: Callable[[MakeTensor], Iterator[Sample]]
+
+    def __init__(self, format: Format | None = None) -> None:
+        self.format, self.parts_at = format, len(self.tensor_names)
+        self.takes_quantized_x &= bool(format and format.quantizes_x)
+        self.bias_places = range(
+            1 + len(self.weight_names), 1 + len(self.weight_names) * (1 + self.has_biases)
+        )
+        self.residual_at = self.tensor_names.index("residual") if "residual" in self.tensor_names else None
+        if format is None:
+            self.reference = self.compute
+            self.in_format = {name: type(self)(each) for name, each in FORMATS.items()}
+            return
+        self.name = f"{format.name}_{self.name}"
+        self.implementations = DECODERS.get(self.name, ())
+        self.tensor_names += ("x_scale",) * self.takes_quantized_x + format.part_names(*self.weight_names)
+        self.option_schema += ("ScalarType? dtype",) * self.takes_quantized_x
+        inputs = [position for position in self.row_tensors if position < self.parts_at]
+        self.row_tensors = (
+            *inputs,
+            *[self.parts_at] * self.takes_quantized_x,
+            len(self.tensor_names),
+        )  # `out`
+
+    def of(self, format: Format | None) -> "WeightedOp[P]":
+        return self.in_format[format.name] if format else self
+
+    def flattened(
+        self, x: Any, weights: Tensors, others: Tensors, activation: Any
+    ) -> tuple[Tensors, Options]:
+        """A format's tensors and options, from the public function's arguments."""
+        format: Any = self.format
+        tensors, parts, dtype = [x], [None] if self.takes_quantized_x else [], None
+        for weight in weights:
+            if type(weight) is not Quantized or weight.format != format.name:
+                raise self._mismatch(self.weight_names[len(tensors) - 1], weight)
+            tensors.append(weight.data)
+            parts += (weight.scale, weight.zeros) if format.zero_dtypes else (weight.scale,)
+        if type(x) is Quantized:
+            if not self.takes_quantized_x:
+                raise TypeError(f"x must be a tensor with {format.name} weights, got Quantized")
+            if x.format != format.name:
+                raise self._mismatch("x", x)
+            kind = x.data.device.type
+            is_autocast = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
+            dtype = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
+            tensors[0], parts[0] = x.data, along_rows(x.scale, x.data.shape)
+        tensors += others
+        for at in self.bias_places:
+            if tensors[at] is not None:
+                tensors[at] = bias_vector(tensors[at], tensors[0], tensors[at - len(weights)])
+        return (*tensors, *parts), (activation, dtype) if self.takes_quantized_x else (activation,)
+
+    def _mismatch(self, name: str, given: Any) -> TypeError:
+        assert self.format
+        if type(given) is Quantized:
+            return TypeError(
+                f"{name} must have {self.weight_names[0]}'s format, {self.format.name}, got {given.format}"
+            )
+        return TypeError(
+            f"{name} must be a Quantized, as {self.weight_names[0]} is, got {type(given).__name__}"
+        )
+
+    def parts(self, tensors: Tensors, weight: str) -> list[Any]:
+        """That weight's scale and zero points, as far as the format has them."""
+        names = self.format.part_names(weight) if self.format else ()
+        return [tensors[self.tensor_names.index(name)] for name in names]
+
+    def part_layouts(self, tensors: Tensors, weight: str, operand: str) -> dict[str, Any]:
+        """As the fields of a GemmProblem that knows the weight as `operand`."""
+        names = self.format.part_names(operand) if self.format else ()
+        # With sizes of 2, every dimension that a part lacks gets a stride of 0.
+        layouts = [optional_layout(each, (2, 2)) for each in self.parts(tensors, weight)]
+        return dict(zip(names, layouts, strict=True))
+
+    def x_scale(self, tensors: Tensors) -> Any:
+        return tensors[self.parts_at] if self.takes_quantized_x else None
+
+    def value_dtype(self, x: Tensor, options: Options) -> torch.dtype:
+        """What x counts as. The accuracy checks make every tensor float64."""
+        return options[-1] or x.dtype if self.takes_quantized_x and x.dtype != torch.float64 else x.dtype
+
+    def gathered(self, *arguments: Any) -> Sequence[Any]:
+        """The plain op's arguments, with each quantised matrix as one record. It undoes `flattened`."""
+        if self.format is None:
+            return arguments
+        x, *others = arguments[: self.parts_at]
+        dtype, format = self.value_dtype(x, arguments), self.format.name
+        if (x_scale := self.x_scale(arguments)) is not None:
+            x = unchecked(x, x_scale, dtype, format)
+        for at, name in enumerate(self.weight_names):
+            scale, *zeros = self.parts(arguments, name)
+            others[at] = unchecked(others[at], scale, dtype, format, *zeros)
+        return x, *others, arguments[len(self.tensor_names)]
+
+    def _check_x(self, x: Any, x_scale: Any, dtype: Any) -> None:
+        if self.format is None or x_scale is None:
+            checks.check_input(x)
+            if dtype is not None:
+                raise ValueError(f"dtype must be None unless x has a scale, got {dtype}")
+            return
+        checks.check_tensor("x", x, (self.format.storage,))
+        checks.check_tensor("x_scale", x_scale, self.format.scale_dtypes)
+        if x.dim() == 0 or x_scale.dim() not in (0, x.dim()):
+            raise ValueError(f"x_scale must have no dimensions, or x's {x.dim()}, and x at least one")
+        finest = scale_shape(self.format.shape_of(x), "group", self.format.group_sizes[0])
+        checks.check_broadcast("x_scale", x_scale, x, finest, x_scale.dtype)
+        check_value_dtype(dtype)
+
+    def check(self, *arguments: Any) -> None:
+        x = arguments[0]
+        self._check_x(x, self.x_scale(arguments), arguments[-1] if self.takes_quantized_x else None)
+        for at, name in enumerate(self.weight_names, 1):
+            if self.format:
+                self.format.check(name, arguments[at], *self.parts(arguments, name))
+                checks.check_device(name, arguments[at], x)
+            else:
+                checks.check_operand(name, arguments[at], x)
+        self.check_operands(*self.gathered(*arguments))
+
+    @staticmethod
+    def linear_of(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """F.linear on a Quantized weight, from a function like `Format.product`."""
+
+        def linear(x: Any, weight: Quantized, bias: Tensor | None = None) -> Tensor:
+            result = product(*(parts_of(x) if type(x) is Quantized else (x, None)), *parts_of(weight))
+            return result if bias is None else result + bias
+
+        return linear
+
+    def formula(self, product: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """A format's op around any such function. Benchmarks give it other libraries' products."""
+        x, *others = self.gathered(*arguments)
+        return self.compute(x, *others, self.linear_of(product), x.dtype)
+
+    def reference(self, *arguments: Any) -> Tensor:
+        assert self.format
+        return self.formula(self.format.product, *arguments)
+
+    def out_dtype(self, tensors: Tensors, options: Options) -> torch.dtype:
+        residual = None if self.residual_at is None else tensors[self.residual_at]
+        # torch's promotion lets a tensor with no dimensions count as a scalar.
+        return (
+            residual.dtype
+            if residual is not None and residual.dim()
+            else self.value_dtype(tensors[0], options)
+        )
+
+    def results(self, *arguments: Any) -> Sequence[Output]:
+        return [Output(self.result_shape(*arguments), self.out_dtype(arguments, arguments))]
+
+    def copies(self, tensors: Tensors, options: Options, limits: dict[int, Any]) -> dict[int, Rewrite]:
+        """The `dense_copies` for these limits, and what x, its scale and a residual need in any such op."""
+        x, limits = tensors[0], {0: (tensors[0].shape, 1), **limits}
+        if (x_scale := self.x_scale(tensors)) is not None:
+            limits[self.parts_at] = (*x.shape[:-1], x_scale.shape[-1] if x_scale.dim() else 1), 2
+        rewrites, dtype = dense_copies(tensors, limits), self.out_dtype(tensors, options)
+        if (at := self.residual_at) is not None and tensors[at] is not None and tensors[at].dtype != dtype:
+            rewrites[at] = lambda residual: residual.to(dtype)
+        return rewrites
+
+    def rank(self, problem: P) -> Sequence[str]:
+        """With no kernel, these are asked all the same, so that `explain` gives the reason."""
+        return super().rank(problem) or ("native", "triton")
+
+    def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        """A format has the plain op's, with each scheme in turn and at times a quantised x."""
+        count, format = len(self.weight_names), self.format
+        for i, sample in enumerate(self.plain_samples(make)):
+            if format:
+                x, *rest = sample.args
+                schemes = [each for each in self.sample_schemes if each in format.schemes] or format.schemes
+                weights = [
+                    quantize(each, schemes[i % len(schemes)], format=format.name) for each in rest[:count]
+                ]
+                if self.takes_quantized_x and i % 3 == 2:
+                    x = quantize(x, schemes[i // 2 % len(schemes)], format=format.name)
+                sample = replace(sample, args=(x, *weights, *rest[count:]))
+            yield sample
