@@ -11,12 +11,14 @@ from fused_vendor.core.reasons import Decline
 class GemmImplementation(Implementation[GemmProblem]):
     # The operands of a GemmProblem that its kernels apply. It declines a problem that has any other.
     operands: ClassVar[tuple[str, ...]]
+    format: ClassVar[str | None] = None  # of the quantised weights that they read
 
     @final
     def decline(self, problem: GemmProblem) -> Decline | None:
+        if problem.format and problem.format.name != self.format:
+            return Decline("unsupported_operand", f"it takes no {problem.format.name} weights")
         if unknown := [name for name in problem.operands if name not in self.operands]:
-            weight = f"; it takes no {problem.format.name} weights" if problem.format else ""
-            return Decline("unsupported_operand", f"its kernels do not apply {' or '.join(unknown)}{weight}")
+            return Decline("unsupported_operand", f"its kernels do not apply {' or '.join(unknown)}")
         return self.decline_known(problem)
 
     @abstractmethod

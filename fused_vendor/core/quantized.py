@@ -78,7 +78,7 @@ def quantize(
         raise ValueError(f"tensor must have a multiple of {chosen.packing} columns, got {tensor.shape[-1]}")
     most = torch.finfo(tensor.dtype).max
     parts = chosen.quantize(tensor.detach().clamp(-most, most), scheme, group_size, **options)
-    return unchecked(parts[0], parts[1], tensor.dtype, format, *parts[2:])
+    return Quantized(parts[0], parts[1], tensor.dtype, format=format, zeros=parts[2] if parts[2:] else None)
 
 
 def check_value_dtype(dtype: Any) -> None:

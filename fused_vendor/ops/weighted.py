@@ -124,14 +124,14 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
         """The plain op's arguments, with each quantised matrix as one record. It undoes `flattened`."""
         if self.format is None:
             return arguments
-        x, *others = arguments[: self.parts_at]
+        x, weights = arguments[0], []
         dtype, format = self.value_dtype(x, arguments), self.format.name
         if (x_scale := self.x_scale(arguments)) is not None:
             x = unchecked(x, x_scale, dtype, format)
-        for at, name in enumerate(self.weight_names):
+        for at, name in enumerate(self.weight_names, 1):
             scale, *zeros = self.parts(arguments, name)
-            others[at] = unchecked(others[at], scale, dtype, format, *zeros)
-        return x, *others, arguments[len(self.tensor_names)]
+            weights.append(unchecked(arguments[at], scale, dtype, format, *zeros))
+        return x, *weights, *arguments[1 + len(weights) : self.parts_at], arguments[len(self.tensor_names)]
 
     def _check_x(self, x: Any, x_scale: Any, dtype: Any) -> None:
         if self.format is None or x_scale is None:

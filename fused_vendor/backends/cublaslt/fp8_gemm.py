@@ -8,6 +8,7 @@ from fused_vendor.core.reasons import Decline
 
 
 class CublasLtFp8Gemm(CublasLtGemm):
+    format = "fp8"
     operands = (*CublasLtGemm.operands, *SCALE_OPERANDS[:2])
     needs_hopper = True
 

@@ -121,8 +121,8 @@ class Split:
         exact = []
         if plain.left and problem.out.dtype != torch.float32 and problem.m * problem.n * 4 <= MAX_SHARE_BYTES:
             exact = [replace(plain, product_in_workspace=True, product_dtype=torch.float32)]
-        if problem.weight_scale and fused.left and problem.out.dtype != torch.float32:
-            return exact  # an FP8 op rounds only its result
+        if problem.format and fused.left and problem.out.dtype != torch.float32:
+            return exact  # an op on quantised weights rounds only its result
         matrices = (problem.x, problem.weight, dense_layout(problem.dtype, problem.n))
         rounds_once = all(each.matrix_alignment == VECTOR_BYTES for each in matrices)
         return list(dict.fromkeys([*[fused] * rounds_once, *exact, fused, plain]))
@@ -149,7 +149,7 @@ def _params(problem: GemmProblem, split: Split) -> CublasLtParams:
         product=Operand.of(product),
         dtype=DTYPES.index(problem.dtype),
         tf32=problem.tf32,
-        fp8=problem.weight_scale is not None,
+        fp8=problem.weight_format.name == "fp8",
         fuse_bias=split.bias,
         fuse_gelu=split.gelu,
         fuse_residual=split.residual,

@@ -20,6 +20,7 @@ class CutlassFp8Params(CutlassParams):
 
 
 class CutlassFp8Gemm(CutlassGemm):
+    format = "fp8"
     operands = (*CutlassGemm.operands, *SCALES)
     entries = CutlassGemm.entries[:1]
     params = CutlassFp8Params

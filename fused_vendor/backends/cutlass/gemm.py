@@ -130,19 +130,19 @@ class CutlassGemm(GemmImplementation):
             "residual": problem.residual,
             "fp32": problem.has_fp32_out,
         }
-        weight, is_fp8 = problem.weight_format, problem.weight_scale is not None
+        weight = problem.weight_format
         name = "_".join(
             [
                 "cutlass",
                 config,
                 dtype_name(problem.dtype),
-                *(["fp8"] if is_fp8 else weight.words),
+                *([weight.name] if weight.name else weight.words),
                 *filter(features.get, features),
             ]
         )
         macros = gemm_defines(
             dtype=problem.dtype,
-            fp8=is_fp8,
+            fp8=weight.name == "fp8",
             out_dtype=problem.out.dtype,
             transposed_weight=weight.transposed,
             activation=ACTIVATIONS.index(problem.activation),

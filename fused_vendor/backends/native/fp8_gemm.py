@@ -13,7 +13,7 @@ from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_quantize import ENTRY, Quantizer, after_quantizing, with_fp8_x
 from fused_vendor.backends.native.gemm import CANDIDATES, NativeGemm
-from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled
+from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled, is_fp8
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.op import Launch, Variant
 from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem
@@ -22,11 +22,12 @@ from fused_vendor.core.reasons import Decline
 
 def as_multiplied(problem: GemmProblem, config: Config) -> GemmProblem:
     """The very same problem, unless x must first be quantised."""
-    return with_fp8_x(problem) if problem.weight_scale and isinstance(config, Tiled) else problem
+    return with_fp8_x(problem) if is_fp8(problem) and isinstance(config, Tiled) else problem
 
 
 class NativeFp8Gemm(GemmImplementation):
     backend = "native"
+    format = "fp8"
     operands = (*NativeGemm.operands, *SCALE_OPERANDS)
     entries = (*NativeGemm.entries[:2], ENTRY)
 

@@ -33,6 +33,7 @@ class NativeFp8Result(GemmImplementation):
     """Its results are the data and the scale of the problem's `out`, quantised by group."""
 
     backend = "native"
+    format = "fp8"
     operands = ("x", "weight", "out", "bias", "up_weight", "up_bias", *SCALE_OPERANDS)
     entries = ((f"cpp/{SOURCE}", Tiled.kernel),)
 

@@ -120,13 +120,11 @@ def estimates(
 def _costs(problem: GemmProblem, rows: list[int], among: Among = None) -> np.ndarray:
     """The estimates, or infinity for what does not contend."""
     m = np.array(rows, dtype=float)[:, None]
-    contends = (
-        _contending_of_few(problem, m, among) if among or problem.weight_scale else contending(problem, m)
-    )
+    contends = _contending_of_few(problem, m, among) if among or problem.format else contending(problem, m)
     # The streaming kernel has no estimate at the power limit to compare with.
     is_all_tiled = ~contends[:, len(TILED) :].any(axis=1, keepdims=True)
     is_sustained = gemm_cost.reaches_power_limit(m, problem.n, problem.k) & is_all_tiled
-    is_sustained &= not problem.weight_scale  # the costs of energy are fitted to 16 bits, and misrank FP8
+    is_sustained &= not problem.format  # the costs of energy are fitted to 16 bits, and misrank others
     return np.where(contends, estimates(Layer.of(problem), m, is_sustained), np.inf)
 
 

@@ -22,6 +22,10 @@ SCHEDULES = {"pingpong": (2, 1), "cooperative": (1, 2), "doubles": (2, 2)}
 MOST_FP8_TOKENS = 32
 
 
+def is_fp8(problem: GemmProblem) -> bool:
+    return problem.weight_format.name == "fp8"
+
+
 def scales_by_step(problem: GemmProblem) -> bool:
     """Whether the sums of an FP8 x are scaled after each step of K, and not only at the end."""
     return problem.x_scheme == "group" or problem.weight_scheme == "block"
@@ -41,7 +45,7 @@ def _fp8_words_and_macros(problem: GemmProblem) -> tuple[list[str], dict[str, ob
 
 def _spec(problem: GemmProblem, name: str, source: str, **values: object) -> BuildSpec:
     weight = problem.weight_format
-    format_words, scaling = _fp8_words_and_macros(problem) if weight.scheme else (weight.words, {})
+    format_words, scaling = _fp8_words_and_macros(problem) if is_fp8(problem) else (weight.words, {})
     words = ["native", name, dtype_name(problem.dtype), *format_words, *["gated"] * problem.gated]
     macros = gemm_defines(
         input_dtype=weight.dtype,
@@ -56,7 +60,7 @@ def _spec(problem: GemmProblem, name: str, source: str, **values: object) -> Bui
 
 def depth_of(problem: GemmProblem) -> int:
     """K in 16-bit elements. A step of FP8 has twice the elements, and the same bytes and time."""
-    return -(-problem.k * problem.weight.dtype.itemsize // 2)
+    return -(-problem.k * problem.weight_format.bits // 16)
 
 
 def straddles_lines(problem: GemmProblem) -> bool:
@@ -77,7 +81,7 @@ def moves_by_threads(problem: GemmProblem) -> bool:
 def form_of(problem: GemmProblem) -> str:
     """Each form of a tile is a build of its own."""
     kind = "gated" if problem.gated else "fp32out" if problem.has_fp32_out else "plain"
-    if problem.weight_scale:
+    if is_fp8(problem):
         return f"{kind}_{'step' if scales_by_step(problem) else 'fp8'}"
     return "_".join([kind, *problem.weight_format.words])
 
@@ -116,7 +120,7 @@ class Tiled:
         if sums_per_thread > MOST_SUMS_TO_MOVE and moves_by_threads(problem):
             return False
         form = form_of(problem)
-        return form in (FP8_TILES.get(self.tile, "") if problem.weight_scale else TILES[self.tile][0]).split()
+        return form in (FP8_TILES.get(self.tile, "") if is_fp8(problem) else TILES[self.tile][0]).split()
 
     def distance(self, other: "Tiled") -> float:
         sides = abs(math.log2(self.tile_m / other.tile_m)) + abs(math.log2(self.tile_n / other.tile_n))
@@ -166,7 +170,7 @@ class Streaming:
         return MOST_FP8_TOKENS if is_lean or not scales_by_step(problem) else 16
 
     def suits(self, problem: GemmProblem) -> bool:
-        if problem.weight_scale and (
+        if is_fp8(problem) and (
             self.tokens > self._most_fp8_tokens(problem) or not problem.x.is_aligned_row_major(problem.k)
         ):
             return False

@@ -18,7 +18,7 @@ from fused_vendor.backends.abi import (
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_gemm import NativeFp8Gemm, as_multiplied
 from fused_vendor.backends.native.fp8_quantize import Quantizer, after_quantizing
-from fused_vendor.backends.native.gemm_configs import CONFIGS, scales_by_step
+from fused_vendor.backends.native.gemm_configs import CONFIGS, is_fp8, scales_by_step
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout, Strided
 from fused_vendor.core.op import Implementation, Launch, Variant
@@ -73,7 +73,7 @@ def _params(problem: QkvProblem, config: str) -> Any:
 
 
 def _decline_product(product: GemmProblem) -> Decline | None:
-    if product.weight_scale and scales_by_step(product):
+    if is_fp8(product) and scales_by_step(product):
         return Decline("unsupported_operand", "its FP8 scales must be per tensor or per row")
     if (
         product.weight_format.transposed
@@ -83,7 +83,7 @@ def _decline_product(product: GemmProblem) -> Decline | None:
         return Decline(
             "unaligned", "the weights must be [N, K] with N a multiple of 8, and the biases aligned"
         )
-    return NativeFp8Gemm().decline(product) if product.weight_scale else decline_for_tensor_cores(product)
+    return NativeFp8Gemm().decline(product) if is_fp8(product) else decline_for_tensor_cores(product)
 
 
 class NativeQkv(Implementation[QkvProblem]):

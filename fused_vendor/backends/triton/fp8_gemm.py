@@ -121,6 +121,7 @@ class Quantizer:
 
 
 class TritonFp8Gemm(TritonGemm):
+    format = "fp8"
     operands = (*TritonGemm.operands, *SCALE_OPERANDS)
     table = CONFIGS
 

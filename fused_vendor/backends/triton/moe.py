@@ -126,7 +126,7 @@ def _scaling(problem: MoeProblem, weight: Strided, scale: Strided | None, depth:
         "weight_strides": stride_arguments(*weight.strides),
         "scale_strides": scale and stride_arguments(*scale.broadcast(scale.shape)),
         "SCALE_ROWS": SPAN if scale and scale.shape[1] < weight.shape[1] else 1,
-        "HAS_FP8": bool(scale) and problem.device.has_fp8,
+        "HAS_FP8": weight.dtype == torch.float8_e4m3fn and problem.device.has_fp8,
         "BLOCK_K": min(depth, SPAN) if changes_along_k else depth,
     }
 

@@ -40,7 +40,7 @@ class Config:
     def suits(self, problem: MoeProblem) -> bool:
         is_16_bit, blocks = problem.dtype.itemsize == 2, (self.up, self.down or self.up)
         if self.loads == "tma":
-            is_plain = is_16_bit and not problem.down_scale
+            is_plain = is_16_bit and not problem.format
             return problem.device.is_hopper and is_plain and problem.has_aligned_weights
         if not is_16_bit and any(self.rows * each.cols > 64 * 64 for each in blocks):
             return False  # without tensor cores, a wide tile spills
