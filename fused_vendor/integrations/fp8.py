@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fused_vendor.core.checks import DTYPES
-from fused_vendor.core.quantized import FP8, SPAN, Quantized
+from fused_vendor.core.formats.fp8 import FP8
+from fused_vendor.core.quantized import Quantized
+from fused_vendor.core.schemes import SPAN
 from fused_vendor.integrations.stand_ins import EXPONENTS, StandIn, exact_products, is_same, made_up
 from fused_vendor.integrations.verdicts import Left
 

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.checks import DTYPES
-from fused_vendor.core.quantized import FP8, SPAN, Quantized, dequantized, scale_shape, unchecked
+from fused_vendor.core.formats.fp8 import FORMAT, FP8
+from fused_vendor.core.quantized import Quantized, unchecked
+from fused_vendor.core.schemes import SPAN, scale_shape
 from fused_vendor.integrations import fp8
 from fused_vendor.integrations.calls import can_multiply, without_autocast
 from fused_vendor.integrations.stand_ins import (
@@ -91,7 +93,7 @@ def _results(x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor) -
     totals = x.new_zeros(len(ACTIVATIONS), *x.shape)
     for number in range(down.shape[0]):
         first, second = [
-            dequantized(each.data[number], each.scale[number], x.dtype)
+            FORMAT.dequantize(x.dtype, each.data[number], each.scale[number])
             if type(each) is Quantized
             else each[number]
             for each in (gate_up, down)

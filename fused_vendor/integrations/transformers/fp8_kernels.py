@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor.core.quantized import SPAN, dequantized
+from fused_vendor.core.formats.fp8 import FORMAT
+from fused_vendor.core.schemes import SPAN
 from fused_vendor.integrations.stand_ins import grouped_product
 
 _lock = threading.Lock()
@@ -39,7 +40,7 @@ def _grouped(
 def _wide(data: Tensor, scale: Tensor, block_size: Any) -> Tensor:
     if (scale.numel() != 1) if block_size is None else (*block_size,) != (SPAN, SPAN):
         raise ValueError(f"its blocks are {block_size}")
-    return dequantized(data, scale, torch.float64)
+    return FORMAT.dequantize(torch.float64, data, scale)
 
 
 _KERNELS = SimpleNamespace(matmul=_matmul, batched_matmul=_batched, grouped_matmul=_grouped)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor.core.quantized import SPAN, Quantized, scale_shape, unchecked
+from fused_vendor.core.quantized import Quantized, unchecked
+from fused_vendor.core.schemes import SPAN, scale_shape
 from fused_vendor.integrations import fp8
 from fused_vendor.integrations.stand_ins import StandIn, made_up, made_up_scale
 from fused_vendor.integrations.transformers.fp8_kernels import in_plain_torch
