@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.backends.native.moe_configs import FEW_ROWS, MANY_FP8_ROWS
+from fused_vendor.backends.native.moe_configs import FEW_ROWS, MANY_QUANTIZED_ROWS
 from fused_vendor.backends.triton.moe_configs import CONFIGS
 from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.schemes import scale_shape
@@ -65,7 +65,7 @@ def test_exact_integers_in_every_configuration(target, config):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("target", targets(["native"], [torch.float16]))
 @every_scheme
-@pytest.mark.parametrize("config", [each.name for each in (FEW_ROWS, MANY_FP8_ROWS)])
+@pytest.mark.parametrize("config", [each.name for each in (FEW_ROWS, MANY_QUANTIZED_ROWS)])
 @pytest.mark.parametrize("tokens", [1, 20, 330])
 def test_exact_integers_on_the_native_kernels(target, scheme, config, tokens, record_property):
     record_property("runs", ("fp8_moe", "native"))
