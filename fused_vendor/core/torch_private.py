@@ -4,6 +4,7 @@ Most are plain aliases, since every call pays for them.
 """
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -23,6 +24,9 @@ _C: Any = torch._C
 
 TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
 DISABLED_TORCH_FUNCTION = _C._disabled_torch_function_impl
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+share_storage = _C._is_alias_of
 
 is_autocasting = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
@@ -97,3 +101,18 @@ def _print_by_name(kernel_class: Any, namespace: str) -> None:
         return f"{call.op_overload} as {call.name}" if is_ours else in_full(call)
 
     kernel_class.__str__ = kernel_class.__repr__ = text
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def key_compile_caches_on(name: str, digest: str) -> None:
+    """AOTAutograd's and Inductor's caches hash this setting, which holds one entry for each library."""
+    config = importlib.import_module("torch._inductor.config")
+    if (entries := config.unsafe_marked_cacheable_functions).get(name) != digest:
+        config.unsafe_marked_cacheable_functions = entries | {name: digest}  # type: ignore[attr-defined]

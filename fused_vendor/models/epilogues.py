@@ -15,8 +15,9 @@ from fused_vendor.models.deferred import activation_of_call
 from fused_vendor.models.symbols import HAS_GRAD, INSPECTED, PATH
 from fused_vendor.models.tracing import ACTIVATES, ARGUMENT, LAYER, Trace
 from fused_vendor.patterns import effects, gated, linear
+from fused_vendor.patterns.effects import is_in_place
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.spellings import argument, is_in_place, name_of, spelling_of
+from fused_vendor.patterns.spellings import argument, name_of, spelling_of
 from fused_vendor.patterns.values import is_tensor, sole_user
 
 NOTHING_FOLLOWS = "nothing that could join its launch follows it"

@@ -15,8 +15,9 @@ from fused_vendor.models.symbols import INSPECTED, PATH
 from fused_vendor.models.tracing import LAYER, Trace
 from fused_vendor.models.watched import VIEWS
 from fused_vendor.patterns import effects
+from fused_vendor.patterns.effects import is_in_place
 from fused_vendor.patterns.rotary import joined_pair
-from fused_vendor.patterns.spellings import argument, is_in_place, name_of
+from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import sole_user
 
 STEP, CAST = "rotary embedding", "cast"

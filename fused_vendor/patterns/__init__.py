@@ -5,10 +5,11 @@ Whether a match is worth applying is for the caller to say.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph, Node
 
+from fused_vendor.core.torch_private import is_erased
 from fused_vendor.patterns import (
     attention,
     concatenated,
@@ -50,6 +51,9 @@ class Outcome:
     what: str
     rewritten: bool
     reason: str | None = None  # why it was left, or why a step that follows it was
+    node: Node = field(kw_only=True, compare=False)  # the pattern's first call. It may have been erased.
+    # The products' calls, or the experts' matrices, that gained a step beyond their bias.
+    fused_products: tuple[Node, ...] = field(default=(), kw_only=True, compare=False)
 
 
 def _module_of(node: Node) -> str:
@@ -57,23 +61,32 @@ def _module_of(node: Node) -> str:
     return paths[-1] if paths else ""
 
 
+def _outcome(node: Node, match: Match, why_not: Callable[[Match], str | None]) -> Outcome:
+    """Of the match, or of the first simpler one that is safe, wanted and can be built."""
+    module, refusal = _module_of(node), None
+    while not match.changes_nothing():
+        what, products = match.description(), match.fused_products()
+        if not (reason := match.why_unsafe() or why_not(match) or match.apply()):
+            return Outcome(module, what, True, match.stopped_by, node=node, fused_products=products)
+        refusal = refusal or Outcome(module, what, False, reason, node=node)
+        if not (simpler := match.simpler()):
+            break
+        match = replace(simpler, stopped_by=reason)
+    return refusal or Outcome(module, match.description(), False, match.stopped_by, node=node)
+
+
 def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Outcome]:
     """Applies each match that is safe, unless `why_not` gives a reason."""
     if reason := effects.why_untouchable(graph):
-        yield Outcome("", "the whole graph", False, reason)
+        yield Outcome("", "the whole graph", False, reason, node=graph.output_node())
         return
     effects.follow_writes(graph)
     for name, find in PATTERNS.items():
-        for node in graph.nodes:
+        for node in [*graph.nodes]:
             try:
-                match = find(node)
+                match = None if is_erased(node) else find(node)
             except NearMiss as miss:
-                yield Outcome(_module_of(node), name, False, str(miss))
+                yield Outcome(_module_of(node), name, False, str(miss), node=node)
                 continue
-            if match is None:
-                continue
-            while (reason := match.why_unsafe() or why_not(match)) and (simpler := match.simpler()):
-                match = replace(simpler, stopped_by=reason)
-            yield Outcome(_module_of(node), match.description(), not reason, reason or match.stopped_by)
-            if not reason:
-                match.apply()
+            if match and (match.stopped_by or not match.changes_nothing()):
+                yield _outcome(node, match, why_not)

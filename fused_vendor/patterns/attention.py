@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.ops.attention import ATTENTION
+from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.spellings import argument, both_orders, name_of
@@ -61,7 +62,14 @@ class AttentionMatch(Match):
         dtype = value_of(self.root).dtype  # under autocast, the operands have another
         q, k, v = (editor.cast(each, dtype) for each in (self.q, self.k, self.v))
         mask = editor.call(operator.invert, self.mask) if self.mask_hides else self.mask
-        return editor.op(ATTENTION, q, k, v, mask, self.causal, self.scale)
+        if mask and value_of(mask).dtype not in (dtype, torch.bool) and not self.is_spelled_out:
+            mask = editor.cast(mask, dtype) if effects.is_under_autocast(self.root) else mask
+        result = editor.op(ATTENTION, q, k, v, mask, self.causal, self.scale)
+        if not (self.mask and self.is_spelled_out):
+            return result
+        # The softmax of a row that sees no key is NaN, where our op and SDPA give zeros.
+        hidden = self.mask if self.mask_hides else editor.call("isneginf", self.mask)
+        return editor.call("masked_fill_", result, editor.call("all", hidden, -1, True), math.nan)
 
 
 def _before_repeat(node: Node) -> Node | None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from fused_vendor.patterns import linear
-from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import is_last_dim, is_tensor, same_shape, sole_user, value_of
@@ -38,7 +38,7 @@ class ConcatenatedMatch(linear.LinearMatch):
 
 def find(node: Node) -> ConcatenatedMatch | None:
     """With a residual, the model itself rounds as often as two products do."""
-    joined: Any = argument(node) if name_of(node) == "linear" else None
+    joined: Any = node.all_input_nodes[0] if name_of(node) == "linear" or our_op(node) else None
     if not (name_of(joined) == "cat" and is_tensor(joined) and sole_user(joined) is node):
         return None
     parts, whole = argument(joined), value_of(joined)
@@ -61,5 +61,7 @@ def find(node: Node) -> ConcatenatedMatch | None:
     except NearMiss:  # the `linear` pattern reports it
         return None
     if not (match and match.residual) or match.activation or match.views or isinstance(match.scale, float):
+        return None
+    if match.product.x is not joined or match.product.scheme in ("group", "block"):
         return None
     return ConcatenatedMatch(match.root, match.product, None, match.scale, match.residual)

@@ -1,42 +1,59 @@
 """Puts new calls into a graph in the place of old ones."""
 
-from collections.abc import Callable, Collection
+import math
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_vendor.core.op import Op
-from fused_vendor.core.torch_private import disable_autocast, enable_python_dispatcher
-from fused_vendor.patterns import effects
-from fused_vendor.patterns.spellings import is_in_place, name_of
-from fused_vendor.patterns.values import VALUE, hint_of, is_reshape, is_tensor, order_of, same_size, value_of
+from fused_vendor.core.torch_private import disable_autocast, enable_python_dispatcher, is_erased
+from fused_vendor.patterns import effects, replay
+from fused_vendor.patterns.spellings import name_of
+from fused_vendor.patterns.values import (
+    VALUE,
+    hint_of,
+    is_reshape,
+    is_tensor,
+    order_of,
+    same_shape,
+    same_size,
+    value_of,
+)
 from fused_vendor.runtime.torch_ops import NAMESPACE
 
 # Where a call stood in the model's code, for profiles, errors and reports.
 _PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 # Their result's strides never depend on their inputs'.
-_FORGET_STRIDES = ("linear", "addmm", "matmul", "softmax")
-_CAN_BE_REPEATED = ("add", "sub", "mul", "cat", "to", "layer_norm", "getitem", "expand", "gelu", "sdpa")
+_FORGET_STRIDES = ("linear", "addmm", "softmax")
+_CAN_BE_REPEATED = (
+    "add",
+    "sub",
+    "mul",
+    "matmul",
+    "cat",
+    "to",
+    "layer_norm",
+    "getitem",
+    "expand",
+    "gelu",
+    "sdpa",
+)
 
 
 def our_op(node: Node) -> str | None:
     """Its name. The graph has overloads where patterns put them, and packets where the model called us."""
     packet: Any = getattr(node.target, "overloadpacket", node.target)
     is_ours = getattr(packet, "__module__", "").endswith(f"ops.{NAMESPACE}") and not node.kwargs
-    return packet.__name__ if is_ours and node.args[-2] == "auto" else None
+    return packet.__name__ if is_ours and node.args[-2:] == ("auto", None) else None
 
 
 def evaluate(node: Node, values: Callable[[Node], Any]) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), values)
-    target: Any = node.target
-    with disable_autocast(), enable_python_dispatcher():
-        return (
-            getattr(args[0], target)(*args[1:], **kwargs)
-            if isinstance(target, str)
-            else target(*args, **kwargs)
-        )
+    with disable_autocast(), enable_python_dispatcher(), replay.quietly():
+        return replay.call(node, values)
 
 
 def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -46,22 +63,31 @@ def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
-def _needs_autocast(node: Node) -> bool:
-    """Whether it was given dtypes that it may refuse by itself."""
-    if name_of(node) not in ("sdpa", "layer_norm"):
-        return False
-    inputs = [value_of(each) for each in node.all_input_nodes if is_tensor(each)]
-    return any(each.is_floating_point() and each.dtype != value_of(node).dtype for each in inputs)
+def _forgets_strides(node: Node) -> bool:
+    if name_of(node) == "matmul":  # torch may transpose a matrix times a batch
+        return value_of(node.all_input_nodes[0]).dim() == value_of(node).dim()
+    return name_of(node) in _FORGET_STRIDES
+
+
+def _is_idle(node: Node) -> bool:
+    effect = replay.effect_of(node)
+    return not (node.users or effect.is_needed or (effect.writes and effects.is_write_seen(node)))
 
 
 def erase(covered: Collection[Node]) -> None:
-    """Erases those of the calls that nothing else needs."""
-    for node in sorted(covered, reverse=True):
-        for cast in [
-            each for each in node.users if name_of(each) in ("to", "type_as") and each.args[0] is not node
-        ]:
-            cast.target, cast.args = "to", (cast.args[0], value_of(cast).device, value_of(cast).dtype)
-        if not node.users:
+    """Erases those of the calls that nothing else needs, and then the calls that served only them."""
+    waiting = set(covered)
+    while waiting:
+        waiting.remove(node := max(waiting))
+        if is_erased(node):
+            continue
+        for user in [*node.users] if node in covered else ():
+            if name_of(user) in ("to", "type_as") and user.args[0] is not node and user.args[1:] == (node,):
+                user.target, user.args = "to", (user.args[0], value_of(user).device, value_of(user).dtype)
+        if node.users and all(effects.is_in_place(each) and _is_idle(each) for each in node.users):
+            waiting |= {node, *node.users}
+        elif not node.users and (node in covered or _is_idle(node)):
+            waiting |= set(node.all_input_nodes)
             node.graph.erase_node(node)
 
 
@@ -72,12 +98,18 @@ class Editor:
         """With a `place`, the calls go before that one instead."""
         self.root, self.graph, self.place = root, root.graph, place or root
         self.needs_grad = value_of(root).requires_grad
+        self.added: list[Node] = []
+
+    def undo(self) -> None:
+        while self.added:
+            self.graph.erase_node(self.added.pop())
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """`target` is a function, or the name of a tensor's method."""
         kind = "call_method" if isinstance(target, str) else "call_function"
         with self.graph.inserting_before(self.place):
             node = self.graph.create_node(kind, target, args, kwargs)
+        self.added.append(node)
         node.meta.update({key: self.root.meta[key] for key in _PROVENANCE if key in self.root.meta})
         with value_of(self.root).fake_mode, torch.set_grad_enabled(self.needs_grad):  # type: ignore[attr-defined]
             node.meta[VALUE] = evaluate(node, value_of)
@@ -98,6 +130,9 @@ class Editor:
     def vector(self, node: Any) -> Any:
         return node if node is None or value_of(node).dim() == 1 else self.call("flatten", node)
 
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        return node if [*order] == sorted(order) else self.call("permute", node, *order)
+
     def sizes(self, node: Node) -> list[Any]:
         shape = value_of(node).shape
         return [
@@ -114,8 +149,20 @@ class Editor:
     def _with_old_strides(self, result: Node) -> Node:
         old = value_of(self.root)
         order = sorted(range(old.dim()), key=lambda dim: -hint_of(old.stride(dim)))
-        dense = self.call("contiguous", self.call("permute", result, order))
-        return self.call("permute", dense, [order.index(dim) for dim in range(old.dim())])
+        reach = sum(
+            hint_of(size - 1) * hint_of(step) for size, step in zip(old.shape, old.stride(), strict=True)
+        )
+        if reach < hint_of(old.numel()) or not hint_of(old.numel()):
+            dense = self.call("contiguous", self.permute(result, order))
+            return self.permute(dense, [order.index(dim) for dim in range(old.dim())])
+        # It was a range of a wider tensor. Each stride is a number times the dynamic sizes inside it.
+        sizes, strides = self.sizes(result), []
+        for dim, stride in enumerate(old.stride()):
+            inner = [each for each in order[order.index(dim) + 1 :] if isinstance(sizes[each], Node)]
+            strides.append(hint_of(stride) // math.prod(hint_of(old.shape[each]) for each in inner))
+            for each in inner:
+                strides[-1] = self.call(operator.mul, sizes[each], strides[-1])
+        return self.call("copy_", self.call("new_empty_strided", result, sizes, strides), result)
 
     def _spread_strides(self, result: Node) -> bool:
         """Gives the calls after the root the strides that follow from `result`, if all of them can take that.
@@ -123,38 +170,32 @@ class Editor:
         One that cannot is a `view` that needs the old strides, or the graph's output.
         """
         changed = {self.root: value_of(result)}
-        waiting, reached = set(self.root.users), [self.root]
+        waiting, reshapes = set(self.root.users), []
         while waiting:
             waiting.remove(node := min(waiting))
-            if name_of(node) in _FORGET_STRIDES:
+            if _forgets_strides(node):
                 continue
-            is_known = is_reshape(node) or order_of(node) or name_of(node) in _CAN_BE_REPEATED
-            if not (is_known and is_tensor(node)) or is_in_place(node):
+            is_known = is_reshape(node) or order_of(node) or name_of(node) in _CAN_BE_REPEATED or our_op(node)
+            if not (is_known and is_tensor(node)) or effects.writes_of(node):
                 return False
-            if _needs_autocast(node):
+            try:
+                with value_of(self.root).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
+                    value = evaluate(node, lambda each: changed.get(each, each.meta.get(VALUE)))
+            except (RuntimeError, ValueError):  # a view that is not allowed, or a call that needs autocast
                 return False
-            if name_of(node) == "view" and not self._can_view(node, changed):
-                return False
-            with value_of(self.root).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-                value = evaluate(node, lambda each: changed.get(each, each.meta.get(VALUE)))
-            reached.append(node)
-            if value.dtype != value_of(node).dtype:
+            reshapes += [node] * is_reshape(node)
+            if value.dtype != value_of(node).dtype or not same_shape(value.shape, value_of(node).shape):
                 return False
             if not _same_strides(value, value_of(node)):
                 changed[node] = value
                 waiting |= set(node.users)
-        # With other strides, `contiguous` may give a view where it gave a copy. Only a write could tell.
-        if effects.is_ever_overwritten(self.graph, reached):
+        # With other strides, `contiguous` may give a view where it gave a copy. Only a write could tell,
+        # be it here or by a caller who gets both.
+        outputs = self.graph.output_node().all_input_nodes
+        if effects.is_ever_overwritten(reshapes) or any(
+            len(effects.memory_of([each]).intersection(outputs)) > 1 for each in reshapes
+        ):
             return False
         for node, value in changed.items():
             node.meta[VALUE] = value.requires_grad_(value_of(node).requires_grad or value.requires_grad)
         return True
-
-    @staticmethod
-    def _can_view(view: Node, changed: dict[Node, torch.Tensor]) -> bool:
-        """`reshape` gives a view exactly where `view` works, and does not log a failure."""
-        source = changed.get(view.all_input_nodes[0])
-        return (
-            source is None
-            or source.reshape(value_of(view).shape).untyped_storage() is source.untyped_storage()
-        )

@@ -1,71 +1,99 @@
-"""What the calls in a graph may overwrite.
+"""Which values share memory, who writes to it, and so which calls may move.
 
-A fused op runs where the last call of its pattern stood, so it reads its operands later than the model did.
-That is right only if nothing in between changes them.
+A fused op does the work of several calls at one place, so it reads its operands earlier or later than the
+model did. That is right only if nothing in between changes them.
 """
 
-from collections.abc import Collection, Iterable
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from fused_vendor.patterns.spellings import is_in_place, name_of, spelling_of
-from fused_vendor.patterns.values import VALUE, is_tensor, value_of
+from fused_vendor.patterns.replay import effect_of
+from fused_vendor.patterns.spellings import spelling_of
+from fused_vendor.patterns.values import is_tensor, reads_elements, tensors_of, value_of
 
-# Dynamo runs these on the fake tensor itself, which then no longer shows what earlier calls saw.
-_CHANGE_THE_SHAPE = {
-    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
-    *("resize_", "resize_as_", "as_strided_", "set_"),
-}
-_WRITE_UNANNOUNCED = {"batch_norm", "instance_norm"}
-_BOOKKEEPING = {"_log_api_usage_once", "_check", "_assert", "_assert_scalar", "_assert_async"}
+# Dynamo does not check which of a graph's inputs overlap, so any two may in a later call. Only 64-bit
+# integers, such as a cache's length, are taken to lie apart from values of other types.
+_OUTSIDE = _INDICES, _VALUES = "the caller's indices", "the caller's values"
+CHANGED = "an operand is changed in place part of the way through"
 
 
-def _storage(node: Node) -> Any:
-    return value_of(node).untyped_storage()
-
-
-def _storages(nodes: Iterable[Node]) -> set[Any]:
-    return {_storage(node) for node in nodes if is_tensor(node)}
+def is_in_place(node: Node) -> bool:
+    """Whether it overwrites its first argument and returns it."""
+    return effect_of(node).is_in_place
 
 
 def writes_of(node: Node) -> list[Node]:
     """The nodes whose memory `node` may write to."""
-    if not node.op.startswith("call_"):
-        return []
-    if is_in_place(node) or spelling_of(node) == "setitem":
-        return [each for each in node.args[:1] if isinstance(each, Node)] or node.all_input_nodes
-    spelling, target = spelling_of(node), node.target
-    if spelling is None:  # anyone else's code may write to all that it is given
-        only_reads = target is getattr or getattr(target, "namespace", None) == "fused_vendor"
-        return [] if only_reads else node.all_input_nodes
-    has_flag = any(each is True for each in node.args) and spelling.endswith(("elu", "tanh", "swish", "mish"))
-    is_writer = spelling in _WRITE_UNANNOUNCED or (spelling.startswith("_") and not name_of(node)) or has_flag
-    renormalises = spelling.startswith("embedding") and any(
-        isinstance(each, float) for each in node.args[3:4]
-    )
-    return node.all_input_nodes if is_writer or renormalises or "out" in node.kwargs else []
+    return [node.all_input_nodes[at] for at in effect_of(node).writes]
 
 
-def _switches_mode(node: Node) -> bool:
-    """Entering autocast, no_grad or another stream is a call that gives no value."""
-    if (
-        node.op != "call_function"
-        or spelling_of(node)
-        or getattr(node.target, "__name__", "") in _BOOKKEEPING
-    ):
+def _has_separate_parts(node: Node) -> bool:
+    """As the values and the indices that `sort` gives are."""
+    parts, taken = tensors_of(node), {each.args[1] for each in node.users if type(each.args[-1]) is int}
+    if is_tensor(node) or effect_of(node).aliases or effect_of(node).is_opaque or node.op == "placeholder":
         return False
-    return not isinstance(
-        node.meta.get(VALUE), (torch.Tensor, tuple, torch.SymInt, torch.SymBool, int, float)
+    return len(taken) == len(node.users) and len({each.untyped_storage() for each in parts}) == len(parts)
+
+
+def _viewed_by(node: Node) -> list[Node]:
+    viewed = [node.all_input_nodes[at] for at in effect_of(node).aliases]
+    is_part = viewed and node.target is operator.getitem and not is_tensor(viewed[0])
+    return [] if is_part and not effect_of(node).is_opaque and _has_separate_parts(viewed[0]) else viewed
+
+
+def memory_of(nodes: Iterable[Node]) -> set[Any]:
+    """All the nodes that may share memory with these, and the caller's memory if they may lie in that."""
+    found: set[Any] = set()
+    waiting = [each for each in nodes if tensors_of(each)]
+    while waiting:
+        if (node := waiting.pop()) in found:
+            continue
+        found.add(node)
+        waiting += [*_viewed_by(node), *[each for each in node.users if node in _viewed_by(each)]]
+        if effect_of(node).is_opaque:
+            found.update(_OUTSIDE)
+        elif not node.op.startswith("call_"):
+            found.update(_INDICES if each.dtype == torch.int64 else _VALUES for each in tensors_of(node))
+    return found
+
+
+def may_be_the_callers(nodes: Iterable[Node]) -> bool:
+    return not memory_of(nodes).isdisjoint(_OUTSIDE)
+
+
+def is_overwritten(node: Node, operands: Collection[Node]) -> bool:
+    return bool(written := writes_of(node)) and not memory_of(written).isdisjoint(memory_of(operands))
+
+
+def is_ever_overwritten(values: Collection[Node]) -> bool:
+    memory = memory_of(values)
+    return not memory.isdisjoint(_OUTSIDE) or any(
+        each in writes_of(user) for each in memory for user in each.users
     )
+
+
+def is_write_seen(write: Node) -> bool:
+    """Whether anything could tell that it happened, other than through its own result."""
+    memory = memory_of(writes_of(write))
+    return not memory.isdisjoint(_OUTSIDE) or any(
+        each < write < user for each in memory for user in each.users
+    )
+
+
+def writes_to_inputs(graph: Graph) -> bool:
+    """Whether running it may change a tensor that was there before. True also if that is not known."""
+    return any(effect_of(node).is_opaque or may_be_the_callers(writes_of(node)) for node in graph.nodes)
 
 
 def why_untouchable(graph: Graph) -> str | None:
     """What makes all of a graph's fake tensors unfit to match on."""
     for node in graph.nodes:
-        if spelling_of(node) in _CHANGE_THE_SHAPE:
-            return f"{spelling_of(node)} changes a tensor's shape in place"
+        if effect_of(node).changes_layout:  # the fake tensor no longer shows what earlier calls saw
+            return f"{spelling_of(node) or node.name} changes a tensor's shape in place, or its storage"
         if getattr(node.target, "__name__", "") == "enter_dual_level":
             return "it takes forward-mode derivatives"
     return None
@@ -74,42 +102,68 @@ def why_untouchable(graph: Graph) -> str | None:
 def follow_writes(graph: Graph) -> None:
     """After `h.add_(r)`, later calls still name `h`. Naming the add in its place makes the steps a chain."""
     for node in graph.nodes:
-        target = node.args[0] if node.args else None
-        if isinstance(target, Node) and is_in_place(node) and is_tensor(target) and is_tensor(node):
+        if is_in_place(node) and is_tensor(target := node.all_input_nodes[0]) and is_tensor(node):
             for user in [each for each in target.users if node < each]:
                 user.replace_input_with(target, node)
 
 
-def is_overwritten(node: Node, operands: Collection[Node]) -> bool:
-    return bool(_storages(writes_of(node)) & _storages(operands))
+def is_under_autocast(node: Node) -> bool:
+    kind = value_of(node).device.type
+    states = [torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)]
+    for each in _between(next(iter(node.graph.nodes)), node):
+        if (name := getattr(each.target, "__name__", "")) == "_enter_autocast":
+            states.append(bool((*each.args, True, True)[2]) if each.args[0] == kind else states[-1])
+        elif name == "_exit_autocast" and len(states) > 1:
+            states.pop()
+    return states[-1]
 
 
-def is_touched_among(covered: Collection[Node], tensors: Collection[Node]) -> bool:
-    """Whether another call, between the first and the last that is `covered`, is given their memory."""
-    first, last, storages = min(covered), max(covered), _storages(tensors)
-    others = [node for node in first.graph.nodes if first < node < last and node not in covered]
-    return any(storages & _storages(node.all_input_nodes) for node in others)
-
-
-def is_ever_overwritten(graph: Graph, values: Collection[Node]) -> bool:
-    return any(is_overwritten(node, values) for node in graph.nodes)
-
-
-def is_graph_input(node: Node) -> bool:
-    """Or a view of one."""
-    graph = node.graph
-    return _storage(node) in _storages(
-        [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")]
-    )
-
-
-def why_cannot_wait(covered: Collection[Node], operands: Collection[Node]) -> str | None:
-    """Why the `covered` calls cannot all run at the place of the last one."""
-    node, last = min(covered), max(covered)
+def _between(node: Node, last: Node) -> Iterator[Node]:
+    """From `node` on, and without `last`."""
     while node is not last:
-        if node not in covered and _switches_mode(node):
-            return "autocast, grad mode or the stream changes part of the way through"
-        if is_overwritten(node, operands if node in covered else [*operands, *covered]):
-            return "an operand is changed in place part of the way through"
+        yield node
         node = node.next
+
+
+def is_changed_before(line: Sequence[Node], place: Node) -> bool:
+    """`line` is a value and those that it was made from. Whether any is written once that has begun."""
+    return line[-2] < place and any(is_overwritten(each, line) for each in _between(line[-2], place))
+
+
+def why_cannot_move(
+    covered: Collection[Node], place: Node, kept: Collection[Node] = (), understood: Collection[Node] = ()
+) -> str | None:
+    """Why one op just before `place` cannot stand for the `covered` calls.
+
+    It makes the writes in `kept` too, after it has read everything. The pattern has allowed for the writes
+    in `understood`. Any other write among the calls is lost.
+    """
+    span = [*_between(min([*covered, place]), max(max(covered).next, place))]
+    for node in span:
+        if effect_of(node).is_opaque:
+            return f"it is not known what {spelling_of(node) or node.name} does, part of the way through"
+        if effect_of(node).is_barrier:
+            return "autocast, grad mode or the stream changes part of the way through"
+    reads = [(node, each) for node in covered for each in node.all_input_nodes if reads_elements(node, each)]
+    for write in [each for each in span if writes_of(each) and each not in understood]:
+        memory = memory_of(writes_of(write))
+        for node, value in reads:
+            if node is write or (node in kept and write in kept):
+                continue
+            if value in covered:  # the pattern took it for what it was when it was made
+                is_crossed = value < write < node
+            else:
+                is_crossed = (
+                    write < node if write in covered else node < write < place or place <= write < node
+                )
+            if is_crossed and not memory.isdisjoint(memory_of([value])):
+                return CHANGED
+        if write in kept:
+            passed = [each for each in span if each not in covered and (each < write) != (each < place)]
+            if any(not memory.isdisjoint(memory_of(each.all_input_nodes)) for each in passed):
+                return "what it writes to is used part of the way through"
+        elif write in covered and not memory.isdisjoint(
+            memory_of([each for _, each in reads if each not in covered])
+        ):
+            return "it overwrites its input"
     return None

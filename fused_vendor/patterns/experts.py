@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.ops.moe import MOE
-from fused_vendor.patterns import effects, routing
+from fused_vendor.patterns import routing
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
@@ -22,9 +22,11 @@ from fused_vendor.patterns.values import (
     is_last_dim,
     is_tensor,
     number_of,
+    order_of,
     same_shape,
     sole_user,
     source_of,
+    tensors_of,
     value_of,
 )
 
@@ -34,36 +36,59 @@ _UNFAMILIAR = "its experts are not plain gated MLPs, or are routed in an unfamil
 @dataclass
 class ExpertsMatch(Match):
     x: Node
-    gate_up: Node  # both are [E, K, N] if the rows are sorted, and otherwise [E, N, K]
+    gate_up: Node
     down: Node
     ids: Node
     weights: Node
     activation: str
     choices: int
     is_sorted: bool
-    tables: list[Node]  # what the graph has worked out from the ids. Inductor drops those that go unused.
-    helpers: list[Node]
+    are_transposed: tuple[bool, ...]  # whether each of the matrices is [E, K, N]
+    helpers: list[Node]  # the writes that fill a table
 
     kind = "moe"
 
     def operands(self) -> list[Any]:
-        return [self.x, self.gate_up, self.down, self.ids, self.weights, *self.tables]
+        return [self.x, self.gate_up, self.down, self.ids, self.weights]
 
     @cached_property
     def covered(self) -> set[Node]:
-        return super().covered | {*self.helpers}
+        return self._leading_to([self.root, *self.helpers])
+
+    def may_stay(self, node: Node) -> bool:
+        """What the graph works out from the ids alone is small."""
+        return not tensors_of(node)[-1].is_floating_point() or super().may_stay(node)
+
+    def why_writes_forbid(self) -> str | None:
+        return self.why_cannot_move(understood=self.helpers)
+
+    def fused_products(self) -> tuple[Node, ...]:
+        return self.gate_up, self.down
 
     def description(self) -> str:
         return f"{self.kind} + {self.activation}"
 
     def build(self, editor: Editor) -> Node:
-        matrices, ids = [self.gate_up, self.down], self.ids
-        if self.is_sorted:
-            matrices = [editor.call("transpose", each, 1, 2) for each in matrices]
-        elif not routing.is_never_negative(ids):  # an index counts from the end
-            ids = editor.call("remainder", ids, editor.call("size", self.down, 0))
-        choices = [editor.call("reshape", each, -1, self.choices) for each in (ids, self.weights)]
-        return editor.op(MOE, self.x, *matrices, *choices, None, self.activation)
+        matrices = [
+            editor.call("transpose", each, 1, 2) if is_transposed else each
+            for each, is_transposed in zip((self.gate_up, self.down), self.are_transposed, strict=True)
+        ]
+        shape = value_of(self.x).shape[0], self.choices
+        ids, weights = [
+            each
+            if same_shape(value_of(each).shape, shape)
+            else editor.call("reshape", each, -1, self.choices)
+            for each in (self.ids, self.weights)
+        ]
+        if not (self.is_sorted or routing.is_never_negative(self.ids)):  # an index counts from the end
+            ids = editor.call("remainder", ids, editor.sizes(self.down)[0])
+        return editor.op(MOE, self.x, *matrices, ids, weights, None, self.activation)
+
+
+def _as_stored(matrices: Node, is_transposed: bool) -> tuple[Node, bool]:
+    """Looks through the transpose that a grouped product needs."""
+    is_swap = order_of(matrices) == [0, 2, 1] or (matrices.target is getattr and matrices.args[1] == "mT")
+    return (matrices.all_input_nodes[0], not is_transposed) if is_swap else (matrices, is_transposed)
 
 
 def _require(condition: Any) -> None:
@@ -81,7 +106,6 @@ class _Reader:
     matrices: list[Node] = field(default_factory=list)
     ids: set[Node] = field(default_factory=set)
     masks: list[Any] = field(default_factory=list)
-    tables: list[Node] = field(default_factory=list)
     helpers: list[Node] = field(default_factory=list)
 
     def before_masks(self, node: Any) -> Any:
@@ -137,7 +161,6 @@ class _Reader:
             offsets = argument(node, "offs")
             _require(argument(node, "bias") is None and self.sorting.ends_groups_at(offsets, experts))
             _require(same_shape(value_of(rows).shape, (self.pairs, sizes[0])))
-            self.tables += [offsets, argument(offsets), self.sorting.order]
             self.ids.add(self.sorting.ids)
         else:
             _require(same_shape(value_of(rows).shape, (self.pairs, sizes[1], 1)))
@@ -163,7 +186,6 @@ class _Reader:
             return argument(rows) if is_repeat and argument(rows, "repeats") == choices else None
         if not ((taken := rows_taken(rows)) and self.sorting.gives_tokens(taken[1], choices)):
             return None
-        self.tables.append(taken[1])
         return taken[0]
 
 
@@ -185,10 +207,11 @@ def find(node: Node) -> ExpertsMatch | None:
     experts = value_of(down).shape[0]
     _require(same_shape(value_of(gate_up).shape[:1], [experts]))
     _require(all(sorting and sorting.has_no_expert_at(each, experts) for each in reader.masks))
-    tables = [*reader.tables, *reader.masks]
-    _require(not (sorting and effects.why_cannot_wait([sorting.sort, node], [sorting.ids, *tables])))
     root = user if (user := sole_user(node)) and is_cast(user) else node
     if value_of(root).dtype != value_of(x).dtype:
         raise NearMiss("its result is wider than its input")
-    operands = x, gate_up, down, reader.ids.pop(), weights
-    return ExpertsMatch(root, *operands, activation, choices, sorting is not None, tables, reader.helpers)
+    matrices, are_transposed = zip(
+        *[_as_stored(each, bool(sorting)) for each in (gate_up, down)], strict=True
+    )
+    operands = x, matrices[0], matrices[1], before_reshapes(reader.ids.pop()), weights
+    return ExpertsMatch(root, *operands, activation, choices, bool(sorting), are_transposed, reader.helpers)

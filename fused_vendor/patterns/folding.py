@@ -6,11 +6,10 @@ from typing import Any
 from torch.fx import Node
 
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
-from fused_vendor.patterns import effects
-from fused_vendor.patterns.editor import Editor, erase, our_op
+from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.spellings import argument
-from fused_vendor.patterns.values import is_reshape, same_size, value_of
+from fused_vendor.patterns.values import is_identity, is_reshape, same_size, value_of
 
 
 @dataclass
@@ -28,6 +27,10 @@ class FoldingMatch(Match):
     def operands(self) -> list[Any]:
         return [*self.linear.args, *self.vectors, self.eps]
 
+    @property
+    def place(self) -> Node:
+        return self.linear
+
     def why_unsafe(self) -> str | None:
         """The op takes the linear layer's place, so the norm runs earlier than it did."""
         vectors = [each for each in self.vectors if each]
@@ -40,19 +43,17 @@ class FoldingMatch(Match):
         dtype = value_of(self.linear.all_input_nodes[0]).dtype
         if any(value_of(each).dtype != dtype for each in (self.root, *vectors)):
             return "the norm has another dtype than the linear layer"
-        return effects.why_cannot_wait(self.covered, vectors)
+        return self.why_cannot_move()
 
     def build(self, editor: Editor) -> Node:
         options = self.norm == "layer_norm", self.eps
         return editor.op(NORMED_LINEAR, *self.linear.args[:5], *self.vectors, *options)
 
-    def apply(self) -> None:
-        covered, normed = self.covered, self.build(Editor(self.root, self.linear))
+    def commit(self, editor: Editor, result: Node) -> None:
         at_norm = Editor(self.root)
-        for view in sorted(covered - {self.root, self.linear}):
-            normed = at_norm.repeat(view, normed)
-        at_norm.replace(normed, ())
-        erase(covered)
+        for view in sorted(self.covered - {self.root, self.linear}):
+            result = result if is_identity(view) else at_norm.repeat(view, result)
+        at_norm.replace(result, self.covered)
 
 
 def find(node: Any) -> FoldingMatch | None:

@@ -10,7 +10,7 @@ from fused_vendor.ops.gated_linear import GATED_LINEAR
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.products import Product, columns_from, columns_of, product_at
+from fused_vendor.patterns.products import Product, columns_from, columns_of, on_one_x, product_at
 from fused_vendor.patterns.spellings import name_of, other_operand
 from fused_vendor.patterns.values import same_shape, value_of
 
@@ -29,6 +29,9 @@ class GatedMatch(Match):
     def description(self) -> str:
         return "fp8_" * self.gate.is_fp8 + f"{self.kind} + {self.activation}"
 
+    def fused_products(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys((self.gate.call, self.up.call)))
+
     def build(self, editor: Editor) -> Node:
         product = self.gate
         (gate, gate_bias), (up, up_bias) = self.gate.weight_and_bias(editor), self.up.weight_and_bias(editor)
@@ -46,9 +49,9 @@ def _candidates(gate: Product) -> Iterator[GatedMatch]:
         for user in filter(lambda each: name_of(each) == "mul", activated.users):
             other = other_operand(user, activated)
             up = columns_of(other)
-            is_pair = up and up.node is not gate.node and up.shares_x_with(gate)
-            if up and is_pair and same_shape(value_of(up.node).shape, value_of(gate.node).shape):
-                yield GatedMatch(user, gate, up, activation)
+            pair = on_one_x([gate, up]) if up and up.node is not gate.node else None
+            if pair and same_shape(*[value_of(each.node).shape for each in pair]):
+                yield GatedMatch(user, pair[0], pair[1], activation)
 
 
 def find(node: Node) -> GatedMatch | None:

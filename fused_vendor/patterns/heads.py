@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from fused_vendor.patterns.effects import is_in_place
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.norm import NormMatch
 from fused_vendor.patterns.norm import find as find_norm
 from fused_vendor.patterns.products import Product
 from fused_vendor.patterns.rotary import Rotary, rotary_at
-from fused_vendor.patterns.spellings import argument, is_in_place, name_of
+from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import (
     exact_source_of,
     is_cast,
@@ -89,7 +90,7 @@ def _is_table(node: Node, heads: Heads) -> bool:
 
 def _joins_nothing_to(node: Node, part: Node) -> bool:
     """Code for a rotary embedding of only some features joins the rest, even if there are none."""
-    is_joined = name_of(node) == "cat" and is_tensor(node) and not is_in_place(node)
+    is_joined = name_of(node) == "cat" and is_tensor(node)
     return is_joined and same_shape(value_of(node).shape, value_of(part).shape)
 
 

@@ -4,7 +4,6 @@ Between the steps the model may reshape the product, as GPT-2 does, or reorder i
 does. The op then takes the scale and residual in the product's own shape, and those views follow it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.fx import Node
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.activations import activations_of
-from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.products import Product, product_at
 from fused_vendor.patterns.spellings import argument, name_of, other_operand
@@ -48,6 +47,7 @@ class LinearMatch(Match):
     scale: Operand | float | None = None
     residual: Operand | None = None
     views: tuple[Node, ...] = ()
+    shorter: "LinearMatch | None" = None  # with one step less
 
     kind = "linear"
 
@@ -63,28 +63,45 @@ class LinearMatch(Match):
     def description(self) -> str:
         return " + ".join(["fp8_" * self.product.is_fp8 + self.kind, *self.steps])
 
-    def _adds_onto_residual(self) -> bool:
-        return self.residual is not None and effects.is_overwritten(self.root, [self.residual.node])
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.product.dtype
 
-    def why_root_cannot_write(self) -> str | None:
-        is_own = (
-            self.residual and self._adds_onto_residual() and not effects.is_graph_input(self.residual.node)
-        )
+    def simpler(self) -> "LinearMatch | None":
+        return self.shorter
+
+    def fused_products(self) -> tuple[Node, ...]:
+        return (self.product.call,) if self.steps else ()
+
+    def changes_nothing(self) -> bool:
+        return our_op(self.root) is not None
+
+    def _adds_onto_residual(self) -> bool:
+        return self.residual is not None and self.residual.node in effects.writes_of(self.root)
+
+    def why_writes_forbid(self) -> str | None:
+        is_own = self._adds_onto_residual() and not effects.may_be_the_callers(effects.writes_of(self.root))
         # The op keeps its residual for the backward pass.
-        return None if is_own and not value_of(self.root).requires_grad else super().why_root_cannot_write()
+        return self.why_cannot_move(
+            kept=[self.root] if is_own and not value_of(self.root).requires_grad else []
+        )
 
     def _in_product_shape(self, editor: Editor, operand: Operand) -> Node:
         node, views = operand.node, list(operand.views)
         while views and (order := order_of(views[-1])):
             for _ in range(len(order) - value_of(node).dim()):
                 node = editor.call("unsqueeze", node, 0)
-            node = editor.call("permute", node, [order.index(dim) for dim in range(len(order))])
+            node = editor.permute(node, [order.index(dim) for dim in range(len(order))])
             views.pop()
         if not views:
             return node
         if is_vector(value_of(node).shape, self.product.width):
             return editor.vector(node)
-        return editor.call("reshape", node, [*editor.sizes(self.product.x)[:-1], -1])
+        if same_shape(value_of(node).shape, value_of(self.product.node).shape):
+            return node
+        if value_of(self.product.node).dim() == 2:
+            return editor.call("reshape", node, -1, self.product.width)
+        return editor.call("reshape", node, [*editor.sizes(self.product.x)[:-1], self.product.width])
 
     def multiply(self, editor: Editor, x: Node, weight: Node, bias: Any, scale: Any, residual: Any) -> Node:
         tensors = (editor.cast(x, self.product.dtype), weight, bias, scale, residual)
@@ -105,7 +122,7 @@ class LinearMatch(Match):
         result = self.multiply(editor, x, *self.product.weight_and_bias(editor), scale, residual)
         for view in self.views:
             result = editor.repeat(view, result)
-        if self.residual and self._adds_onto_residual():  # Inductor drops this copy where nothing sees it
+        if self._adds_onto_residual() and effects.is_write_seen(self.root):
             return editor.call("copy_", argument(self.root), result)
         return result
 
@@ -180,13 +197,13 @@ def _with_next_step(match: LinearMatch) -> LinearMatch | str | None:
     return replace(longer, residual=Operand(other, views))
 
 
-def find(node: Node, why_not: Callable[[LinearMatch], str | None] = lambda _: None) -> LinearMatch | None:
-    """With as many steps as are safe, and as `why_not` allows."""
+def find(node: Node) -> LinearMatch | None:
+    """With as many steps as are safe."""
     if (product := product_at(node)) is None:
         return None
     match = LinearMatch(node, product)
     while isinstance(longer := _with_next_step(match), LinearMatch):
-        if reason := longer.why_unsafe() or why_not(longer):
+        if reason := longer.why_unsafe():
             return replace(match, stopped_by=reason)
-        match = longer
+        match = replace(longer, shorter=match)
     return replace(match, stopped_by=longer)

@@ -6,12 +6,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
 from torch.fx import Node
 
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor
-from fused_vendor.patterns.spellings import argument, is_in_place, name_of
-from fused_vendor.patterns.values import VALUE, is_cast, is_reshape, order_of, reads_elements
+from fused_vendor.patterns.spellings import name_of
+from fused_vendor.patterns.values import (
+    is_cast,
+    is_reshape,
+    is_tensor,
+    lineage,
+    order_of,
+    reads_elements,
+    same_size,
+    tensors_of,
+    value_of,
+)
 
 
 class NearMiss(Exception):
@@ -32,9 +43,37 @@ class Match(ABC):
     @abstractmethod
     def build(self, editor: Editor) -> Node: ...
 
-    def apply(self) -> None:
-        editor = Editor(self.root)
-        editor.replace(self.build(editor), self.covered)
+    def commit(self, editor: Editor, result: Node) -> None:
+        """Gives the ends' users what `build` has made. Up to here, the graph's own calls are as they were."""
+        editor.replace(result, self.covered)
+
+    def apply(self) -> str | None:
+        """Or says why it cannot be built, and leaves the graph as it was."""
+        editor = Editor(self.ends()[0], self.place)
+        try:
+            result = self.build(editor)
+        except Exception as error:  # whatever the op's check, or torch, has against these operands
+            editor.undo()
+            return f"our op does not take it: {str(error).partition(chr(10))[0]}"
+        self.commit(editor, result)
+        return None
+
+    @property
+    def place(self) -> Node:
+        """The op goes just before this call."""
+        return self.root
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the op rounds to."""
+        return value_of(self.root).dtype
+
+    def fused_products(self) -> tuple[Node, ...]:
+        """The products' calls, or the experts' matrices, that gain a step beyond their bias."""
+        return ()
+
+    def changes_nothing(self) -> bool:
+        return False
 
     def simpler(self) -> "Match | None":
         """One that fuses less, to try if this one is refused."""
@@ -54,42 +93,64 @@ class Match(ABC):
     @cached_property
     def covered(self) -> set[Node]:
         """The calls that lead from the operands to the ends."""
-        found, waiting = set(), self.ends()
+        return self._leading_to(self.ends())
+
+    def _leading_to(self, waiting: list[Node]) -> set[Node]:
+        found = set()
         while waiting:
             node = waiting.pop()
-            if node not in found and node not in self.inputs and _holds_tensors(node):
+            if (
+                node not in found
+                and node not in self.inputs
+                and node.op.startswith("call_")
+                and tensors_of(node)
+            ):
                 found.add(node)
                 waiting += [each for each in node.all_input_nodes if reads_elements(node, each)]
         return found
 
+    def may_stay(self, node: Node) -> bool:
+        """Whether a covered call is so cheap that it can be made for its other users too."""
+        is_form = not self.inputs.isdisjoint(lineage(node, _is_form))
+        return is_form and not any(map(effects.writes_of, self.covered))
+
     def why_shared(self) -> str | None:
-        has_write = any(map(is_in_place, self.covered))
         for node in self.covered - {*self.ends()}:
             is_shared = any(user not in self.covered and reads_elements(user, node) for user in node.users)
-            if is_shared and (has_write or not self._is_form_of_an_operand(node)):
+            if is_shared and not self.may_stay(node):
                 return "a value inside it has other users"
         return None
 
+    def why_cannot_move(self, kept: Sequence[Node] = (), understood: Sequence[Node] = ()) -> str | None:
+        # One operand may lie on the way from another, and then hides the calls between the two.
+        for operand in self.inputs:
+            line = _made_from(operand)
+            for at, source in enumerate(line):
+                if at and source in self.inputs and effects.is_changed_before(line[: at + 1], self.place):
+                    return effects.CHANGED
+        return effects.why_cannot_move(self.covered, self.place, kept, understood)
+
+    def why_writes_forbid(self) -> str | None:
+        return self.why_cannot_move()
+
     def why_unsafe(self) -> str | None:
-        return (
-            self.why_shared()
-            or self.why_root_cannot_write()
-            or effects.why_cannot_wait(self.covered, self.inputs)
-        )
-
-    def why_root_cannot_write(self) -> str | None:
-        return "it overwrites its input" if effects.is_overwritten(self.root, self.inputs) else None
-
-    def _is_form_of_an_operand(self, node: Node) -> bool:
-        """Such a call is cheap, so it can stay for its other users."""
-        while node not in self.inputs:
-            if not (is_reshape(node) or is_cast(node) or order_of(node) or name_of(node) == "expand"):
-                return False
-            node = argument(node)
-        return True
+        given = [value_of(each) for each in (*self.inputs, self.root) if is_tensor(each)]
+        if any(same_size(size, 0) for each in given for size in each.shape):
+            return "it is empty"
+        inside = {
+            each.dtype for node in self.covered for each in tensors_of(node) if each.is_floating_point()
+        }
+        if inside - {self.dtype, torch.float32, torch.float64}:
+            return "a value inside it is rounded to a narrower dtype"
+        return self.why_shared() or self.why_writes_forbid()
 
 
-def _holds_tensors(node: Node) -> bool:
-    value = node.meta.get(VALUE)
-    values = value if isinstance(value, (tuple, list)) else [value]
-    return node.op.startswith("call_") and any(hasattr(each, "untyped_storage") for each in values)
+def _made_from(node: Node) -> list[Node]:
+    """The node, and each before it that a pattern could have looked through to."""
+    tensors = [each for each in node.all_input_nodes if tensors_of(each) and reads_elements(node, each)]
+    is_step = _is_form(node) or name_of(node) in ("mul", "div", "repeat_interleave", "getitem")
+    return [node, *_made_from(tensors[0])] if is_step and len(tensors) == 1 else [node]
+
+
+def _is_form(node: Node) -> bool:
+    return bool(is_reshape(node) or is_cast(node) or order_of(node) or name_of(node) == "expand")

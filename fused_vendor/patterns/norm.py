@@ -4,6 +4,7 @@ Any chain of products and sums with vectors may follow. That covers a weight and
 and the shift and scale of a diffusion block where all rows share them.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,7 @@ class NormMatch(Match):
     centred: bool
     eps: float
     steps: tuple[Step, ...] = ()
+    shorter: "NormMatch | None" = None
 
     @property
     def kind(self) -> str:  # type: ignore[override]
@@ -46,6 +48,9 @@ class NormMatch(Match):
 
     def operands(self) -> list[Any]:
         return [self.x, *[vector for _, vector in self.steps]]
+
+    def simpler(self) -> "NormMatch | None":
+        return self.shorter
 
     @property
     def combines_vectors(self) -> bool:
@@ -215,4 +220,5 @@ def find(node: Node) -> NormMatch | None:
         longest_first.insert(0, longer)
     if not (usable := [*filter(None, map(_in_dtype_of_result, longest_first))]):
         raise NearMiss("its result is wider than its input")
-    return next((each for each in usable if not each.why_unsafe()), usable[-1])
+    safe = [each for each in usable if not each.why_unsafe()] or usable[-1:]
+    return functools.reduce(lambda shorter, each: replace(each, shorter=shorter), reversed(safe))

@@ -1,6 +1,7 @@
 """A product of activations with a weight: what the `linear` and `gated` patterns start from."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.integrations import read_weight
-from fused_vendor.patterns.editor import Editor
+from fused_vendor.core.fp8_formats import read_weight
+from fused_vendor.core.quantized import SPAN, scheme_of
+from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
+from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import (
     VALUE,
+    common_source,
     indices_of,
     is_identity,
     is_last_dim,
@@ -23,6 +27,8 @@ from fused_vendor.patterns.values import (
     source_of,
     value_of,
 )
+
+_CUTS = ("chunk", "split", "getitem")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Product:
     bias: Node | None
     transposed: bool  # whether the weight is [in, out]
     cut: slice | None = None
+    weight_scale: Node | None = None  # of FP8 data that comes as a plain tensor
 
     @property
     def call(self) -> Node:
@@ -49,40 +56,71 @@ class Product:
 
     @property
     def is_fp8(self) -> bool:
-        return not is_tensor(self.weight)
+        return self.weight_scale is not None or not is_tensor(self.weight)
 
     @property
     def width(self) -> int:
         return value_of(self.node).shape[-1]
 
-    def operands(self) -> list[Node | None]:
-        return [self.x, self.weight, self.bias]
-
-    def shares_x_with(self, other: "Product") -> bool:
-        return source_of(self.x) is source_of(other.x) and self._format() == other._format()
-
-    def _format(self) -> Any:
+    @property
+    def scheme(self) -> str | None:
+        """Which of an FP8 weight's values share a scale."""
+        if not self.is_fp8:
+            return None
         weight: Any = value_of(self.weight)
-        return self.dtype, self.is_fp8 and weight.scale.shape
+        scale = value_of(self.weight_scale) if self.weight_scale else weight.scale
+        return scheme_of(weight.shape, scale.shape)
+
+    @property
+    def columns(self) -> range:
+        return range(value_of(self.weight).shape[self.transposed])[self.cut or slice(None)]
+
+    def operands(self) -> list[Node | None]:
+        return [self.x, self.weight, self.bias, self.weight_scale]
+
+    def keeps_scales_whole(self) -> bool:
+        if self.cut is None or not self.is_fp8:
+            return True
+        return self.columns.step == 1 and (self.scheme != "block" or self.columns.start % SPAN == 0)
 
     def scale(self, editor: Editor) -> Node:
         """Of an FP8 weight."""
-        return editor.call(getattr, self.weight, "scale")
+        scale = self.weight_scale or editor.call(getattr, self.weight, "scale")
+        if self.cut is None or self.scheme == "tensor":
+            return scale
+        span = SPAN if self.scheme == "block" else 1
+        return editor.call(
+            operator.getitem, scale, slice(self.columns.start // span, -(-self.columns.stop // span))
+        )
 
     def weight_and_bias(self, editor: Editor) -> tuple[Node, Node | None]:
         """As our ops take them. They are views, so no weight is copied and a later change is seen."""
-        weight = (
-            editor.call(getattr, self.weight, "qdata")
-            if self.is_fp8
-            else editor.cast(self.weight, self.dtype)
-        )
-        bias = editor.cast(editor.vector(self.bias), self.dtype)
-        weight = editor.call("t", weight) if self.transposed else weight
-        if self.cut is None:
-            return weight, bias
-        return editor.call(operator.getitem, weight, self.cut), bias and editor.call(
-            operator.getitem, bias, self.cut
-        )
+        weight = self.weight if is_tensor(self.weight) else editor.call(getattr, self.weight, "qdata")
+        weight, bias = editor.call("t", weight) if self.transposed else weight, editor.vector(self.bias)
+        if self.cut is not None:
+            weight, bias = [each and editor.call(operator.getitem, each, self.cut) for each in (weight, bias)]
+        return weight if self.is_fp8 else editor.cast(weight, self.dtype), editor.cast(bias, self.dtype)
+
+
+def on_one_x(products: Sequence[Product]) -> list[Product] | None:
+    """If one op can compute them all: the same products, each of the x from which all of theirs come."""
+    x = common_source([each.x for each in products])
+    is_one_kind = len({(each.dtype, each.scheme) for each in products}) == 1
+    return [replace(each, x=x) for each in products] if x and is_one_kind else None
+
+
+def _bare_op_at(node: Node) -> Product | None:
+    """A call of our own `linear` that does no more than F.linear does."""
+    op = {each.name: each for each in (LINEAR, FP8_LINEAR)}.get(our_op(node) or "")
+    if op is None:
+        return None
+    given: dict[str, Any] = dict(zip(op.tensor_names, node.args, strict=False))
+    x, weight, bias, scale = [given.pop(name, None) for name in ("x", "weight", "bias", "weight_scale")]
+    is_bare = all(each is None for each in (*given.values(), *node.args[len(op.tensor_names) : -2]))
+    is_plain = all(is_tensor(each) for each in (node, *node.all_input_nodes))
+    if not (is_bare and is_plain and isinstance(value_of(node).shape[-1], int)):
+        return None
+    return Product(node, x, weight, bias, transposed=False, weight_scale=scale)
 
 
 def product_at(node: Node) -> Product | None:
@@ -95,8 +133,8 @@ def product_at(node: Node) -> Product | None:
     elif name == "matmul":
         x, weight, bias = argument(node), argument(node, "other"), None
     else:
-        return None
-    if getattr(weight.meta.get(VALUE), "ndim", None) != 2:
+        return _bare_op_at(node)
+    if not isinstance(weight, Node) or getattr(weight.meta.get(VALUE), "ndim", None) != 2:
         return None
     if isinstance(fp8 := read_weight(value_of(weight)) if name == "linear" else None, str):
         raise NearMiss(fp8)
@@ -136,7 +174,8 @@ def columns_of(node: Any) -> Product | None:
     """Looks back from a value to the product that it is, or is cut from."""
     source, cut = cut_of(source_of(node)) or (node, None)
     product = product_at(source_of(source))
-    return replace(product, node=node, cut=cut) if product and not (product.is_fp8 and cut) else None
+    columns = product and replace(product, node=node, cut=cut)
+    return columns if columns and columns.keeps_scales_whole() else None
 
 
 def columns_from(product: Product) -> list[Product]:
@@ -146,5 +185,5 @@ def columns_from(product: Product) -> list[Product]:
         node = waiting.pop()
         if (columns := columns_of(node)) or name_of(node) in ("chunk", "split"):
             found += [columns] if columns and not is_identity(node) else []
-            waiting += [each for each in node.users if name_of(each) not in ("linear", "addmm", "matmul")]
+            waiting += [each for each in node.users if name_of(each) in _CUTS or is_identity(each)]
     return found

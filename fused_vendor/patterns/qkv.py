@@ -15,18 +15,27 @@ from torch.fx import Node
 
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
 from fused_vendor.patterns import effects
-from fused_vendor.patterns.editor import Editor, erase
-from fused_vendor.patterns.heads import BATCH, FEATURE, HEAD, TOKEN, Heads, Order, heads_of
+from fused_vendor.patterns.editor import Editor, erase, our_op
+from fused_vendor.patterns.heads import BATCH, FEATURE, TOKEN, Heads, heads_of
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.products import Product, columns_from, product_at
-from fused_vendor.patterns.spellings import argument, both_orders, is_in_place, name_of
-from fused_vendor.patterns.values import is_identity, is_reshape, is_tensor, source_of, value_of
+from fused_vendor.patterns.products import Product, columns_from, on_one_x, product_at
+from fused_vendor.patterns.spellings import argument, both_orders, name_of
+from fused_vendor.patterns.values import (
+    common_source,
+    is_identity,
+    is_reshape,
+    is_tensor,
+    lineage,
+    same_shape,
+    source_of,
+    value_of,
+)
 
 
 def _first_slot(position: Node) -> Node | None:
     """`start`, if the positions are arange(length) + start. Inductor would spend a launch on that sum."""
     for counted, start in (
-        both_orders(position) if name_of(position) == "add" and not is_in_place(position) else ()
+        both_orders(position) if name_of(position) == "add" and not effects.is_in_place(position) else ()
     ):
         if (
             name_of(counted) == "arange"
@@ -72,13 +81,20 @@ class QkvMatch(Match):
     def ends(self) -> list[Node]:
         return [each.end for each in self.sections]
 
+    @cached_property
+    def tables(self) -> list[Any]:
+        """The cosines and sines from which both q's and k's are made."""
+        return _common_tables(self.q, self.k)
+
     def operands(self) -> list[Any]:
-        found: list[Any] = [*self.caches, self.position]
+        found: list[Any] = [*self.caches, self.position, *self.tables]
         for each in self.sections:
             found += each.product.operands()
             found += [each.norm.steps[0][1]] if each.norm else []
-            found += [each.rotary.cos, each.rotary.sin] if each.rotary else []
         return found
+
+    def fused_products(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(each.product.call for each in self.sections)) if self.steps else ()
 
     def simpler(self) -> "QkvMatch | None":
         if self.k.is_cached:
@@ -87,90 +103,99 @@ class QkvMatch(Match):
         return _match([self.q.before, self.k.before, self.v]) if is_worth_less else None
 
     @cached_property
-    def _place(self) -> Node:
-        """The op goes before this call, which is the first to need one of its results."""
-        users = [user for end in self.ends() for user in end.users if user not in self.covered]
-        return min([*users, self.root.next])
+    def _start(self) -> Node | None:
+        """The first slot, if the op can take that for the positions."""
+        position = self.position
+        if position is None or max(self.inputs) is not position or not min(self.covered) < position:
+            return None
+        return None if effects.is_ever_overwritten([position]) else _first_slot(position)
 
-    def why_unsafe(self) -> str | None:
-        writes, needed = [each.end for each in self.sections if each.is_cached], self._needed()
-        if any(map(is_in_place, self.covered - {*writes})):
+    @cached_property
+    def place(self) -> Node:  # type: ignore[override]
+        """The first call to need one of its results. The model may advance `_start` once it has read it."""
+        users = [user for end in self.ends() for user in end.users if user not in self.covered]
+        first = min([*users, self.root.next])
+        return min(first, self.position) if self.position and self._start else first
+
+    def why_writes_forbid(self) -> str | None:
+        writes = [each.end for each in self.sections if each.is_cached]
+        if any(map(effects.writes_of, self.covered - {*writes})):
             return "a step works in place"
         if writes and any(value_of(each).requires_grad for each in self.ends()):
             return "its cache needs gradients"
-        if writes and effects.is_touched_among(self.covered, self.caches):
-            return "its cache is used part of the way through"
-        if max(needed) >= self._place:
+        if writes != sorted(writes):
+            return "v is cached before k, and their caches may overlap"
+        is_late = any(
+            each >= self.place for each in self.inputs if not (self._start and each is self.position)
+        )
+        if is_late or (self._start and self.place is not self.position):
             return "one of its results is used before all of its operands are there"
-        return self.why_shared() or effects.why_cannot_wait(self.covered, self.inputs - {*self.caches})
+        return self.why_cannot_move(kept=writes)
 
-    def _needed(self) -> set[Node]:
-        """q's tables serve k too."""
-        of_k = {self.k.rotary.cos, self.k.rotary.sin} if self.k.rotary else set()
-        return self.inputs - of_k | ({self.q.rotary.cos, self.q.rotary.sin} if self.q.rotary else set())
+    def may_stay(self, node: Node) -> bool:
+        return not self.inputs.isdisjoint(lineage(node, is_reshape)) or super().may_stay(node)
 
-    def _table(self, editor: Editor, table: Node, order: Order) -> Node:
-        """As [batch, token, feature]."""
-        table = editor.call(operator.getitem, table, (None,) * (4 - value_of(table).dim()))
-        ordered = editor.call("permute", table, [order.index(each) for each in (HEAD, BATCH, TOKEN, FEATURE)])
-        return editor.call("squeeze", ordered, 0)
+    def _table(self, editor: Editor, source: Node, table: Node) -> Node:
+        """As [batch, token, feature]. `table` is the form of `source` that q is multiplied by."""
+        order, shape = self.q.rotary_order, [1] * (4 - value_of(table).dim()) + [*value_of(table).shape]
+        wanted = [shape[order.index(each)] for each in (BATCH, TOKEN, FEATURE)]
+        is_in_order = order.index(BATCH) < order.index(TOKEN)
+        if is_in_order and same_shape(value_of(source).shape, wanted):
+            return source
+        sizes = {
+            dim: size if isinstance(size, int) else editor.call("size", self.q.product.x, dim)
+            for dim, size in zip((BATCH, TOKEN), wanted, strict=False)
+        }
+        result = editor.call(
+            "reshape", source, *[sizes[each] for each in order if each in sizes], self.q.size
+        )
+        return result if is_in_order else editor.call("transpose", result, 0, 1)
 
-    def _arguments(self, editor: Editor, position: Node | None) -> Arguments:
+    def _arguments(self, editor: Editor) -> Arguments:
         products = [each.product for each in self.sections]
         weights, biases = zip(*[each.weight_and_bias(editor) for each in products], strict=True)
         given = Arguments(editor.cast(products[0].x, products[0].dtype), *weights, *biases)
-        given = given._replace(position=position)
+        given = given._replace(position=self._start or self.position)
         if self.q.norm and self.k.norm:
             q_norm, k_norm = [editor.vector(each.steps[0][1]) for each in (self.q.norm, self.k.norm)]
             given = given._replace(q_norm=q_norm, k_norm=k_norm)
         if rotary := self.q.rotary:
-            cos, sin = [self._table(editor, each, self.q.rotary_order) for each in (rotary.cos, rotary.sin)]
+            cos, sin = [
+                self._table(editor, *each) for each in zip(self.tables, (rotary.cos, rotary.sin), strict=True)
+            ]
             given = given._replace(cos=cos, sin=sin)
         if products[0].is_fp8:
             q_scale, k_scale, v_scale = [each.scale(editor) for each in products]
             given = given._replace(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
         return given._replace(k_cache=self.caches[0], v_cache=self.caches[1]) if self.caches else given
 
-    def build(self, editor: Editor, position: Node | None = None) -> Node:
+    def build(self, editor: Editor) -> Node:
         op = QKV_LINEAR_INTO_CACHE if self.caches else QKV_LINEAR
         eps, interleaved = (
             self.q.norm.eps if self.q.norm else 0.0,
             bool(self.q.rotary and self.q.rotary.interleaved),
         )
-        tensors = self._arguments(editor, position)[: len(op.tensor_names)]
+        tensors = self._arguments(editor)[: len(op.tensor_names)]
         return editor.op(op, *tensors, self.k.size * bool(self.steps), eps, interleaved, None)
 
-    def apply(self) -> None:
-        place, position = self._place, self.position
-        # The model may advance `start` next, so the op must read it where the model did.
-        if position and max(self._needed()) is position and (start := _first_slot(position)):
-            is_moved = min(self.covered) < position and not effects.is_ever_overwritten(
-                position.graph, [position]
-            )
-            place, position = (position, start) if is_moved else (place, position)
-        results = self.build(Editor(self.q.end, place), position)
+    def commit(self, editor: Editor, result: Node) -> None:
         for index, heads in enumerate(self.sections):
             if heads.is_cached:
                 heads.end.replace_all_uses_with(argument(heads.end))
                 continue
-            editor = Editor(heads.end, place)
-            rows = results if self.caches else editor.call(operator.getitem, results, index)
-            split = editor.call("unflatten", rows, -1, (heads.product.width // heads.size, heads.size))
-            editor.replace(editor.call("permute", split, heads.order), ())
+            editor = Editor(heads.end, self.place)
+            rows = result if self.caches else editor.call(operator.getitem, result, index)
+            split = editor.call(torch.unflatten, rows, -1, (heads.product.width // heads.size, heads.size))
+            editor.replace(editor.permute(split, heads.order), ())
         erase(self.covered)
 
 
-def _same_views(first: Node, second: Node) -> bool:
-    """Whether both were made from one tensor by the same calls."""
-    first, second = source_of(first), source_of(second)
-    if first is second:
-        return True
-    is_same_call = (first.target, first.args[1:], first.kwargs) == (
-        second.target,
-        second.args[1:],
-        second.kwargs,
-    )
-    return is_reshape(first) and is_same_call and _same_views(argument(first), argument(second))
+def _common_tables(q: Heads, k: Heads) -> list[Node | None]:
+    pairs = [(q.rotary.cos, k.rotary.cos), (q.rotary.sin, k.rotary.sin)] if q.rotary and k.rotary else []
+    return [
+        common_source(pair, is_reshape) if same_shape(*[value_of(each).shape for each in pair]) else None
+        for pair in pairs
+    ]
 
 
 def _have_same_steps(q: Heads, k: Heads) -> bool:
@@ -180,7 +205,7 @@ def _have_same_steps(q: Heads, k: Heads) -> bool:
     if norms[0] != norms[1] or not (q.rotary and k.rotary):
         return norms[0] == norms[1] and q.rotary is k.rotary
     are_alike = (q.rotary.interleaved, q.rotary_order) == (k.rotary.interleaved, k.rotary_order)
-    return are_alike and _same_views(q.rotary.cos, k.rotary.cos) and _same_views(q.rotary.sin, k.rotary.sin)
+    return are_alike and all(_common_tables(q, k))
 
 
 def _match(sections: Sequence[Any]) -> QkvMatch:
@@ -218,18 +243,20 @@ def _products_on(x: Node) -> Iterator[Product]:
 def _packed(product: Product) -> QkvMatch | None:
     ranges = [each for each in columns_from(product) if each.cut and each.cut.step is None]
     found = [*filter(None, map(heads_of, sorted(ranges, key=lambda each: each.node)))]
-    return match if len(found) == 3 and (match := _fitted(found)).steps else None
+    columns = [column for each in found for column in each.product.columns]
+    is_apart = len(columns) == len({*columns})  # or else two results would share their memory
+    return match if len(found) == 3 and is_apart and (match := _fitted(found)).steps else None
 
 
 def find(node: Node) -> QkvMatch | None:
     """`node` is the first of the three products."""
-    if name_of(node) != "linear" or not is_tensor(argument(node)):
+    x = argument(node) if name_of(node) == "linear" else our_op(node) and node.args[0]
+    if not is_tensor(x):
         return None
-    products = sorted(_products_on(source_of(argument(node))), key=lambda each: each.node)
+    products = sorted(_products_on(source_of(x)), key=lambda each: each.node)
     if [each.node for each in products] == [node]:
         return _packed(products[0])
-    found = [*filter(None, map(heads_of, products))]
-    if len(found) != 3 or found[0].product.node is not node:
+    products = [each for each in products if heads_of(each)]
+    if len(products) != 3 or products[0].node is not node or not (joined := on_one_x(products)):
         return None
-    is_one_kind = len({(each.product.dtype, each.product.is_fp8) for each in found}) == 1
-    return _fitted(found) if is_one_kind else None
+    return _fitted([*filter(None, map(heads_of, joined))])

@@ -60,10 +60,8 @@ class QuantizingMatch(Match):
         bias, eps = rest[:2] if self.op == "layer_norm" else (None, rest[0])
         return editor.op(QUANTIZE_ROWS, x, weight, bias, self.scheme, self.op, eps)
 
-    def apply(self) -> None:
-        editor = Editor(self.root)
-        both = self.build(editor)
-        data, scale = [editor.call(operator.getitem, both, index) for index in range(2)]
+    def commit(self, editor: Editor, result: Node) -> None:
+        data, scale = [editor.call(operator.getitem, result, index) for index in range(2)]
         for user in [*self.root.users]:
             user.update_arg(0, data)
             user.update_arg(_X_SCALE_AT[our_op(user) or ""], scale)

@@ -12,7 +12,15 @@ from torch.fx import Node
 
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.spellings import argument, name_of, spelling_of
-from fused_vendor.patterns.values import VALUE, is_reshape, is_tensor, same_shape, same_size, value_of
+from fused_vendor.patterns.values import (
+    VALUE,
+    is_reshape,
+    is_tensor,
+    number_of,
+    same_shape,
+    same_size,
+    value_of,
+)
 
 
 def before_reshapes(node: Any) -> Any:
@@ -35,7 +43,11 @@ def part_of(node: Any, call: str, index: int) -> Node | None:
 
 
 def is_never_negative(ids: Node) -> bool:
-    return part_of(before_reshapes(ids), "topk", 1) is not None
+    source = before_reshapes(ids)
+    least = number_of(argument(source, "min")) if name_of(source) == "clamp" else None
+    most = number_of(argument(source, "max", 0)) if least is not None else None
+    is_clamped = least is not None and most is not None and min(least, most) >= 0
+    return (is_clamped or part_of(source, "topk", 1) is not None) and not effects.is_ever_overwritten([ids])
 
 
 @dataclass(frozen=True)
@@ -56,9 +68,7 @@ class Sorting:
         ids = argument(reader)
         if name_of(ids) in ("float", "int"):
             ids = argument(ids)
-        return part_of(ids, "sort", 0) is self.sort and not effects.why_cannot_wait(
-            [self.sort, reader], [ids, argument(reader), self.ids]
-        )
+        return part_of(ids, "sort", 0) is self.sort
 
     def ends_groups_at(self, offsets: Any, experts: Any) -> bool:
         """Whether `offsets` holds the row at which each expert's pairs end."""
@@ -103,6 +113,8 @@ def unsorted_from(node: Node) -> tuple[Node, Sorting, list[Node]] | None:
     if (taken := rows_taken(node)) and (inverted := _inverted(taken[1], node)):
         rows, order, helpers = taken[0], inverted[0], [inverted[1]]
     elif name_of(node) == "index_copy" and argument(node, "dim") == 0:
+        if name_of(argument(node)) not in ("empty_like", "zeros_like"):
+            return None
         rows, order, helpers = argument(node, "source"), argument(node, "index"), []
     else:
         return None

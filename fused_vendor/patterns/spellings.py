@@ -36,7 +36,8 @@ _PARAMETERS = {
     "repeat_interleave": ("input", "repeats", "dim", "output_size"),
     "index_copy": ("input", "dim", "index", "source"),
     **dict.fromkeys(("floordiv", "ge"), _BINARY),
-    **dict.fromkeys(("sort", "int", "empty_like"), ("input",)),
+    **dict.fromkeys(("sort", "int", "empty_like", "zeros_like"), ("input",)),
+    "clamp": ("input", "min", "max"),
     "sum": ("input", "dim"),
     "topk": ("input", "k", "dim", "largest", "sorted"),
     "arange": ("input", "device"),
@@ -122,13 +123,3 @@ def both_orders(node: Node) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
 def other_operand(node: Node, known: Node) -> Any:
     """None if `known` is no operand itself, as in `(known,) + outputs`."""
     return next((second for first, second in both_orders(node) if first is known), None)
-
-
-def is_in_place(node: Node) -> bool:
-    """Whether it overwrites its first argument and returns it."""
-    spelling = spelling_of(node)
-    if spelling is None or node.target in (operator.and_, operator.or_, operator.not_, operator.is_):
-        return False
-    if spelling != _as_out_of_place(spelling):
-        return True
-    return bool(node.kwargs.get("inplace") or (name_of(node) and argument(node, "inplace")))

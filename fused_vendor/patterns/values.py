@@ -4,7 +4,7 @@ Sizes may be symbols. They count as equal only if they always are, so matching n
 a compiled graph serves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-from fused_vendor.core.torch_private import FakeTensor
+from fused_vendor.core.torch_private import FakeTensor, tree_leaves
 from fused_vendor.patterns.spellings import RESHAPES, argument, name_of
 
 VALUE = "example_value"
@@ -27,6 +27,14 @@ def is_tensor(node: Any) -> bool:
 
 def value_of(node: Node) -> Tensor:
     return node.meta[VALUE]
+
+
+def tensors_of(node: Node) -> list[Tensor]:
+    """Those in its value, which may be a tuple."""
+    value = node.meta.get(VALUE)
+    if isinstance(value, Tensor):
+        return [value]
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 
 def number_of(node: Any) -> float | None:
@@ -53,7 +61,7 @@ def fixed(setting: Any) -> float:
 
 def hint_of(size: Any) -> int:
     """What a size was in the call that was traced. One that depends on data counts as 0."""
-    return size if isinstance(size, int) else size.node.hint or 0
+    return size if isinstance(size, (int, float)) else size.node.hint or 0
 
 
 def same_size(first: Any, second: Any) -> bool:
@@ -150,7 +158,11 @@ def order_of(node: Any) -> list[int] | None:
 
 
 def source_of(node: Any) -> Any:
-    """Looks back through the calls that change nothing."""
+    """Looks back through the calls that change nothing.
+
+    Some of them copy, so the two may differ after a write. A match must therefore name the source as its
+    operand: the calls on the way are then among those that it covers, and are checked.
+    """
     while is_identity(node):
         node = argument(node)
     return node
@@ -161,6 +173,17 @@ def exact_source_of(node: Any) -> Any:
     while is_identity(node) or is_widening(node):
         node = argument(node)
     return node
+
+
+def lineage(node: Node, step: Callable[[Node], bool]) -> list[Node]:
+    """The node, and what it was before each such step."""
+    return [node, *lineage(argument(node), step)] if step(node) else [node]
+
+
+def common_source(nodes: Sequence[Node], step: Callable[[Node], bool] = is_identity) -> Node | None:
+    """The nearest one from which all were made by such steps."""
+    first, *others = [lineage(each, step) for each in nodes]
+    return next((each for each in first if all(each in other for other in others)), None)
 
 
 def sole_user(node: Node) -> Node | None:
