@@ -77,12 +77,14 @@ class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.written: list[torch.Tensor] = []
-        self.tags: set[Any] = set()
+        self.laid_out_anew: list[torch.Tensor] = []
+        self.is_random = False
         self.namespaces: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.written += _written(func, args, kwargs or {})
-        self.tags.update(func.tags)
+        self.laid_out_anew += args[:1] if torch.Tag.inplace_view in func.tags else ()
+        self.is_random |= torch.Tag.nondeterministic_seeded in func.tags
         self.namespaces.add(func.namespace)
         return func(*args, **kwargs or {})
 
@@ -134,19 +136,17 @@ def _autocast_for(node: Node) -> Any:
 
 def _replayed(node: Node, forms: dict[Node, Any]) -> Effect:
     """Outside inference mode, composite calls fall apart into those whose schemas are exact."""
-    watcher = _Watcher()
-    try:
+    watcher, given, result, has_run = _Watcher(), {}, None, False
+    with contextlib.suppress(Exception):
         with quietly(), torch.inference_mode(False), torch.no_grad(), _autocast_for(node), _fake_mode():
             given = {each: form.stand_in() if type(form) is _Form else form for each, form in forms.items()}
             with watcher:
                 result = call(node, given.__getitem__)
-    except Exception:
-        return _opaque(node, torch.Tag.inplace_view in watcher.tags)
+            has_run = True
     tensors = {at: each for at, each in enumerate(given.values()) if isinstance(each, torch.Tensor)}
-    changes_layout = torch.Tag.inplace_view in watcher.tags or any(
-        each.requires_grad for each in tensors.values()
-    )
-    if changes_layout or not (name_of(node) or watcher.namespaces <= {*_TRUSTED}):
+    changed = {*map(id, watcher.laid_out_anew)}
+    changes_layout = any(id(each) in changed or each.requires_grad for each in tensors.values())
+    if changes_layout or not has_run or not (name_of(node) or watcher.namespaces <= {*_TRUSTED}):
         return _opaque(node, changes_layout)
 
     def sharing(others: list[Any]) -> tuple[int, ...]:
@@ -157,7 +157,7 @@ def _replayed(node: Node, forms: dict[Node, Any]) -> Effect:
     # Whether a reshape copies depends on strides, which a rewrite may change.
     aliases = sharing([*tree_leaves(result), tensors.get(0) if is_reshape(node) else None])
     is_in_place = 0 in writes and result is tensors[0] and node.args[:1] == (node.all_input_nodes[0],)
-    return Effect(writes, aliases, is_in_place, torch.Tag.nondeterministic_seeded in watcher.tags)
+    return Effect(writes, aliases, is_in_place, watcher.is_random)
 
 
 _REPLAYED: dict[tuple[Any, str], Effect] = {}  # a model's layers repeat their calls
