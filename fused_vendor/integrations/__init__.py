@@ -17,7 +17,7 @@ Any other module: `why_opaque(module)` says why nothing in it may be touched, it
 from fused_vendor.integrations.linears import run_quantized_linear, takes_quantized_linear
 from fused_vendor.integrations.obstacles import why_left_alone, why_opaque
 from fused_vendor.integrations.torchao import read_weight
-from fused_vendor.integrations.transformers import is_recording_hook, stores_transposed
+from fused_vendor.integrations.transformers import OPERATOR_SYNONYMS, is_recording_hook, stores_transposed
 from fused_vendor.integrations.transformers.experts import (
     activation_of_experts,
     holds_experts,
@@ -26,6 +26,7 @@ from fused_vendor.integrations.transformers.experts import (
 )
 
 __all__ = [
+    "OPERATOR_SYNONYMS",
     "activation_of_experts",
     "holds_experts",
     "is_recording_hook",

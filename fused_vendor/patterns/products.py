@@ -9,8 +9,8 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.core.fp8_formats import read_weight
 from fused_vendor.core.quantized import SPAN, scheme_of
+from fused_vendor.integrations import read_weight
 from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
 from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import NearMiss

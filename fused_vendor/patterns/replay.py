@@ -17,9 +17,9 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fused_vendor.core import torch_private
-from fused_vendor.core.fp8_formats import read_weight
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.torch_private import TorchDispatchMode, schema_of, tree_leaves
+from fused_vendor.integrations import read_weight
 from fused_vendor.patterns.spellings import name_of, spelling_of
 from fused_vendor.patterns.values import VALUE, hint_of, is_reshape, is_tensor, tensors_of
 from fused_vendor.runtime.torch_ops import NAMESPACE
@@ -137,12 +137,17 @@ def _autocast_for(node: Node) -> Any:
 def _replayed(node: Node, forms: dict[Node, Any]) -> Effect:
     """Outside inference mode, composite calls fall apart into those whose schemas are exact."""
     watcher, given, result, has_run = _Watcher(), {}, None, False
-    with contextlib.suppress(Exception):
-        with quietly(), torch.inference_mode(False), torch.no_grad(), _autocast_for(node), _fake_mode():
-            given = {each: form.stand_in() if type(form) is _Form else form for each, form in forms.items()}
-            with watcher:
-                result = call(node, given.__getitem__)
-            has_run = True
+    with (
+        contextlib.suppress(Exception),
+        quietly(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _autocast_for(node),
+        _fake_mode(),
+    ):
+        given = {each: form.stand_in() if type(form) is _Form else form for each, form in forms.items()}
+        with watcher:
+            result, has_run = call(node, given.__getitem__), True
     tensors = {at: each for at, each in enumerate(given.values()) if isinstance(each, torch.Tensor)}
     changed = {*map(id, watcher.laid_out_anew)}
     changes_layout = any(id(each) in changed or each.requires_grad for each in tensors.values())

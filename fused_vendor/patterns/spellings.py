@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fused_vendor.integrations import OPERATOR_SYNONYMS
+
 _BINARY = ("input", "other")
 _PARAMETERS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", "matmul", "getitem", "type_as"), _BINARY),
@@ -57,7 +59,7 @@ _SYNONYMS = {
     **dict.fromkeys(("mm", "bmm"), "matmul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     "split_with_sizes": "split",
-    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), "grouped_mm"),
+    "_grouped_mm": "grouped_mm",
     "swapaxes": "transpose",
     "scaled_dot_product_attention": "sdpa",
 }
@@ -67,8 +69,6 @@ _ASSIGNMENTS = {
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 } | {"ilshift": "lshift", "irshift": "rshift"}
 _NAMESPACES = (operator, torch, F, torch.Tensor, torch.linalg, torch.fft)
-# torch's grouped product compiles only in bfloat16, so transformers traces any other dtype to this.
-_GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback"
 
 
 def spelling_of(node: Node) -> str | None:
@@ -78,8 +78,8 @@ def spelling_of(node: Node) -> str | None:
         return target.strip("_") if target.startswith("__") else target
     if node.op != "call_function":
         return None
-    if str(target) == _GROUPED_MM_FALLBACK:
-        return target.__name__
+    if str(target) in OPERATOR_SYNONYMS:
+        return OPERATOR_SYNONYMS[str(target)]
     if getattr(target, "namespace", None) == "aten":
         return target.overloadpacket.__name__
     name = getattr(target, "__name__", "")

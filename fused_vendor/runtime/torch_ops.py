@@ -1,9 +1,14 @@
 """Registers each op with torch, for the calls that autograd, autocast or a tracer must see."""
 
+import functools
+import hashlib
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from fused_vendor.core import aliasing
 from fused_vendor.core.checks import redefines_functions
 from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.reasons import BackendError
@@ -13,11 +18,14 @@ from fused_vendor.core.torch_private import (
     is_forward_ad,
     is_transforming,
     keep_inductor_from_printing_inputs,
+    key_compile_caches_on,
+    share_storage,
 )
 from fused_vendor.core.traits import Backward, ChecksValues, DeclaresResults, OpWithBackwardKernel, in_torch
 from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
+_PACKAGE = Path(__file__).parents[1]
 
 
 def define(op: Op[Any]) -> None:
@@ -29,14 +37,18 @@ def define(op: Op[Any]) -> None:
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
     kept_output = op.kept_output if isinstance(op, OpWithBackwardKernel) else None
     constant_outputs = op.constant_outputs if isinstance(op, DeclaresResults) else ()
+    written = [op.tensor_names.index(name) for name in op.overwrites]
 
     def real(*arguments: Any) -> Any:
         # A result that autograd took for a view could not be changed in place.
         with disable_autocast(), disable_view_tracking():
+            if written and _overlap(arguments[:count], written):
+                return _in_order(op, arguments[:count], _options(arguments[count:-2]), arguments[-2])
             return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
 
     def fake(*arguments: Any) -> Any:
         keep_inductor_from_printing_inputs(NAMESPACE)  # every way into Inductor comes by here
+        _key_compile_caches(op)
         arguments = (*arguments[:count], *_options(arguments[count:-2]))
         op.check(*arguments)
         with _without_autocast(arguments[0]):
@@ -66,6 +78,39 @@ def define(op: Op[Any]) -> None:
     torch.library.register_fake(name, fake)
     if not op.overwrites:
         torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+def _overlap(tensors: Tensors, written: list[int]) -> bool:
+    """A compiled graph is not traced again when its inputs come to share memory."""
+    for at in written:
+        for position, other in enumerate(tensors):
+            is_shared = other is not None and position != at and share_storage(tensors[at], other)
+            if is_shared and aliasing.may_overlap(tensors[at], other):
+                return True
+    return False
+
+
+def _in_order(op: Op[Any], tensors: Tensors, options: Options, backend: str) -> Any:
+    """The reference reads all before it writes. A kernel does both at once."""
+    if backend not in ("auto", "torch"):
+        raise ValueError(f"{' and '.join(op.overwrites)} must not overlap another argument on {backend!r}")
+    op.check(*tensors, *options)
+    return op.reference(*tensors, *options)
+
+
+@functools.cache
+def _digest(source: Path) -> str:
+    files = sorted(source.rglob("*.py")) if source.is_dir() else [source] * source.is_file()
+    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
+
+
+def _key_compile_caches(op: Op[Any]) -> None:
+    """torch's caches know an op by its name, but hold its backward pass and its results' layouts."""
+    key_compile_caches_on(NAMESPACE, f"{sys.modules[NAMESPACE].__version__} {_digest(_PACKAGE)}")
+    if not (module := type(op).__module__).startswith(f"{NAMESPACE}."):  # an op of the user's own
+        key_compile_caches_on(
+            f"{NAMESPACE}:{module}", _digest(Path(getattr(sys.modules.get(module), "__file__", None) or "-"))
+        )
 
 
 def fake_results(op: Op[Any], *arguments: Any) -> Any:

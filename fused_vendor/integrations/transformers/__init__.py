@@ -13,3 +13,7 @@ def stores_transposed(module: nn.Module) -> bool:
 def is_recording_hook(hook: Any) -> bool:
     """transformers leaves these on its layers for good, once hidden states or attentions were asked for."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+# Its operators that compute what one of torch's does. It traces grouped products to this, except in bfloat16.
+OPERATOR_SYNONYMS = {"transformers.grouped_mm_fallback": "_grouped_mm"}
