@@ -1,7 +1,5 @@
 """Fused kernels for PyTorch. Importing compiles nothing and does not start CUDA."""
 
-import sys as _sys
-
 from fused_vendor.backends import availability
 from fused_vendor.build.sources import KERNEL_ROOT as _KERNEL_ROOT
 from fused_vendor.core.quantized import Quantized, quantize
@@ -21,11 +19,7 @@ from fused_vendor.runtime.dispatch import KernelRunResult, explain
 if not (_KERNEL_ROOT / "__init__.py").exists():
     __path__.append(str(_KERNEL_ROOT))
 
-# Pickles from release 0.1.0 look for these two classes in the modules that held them then.
-_sys.modules[f"{__name__}.registry"] = _sys.modules[BackendError.__module__]
-_sys.modules[f"{__name__}.dispatch"] = _sys.modules[KernelRunResult.__module__]
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",

@@ -6,7 +6,6 @@ tests/release/record.py made each folder tests/stored/release-*. Their files are
 import ast
 import importlib
 import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -18,7 +17,6 @@ import fused_vendor.extras
 from benchmarks import result_file
 from benchmarks.superset_map import export, graph
 from tests.release import probes
-from tests.support import run_python
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(STORED.glob("release-*"))
@@ -197,14 +195,3 @@ def test_a_superset_map_is_replaced_by_one_with_the_same_fields(tmp_path):
     export.check_folder(tmp_path)
     export.write(graph.build({results: result_file.load(results)}, {"a.py": {"linear": ["a"]}}), tmp_path)
     assert old <= fields(path)
-
-
-def test_an_error_and_a_result_load_as_the_first_release_pickled_them():
-    def from_module(module, value):
-        return pickle.dumps(value, protocol=0).replace(type(value).__module__.encode(), module)
-
-    error = from_module(b"fused_vendor.registry", fv.BackendError("unaligned", "why"))
-    result = from_module(b"fused_vendor.dispatch", fv.KernelRunResult(1, "torch", None, {}))
-    # A new process has not imported the package yet when it meets the old names.
-    loads = f"import pickle; print(pickle.loads({error!r}).reason, pickle.loads({result!r}).backend)"
-    assert run_python("-c", loads).stdout.split() == ["unaligned", "torch"]
