@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import os
 import site
 import subprocess
@@ -23,6 +24,15 @@ OPTIONAL_EXTRA = "cutlass"
 SELDOM_NEEDED = ("expecttest", "setuptools>=")
 
 
+def inheritance() -> list[str]:
+    """The lines of a .pth file that shows this Python's packages to another."""
+    sites = [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
+    # When pip builds a package, it hides only folders that are named on plain lines. Any other would
+    # come before the build's own tools, and an old setuptools there cannot read pyproject.toml.
+    plain = itertools.dropwhile(lambda path: path not in sites, sys.path)
+    return [*plain, *[f"import site; site.addsitedir({path!r})" for path in sites]]
+
+
 def create(folder: Path) -> Path:
     python = folder / "bin" / "python"
     if not python.exists():
@@ -32,9 +42,7 @@ def create(folder: Path) -> Path:
         packages = Path(subprocess.check_output(query, text=True).strip())
         if packages.parent.name != "python{}.{}".format(*sys.version_info):
             raise SystemExit(f"{folder} was made by another version of Python. Delete it, or use that one.")
-        inherited = [*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages()]
-        lines = [f"import site; site.addsitedir({path!r})\n" for path in inherited]
-        (packages / "inherited.pth").write_text("".join(lines))
+        (packages / "inherited.pth").write_text("".join(f"{line}\n" for line in inheritance()))
     if subprocess.run([python, "-m", "pip", "--version"], capture_output=True).returncode:
         subprocess.run([python, "-m", "ensurepip"], check=True)
     return python
