@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, compute-sanitizer, the fuzzer and the benchmarks. It fails if a GPU test is skipped.
+# Builds the tests' kernels, then runs the GPU tests, compute-sanitizer, the fuzzer and the benchmarks.
+# It fails if a GPU test is skipped. Only the stage `build` works without a GPU.
 #   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
 set -euo pipefail
-stages=(tests sanitizer fuzz gemm-bfloat16 gemm-float16 fp8 mlp rows awkward attention moe extras
+stages=(build tests sanitizer fuzz gemm-bfloat16 gemm-float16 fp8 mlp rows awkward attention moe extras
   end-to-end serving cost-model)
 if [[ $# == 0 ]]; then
   echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2
@@ -25,9 +26,11 @@ benchmark() { python -m benchmarks.run_all --device cuda --json "$output/$stage.
 run_stage() {
   local pytest=(python -m pytest -q --require-gpu)
   case $stage in
+    build) python -m tests.build_ahead ;;
     tests)
-      "${pytest[@]}" -m gpu --numprocesses auto --maxprocesses 12 --dist loadgroup \
-        --record-runs="$output/gpu_runs.json"
+      # Every core runs tests already, so Inductor needs no pool of compilers in each process.
+      TORCHINDUCTOR_COMPILE_THREADS=1 "${pytest[@]}" -m gpu --numprocesses logical --maxprocesses 16 --dist loadgroup \
+        --record-runs="$output/gpu_runs.json" --log-results="$output/results.log"
       ;;
     sanitizer)
       # Without torch's allocator, a stray access leaves its allocation and is seen.

@@ -11,6 +11,7 @@ from fused_vendor.core.device import missing_gpu
 from fused_vendor.models import guards
 from fused_vendor.runtime import plan_cache
 from tests.gpu_runs import RunRecorder
+from tests.result_log import ResultLog
 
 # Triton reads this when a kernel is defined.
 if missing_gpu():
@@ -22,13 +23,15 @@ if missing_gpu():
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping the GPU tests")
     parser.addoption("--record-runs", type=Path, help="write a new fused_vendor/tools/gpu_runs.json here")
+    parser.addoption("--log-results", type=Path, help="write each test's seconds and outcome here as it ends")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and missing_gpu():
         raise pytest.UsageError(f"--require-gpu was given, but {missing_gpu()[1]}")
-    if (path := config.getoption("--record-runs")) and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(RunRecorder(path))
+    for option, plugin in (("--record-runs", RunRecorder), ("--log-results", ResultLog)):
+        if (path := config.getoption(option)) and not hasattr(config, "workerinput"):
+            config.pluginmanager.register(plugin(path))
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and torch in the workers and in the tests' own processes
     torch.backends.cudnn.allow_tf32 = False  # or eager's own error would excuse a large one

@@ -31,10 +31,14 @@ def pairs():
             yield op.name, "triton", "cpu"
 
 
+def case_count(backend):
+    """A variant of CUTLASS takes a minute to build, and an OpenCL kernel seconds."""
+    return 1 if backend in ("cutlass", "opencl") else 2
+
+
 @pytest.mark.parametrize(("op", "backend", "device"), list(pairs()))
 def test_random_calls(op, backend, device):
-    # A variant of CUTLASS takes a minute to build, and an OpenCL kernel seconds.
-    count = 1 if backend in ("cutlass", "opencl") else 2
+    count = case_count(backend)
     outcomes = (run_case(Case(op, backend, number), device, build_cutlass=True) for number in range(10))
     # A case can have no valid values, as with more distinct ids than tiles.
     outcomes = list(itertools.islice((each for each in outcomes if each.calls or each.failure), count))
