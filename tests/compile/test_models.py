@@ -115,7 +115,9 @@ def test_sdpa_reads_rotated_heads_where_they_are():
 
     def rewrite(module, _):
         copies.append(len(module.graph.find_nodes(op="call_method", target="contiguous")))
-        patterns.rewrite(module.graph, lambda match: "left" if isinstance(match, AttentionMatch) else None)
+        list(
+            patterns.rewrite(module.graph, lambda each: "left" if isinstance(each, AttentionMatch) else None)
+        )
         copies.append(len(module.graph.find_nodes(op="call_method", target="contiguous")))
         module.recompile()
         return module
