@@ -9,9 +9,10 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.core.quantized import SPAN, scheme_of
+from fused_vendor.core.formats.fp8 import FORMAT
+from fused_vendor.core.schemes import SPAN
 from fused_vendor.integrations import read_weight
-from fused_vendor.ops.linear import FP8_LINEAR, LINEAR
+from fused_vendor.ops.linear import LINEAR
 from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
@@ -69,7 +70,7 @@ class Product:
             return None
         weight: Any = value_of(self.weight)
         scale = value_of(self.weight_scale) if self.weight_scale else weight.scale
-        return scheme_of(weight.shape, scale.shape)
+        return FORMAT.scheme_of(weight, scale)
 
     @property
     def columns(self) -> range:
@@ -111,7 +112,7 @@ def on_one_x(products: Sequence[Product]) -> list[Product] | None:
 
 def _bare_op_at(node: Node) -> Product | None:
     """A call of our own `linear` that does no more than F.linear does."""
-    op = {each.name: each for each in (LINEAR, FP8_LINEAR)}.get(our_op(node) or "")
+    op = {each.name: each for each in (LINEAR, LINEAR.of(FORMAT))}.get(our_op(node) or "")
     if op is None:
         return None
     given: dict[str, Any] = dict(zip(op.tensor_names, node.args, strict=False))
