@@ -113,7 +113,7 @@ def test_usual_tensors_share_a_16_bit_dtype_and_a_hopper(binding, device, monkey
 def test_a_plan_outlasts_the_loading_of_the_binding(binding, cold_plans, monkeypatch):
     monkeypatch.setattr(usage, "_records", {})
     for loader.loaded_binding in (None, binding, binding):
-        fv.layer_norm(ones(8))
+        fv.layer_norm(ones(2, 8))
     assert [(each["misses"], each["hits"]) for each in usage.entries()] == [(1, 2)]
 
 

@@ -1,6 +1,6 @@
 """Attention's q, k and v projections, with the norm of each head, the rotary embedding and the KV cache.
 
-Only the compile back end calls these ops, so their names and arguments may change.
+Only `optimize` and the compile back end call these ops, so their names and arguments may change.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_vendor.backends.native.qkv import NativeQkv
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.families import FamiliesByRows
+from fused_vendor.core.families import FamiliesByRows, Member, Signatures
 from fused_vendor.core.layouts import Output, Strided, layout_of
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.qkv import QkvProblem
@@ -98,7 +98,8 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
             if norm_weight is not None:
                 heads = RMS_NORM.reference(heads, norm_weight, eps)
             if given.cos is not None:
-                heads = turned(heads, given.cos.unsqueeze(-2), given.sin.unsqueeze(-2), interleaved)
+                cos, sin = [torch.atleast_1d(each).unsqueeze(-2) for each in (given.cos, given.sin)]
+                heads = turned(heads, cos, sin, interleaved)
             return heads.flatten(-2).to(rows.dtype).contiguous()
 
         return by_head(q, given.q_norm), by_head(k, given.k_norm), v
@@ -176,8 +177,15 @@ class QkvLinearIntoCache(QkvLinear):
             cache.index_copy_(2, slots, rows.unflatten(-1, (cache.shape[1], -1)).transpose(1, 2))
         return q
 
-    def family(self, tensors: Tensors, signatures: Any) -> None:
-        """The caches' batch size must be checked against every new x."""
+    def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
+        """The caches are part of the key, so x must have their batch size. Positions follow its length."""
+        x, cache, position = signatures[0], signatures[-3], signatures[-1]
+        if not (cache and position and len(x[0]) == 3):
+            return None
+        if x[0][:1] != cache[0][:1] or position[0] not in ((), x[0][1:2]):
+            return None
+        signatures[-1] = position[1:]
+        return super().family(tensors, signatures)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         for sample, position in zip(

@@ -16,7 +16,7 @@ from fused_vendor.core.families import HasFamilies, Member, Signatures
 from fused_vendor.core.layouts import Output, Strided, in_order
 from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems import MAX_EXTENT
-from fused_vendor.core.problems.rotary import RotaryProblem, order_for
+from fused_vendor.core.problems.rotary import RotaryProblem, order_for, row_multiple
 from fused_vendor.core.traits import DeclaresResults
 from fused_vendor.ops.common import PrivateOp, widened
 
@@ -62,21 +62,21 @@ class Rotary(PrivateOp[RotaryProblem], DeclaresResults, HasFamilies):
         return RotaryProblem(device, x, cos, sin, options[0])
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
-        """Aligned rows of one width. The sizes are the bucket, x's shape and each tensor's strides."""
-        if None in signatures or any([len(each[0]) != 4 for each in signatures]):
+        """Contiguous rows of one width. The sizes are the bucket, x's shape and each tensor's strides."""
+        if None in signatures or len(shape := signatures[0][0]) != 4:
             return None
-        shape, steps = signatures[0][0], []
+        steps = []
         for own, strides, *_ in signatures:
-            fits = own[3] == shape[3] and all(
-                [size in (1, full) for size, full in zip(own, shape, strict=True)]
-            )
-            if not fits or strides[3] != 1 or (strides[0] | strides[1] | strides[2]) % 16:
+            if not 0 < len(own) <= 4 or own[-1] != shape[3] or strides[-1] != 1:
                 return None
-            steps.append((strides[0] * (own[0] > 1), strides[1] * (own[1] > 1), strides[2] * (own[2] > 1)))
+            (a, b, c, _), strides = (1, 1, 1, *own)[-4:], (0, 0, 0, *strides)[-4:]
+            if not (a in (1, shape[0]) and b in (1, shape[1]) and c in (1, shape[2])):
+                return None
+            steps.append((strides[0] * (a > 1), strides[1] * (b > 1), strides[2] * (c > 1)))
         if not 0 < (rows := shape[0] * shape[1] * shape[2]) <= MAX_EXTENT:
             return None
-        key = shape[3], order_for(signatures[0][1]), *[each[2:] for each in signatures]
-        return key, (rows.bit_length(), shape, steps)
+        layout = shape[3], order_for(signatures[0][1]), row_multiple(shape[3], steps)
+        return (layout, *[each[2:] for each in signatures]), (rows.bit_length(), shape, steps)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("halves", (make(2, 37, 3, 64).transpose(1, 2), *make(2, 1, 1, 37, 64), False))

@@ -79,12 +79,7 @@ def run(
         make_plan(op, tensors, options, backend, config, out)  # its checks give the clearer error
         raise
     if entry is None:
-        settings, signatures = key[:6], _signatures(operands) if packed else key[6]
-        # The same call may have come unpacked, as it does before the binding is loaded.
-        entry = _plans.get((*settings, signatures)) if packed else None
-        if entry is None:
-            entry = _new_entry(settings, tensors, out, signatures)
-        _plans[key] = entry
+        entry = _plans[key] = _new_entry(key[:6], tensors, out, _signatures(operands) if packed else key[6])
         if len(_plans) > MAX_PLANS:
             _drop_oldest(_plans)
     entry[1].calls += 1

@@ -7,6 +7,8 @@ import torch
 import fused_vendor as fv
 from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.schemes import scale_shape
+from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
+from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime import usage
 
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -104,6 +106,47 @@ FP8_CALLS = {
         {},
     ),
 }
+
+
+def projections(make, b, s, w, scheme=None, **steps):
+    weights = [fp8(make, n, w, scheme=scheme) if scheme else make(n, w) for n in (512, 128, 128)]
+    if scheme:
+        steps |= {f"{name}_scale": each.scale for name, each in zip("qkv", weights, strict=True)}
+    op = QKV_LINEAR_INTO_CACHE if "position" in steps else QKV_LINEAR
+    given = Arguments(make(b, s, w), *[each.data for each in weights], **steps)
+    return op.function, (*given[: len(op.tensor_names)], 64, 1e-6, False, None), {}
+
+
+def tables(make, *leading):
+    return {"cos": make(*leading, 64), "sin": make(*leading, 64)}
+
+
+def into_cache(make, b, s, w, *positions):
+    b = min(b, 2)  # each size of cache is a family
+    caches = {"k_cache": make(b, 2, 2100, 64), "v_cache": make(b, 2, 2100, 64)}
+    return projections(make, b, s, w, position=make(*positions).long(), **caches, **tables(make, 1, s))
+
+
+def rotary(x, table):
+    return ROTARY.function, (x, table, table, False), {}
+
+
+QKV_CALLS = {
+    "qkv": projections,
+    "qkv_shared_tables": lambda make, b, s, w: projections(make, b, s, w, **tables(make, 1, s)),
+    "qkv_normed": lambda make, b, s, w: projections(
+        make, b, s, w, q_norm=make(64), k_norm=make(64), **tables(make, b, s)
+    ),
+    "qkv_fp8": lambda make, b, s, w: projections(make, b, s, w, "row", **tables(make, s)),
+    "qkv_into_slots": lambda make, b, s, w: into_cache(make, b, s, w, s),
+    "qkv_from_a_slot": into_cache,
+}
+ROTARY_CALLS = {
+    "rotary": lambda make, b, s, w: rotary(heads(make, b, s), make(1, 1, s, 64)),
+    "rotary_by_token": lambda make, b, s, w: rotary(make(b, s, 3, 72), make(b, s, 1, 72).float()),
+    "rotary_partial": lambda make, b, s, w: rotary(heads(make, b, s, width=80)[..., :20], make(s, 20)),
+}
+PRIVATE_CALLS = QKV_CALLS | ROTARY_CALLS
 
 
 def random_sizes(count, seed=0, batches=9, longest=2100):

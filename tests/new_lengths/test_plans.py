@@ -15,11 +15,24 @@ from fused_vendor.backends.cublaslt import gemm as cublaslt
 from fused_vendor.backends.triton import launch
 from fused_vendor.core import torch_private
 from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.core.op import OPS
+from fused_vendor.models import warming
+from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
+from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime import plan_cache, planning, usage
 from fused_vendor.runtime.tuning import store
 from fused_vendor.tools import accuracy
 from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
-from tests.new_lengths.calls import CALLS, FLOAT, FP8_CALLS, HALF, plans_made, random_sizes
+from tests.new_lengths.calls import (
+    CALLS,
+    FLOAT,
+    FP8_CALLS,
+    HALF,
+    PRIVATE_CALLS,
+    ROTARY_CALLS,
+    plans_made,
+    random_sizes,
+)
 from tests.support import GEMM_BACKENDS, H100
 
 pytestmark = pytest.mark.usefixtures("cold_plans")
@@ -50,6 +63,8 @@ def gpu(monkeypatch):
             for path, value in (values | ({rows: leading.numel()} if rows else {})).items():
                 *outer, name = path.split(".")
                 setattr(functools.reduce(getattr, outer, filled), name, value)
+            if hasattr(filled, "q"):
+                filled.k.m = filled.v.m = filled.q.m  # as the library does first
             if hasattr(filled, "sizes"):
                 filled.sizes[filled.levels - 1] = 0  # row kernels do not read the outermost
             fake.launches.append((spec, bytes(filled), workspace_bytes))
@@ -114,7 +129,7 @@ def gpu(monkeypatch):
 
 def on_meta(name, size, dtype=HALF):
     """With no arithmetic, which is slow on meta tensors."""
-    call = CALLS.get(name) or FP8_CALLS[name]
+    call = (CALLS | FP8_CALLS | PRIVATE_CALLS)[name]
     return call(lambda *shape, scale=1: torch.empty(shape, dtype=dtype, device="meta"), *size, 768)
 
 
@@ -151,6 +166,29 @@ def test_a_resized_plan_is_the_one_that_planning_gives(gpu, name, dtype):
 def test_so_it_is_in_fp8(gpu, name):
     plans = assert_like_fresh_plans(gpu, name, random_sizes(80))
     assert plans < 50 or name == "fp8_last_token"  # Triton plans for each stride
+
+
+@pytest.mark.parametrize("name", PRIVATE_CALLS)
+def test_so_it_is_for_qkv_and_rotary(gpu, name, monkeypatch):
+    for op in (QKV_LINEAR, QKV_LINEAR_INTO_CACHE, ROTARY):
+        monkeypatch.setitem(OPS, op.name, op)  # so that `explain` takes it
+    plans = assert_like_fresh_plans(gpu, name, random_sizes(150))
+    assert plans <= (2 if name in ROTARY_CALLS else 45)
+    assert {each["backend"] for each in usage.entries()} == {"triton" if name in ROTARY_CALLS else "native"}
+
+
+@pytest.mark.parametrize("example", [(1, 1), (2, 7)], ids=str)
+@pytest.mark.parametrize("name", PRIVATE_CALLS)
+def test_warming_up_qkv_or_rotary_at_one_size_builds_for_all(gpu, name, example):
+    function, args, _ = on_meta(name, example)
+    ((call, _),) = warming.rehearse(function, *args)
+    specs, others = warming.needs(call, H100)
+    for problem, choice in others:
+        choice.implementation.prepare(problem, choice.config)
+    ready, gpu.kernels = specs | gpu.kernels, set()
+    for size in random_sizes(150):
+        function(*on_meta(name, size)[1])
+    assert gpu.kernels and gpu.kernels <= ready
 
 
 @pytest.mark.parametrize("backend", [*GEMM_BACKENDS, "torch"])
@@ -256,7 +294,7 @@ def _changes(tensor):
         yield torch.cat([tensor, tensor], dim)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [*CALLS, "qkv_into_slots", "rotary"])
 def test_an_altered_call_fares_the_same_after_good_ones(gpu, name):
     """Most of these are bad, and must raise as if nothing had been cached."""
 

@@ -11,7 +11,7 @@ from fused_vendor.backends.triton.launch import Run, TritonImplementation
 from fused_vendor.core.layouts import Output, dense_strides
 from fused_vendor.core.op import Resize, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
-from fused_vendor.core.problems.rotary import RotaryProblem, order_for
+from fused_vendor.core.problems.rotary import RotaryProblem, order_for, row_multiple
 from fused_vendor.core.reasons import Decline
 
 BLOCK_ELEMENTS = 2048
@@ -37,9 +37,9 @@ class TritonRotary(TritonImplementation[RotaryProblem]):
         x, order, operands = problem.x, order_for(problem.x.strides), (problem.x, problem.cos, problem.sin)
         steps = [each.broadcast(x.shape) for each in operands]
         out = Output(x.shape, x.dtype, order)
-        dependent = dependent_launch(problem.device)
+        dependent, multiple = dependent_launch(problem.device), row_multiple(x.shape[3], steps)
         scalars = {
-            "row_strides": tuple(tuple(Integer.aligned(each[dim]) for dim in order[:3]) for each in steps),
+            "row_strides": tuple(tuple(Integer(each[dim], multiple) for dim in order[:3]) for each in steps),
             "col_strides": tuple(each[3] for each in steps),
             "sizes": tuple(Integer(x.shape[dim], bits=32) for dim in order[:3]),
             "WIDTH": x.shape[3],

@@ -15,6 +15,11 @@ def order_for(strides: Sequence[int]) -> tuple[int, ...]:
     return (0, 2, 1, 3) if strides[1] < strides[2] else (0, 1, 2, 3)
 
 
+def row_multiple(width: int, steps: Sequence[Sequence[int]]) -> int:
+    """What every row's offset is a multiple of. With the width counted in, few lengths can change it."""
+    return math.gcd(16, width, *steps[0][:3], *steps[1][:3], *steps[2][:3])
+
+
 @dataclass(frozen=True)
 class RotaryProblem:
     """Each tensor has four dimensions, of which the last is a head's features."""
