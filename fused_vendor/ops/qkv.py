@@ -161,6 +161,7 @@ class QkvLinearIntoCache(QkvLinear):
         for name, weight in (("k_cache", given.k_weight), ("v_cache", given.v_weight)):
             checks.check_tensor(name, cache := getattr(given, name), (dtype or given.x.dtype,))
             checks.check_device(name, cache, given.x)
+            checks.check_dims(name, cache, "B, H, slots, D")
             checks.check_shape(
                 name, cache, (batch, weight.shape[0] / max(1, head_size), given.k_cache.shape[2], head_size)
             )
