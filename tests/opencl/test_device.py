@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import fused_vendor as fv
 from fused_vendor import cli, extras
 from fused_vendor.backends.opencl import driver
 from fused_vendor.backends.opencl.tiles import TILES, ranked_tiles
+from fused_vendor.core.reasons import BackendError
 from tests.support import run_python
 
 X = torch.ones(8, 8)
@@ -125,15 +127,37 @@ def test_too_little_memory_is_refused_with_the_amounts(limit_device, limit, word
     assert words in str(error) and "allows 1.0" in str(error)
 
 
+def fail_with(monkeypatch, step, kind, code):
+    cl = driver.device().cl
+    record = cl._cl._ErrorRecord(msg="made up", code=getattr(cl.status_code, code), routine=step)
+    monkeypatch.setattr(cl, step, mock.Mock(side_effect=getattr(cl, kind)(record)))
+
+
 @pytest.mark.opencl
-def test_memory_that_runs_out_later_is_reported_too(monkeypatch):
-    device = driver.device()
+@pytest.mark.parametrize(
+    "step", ["get_platforms", "Context", "CommandQueue", "Program", "Buffer", "enqueue_copy"]
+)
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [
+        ("MemoryError", "MEM_OBJECT_ALLOCATION_FAILURE"),
+        ("RuntimeError", "OUT_OF_RESOURCES"),
+        ("RuntimeError", "OUT_OF_HOST_MEMORY"),
+    ],
+)
+def test_a_shortage_is_reported_wherever_it_arises(monkeypatch, step, kind, code):
+    fail_with(monkeypatch, step, kind, code)
+    with pytest.raises(BackendError) as caught:
+        driver._opened.__wrapped__()
+        driver.device()._compile("", "none", ()) if step == "Program" else fv.linear(X, X, backend="opencl")
+    assert caught.value.reason == "out_of_device_memory" and driver.LESS_MEMORY in str(caught.value)
 
-    def allocate(size):
-        raise device.cl.MemoryError("no room")
 
-    monkeypatch.setattr(device, "allocate", allocate)
-    assert refusal(fv.linear, X, X).reason == "out_of_device_memory"
+@pytest.mark.opencl
+def test_another_error_is_not_called_a_shortage(monkeypatch):
+    fail_with(monkeypatch, "Buffer", "LogicError", "INVALID_VALUE")
+    with pytest.raises(driver.device().cl.LogicError):
+        fv.linear(X, X, backend="opencl")
 
 
 @pytest.mark.opencl

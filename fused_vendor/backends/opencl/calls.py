@@ -91,7 +91,8 @@ class BoundKernel:
         return out
 
     def __call__(self, *tensors: Tensor) -> Tensor:
-        with driver.device().reporting_shortage():
+        device = driver.device()
+        with driver.reporting_shortage(device.cl, device.limits.name):
             buffers = self.upload(tensors)
             self.enqueue(buffers)
             has_out = self.out_position is not None and len(tensors) > self.out_position

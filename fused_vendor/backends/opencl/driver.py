@@ -48,6 +48,19 @@ def _memory_of(tensor: Tensor) -> Any:
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
+@contextlib.contextmanager
+def reporting_shortage(cl: Any, name: str) -> Iterator[None]:
+    """Any command can be the one that runs out of memory, and drivers say so with three different codes."""
+    try:
+        yield
+    except cl.Error as error:
+        codes = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.OUT_OF_HOST_MEMORY)
+        if not (isinstance(error, cl.MemoryError) or getattr(error, "code", None) in codes):
+            raise
+        message = f"{name} has too little free memory ({error}). {LESS_MEMORY}"
+        raise BackendError("out_of_device_memory", message) from error
+
+
 class Device:
     """One context, and one queue that all threads share."""
 
@@ -78,7 +91,7 @@ class Device:
         defines = (*defines, ("IS_CPU", int(self.limits.is_cpu)), ("ACTIVATION_COUNT", len(ACTIVATIONS)))
         options = ["-cl-std=CL1.2", "-w", *[f"-D{macro}={value}" for macro, value in defines]]
         try:
-            with warnings.catch_warnings():
+            with reporting_shortage(self.cl, self.limits.name), warnings.catch_warnings():
                 # Some drivers write a log for every build.
                 warnings.simplefilter("ignore", self.cl.CompilerWarning)
                 return self.cl.Kernel(self.cl.Program(self.context, source).build(options), name)
@@ -86,15 +99,6 @@ class Device:
             raise BackendError(
                 "build_failed", f"{self.limits.name} cannot compile {name}: {error}"
             ) from error
-
-    @contextlib.contextmanager
-    def reporting_shortage(self) -> Iterator[None]:
-        """A driver may put off an allocation, so any command can be the one that runs out of memory."""
-        try:
-            yield
-        except self.cl.MemoryError as error:
-            message = f"{self.limits.name} has too little free memory ({error}). {LESS_MEMORY}"
-            raise BackendError("out_of_device_memory", message) from error
 
     def allocate(self, size: int) -> Any:
         return self.cl.Buffer(self.context, self.cl.mem_flags.READ_WRITE, size)
@@ -124,18 +128,23 @@ def _opened() -> Device:
         message = f"pyopencl cannot be imported ({error}). Run: pip install pyopencl"
         raise BackendError("pyopencl_not_installed", message) from error
     try:
-        platforms = cl.get_platforms()
+        with reporting_shortage(cl, "OpenCL"):
+            platforms = cl.get_platforms()
     except cl.Error as error:
         message = f"no OpenCL platform was found. {GET_A_DRIVER}"
         raise BackendError("opencl_platform_not_found", message) from error
     try:
-        return Device(cl, cl.choose_devices(interactive=False)[0])
+        with reporting_shortage(cl, "OpenCL"):
+            return Device(cl, cl.choose_devices(interactive=False)[0])
+    except BackendError:
+        raise
     except (RuntimeError, cl.Error) as error:
-        found = [
-            f"{p}:{d} for {each.name.strip()}"
-            for p, platform in enumerate(platforms)
-            for d, each in enumerate(platform.get_devices())
-        ]
+        with reporting_shortage(cl, "OpenCL"):
+            found = [
+                f"{p}:{d} for {each.name.strip()}"
+                for p, platform in enumerate(platforms)
+                for d, each in enumerate(platform.get_devices())
+            ]
         advice = f"Set it to {', or '.join(found)}" if found else GET_A_DRIVER
         message = f"no OpenCL device opens with PYOPENCL_CTX={os.environ.get('PYOPENCL_CTX', '')} ({error})"
         raise BackendError("opencl_device_not_found", f"{message}. {advice}") from error
