@@ -25,12 +25,22 @@ class _Experts:
     down_proj: torch.Tensor
     num_experts: int
     activation: str | None
-    has_gate = True
-    has_bias = is_transposed = False
 
     def _apply_gate(self, both: torch.Tensor) -> torch.Tensor:
         gate, up = both.chunk(2, -1)
         return activate(gate, self.activation) * up
+
+
+def _with_usual_settings(library: Any) -> type[_Experts]:
+    """Each release reads more of them, so they are taken from what its own decorator gives a layer."""
+
+    @library.use_experts_implementation
+    class Usual:
+        def __init__(self, config: None) -> None: ...
+
+        def forward(self) -> None: ...
+
+    return type("Experts", (_Experts,), {**vars(Usual(None))})
 
 
 def experts_of(name: str, op: Op[Any], *arguments: Any) -> Function:
@@ -40,10 +50,11 @@ def experts_of(name: str, op: Op[Any], *arguments: Any) -> Function:
     is_one_kernel = x.dtype == torch.bfloat16 and facts_of(x.device).capability[0] in (9, 10)
     if name == "grouped_mm" and x.is_cuda and not is_one_kernel:
         raise Unavailable("a graph can capture it only in bfloat16, on sm_90 or sm_100")
-    forward = installed_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS[name]
+    library = installed_module("transformers.integrations.moe")
+    forward, experts = library.ALL_EXPERTS_FUNCTIONS[name], _with_usual_settings(library)
 
     def run(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, _: None, activation: Any) -> Any:
-        return forward(_Experts(gate_up, down, len(down), activation), x, ids, weights)
+        return forward(experts(gate_up, down, len(down), activation), x, ids, weights)
 
     return run
 

@@ -140,6 +140,9 @@ def test_tritons_c_function_gets_what_its_own_launcher_would_pass(monkeypatch):
     alignments = dict.fromkeys(("global_scratch_align", "profile_scratch_align"), 1)
     vars(launcher).update(sizes, **alignments, launch_cooperative_grid="cooperative", launch_pdl="pdl")
     vars(launcher).update(launch=lambda *given: seen.append(given))
+    # Later releases also read these, and ask for the active driver, which needs a GPU.
+    vars(launcher).update(gsan_enabled=False, arg_annotations="annotations", kernel_signature="signature")
+    monkeypatch.setattr(driver.triton.runtime, "driver", SimpleNamespace(active=None))
     monkeypatch.setattr(torch_private, "current_raw_stream", lambda _: "stream")
     kernel = SimpleNamespace(run=launcher, function="function", packed_metadata="metadata")
     launch._launcher(kernel, 0)(7, ("x", "y"))
