@@ -21,6 +21,7 @@ from fused_vendor.core.torch_private import TRACING_TENSOR_TYPES, assume_constan
 
 # Any other subclass, such as a quantised weight, has its own idea of what a product is.
 _PLAIN_TYPES = (Tensor, nn.Parameter, *TRACING_TENSOR_TYPES)
+_CONSTANTS = (FunctionType, BuiltinFunctionType, torch.dtype, enum.Enum)
 _MISSING = object()
 _PATIENCE_S = 60  # code that compiles would wait for ever for the compiler that is tracing us
 _is_dynamo = torch.compiler.is_dynamo_compiling
@@ -58,7 +59,7 @@ def class_of(layer: Any) -> Any:
 
 def _number(value: Any) -> Any:
     """It keeps torch.compile from making a symbol of it."""
-    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if _is_dynamo() else value
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
 
 
 def _fact(value: Any) -> Any:
@@ -67,22 +68,22 @@ def _fact(value: Any) -> Any:
     if value is None or cls is bool or cls is str:
         return value
     if cls is int or cls is float:
-        return _number(value)
+        return _number(value) if _is_dynamo() else value
     if cls in _PLAIN_TYPES and value.layout == torch.strided:
         shape = tuple([_number(each) for each in value.shape]) if _is_dynamo() else value.shape
         return "tensor", value.dtype, shape
     if cls is tuple or cls is list:
         return "tuple", *[_fact(each) for each in value]
-    if isinstance(value, nn.Module):
+    if issubclass(cls, nn.Module):
         own = value.__dict__
         hooks = len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"])
         hooks += len(own["_backward_hooks"]) + len(own["_backward_pre_hooks"])
         return "hooked" if hooks or has_global_hooks() else "object", class_of(value)
     if value is _MISSING:
         return ("missing",)
-    if isinstance(value, (FunctionType, BuiltinFunctionType, torch.dtype, enum.Enum)):
+    if issubclass(cls, _CONSTANTS):
         return value
-    if isinstance(value, functools.partial):
+    if cls is functools.partial:
         return "partial", _fact(value.func), _fact(value.args), _fact([*value.keywords.items()])
     return "object", cls
 
@@ -128,13 +129,13 @@ def _step(after: Any, path: str, fact: Any) -> Step:
 
 def verdict(check: Check, layer: Any) -> tuple[str, str, dict[str, Any]]:
     """Why the layer is left, or else "" and what the check found. Then the values that were read, by path."""
-    values = {"": layer}
-    number, owner_path, name, path = _step(check, "", ("object", class_of(layer)))
+    values, cls = {"": layer}, class_of(layer)
+    number, owner_path, name, path = _step(check, "", ("object", cls))
     while number >= 0:
         owner = values[owner_path]
-        if name == "forward" and not owner_path:  # whatever wraps it on the instance has called us
-            fact = "method", class_of(owner).forward
-        elif isinstance(value := getattr(owner, name, _MISSING), MethodType) and value.__self__ is owner:
+        if path == ".forward":  # whatever wraps it on the instance has called us
+            fact = "method", cls.forward
+        elif type(value := getattr(owner, name, _MISSING)) is MethodType and value.__self__ is owner:
             fact = "method", value.__func__
         else:
             values[path], fact = value, _fact(value)

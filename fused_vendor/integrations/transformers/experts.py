@@ -78,11 +78,11 @@ def _made_up_weights(real: Any, is_fp8: bool) -> tuple[dict[str, Any], dict[int,
     return given, {2 * inner: 2 * size, inner: size, width: size}
 
 
-def _implementation(real: Any) -> str:
+def _implementation(real: Any, is_fp8: bool) -> str:
     """The library's own that the layer runs on, or that our name falls back to."""
     name = real.config._experts_implementation or "eager"
     if name == NAME:  # only the loop takes a stored scale for x
-        return "eager" if getattr(real, "activation_scheme", None) == "static" else "grouped_mm"
+        return "eager" if is_fp8 and real.activation_scheme == "static" else "grouped_mm"
     if name not in ("eager", "grouped_mm", "batched_mm", "auto"):
         raise Left(f"its experts are set to run on {name}")
     return name
@@ -110,9 +110,9 @@ def _check(facts: Facts) -> str:
     real = StandIn(facts)
     if not (hasattr(real, "is_concatenated") and all(hasattr(real, name) for name in _WEIGHTS)):
         raise Left("its experts have no gate, or are not laid out as transformers' are")
-    is_fp8 = hasattr(real, "block_size") and real.__class__.__name__ == "FP8Experts"
+    is_fp8 = real.__class__.__name__ == "FP8Experts"
     given, sizes = _made_up_weights(real, is_fp8)
-    given[_IMPLEMENTATION] = _implementation(real)
+    given[_IMPLEMENTATION] = _implementation(real, is_fp8)
     gate_up, down = _weights(given)
     count, size = down.shape[:2]
 

@@ -48,7 +48,7 @@ def _check(facts: Facts) -> str:
     bias = None if real.bias is None else made_up(fp8.N, seed=4).float()
     given = {".weight": fp8.made_up_weight(), f".{name}": made_up_scale(*shape, seed=3), ".bias": bias}
     given |= {".out_features": fp8.N, ".in_features": fp8.K}
-    if getattr(real, "activation_scale", None) is not None:
+    if scheme != "row" and real.activation_scale is not None:
         given[".activation_scale"] = made_up_scale(seed=5)
     with nullcontext() if scheme == "row" else in_plain_torch():
         fp8.check_linear(StandIn(facts, given).forward, _record(given, scheme), bias)
