@@ -5,10 +5,9 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.core.device import facts_of
-from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
-from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime import dispatch
 from fused_vendor.tools import accuracy

@@ -9,6 +9,11 @@
 #include "common/abi.h"
 #include "common/gemm_params.h"
 
+// A build for quantised weights defines their format's name.
+#ifndef FV_FP8
+#define FV_FP8 0
+#endif
+
 namespace fv::evt {
 
 using float16 = cutlass::half_t;

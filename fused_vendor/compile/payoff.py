@@ -57,7 +57,7 @@ def missing_compiler() -> Decline | None:
     return KERNEL_BACKENDS["native"].missing_tool()
 
 
-def _is_aligned(size: Any, itemsize: int = 2) -> bool:
+def _is_aligned(size: Any, itemsize: float = 2) -> bool:
     return hint_of(size) * itemsize % VECTOR_BYTES == 0
 
 
@@ -69,12 +69,12 @@ def _why_not_product(product: Product) -> str | None:
     sizes = [hint_of(value_of(product.x).shape[-1]), hint_of(product.width)]
     if min(sizes) < NARROWEST:
         return "its weight is too narrow for our tiles"
-    return None if _is_aligned(sizes[0], 1 if product.is_fp8 else 2) else _UNALIGNED
+    return None if _is_aligned(sizes[0], product.format.bits / 8 if product.format else 2) else _UNALIGNED
 
 
 def _why_not_linear(match: LinearMatch) -> str | None:
     product = match.product
-    has_more_to_do = match.steps or product.is_fp8 or not _is_aligned(product.width)
+    has_more_to_do = match.steps or product.format or not _is_aligned(product.width)
     rows, k = _rows_of(product.x), hint_of(value_of(product.x).shape[-1])
     if not (has_more_to_do or 0 < rows <= FEW_ROWS or (rows >= MANY_ROWS and k <= SHORT_K)):
         return "nothing follows that could join it, and cuBLAS is as fast"

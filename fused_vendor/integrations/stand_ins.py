@@ -85,7 +85,7 @@ def _value(fact: Any, path: str, sizes: dict[int, int]) -> Any:
 
 
 def made_up(*shape: int, seed: int) -> Tensor:
-    """Whole numbers up to 7, with a 7 in each row, which FP8 therefore holds exactly under any scheme."""
+    """Whole numbers up to 7, with a 7 in each row, so 4 significant bits hold them under any scheme."""
     values = torch.randint(-7, 8, shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
     return values.index_fill_(-1, torch.tensor(0), 7)
 

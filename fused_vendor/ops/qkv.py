@@ -23,6 +23,8 @@ from fused_vendor.ops.linear import LINEAR
 from fused_vendor.ops.norm import RMS_NORM
 from fused_vendor.ops.rotary import turned
 
+_ON_SCALED = LINEAR.in_format[DEFAULT_FORMAT]
+
 
 class Arguments(NamedTuple):
     """x is [batch, token, K] wherever there are tables or caches."""
@@ -52,7 +54,7 @@ class Arguments(NamedTuple):
                 yield LINEAR, (self.x, weight, bias, None, None), (None,)
             else:
                 yield (
-                    LINEAR.in_format[DEFAULT_FORMAT],
+                    _ON_SCALED,
                     (self.x, weight, bias, None, None, self.x_scale, scale),
                     (None, dtype),
                 )
@@ -65,6 +67,7 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
     tensor_names: tuple[str, ...] = Arguments._fields[:-3]
     option_schema = ("int head_size", "float eps", "bool interleaved", "ScalarType? dtype")
     outputs = 3
+    formats = (None, _ON_SCALED.format)  # of the weights that it takes
     row_tensors = tuple(map(Arguments._fields.index, ("x", "cos", "sin", "x_scale")))
     implementations = (NativeQkv(),)
 

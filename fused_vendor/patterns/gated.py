@@ -10,7 +10,14 @@ from fused_vendor.ops.gated_linear import GATED_LINEAR
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.products import Product, columns_from, columns_of, on_one_x, product_at
+from fused_vendor.patterns.products import (
+    Product,
+    call_in_format,
+    columns_from,
+    columns_of,
+    on_one_x,
+    product_at,
+)
 from fused_vendor.patterns.spellings import name_of, other_operand
 from fused_vendor.patterns.values import same_shape, value_of
 
@@ -27,21 +34,15 @@ class GatedMatch(Match):
         return [*self.gate.operands(), *self.up.operands()]
 
     def description(self) -> str:
-        return "fp8_" * self.gate.is_fp8 + f"{self.kind} + {self.activation}"
+        return f"{self.gate.named(self.kind)} + {self.activation}"
 
     def fused_products(self) -> tuple[Node, ...]:
         return tuple(dict.fromkeys((self.gate.call, self.up.call)))
 
     def build(self, editor: Editor) -> Node:
-        product = self.gate
         (gate, gate_bias), (up, up_bias) = self.gate.weight_and_bias(editor), self.up.weight_and_bias(editor)
-        x = editor.cast(product.x, product.dtype)
-        if product.is_fp8:
-            scales = None, product.scale(editor), self.up.scale(editor)
-            return editor.op(
-                GATED_LINEAR.in_format["fp8"], x, gate, up, gate_bias, up_bias, *scales, self.activation, None
-            )
-        return editor.op(GATED_LINEAR, x, gate, up, gate_bias, up_bias, self.activation)
+        arguments = editor.cast(self.gate.x, self.gate.dtype), gate, up, gate_bias, up_bias, self.activation
+        return call_in_format(editor, GATED_LINEAR, (self.gate, self.up), *arguments)
 
 
 def _candidates(gate: Product) -> Iterator[GatedMatch]:

@@ -15,7 +15,7 @@ from fused_vendor.patterns import effects
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import Match
-from fused_vendor.patterns.products import Product, product_at
+from fused_vendor.patterns.products import Product, call_in_format, product_at
 from fused_vendor.patterns.spellings import argument, name_of, other_operand
 from fused_vendor.patterns.values import (
     broadcasts,
@@ -61,7 +61,7 @@ class LinearMatch(Match):
         return [each for each in named if each]
 
     def description(self) -> str:
-        return " + ".join(["fp8_" * self.product.is_fp8 + self.kind, *self.steps])
+        return " + ".join([self.product.named(self.kind), *self.steps])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -105,11 +105,7 @@ class LinearMatch(Match):
 
     def multiply(self, editor: Editor, x: Node, weight: Node, bias: Any, scale: Any, residual: Any) -> Node:
         tensors = (editor.cast(x, self.product.dtype), weight, bias, scale, residual)
-        if self.product.is_fp8:
-            return editor.op(
-                LINEAR.in_format["fp8"], *tensors, None, self.product.scale(editor), self.activation, None
-            )
-        return editor.op(LINEAR, *tensors, self.activation)
+        return call_in_format(editor, LINEAR, [self.product], *tensors, self.activation)
 
     def build(self, editor: Editor) -> Node:
         dtype, x = self.product.dtype, self.product.x

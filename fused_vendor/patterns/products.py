@@ -9,10 +9,11 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
-from fused_vendor.core.formats.fp8 import FORMAT
+from fused_vendor.core.formats import FORMATS, Format
 from fused_vendor.core.schemes import SPAN
 from fused_vendor.integrations import read_weight
 from fused_vendor.ops.linear import LINEAR
+from fused_vendor.ops.weighted import WeightedOp
 from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
@@ -42,7 +43,8 @@ class Product:
     bias: Node | None
     transposed: bool  # whether the weight is [in, out]
     cut: slice | None = None
-    weight_scale: Node | None = None  # of FP8 data that comes as a plain tensor
+    format: Format | None = None  # of a quantised weight
+    parts: tuple[Any, ...] = ()  # its scale and zero points, if its data comes as a plain tensor
 
     @property
     def call(self) -> Node:
@@ -56,43 +58,50 @@ class Product:
         return value_of(self.node).dtype
 
     @property
-    def is_fp8(self) -> bool:
-        return self.weight_scale is not None or not is_tensor(self.weight)
-
-    @property
     def width(self) -> int:
         return value_of(self.node).shape[-1]
 
     @property
     def scheme(self) -> str | None:
-        """Which of an FP8 weight's values share a scale."""
-        if not self.is_fp8:
-            return None
+        """Which of a quantised weight's values share a scale."""
+        return self.format and self.format.scheme_of(value_of(self.weight), self._scale)
+
+    @property
+    def _scale(self) -> torch.Tensor:
         weight: Any = value_of(self.weight)
-        scale = value_of(self.weight_scale) if self.weight_scale else weight.scale
-        return FORMAT.scheme_of(weight, scale)
+        return value_of(self.parts[0]) if self.parts else weight.scale
+
+    @property
+    def storage(self) -> Any:
+        """What two weights must have in common to share a launch."""
+        if not self.format:
+            return None
+        span = self.format.group_size(value_of(self.x).shape[-1], self._scale)
+        return self.format, self.scheme, span, *[each is None for each in self.parts]
+
+    def named(self, kind: str) -> str:
+        return f"{self.format.name}_{kind}" if self.format else kind
 
     @property
     def columns(self) -> range:
         return range(value_of(self.weight).shape[self.transposed])[self.cut or slice(None)]
 
     def operands(self) -> list[Node | None]:
-        return [self.x, self.weight, self.bias, self.weight_scale]
+        return [self.x, self.weight, self.bias, *self.parts]
 
     def keeps_scales_whole(self) -> bool:
-        if self.cut is None or not self.is_fp8:
+        if self.cut is None or not self.format:
             return True
         return self.columns.step == 1 and (self.scheme != "block" or self.columns.start % SPAN == 0)
 
-    def scale(self, editor: Editor) -> Node:
-        """Of an FP8 weight."""
-        scale = self.weight_scale or editor.call(getattr, self.weight, "scale")
-        if self.cut is None or self.scheme == "tensor":
-            return scale
+    def scale_and_zeros(self, editor: Editor) -> Sequence[Node | None]:
+        """As far as the weight's format has them."""
+        parts = self.parts or ([editor.call(getattr, self.weight, "scale")] if self.format else [])
+        if self.cut is None or self.scheme in (None, "tensor"):
+            return parts
         span = SPAN if self.scheme == "block" else 1
-        return editor.call(
-            operator.getitem, scale, slice(self.columns.start // span, -(-self.columns.stop // span))
-        )
+        rows = slice(self.columns.start // span, -(-self.columns.stop // span))
+        return [each and editor.call(operator.getitem, each, rows) for each in parts]
 
     def weight_and_bias(self, editor: Editor) -> tuple[Node, Node | None]:
         """As our ops take them. They are views, so no weight is copied and a later change is seen."""
@@ -100,28 +109,40 @@ class Product:
         weight, bias = editor.call("t", weight) if self.transposed else weight, editor.vector(self.bias)
         if self.cut is not None:
             weight, bias = [each and editor.call(operator.getitem, each, self.cut) for each in (weight, bias)]
-        return weight if self.is_fp8 else editor.cast(weight, self.dtype), editor.cast(bias, self.dtype)
+        return weight if self.format else editor.cast(weight, self.dtype), editor.cast(bias, self.dtype)
+
+
+def call_in_format(
+    editor: Editor, plain: WeightedOp[Any], products: Sequence[Product], *arguments: Any
+) -> Node:
+    """Calls what `plain` becomes on the weights of these products. The arguments are `plain`'s own."""
+    op = plain.of(products[0].format)
+    parts = [part for each in products for part in each.scale_and_zeros(editor)]
+    of_x = [None] * op.takes_quantized_x
+    return editor.op(op, *arguments[:-1], *of_x, *parts, arguments[-1], *of_x)
 
 
 def on_one_x(products: Sequence[Product]) -> list[Product] | None:
     """If one op can compute them all: the same products, each of the x from which all of theirs come."""
     x = common_source([each.x for each in products])
-    is_one_kind = len({(each.dtype, each.scheme) for each in products}) == 1
+    is_one_kind = len({(each.dtype, each.storage) for each in products}) == 1
     return [replace(each, x=x) for each in products] if x and is_one_kind else None
 
 
 def _bare_op_at(node: Node) -> Product | None:
     """A call of our own `linear` that does no more than F.linear does."""
-    op = {each.name: each for each in (LINEAR, LINEAR.of(FORMAT))}.get(our_op(node) or "")
+    op = {each.name: each for each in (LINEAR, *LINEAR.in_format.values())}.get(our_op(node) or "")
     if op is None:
         return None
-    given: dict[str, Any] = dict(zip(op.tensor_names, node.args, strict=False))
-    x, weight, bias, scale = [given.pop(name, None) for name in ("x", "weight", "bias", "weight_scale")]
-    is_bare = all(each is None for each in (*given.values(), *node.args[len(op.tensor_names) : -2]))
+    given: Any = node.args
+    x, weight, bias, *epilogue = given[: op.parts_at]
+    is_bare = all(each is None for each in (*epilogue, op.x_scale(given), *given[len(op.tensor_names) : -2]))
     is_plain = all(is_tensor(each) for each in (node, *node.all_input_nodes))
     if not (is_bare and is_plain and isinstance(value_of(node).shape[-1], int)):
         return None
-    return Product(node, x, weight, bias, transposed=False, weight_scale=scale)
+    return Product(
+        node, x, weight, bias, transposed=False, format=op.format, parts=(*op.parts(given, "weight"),)
+    )
 
 
 def product_at(node: Node) -> Product | None:
@@ -137,11 +158,13 @@ def product_at(node: Node) -> Product | None:
         return _bare_op_at(node)
     if not isinstance(weight, Node) or getattr(weight.meta.get(VALUE), "ndim", None) != 2:
         return None
-    if isinstance(fp8 := read_weight(value_of(weight)) if name == "linear" else None, str):
-        raise NearMiss(fp8)
-    if not all(is_tensor(each) for each in (node, x, None if fp8 else weight, bias) if each is not None):
+    if isinstance(record := read_weight(value_of(weight)) if name == "linear" else None, str):
+        raise NearMiss(record)
+    if not all(is_tensor(each) for each in (node, x, None if record else weight, bias) if each is not None):
         raise NearMiss("an operand is quantised, sharded or otherwise not a plain tensor")
-    product = Product(node, x, weight, bias, transposed=name != "linear")
+    product = Product(
+        node, x, weight, bias, transposed=name != "linear", format=record and FORMATS[record.format]
+    )
     if not isinstance(product.width, int):
         raise NearMiss("its weight's size changes from call to call")
     if product.dtype not in DTYPES:

@@ -76,7 +76,7 @@ class QkvMatch(Match):
         return argument(self.k.end, "index") if self.k.is_cached else None
 
     def description(self) -> str:
-        return " + ".join(["fp8_" * self.q.product.is_fp8 + self.kind, *self.steps])
+        return " + ".join([self.q.product.named(self.kind), *self.steps])
 
     def ends(self) -> list[Node]:
         return [each.end for each in self.sections]
@@ -164,8 +164,8 @@ class QkvMatch(Match):
                 self._table(editor, *each) for each in zip(self.tables, (rotary.cos, rotary.sin), strict=True)
             ]
             given = given._replace(cos=cos, sin=sin)
-        if products[0].is_fp8:
-            q_scale, k_scale, v_scale = [each.scale(editor) for each in products]
+        if products[0].format:
+            (q_scale,), (k_scale,), (v_scale,) = [each.scale_and_zeros(editor) for each in products]
             given = given._replace(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
         return given._replace(k_cache=self.caches[0], v_cache=self.caches[1]) if self.caches else given
 
@@ -237,7 +237,7 @@ def _products_on(x: Node) -> Iterator[Product]:
             if is_identity(user):
                 yield from _products_on(user)
             elif (product := product_at(user)) and product.x is x and not product.transposed:
-                yield product
+                yield from [product] * (product.format in QKV_LINEAR.formats)
 
 
 def _packed(product: Product) -> QkvMatch | None:

@@ -11,11 +11,10 @@ from torch.fx import Node
 
 from fused_vendor.core.formats.fp8 import FORMAT
 from fused_vendor.core.schemes import SPAN, along_k
-from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.gated_linear import GATED_LINEAR
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
-from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.patterns.editor import Editor, erase, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.values import value_of
@@ -71,10 +70,8 @@ class QuantizingMatch(Match):
 
 def _can_write_groups(node: Any, name: str) -> bool:
     weight, scale = [value_of(node.args[at]) for at in (1, _X_SCALE_AT[name] + 1)]
-    is_bare = name == GATED_LINEAR.of(FORMAT).name or node.args[3:5] == (
-        None,
-        None,
-    )  # of a scale and a residual
+    # A plain product must have no scale and no residual.
+    is_bare = name == GATED_LINEAR.of(FORMAT).name or node.args[3:5] == (None, None)
     return is_bare and FORMAT.scheme_of(weight, scale) == "block" and weight.shape[0] % SPAN == 0
 
 

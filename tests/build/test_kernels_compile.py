@@ -17,10 +17,9 @@ from fused_vendor.backends.native.gemm_configs import TILED
 from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
-from fused_vendor.ops.fp8_result import INTO_FP8
+from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
-from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker

@@ -6,7 +6,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Streaming
 from fused_vendor.core.formats.fp8 import FP8
-from fused_vendor.ops.quantize_rows import QUANTIZE_ROWS
+from fused_vendor.ops.fp8_result import QUANTIZE_ROWS
 from tests.fp8.support import configs_for, integer_fp8, quantize_input, random_fp8
 from tests.support import GPU, HALF_DTYPES, RESTRIDES, Target, all_values, targets
 

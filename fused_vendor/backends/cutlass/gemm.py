@@ -142,7 +142,7 @@ class CutlassGemm(GemmImplementation):
         )
         macros = gemm_defines(
             dtype=problem.dtype,
-            fp8=weight.name == "fp8",
+            **({weight.name: True} if weight.name else {}),
             out_dtype=problem.out.dtype,
             transposed_weight=weight.transposed,
             activation=ACTIVATIONS.index(problem.activation),
