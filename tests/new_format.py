@@ -11,6 +11,7 @@ import fused_vendor as fv
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.core.op import OPS
 from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
+from tests.compile.support import only_rewritten, rewritten
 
 
 def weight(*shape, scheme="group", group_size=32):
@@ -98,6 +99,19 @@ def test_one_compiled_graph_serves_new_row_counts():
         torch._dynamo.mark_dynamic(x, 0)
         torch.testing.assert_close(compiled(x, *rest), layers(x, *rest))
     assert graphs == [["uint4_linear", "uint4_gated_linear", "uint4_mlp", "uint4_moe"]]
+
+
+@torch.no_grad()
+def test_the_back_end_fuses_the_halves_of_a_packed_weight():
+    x, packed, down = torch.randn(5, 160), weight(144, 160), weight(160, 72)
+
+    def block(x):
+        gate, up = fv.linear(x, packed).chunk(2, -1)
+        return fv.linear(F.silu(gate) * up, down) + x
+
+    ours, outcomes = only_rewritten(block)
+    torch.testing.assert_close(ours(x), block(x))
+    assert {*rewritten(outcomes)} == {"uint4_gated_linear + silu", "uint4_linear + residual"}
 
 
 def test_a_record_is_saved_and_exported():
