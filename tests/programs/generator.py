@@ -152,9 +152,12 @@ def entry_of(number):
 def generate(number):
     """The program's source."""
     chance = random.Random(number)
-    entry, blocks = entry_of(number), _weighted(chance, {0: 14, 1: 2, 2: 4})
+    entry = entry_of(number)
+    # Each further block or call costs a trace. For the back end, they mostly test Dynamo.
+    often = 4 if entry == "optimize" else 1
+    blocks = _weighted(chance, {0: 16, 1: 1, 2: often})
     w = Writer(chance, chance.choice([0, 0.05, 0.1, 0.2, 0.3, 0.4]), has_one_batch_size=chance.random() < 0.9)
-    to_hidden = _write_forward(w, _weighted(chance, {1: 16, 2: 3 * (blocks < 2), 3: blocks < 2}))
+    to_hidden = _write_forward(w, _weighted(chance, {1: 34, 2: 5 * (blocks < 2), 3: blocks < 2}))
 
     steps = [f"model = varied({'Stack()' if blocks else 'Block(1)'}).to(dtype).eval()"]
     steps += [f"block = model.blocks[{chance.randrange(blocks)}]" if blocks else "block = model"]
@@ -164,7 +167,7 @@ def generate(number):
     if entry == "optimize" and w.happens(0.15):  # this one costs no second trace
         steps += calls.change()
     steps += calls.call()
-    for _ in range(_weighted(chance, {0: 12, 1: 7, 2: 1})):
+    for _ in range(_weighted(chance, {0: 28, 1: 4 * often, 2: often / 2})):
         steps += calls.change() + calls.call()
     return TEMPLATE.format(
         entry=entry,

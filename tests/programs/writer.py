@@ -98,11 +98,11 @@ class Writer:
     def under(self, heading):
         """The names that are made inside do not outlive it."""
         self.say(heading)
-        live, values = [*self.live], [*self.values]
+        live = len(self.live)
         self._depth += 1
         yield
         self._depth -= 1
-        self.live, self.values = live, values
+        del self.live[live:]
 
     def member(self, stem, value, *changes):
         """Each change is a statement in which {m} is the member."""
