@@ -39,8 +39,8 @@ AMPLIFIED = [
 ]
 
 
-def product(w, x, inputs=16, outputs=16):
-    if w.happens(0.75):
+def product(w, x, inputs=16, outputs=16, as_layer=0.75):
+    if w.happens(as_layer):
         made = f"{inputs}, {outputs}, dtype=dtype"
         changes = [
             "{m}.weight.data.mul_(-1.5)",
@@ -261,7 +261,9 @@ def qkv(w, x):
         w.say(f"ranges = {packed}.chunk(3, -1)")
         q, k, v = [heads(w, f"ranges[{index}]") for index in range(3)]
     else:
-        q, k, v = [heads(w, product(w, w.disguised(x), outputs=8 * n), n) for n in (2, count, count)]
+        q, k, v = [
+            heads(w, product(w, w.disguised(x), outputs=8 * n, as_layer=0.95), n) for n in (2, count, count)
+        ]
     if w.happens(0.25):
         q, k = [
             w.let(f"{w.child('norm', 'nn.RMSNorm(8, 1e-6)', '{m}.eps = 0.1')}({each})") for each in (q, k)
@@ -326,13 +328,15 @@ def in_a_mode(w, x):
     return w.let(f"{with_residual(w, result, x) if w.happens(0.5) else activation(w, result)}.to({x}.dtype)")
 
 
+# With a disturbance after as many of their steps, these would hardly ever be fused.
+CALMER = {qkv: 0.2, gated: 0.5, attention: 0.6, post_norm: 0.5, rotary: 0.6}
 # With how often each is chosen. The long ones take most of the time.
 FRAGMENTS = {
     epilogue: 28,
     gated: 12,
     norm: 12,
     post_norm: 4,
-    qkv: 10,
+    qkv: 9,
     attention: 7,
     rotary: 4,
     permuted: 4,

@@ -3,7 +3,7 @@
 import random
 import textwrap
 
-from tests.programs.fragments import FRAGMENTS
+from tests.programs.fragments import CALMER, FRAGMENTS
 from tests.programs.writer import Writer
 
 # The last three are the back end. Its graph is run as it is, after AOTAutograd, or by Inductor.
@@ -96,8 +96,11 @@ def _indented(lines, depth):
 
 def _write_forward(w, fragments):
     """Returns the way from its result to the hidden state."""
+    risk = w.risk
     for _ in range(fragments):
-        w.values.append(_weighted(w.chance, FRAGMENTS)(w, w.disguised(w.values[-1])))
+        fragment = _weighted(w.chance, FRAGMENTS)
+        w.risk = risk * CALMER.get(fragment, 1)
+        w.values.append(fragment(w, w.disguised(w.values[-1])))
     if w.happens(w.risk):
         w.disturb()
     if w.happens(0.15):
