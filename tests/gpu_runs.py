@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from fused_vendor.tools import coverage
@@ -23,10 +24,14 @@ class RunRecorder:
         if pair := dict(report.user_properties).get("runs"):
             self.passed[tuple(pair)] = self.passed.get(tuple(pair), True) and report.passed
 
-    def pytest_sessionfinish(self):
-        found = {}
-        for op, backend in sorted(filter(self.passed.get, self.passed)):
+    def pytest_sessionfinish(self, exitstatus):
+        if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            return  # an op's remaining tests might have failed
+        runs = json.loads(coverage.RUNS_FILE.read_text())
+        for (op, backend), has_passed in self.passed.items():
             hardware = "OpenCL" if backend == "opencl" else gpu_name()
-            found.setdefault(hardware, {}).setdefault(op, []).append(backend)
-        runs = json.loads(coverage.RUNS_FILE.read_text()) | found
-        self.path.write_text(json.dumps(runs, indent=1) + "\n")
+            versions = runs.setdefault(hardware, {}).setdefault(op, {})
+            versions.pop(backend, None)
+            if has_passed:
+                versions[backend] = coverage.version_of(op, backend)
+        self.path.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n")

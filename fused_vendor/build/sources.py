@@ -1,6 +1,8 @@
 """Where the kernels' source lies."""
 
+import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -22,3 +24,9 @@ def files_behind(file: str) -> set[str]:
         used += [f"triton_kernels/{name}.py" for name in _IMPORT.findall(text)]
         found += [name for name in used if name not in found and (KERNEL_ROOT / name).is_file()]
     return set(found)
+
+
+def source_version(files: Iterable[str]) -> str:
+    """A hash of these kernels' files and of all behind them."""
+    names = sorted({name for file in files for name in files_behind(file)})
+    return hashlib.sha256(b"".join((KERNEL_ROOT / name).read_bytes() for name in names)).hexdigest()[:12]

@@ -8,11 +8,12 @@ from tabulate import tabulate
 
 from fused_vendor import catalog
 from fused_vendor.backends import KERNEL_BACKENDS
+from fused_vendor.build.sources import source_version
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.core.op import operators
 
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
-# By architecture, the back ends of each op that passed the parity tests. scripts/validate_gpu.sh writes it.
+# By hardware, op and back end, the source that passed the parity tests. scripts/validate_gpu.sh writes it.
 RUNS_FILE = Path(__file__).with_name("gpu_runs.json")
 # The tests compile for each of these, except MPS.
 HARDWARE = {
@@ -25,12 +26,20 @@ HARDWARE = {
 
 
 @functools.cache
-def _runs() -> dict[str, dict[str, list[str]]]:
+def _runs() -> dict[str, dict[str, dict[str, str]]]:
     return json.loads(RUNS_FILE.read_text(encoding="utf-8"))
 
 
 def _backends(op: str) -> list[str]:
     return [each.backend for each in operators()[op].implementations]
+
+
+@functools.cache
+def version_of(op: str, backend: str) -> str:
+    """A run counts only for as long as this stays the same."""
+    implementation = operators()[op].implementation(backend)
+    assert implementation is not None
+    return source_version(file for file, _ in implementation.entries)
 
 
 def status(op: str, backend: str, hardware: str) -> str:
@@ -41,14 +50,17 @@ def status(op: str, backend: str, hardware: str) -> str:
     implementation = operators()[op].implementation(backend)
     if implementation and implementation.needs_hopper and not HARDWARE[hardware].is_hopper:
         return REFERENCE
-    return RAN if backend in _runs().get(hardware, {}).get(op, ()) else COMPILES
+    recorded = _runs().get(hardware, {}).get(op, {}).get(backend)
+    return RAN if recorded == version_of(op, backend) else COMPILES
 
 
-def table(backend: str | None = None) -> str:
+def table(backend: str | None = None, *, with_runs: bool = True) -> str:
     """As Markdown: of one back end, or of all."""
 
     def cell(op: str, hardware: str) -> str:
         backends = [backend] if backend else _backends(op)
+        if not with_runs:
+            return ", ".join(each for each in backends if status(op, each, hardware) != REFERENCE)
         parts = []
         for kind in (RAN, COMPILES):
             if names := [each for each in backends if status(op, each, hardware) == kind]:

@@ -1,7 +1,6 @@
 """The tuning file: the fastest back ends and configurations that `tune` found. See docs/tuning.md."""
 
 import functools
-import hashlib
 import json
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.build import cache_dir
-from fused_vendor.build.sources import KERNEL_ROOT, files_behind
+from fused_vendor.build.sources import source_version
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.files import TEXT, check_writable, is_stream, read_versioned, write_atomically
@@ -43,9 +42,7 @@ def gpu_name(device: DeviceFacts) -> str:
 def kernel_version(op: Op[Any]) -> str:
     """A hash of the source of the op's kernels: timings of other code say nothing about these."""
     tuned = [each for each in op.implementations if each.backend in AUTOMATIC_BACKENDS]
-    files = {name for each in tuned for file, _ in each.entries for name in files_behind(file)}
-    source = b"".join((KERNEL_ROOT / name).read_bytes() for name in sorted(files))
-    return hashlib.sha256(source).hexdigest()[:12]
+    return source_version(file for each in tuned for file, _ in each.entries)
 
 
 def key_of(op: Op[Any], problem: Any) -> Key:
