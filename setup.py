@@ -6,15 +6,16 @@ from typing import Any
 from setuptools import Distribution, find_namespace_packages, setup
 
 PREBUILT = Path("fused_vendor/prebuilt")
-# These install inside the package. They are read from the top level, since a zip loses the links to them.
-KERNEL_FOLDERS = {"fused_vendor.cpp": "cpp", "fused_vendor.triton_kernels": "triton_kernels"}
+# These install inside the package. They are read from the top level, since a zip loses any links to them.
+FOLDERS = {f"fused_vendor.{name}": name for name in ("benchmarks", "cpp", "triton_kernels")}
+FOR_MAINTAINERS = ("benchmarks.cost_model", "benchmarks.results", "benchmarks.superset_map")
 
 
 def packages() -> list[str]:
-    links = [pattern for name in KERNEL_FOLDERS for pattern in (name, f"{name}.*")]
+    links = [pattern for name in FOLDERS for pattern in (name, f"{name}.*")]
     own = find_namespace_packages(include=["fused_vendor", "fused_vendor.*"], exclude=links)
-    kernels = find_namespace_packages(include=[pattern.removeprefix("fused_vendor.") for pattern in links])
-    return [*own, *[f"fused_vendor.{name}" for name in kernels]]
+    beside = [pattern.removeprefix("fused_vendor.") for pattern in links]
+    return [*own, *[f"fused_vendor.{name}" for name in find_namespace_packages(".", FOR_MAINTAINERS, beside)]]
 
 
 class WithPrebuiltKernels(Distribution):
@@ -34,4 +35,4 @@ class WithPrebuiltKernels(Distribution):
             self.install_requires = self.metadata.install_requires = [*self.install_requires, pin.read_text()]
 
 
-setup(distclass=WithPrebuiltKernels, packages=packages(), package_dir=KERNEL_FOLDERS)
+setup(distclass=WithPrebuiltKernels, packages=packages(), package_dir=FOLDERS)

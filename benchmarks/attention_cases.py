@@ -7,8 +7,9 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import Case, Inputs
 from fused_vendor.core.op import OPS, MakeTensor, Sample
+
+from .cases import Case, Inputs
 
 SDPA = "SDPA"
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import BARE_MATMUL, COPY, Case, Inputs
 from fused_vendor import extras
 from fused_vendor.core.layouts import channels_last_order, in_order
 from fused_vendor.core.op import OPS, MakeTensor, Sample
 from fused_vendor.runtime.dispatch import bind
+
+from .cases import BARE_MATMUL, COPY, Case, Inputs
 
 Shape = tuple[int, ...]
 MAP = (8, 128, 256, 256)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.peers import Function, Unavailable, installed_module
 from fused_vendor.core.formats.fp8 import FP8, FP8_MAX
 from fused_vendor.core.schemes import SPAN, along_k
+
+from .peers import Function, Unavailable, installed_module
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,6 @@ from typing import Any
 import torch
 
 import fused_vendor as fv
-from benchmarks import fp8_peers, moe_peers, peers
-from benchmarks.cases import Case
-from benchmarks.opencl import clblast, steps
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.op import Op, Options, Sample, Tensors
@@ -21,6 +18,10 @@ from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
 from fused_vendor.tools import accuracy, timing, tuner
 from fused_vendor.tools.workloads import problem_of, tensor_maker
+
+from . import fp8_peers, moe_peers, peers
+from .cases import Case
+from .opencl import clblast, steps
 
 # Peers may round more often than eager does, and did not sign our contract.
 PEER_SLACK = 2.0

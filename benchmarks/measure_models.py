@@ -12,13 +12,14 @@ import torch
 from torch import nn
 
 import fused_vendor as fv
-from benchmarks.measure import Settings, timing_fields
-from benchmarks.models import Compiling, GenerationCase, Inputs, ModelCase, Runner
 from fused_vendor.compile import backend
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.integrations import read_weight
 from fused_vendor.tools import accuracy, timing
+
+from .measure import Settings, timing_fields
+from .models import Compiling, GenerationCase, Inputs, ModelCase, Runner
 
 ERROR_OVER_EAGER = 1.1
 # One call is long enough for a graph, and the weights alone overflow L2.

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.cases import BARE_MATMUL, Case, Inputs
 from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.core.quantized import quantize
 from fused_vendor.ops.moe import MOE
+
+from .cases import BARE_MATMUL, Case, Inputs
 
 
 class Experts(NamedTuple):

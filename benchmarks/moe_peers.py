@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.peers import Function, Unavailable, installed_module
 from fused_vendor.core.activations import activate
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.op import Op
+
+from .peers import Function, Unavailable, installed_module
 
 # batched_mm copies an expert's weights for each token that chose it.
 MOST_COPIED_BYTES = 2**34

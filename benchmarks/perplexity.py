@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 import fused_vendor as fv
-from benchmarks import report
 from fused_vendor.cli import console
 from fused_vendor.cli.parser import Parser
 from fused_vendor.core.schemes import SCHEMES
+
+from . import report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("kernels.md", "tuning.md")]

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.result_file import fastest, over_yardstick
 from fused_vendor.core.files import write_atomically
+
+from .result_file import fastest, over_yardstick
 
 FORMATS = (".png", ".svg", ".pdf")
 COLOURS = {

@@ -13,15 +13,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import json_lines, plot, report, result_file
-from benchmarks.measure_models import OUR_COMPILE
-from benchmarks.result_file import fastest, over_yardstick, path_named
 from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import Parser
 from fused_vendor.core.files import POSITIVE, TEXT, write_atomically
 from fused_vendor.tools import coverage
+
+from . import json_lines, plot, report, result_file
+from .measure_models import OUR_COMPILE
+from .result_file import fastest, over_yardstick, path_named
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -219,7 +220,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "serving": _serving,
     "attention": functools.partial(_against_torch, "attention", "SDPA flash"),
     "extras": functools.partial(_against_torch, "extras", "eager"),
-    "coverage": coverage.table,
+    "coverage": functools.partial(coverage.table, with_runs=False),
     "cost-model": _cost_model,
 }
 

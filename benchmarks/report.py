@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.result_file import Results, fastest, over_yardstick, path_named
+from .result_file import Results, fastest, over_yardstick, path_named
 
 NO_GPU = (
     "**No GPU path ran**, unless OpenCL's device is a GPU. These tensors are on the CPU, and the suites' "

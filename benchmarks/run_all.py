@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import functools
 import importlib.util
 import sys
@@ -12,12 +13,6 @@ from typing import Any
 
 import torch
 
-from benchmarks import plot, report, result_file, serving, suites
-from benchmarks.cases import Case, gemm_case
-from benchmarks.measure import Settings, build_ahead, measure
-from benchmarks.measure_models import measure_model
-from benchmarks.models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
-from benchmarks.serving import ServingCase
 from fused_vendor.backends import CPP_BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, parse_device, parse_shape
@@ -27,6 +22,13 @@ from fused_vendor.core import files
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.tools import memory
+
+from . import plot, report, result_file, serving, suites
+from .cases import Case, gemm_case
+from .measure import Settings, build_ahead, measure
+from .measure_models import measure_model
+from .models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
+from .serving import ServingCase
 
 # The suites that need transformers and always take `auto`: their cases on a GPU, and on the CPU.
 MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase], ...]] = {
@@ -51,14 +53,15 @@ def _file_or_stdout(text: str) -> Path:
     return user_path("/dev/stdout" if text == "-" else text)
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="python -m benchmarks.run_all", description=__doc__)
+def _parser(command: str) -> Parser:
+    parser = Parser(prog=command, description=__doc__)
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--dtype", **any_of(DTYPES_BY_NAME), help="default: float16, or all three for suite mlp")
     add("--suite", **any_of([*suites.SUITES, *MODEL_SUITES]))
     add("--shape", type=parse_shape, nargs="+", action="extend", metavar="MxNxK", help="as the headline case")
     add("--sizes", type=_at_least(1), nargs="+", action="extend", metavar="N", help="square shapes")
+    add("--case", nargs="+", action="extend", metavar="NAME", help="only these cases; * matches any text")
     add("--warmup", type=_at_least(0), help="replays before each round (default: half a round)")
     add("--iters", type=_at_least(1), help="samples per path (default: as many as fill 9 rounds)")
     add("--max-autotune", action="store_true", help="add torch.compile's max-autotune, up to a minute a case")
@@ -92,6 +95,12 @@ def _check_model_suite(name: str, arguments: argparse.Namespace) -> None:
         raise CommandError(f"suite {name} always takes `auto`, so it cannot skip a back end")
 
 
+def _matching(patterns: list[str], names: list[str]) -> set[str]:
+    if unknown := [each for each in patterns if not fnmatch.filter(names, each)]:
+        raise CommandError(f"--case {unknown[0]} matches none of {', '.join(names)}")
+    return {name for each in patterns for name in fnmatch.filter(names, each)}
+
+
 def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     shapes = [*(arguments.shape or ()), *[(size,) * 3 for size in arguments.sizes or ()]]
     names = arguments.suite or ([] if shapes else ["default"])
@@ -103,6 +112,9 @@ def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     cases += [
         gemm_case("x".join(map(str, each)), suites.headline_form(*each)) for each in dict.fromkeys(shapes)
     ]
+    if arguments.case:
+        chosen = _matching(arguments.case, [case.name for case in cases])
+        cases = [case for case in cases if case.name in chosen]
     dtypes = arguments.dtype or (DTYPES_BY_NAME if arguments.suite == ["mlp"] else ["float16"])
     return [(case, DTYPES_BY_NAME[dtype]) for dtype in dtypes for case in cases]
 
@@ -172,8 +184,13 @@ def _run(
 
 
 @console.command()
-def main(argv: Sequence[str] | None = None, *, only_paths: Sequence[str] = ()) -> None:
-    parser = _parser()
+def main(
+    argv: Sequence[str] | None = None,
+    *,
+    only_paths: Sequence[str] = (),
+    command: str = "python -m benchmarks.run_all",
+) -> None:
+    parser = _parser(command)
     arguments = parser.parse_args(argv)
     try:
         _check_outputs(arguments.json, arguments.plot)

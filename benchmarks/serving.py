@@ -18,14 +18,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 import fused_vendor as fv
-from benchmarks.cases import gemm_case
-from benchmarks.measure import Settings, build_ahead, timing_fields
-from benchmarks.measure_models import ERROR_OVER_EAGER
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.op import MakeTensor
 from fused_vendor.runtime import usage
 from fused_vendor.tools import accuracy, timing
 from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
+
+from .cases import gemm_case
+from .measure import Settings, build_ahead, timing_fields
+from .measure_models import ERROR_OVER_EAGER
 
 REPEATED = "repeated shape"
 # cuDNN builds a plan for each new shape. That would hide every other cost, so servers switch it off.

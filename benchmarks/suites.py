@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from benchmarks import attention_cases, extras_cases, moe_cases
-from benchmarks.cases import Case, gemm_case, mlp_case, row_case
 from fused_vendor.tools.workloads import GemmWorkload
+
+from . import attention_cases, extras_cases, moe_cases
+from .cases import Case, gemm_case, mlp_case, row_case
 
 
 def headline_form(m: int, n: int, k: int) -> GemmWorkload:

@@ -12,7 +12,7 @@ source "$(dirname "$0")/environment.sh"
 activate
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-cp -r "$root"/{fused_vendor,cpp,triton_kernels,pyproject.toml,setup.py,README.md,LICENSE} "$work"
+cp -r "$root"/{fused_vendor,benchmarks,cpp,triton_kernels,pyproject.toml,setup.py,README.md,LICENSE} "$work"
 python -m fused_vendor build "$@" --export "$work/fused_vendor/prebuilt"
 python -m pip wheel --quiet --no-deps --wheel-dir "$output" "$work"
 ls "$output"/fused_vendor-*.whl

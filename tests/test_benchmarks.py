@@ -255,6 +255,14 @@ def test_the_report_prints_in_ascii(monkeypatch):
     assert all(text in stream.buffer.getvalue() for text in (b"linear, 8x8x8", b"P50 us"))
 
 
+def test_cases_are_chosen_by_name(tmp_path, capsys):
+    assert run_all.main([*QUICK, "--case", "small-linear", "*-mlp", f"--json={tmp_path}/a.json"]) == 0
+    cases = result_file.load(tmp_path / "a.json")["cases"]
+    assert [case["name"] for case in cases] == ["small-linear", "small-mlp"]
+    assert run_all.main([*QUICK, "--case", "small-linear", "absent"]) == 1
+    assert "--case absent matches none of small-linear, " in capsys.readouterr().err
+
+
 def test_a_caller_can_race_only_some_paths(tmp_path):
     assert run_all.main([*QUICK, "--sizes", "8", f"--json={tmp_path}/a.json"], only_paths=["auto"]) == 0
     (case,) = result_file.load(tmp_path / "a.json")["cases"]

@@ -8,9 +8,6 @@ from collections.abc import Iterable
 import torch
 from tqdm import tqdm
 
-from benchmarks.cost_model import timings_file
-from benchmarks.cost_model.shapes import sustained_workloads, training_workloads
-from benchmarks.cost_model.timings_file import Times
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
@@ -20,6 +17,10 @@ from fused_vendor.core.files import check_writable
 from fused_vendor.tools import tuner
 from fused_vendor.tools.timing import Schedule
 from fused_vendor.tools.workloads import GemmWorkload
+
+from . import timings_file
+from .shapes import sustained_workloads, training_workloads
+from .timings_file import Times
 
 DTYPE = torch.bfloat16
 # Short rounds, so that all configurations meet the same clock.

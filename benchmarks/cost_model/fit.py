@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from benchmarks.cost_model import score
-from benchmarks.cost_model.timings_file import Timings
-from benchmarks.suites import GEMM_WORKLOADS
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_choice import COLUMNS
 from fused_vendor.backends.native.gemm_cost import Constants, Layer
 from fused_vendor.cli import console
+
+from ..suites import GEMM_WORKLOADS
+from . import score
+from .timings_file import Timings
 
 # How much of a shape's mean error is forgiven. The clock differs from shape to shape, and only order matters.
 FORGIVEN = 0.8

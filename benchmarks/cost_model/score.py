@@ -8,15 +8,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cost_model import timings_file
-from benchmarks.cost_model.split import is_held_out
-from benchmarks.cost_model.timings_file import Times, Timings
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_cost import is_power_limited
 from fused_vendor.cli import console
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.tools.workloads import GemmWorkload
+
+from . import timings_file
+from .split import is_held_out
+from .timings_file import Times, Timings
 
 BRIEF_FILE = Path(__file__).with_name("timings.jsonl")
 SUSTAINED_FILE = Path(__file__).with_name("sustained-timings.jsonl")

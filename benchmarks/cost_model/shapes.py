@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.suites import GEMM_WORKLOADS
 from fused_vendor.backends.native.gemm_cost import is_power_limited
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.tools.workloads import GemmWorkload
+
+from ..suites import GEMM_WORKLOADS
 
 MAX_FLOPS = 3e11
 MAX_WEIGHTS = 1.5e8

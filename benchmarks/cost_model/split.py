@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import zlib
 
-from benchmarks.suites import GEMM_WORKLOADS
 from fused_vendor.tools.workloads import GemmWorkload
+
+from ..suites import GEMM_WORKLOADS
 
 # The choices for these are watched while the model is changed, so they would be no fair test of it.
 _BENCHMARK_WEIGHTS = {(each.n, each.k) for each in GEMM_WORKLOADS.values()}

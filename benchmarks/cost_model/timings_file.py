@@ -6,9 +6,10 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import json_lines
 from fused_vendor.core.files import FLAG, POSITIVE, TEXT, Kind, write_atomically
 from fused_vendor.tools.workloads import GemmWorkload
+
+from .. import json_lines
 
 Times = dict[str, float]  # microseconds, by configuration
 Timings = dict[GemmWorkload, Times]

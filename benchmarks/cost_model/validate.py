@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 
-from benchmarks import report
-from benchmarks.cost_model.collect import SUSTAINED
-from benchmarks.cost_model.shapes import HELD_OUT
 from fused_vendor.backends import BACKENDS
 from fused_vendor.backends.native.gemm_cost import is_power_limited
 from fused_vendor.cli import console
@@ -23,6 +20,10 @@ from fused_vendor.runtime.selection import Choice, choose_auto
 from fused_vendor.tools import tuner
 from fused_vendor.tools.timing import Schedule
 from fused_vendor.tools.workloads import GemmWorkload
+
+from .. import report
+from .collect import SUSTAINED
+from .shapes import HELD_OUT
 
 DTYPES = (torch.bfloat16, torch.float16)
 # The least of many rough timings is too low, so the leaders are timed again.

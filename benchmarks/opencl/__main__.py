@@ -8,12 +8,6 @@ from typing import Any
 
 import torch
 
-from benchmarks import extras_cases, report
-from benchmarks.cases import COPY, Case, gemm_case, row_case
-from benchmarks.measure import PEER_SLACK
-from benchmarks.opencl import clblast, steps
-from benchmarks.peers import Unavailable
-from benchmarks.suites import headline_form
 from fused_vendor.backends.opencl import driver
 from fused_vendor.backends.opencl.calls import DTYPES
 from fused_vendor.cli import console
@@ -23,6 +17,13 @@ from fused_vendor.core.checks import dtype_name
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy, timing
 from fused_vendor.tools.workloads import tensor_maker
+
+from .. import extras_cases, report
+from ..cases import COPY, Case, gemm_case, row_case
+from ..measure import PEER_SLACK
+from ..peers import Unavailable
+from ..suites import headline_form
+from . import clblast, steps
 
 SCHEDULE = timing.Schedule(rounds=7, round_ms=20)
 # Each is larger than a GPU's cache, even in float16.

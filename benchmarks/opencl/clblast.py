@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.opencl.steps import Buffers, Steps
-from benchmarks.peers import Function, Unavailable
 from fused_vendor.backends.opencl import driver
 from fused_vendor.core.activations import activate
 from fused_vendor.core.op import Op
+
+from ..peers import Function, Unavailable
+from .steps import Buffers, Steps
 
 NAME = "CLBlast"
 OPS = ("linear", "matmul")

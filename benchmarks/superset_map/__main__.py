@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from benchmarks import result_file
-from benchmarks.publish import RESULTS, ROOT
-from benchmarks.superset_map import export, graph, test_links
 from fused_vendor.cli import console
 from fused_vendor.cli.parser import Parser, user_path
+
+from .. import result_file
+from ..publish import RESULTS, ROOT
+from . import export, graph, test_links
 
 
 @console.command()

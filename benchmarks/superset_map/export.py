@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.superset_map.graph import Graph
 from fused_vendor.core.files import check_writable, read_versioned, write_atomically
+
+from .graph import Graph
 
 FORMAT = "fused-vendor-superset-map"
 VERSION = 1

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.result_file import Results, fastest, over_yardstick
-from benchmarks.superset_map.test_links import TestLinks
 from fused_vendor import catalog, extras
 from fused_vendor.backends import BACKENDS
 from fused_vendor.tools import coverage
+
+from ..result_file import Results, fastest, over_yardstick
+from .test_links import TestLinks
 
 
 @dataclass
