@@ -7,15 +7,15 @@ from torch import Tensor, nn
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.integrations.calls import can_multiply, without_autocast
 from fused_vendor.integrations.torchao import read_weight
-from fused_vendor.integrations.transformers.fp8_linears import is_fp8_linear, read_layer
+from fused_vendor.integrations.transformers.quantized import is_quantized_linear, read_quantized_linear
 from fused_vendor.integrations.verdicts import class_of, is_plain
 from fused_vendor.ops.linear import linear
 
 
 def read_linear(module: Any) -> tuple[Quantized, Tensor | None] | str | None:
     """Its weight and bias, or why the ops cannot stand in for it. None if it is no layer that we know."""
-    if is_fp8_linear(module):
-        return read_layer(module)
+    if is_quantized_linear(module):
+        return read_quantized_linear(module)
     if class_of(module) is not nn.Linear or (weight := read_weight(module.weight)) is None:
         return None
     return weight if isinstance(weight, str) else (weight, module.bias)

@@ -1,7 +1,7 @@
 """What a check runs a library's code on: a small layer on the CPU, with made-up weights."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -90,6 +90,12 @@ def made_up(*shape: int, seed: int) -> Tensor:
     return values.index_fill_(-1, torch.tensor(0), 7)
 
 
+def made_up_stack(count: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """Each matrix starts one value after the last, so that hundreds cost no more than one."""
+    values = made_up(rows * columns + count, seed=rows).to(dtype)
+    return values.as_strided((count, rows, columns), (1, columns, 1))
+
+
 def made_up_scale(*shape: int, seed: int) -> Tensor:
     return (made_up(*shape, 2, seed=seed)[..., 1].float() + 16) / 2048
 
@@ -100,7 +106,7 @@ def is_same(result: Any, expected: Tensor) -> bool:
     return bool(((result - expected).norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1)).all())
 
 
-def grouped_product(x: Tensor, weights: Sequence[Tensor] | Iterator[Tensor], ends: Tensor) -> Tensor:
+def grouped_product(x: Tensor, weights: Iterable[Tensor], ends: Tensor) -> Tensor:
     """The rows up to each end, times a [K, N] weight of their own. Any further rows give zeros."""
     bounds = [0, *ends.tolist()]
     rows = torch.cat([x[bounds[i] : bounds[i + 1]] @ weight for i, weight in enumerate(weights)])

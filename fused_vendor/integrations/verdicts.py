@@ -58,8 +58,10 @@ def class_of(layer: Any) -> Any:
 
 
 def _number(value: Any) -> Any:
-    """It keeps torch.compile from making a symbol of it."""
-    return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    """A tracer may have made a symbol of it."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
 
 
 def _fact(value: Any) -> Any:
@@ -70,8 +72,12 @@ def _fact(value: Any) -> Any:
     if cls is int or cls is float:
         return _number(value) if _is_dynamo() else value
     if cls in _PLAIN_TYPES and value.layout == torch.strided:
-        shape = tuple([_number(each) for each in value.shape]) if _is_dynamo() else value.shape
-        return "tensor", value.dtype, shape
+        is_traced = cls in TRACING_TENSOR_TYPES or _is_dynamo()
+        return (
+            "tensor",
+            value.dtype,
+            (*[_number(each) for each in value.shape],) if is_traced else value.shape,
+        )
     if cls is tuple or cls is list:
         return "tuple", *[_fact(each) for each in value]
     if issubclass(cls, nn.Module):

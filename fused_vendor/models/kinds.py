@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from fused_vendor.core.checks import DTYPES
-from fused_vendor.integrations.transformers.fp8_linears import is_fp8_linear
+from fused_vendor.integrations.transformers.quantized import is_quantized_linear
 from fused_vendor.models import tracing
 from fused_vendor.models.guards import settings_of
 from fused_vendor.models.layers import NormFusion
@@ -31,7 +31,7 @@ _TRIALS = (
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or stores_transposed(module) or is_fp8_linear(module)
+    return type(module) is nn.Linear or stores_transposed(module) or is_quantized_linear(module)
 
 
 def stores_transposed(module: nn.Module) -> bool:

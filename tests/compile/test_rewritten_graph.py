@@ -1,6 +1,5 @@
 """What a rewrite leaves for those who run its graph as it is, and what it tells them."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

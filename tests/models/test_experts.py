@@ -166,3 +166,8 @@ def test_experts_split_between_two_ranks(tmp_path, monkeypatch):
 
 def test_importing_the_package_does_not_import_transformers():
     run_python("-c", "import sys, fused_vendor; assert 'transformers' not in sys.modules")
+
+
+def test_registering_the_name_is_silent():
+    done = run_python("-c", "import fused_vendor.experts")
+    assert done.stdout + done.stderr == ""

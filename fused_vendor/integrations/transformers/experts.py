@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.checks import DTYPES
-from fused_vendor.core.formats.fp8 import FORMAT, FP8
 from fused_vendor.core.quantized import Quantized, unchecked
-from fused_vendor.core.schemes import SPAN, scale_shape
-from fused_vendor.integrations import fp8
+from fused_vendor.core.schemes import SPAN
 from fused_vendor.integrations.calls import can_multiply, without_autocast
 from fused_vendor.integrations.stand_ins import (
     EXPONENTS,
@@ -22,9 +20,9 @@ from fused_vendor.integrations.stand_ins import (
     exact_products,
     is_same,
     made_up,
-    made_up_scale,
+    made_up_stack,
 )
-from fused_vendor.integrations.transformers.fp8_kernels import in_plain_torch
+from fused_vendor.integrations.transformers import quantized
 from fused_vendor.integrations.verdicts import Facts, Left, is_plain, verdict
 from fused_vendor.ops.moe import ID_DTYPES, moe
 
@@ -46,58 +44,49 @@ def _weights(values: dict[str, Any]) -> list[Any]:
     return [values[f".{name}"].mT if values[".is_transposed"] else values[f".{name}"] for name in _WEIGHTS]
 
 
-def _made_up_weights(real: Any, is_fp8: bool) -> tuple[dict[str, Any], dict[int, int]]:
+def _made_up_weights(real: Any, is_scaled: bool) -> tuple[dict[str, Any], dict[int, int]]:
     """For as many experts as it has, and the sizes that they have in place of its own."""
-    gate_up, down = [getattr(real, name) for name in _WEIGHTS]
-    if not (is_fp8 or all(type(each) is Tensor and each.dtype in DTYPES for each in (gate_up, down))):
-        raise Left("its experts are quantised or sharded")
-    given: dict[str, Any] = {".is_transposed": not is_fp8 and real.is_transposed}
-    for name in _WEIGHTS * is_fp8:
-        fp8.check_dtypes(data := getattr(real, name), scale := getattr(real, f"{name}_scale_inv"))
-        # The scales of gate and up are joined as they load, so no block may hold rows of both.
-        if (
-            real.block_size != (SPAN, SPAN)
-            or down.shape[-1] % SPAN
-            or scale.shape != scale_shape(data.shape, "block")
-        ):
-            raise Left(f"its FP8 experts are not in whole blocks of {SPAN} × {SPAN}")
-    count, width, inner = (down.mT if given[".is_transposed"] else down).shape
-    if (gate_up.mT if given[".is_transposed"] else gate_up).shape != (count, 2 * inner, width):
-        raise Left("its experts are not laid out as transformers' are")
-    if not is_fp8 and gate_up.dtype != down.dtype:
-        raise Left("its experts' weights differ in dtype")
-
-    size = SPAN if is_fp8 else 32
-    for seed, (name, rows) in enumerate(zip(_WEIGHTS, (2 * size, size), strict=True)):
-        values = made_up(rows * size + count, seed=seed)  # each expert starts one further on
-        data = (values.to(FP8) if is_fp8 else values / 64).as_strided((count, rows, size), (1, size, 1))
-        given[f".{name}"] = data.mT if given[".is_transposed"] else data
-        if is_fp8:
-            given[f".{name}_scale_inv"] = made_up_scale(count, rows // SPAN, 1, seed=seed)
-            given[f".{name}_activation_scale"] = made_up_scale(count, seed=seed)
+    given: dict[str, Any] = {}
+    size = SPAN if is_scaled else 32
+    for name, rows in zip(_WEIGHTS, (2 * size, size), strict=True):
+        if is_scaled:
+            given |= quantized.made_up_experts(real, name, rows)
+        elif type(weight := getattr(real, name)) is Tensor and weight.dtype in DTYPES:
+            data = made_up_stack(len(weight), rows, size, torch.float64) / 64
+            given[f".{name}"] = data.mT if real.is_transposed else data
+        else:
+            raise Left("its experts are quantised or sharded")
+    given[".is_transposed"] = real.is_transposed
+    gate_up, down = [
+        getattr(real, name).mT if real.is_transposed else getattr(real, name) for name in _WEIGHTS
+    ]
+    count, width, inner = down.shape
+    if gate_up.shape != (count, 2 * inner, width) or gate_up.dtype != down.dtype:
+        raise Left("its experts' two weights do not match")
     return given, {2 * inner: 2 * size, inner: size, width: size}
 
 
-def _implementation(real: Any, is_fp8: bool) -> str:
+def _implementation(real: Any, is_scaled: bool) -> str:
     """The library's own that the layer runs on, or that our name falls back to."""
     name = real.config._experts_implementation or "eager"
     if name == NAME:  # only the loop takes a stored scale for x
-        return "eager" if is_fp8 and real.activation_scheme == "static" else "grouped_mm"
+        return "eager" if is_scaled and real.activation_scheme == "static" else "grouped_mm"
     if name not in ("eager", "grouped_mm", "batched_mm", "auto"):
         raise Left(f"its experts are set to run on {name}")
     return name
+
+
+def _matrix(stack: Any, number: int) -> Tensor:
+    if type(stack) is Quantized:
+        return unchecked(stack.data[number], stack.scale[number], stack.dtype).dequantize(torch.float64)
+    return stack[number]
 
 
 def _results(x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor) -> Tensor:
     """What `moe` gives with each activation, in float64."""
     totals = x.new_zeros(len(ACTIVATIONS), *x.shape)
     for number in range(down.shape[0]):
-        first, second = [
-            FORMAT.dequantize(x.dtype, each.data[number], each.scale[number])
-            if type(each) is Quantized
-            else each[number]
-            for each in (gate_up, down)
-        ]
+        first, second = _matrix(gate_up, number), _matrix(down, number)
         tokens, choices = torch.where(ids == number)
         gate, up = (x[tokens] @ first.T).chunk(2, -1)
         hidden = torch.stack([activate(gate, each) * up for each in ACTIVATIONS])
@@ -110,21 +99,24 @@ def _check(facts: Facts) -> str:
     real = StandIn(facts)
     if not (hasattr(real, "is_concatenated") and all(hasattr(real, name) for name in _WEIGHTS)):
         raise Left("its experts have no gate, or are not laid out as transformers' are")
-    is_fp8 = real.__class__.__name__ == "FP8Experts"
-    given, sizes = _made_up_weights(real, is_fp8)
-    given[_IMPLEMENTATION] = _implementation(real, is_fp8)
+    is_scaled = real.__class__.__name__ == quantized.EXPERTS
+    given, sizes = _made_up_weights(real, is_scaled)
+    given[_IMPLEMENTATION] = _implementation(real, is_scaled)
     gate_up, down = _weights(given)
     count, size = down.shape[:2]
 
     # Every expert gets a token, and the first gets all of them, which would show a limit on its load.
     tokens = torch.arange(max(count, 8 * len(EXPONENTS)))
-    x = made_up(len(tokens), size, seed=2) * 2.0 ** torch.tensor(EXPONENTS)[tokens % len(EXPONENTS), None]
+    x = (
+        made_up(len(tokens), size, seed=2)
+        * 2.0 ** torch.tensor(EXPONENTS).double()[tokens % len(EXPONENTS), None]
+    )
     ids = torch.stack([1 + tokens % max(count - 1, 1), tokens * 0], -1)[:, -count:]
     weights = (made_up(len(tokens), 3, seed=3)[:, -ids.shape[1] :] + 2.5) / 4
 
     def run(*arguments: Tensor) -> Any:
         copies = [each.clone() for each in arguments]
-        with in_plain_torch() if is_fp8 else nullcontext(), exact_products():
+        with quantized.in_plain_torch() if is_scaled else nullcontext(), exact_products():
             result = StandIn(facts, given, sizes).forward(*copies)
         if not all(map(torch.equal, copies, arguments)):
             raise Left("it changes its arguments")
@@ -183,8 +175,7 @@ def _forward(
 
 
 def register() -> None:
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
+    for registry in (ALL_EXPERTS_FUNCTIONS, quantized.registry_of_experts()):
         registry.register(NAME, functools.partial(_forward, registry))
