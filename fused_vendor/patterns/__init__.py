@@ -24,6 +24,7 @@ from fused_vendor.patterns import (
     quantizing,
     rotary,
 )
+from fused_vendor.patterns.editor import take_sizes_from_inputs
 from fused_vendor.patterns.match import Match, NearMiss
 
 # A pattern goes before any that would take a part of it.
@@ -81,12 +82,14 @@ def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Ou
         yield Outcome("", "the whole graph", False, reason, node=graph.output_node())
         return
     effects.follow_writes(graph)
+    take_sizes_from_inputs(graph)
     for name, find in PATTERNS.items():
         for node in [*graph.nodes]:
             try:
                 match = None if is_erased(node) else find(node)
-            except NearMiss as miss:
-                yield Outcome(_module_of(node), name, False, str(miss), node=node)
+            except Exception as miss:  # finding changes nothing, so no surprise need fail the compilation
+                reason = str(miss) if isinstance(miss, NearMiss) else f"it could not be read: {miss!r}"
+                yield Outcome(_module_of(node), name, False, reason, node=node)
                 continue
             if match and (match.stopped_by or not match.changes_nothing()):
                 yield _outcome(node, match, why_not)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_vendor.core.op import Op
@@ -89,6 +89,26 @@ def erase(covered: Collection[Node]) -> None:
         elif not node.users and (node in covered or _is_idle(node)):
             waiting |= set(node.all_input_nodes)
             node.graph.erase_node(node)
+
+
+def _size_read_by(node: Node) -> list[Node]:
+    """The calls of `x.size(0)` or `x.size()[0]`, last first."""
+    if node.target is operator.getitem and node.all_input_nodes[0].target == "size":
+        return [node, node.all_input_nodes[0]]
+    return [node] if node.op == "call_method" and node.target == "size" else []
+
+
+def take_sizes_from_inputs(graph: Graph) -> None:
+    """Dynamo passes each dynamic size in. Reading one from a tensor would count as a use of that tensor."""
+    given: dict[Any, Node] = {}
+    for node in [*graph.nodes]:
+        if isinstance(size := node.meta.get(VALUE), torch.SymInt) and node.op == "placeholder":
+            given.setdefault(size.node.expr, node)
+        elif isinstance(size, torch.SymInt) and size.node.expr in given and (read := _size_read_by(node)):
+            node.replace_all_uses_with(given[size.node.expr])
+            for each in read:
+                if not each.users:
+                    graph.erase_node(each)
 
 
 class Editor:
@@ -181,7 +201,7 @@ class Editor:
             try:
                 with value_of(self.root).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
                     value = evaluate(node, lambda each: changed.get(each, each.meta.get(VALUE)))
-            except (RuntimeError, ValueError):  # a view that is not allowed, or a call that needs autocast
+            except Exception:  # a view that is not allowed, or a call that needs autocast
                 return False
             reshapes += [node] * is_reshape(node)
             if value.dtype != value_of(node).dtype or not same_shape(value.shape, value_of(node).shape):

@@ -76,6 +76,10 @@ def is_ever_overwritten(values: Collection[Node]) -> bool:
     )
 
 
+def is_overwritten_later(values: Collection[Node], place: Node) -> bool:
+    return any(is_overwritten(each, values) for each in _between(place, place.graph.output_node()))
+
+
 def is_write_seen(write: Node) -> bool:
     """Whether anything could tell that it happened, other than through its own result."""
     memory = memory_of(writes_of(write))
@@ -127,7 +131,11 @@ def _between(node: Node, last: Node) -> Iterator[Node]:
 
 def is_changed_before(line: Sequence[Node], place: Node) -> bool:
     """`line` is a value and those that it was made from. Whether any is written once that has begun."""
-    return line[-2] < place and any(is_overwritten(each, line) for each in _between(line[-2], place))
+    passed = _between(line[-2], place) if line[-2] < place else ()
+    return any(
+        is_overwritten(each, line) or (effect_of(each).is_opaque and may_be_the_callers(line))
+        for each in passed
+    )
 
 
 def why_cannot_move(

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.ops.moe import MOE
-from fused_vendor.patterns import routing
+from fused_vendor.patterns import effects, routing
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
@@ -57,7 +57,9 @@ class ExpertsMatch(Match):
 
     def may_stay(self, node: Node) -> bool:
         """What the graph works out from the ids alone is small."""
-        return not tensors_of(node)[-1].is_floating_point() or super().may_stay(node)
+        is_table = all(each.dim() == 1 or not each.is_floating_point() for each in tensors_of(node))
+        is_changed = any(effects.is_overwritten(each, [node]) for each in self.covered)
+        return (is_table and not is_changed) or super().may_stay(node)
 
     def why_writes_forbid(self) -> str | None:
         return self.why_cannot_move(understood=self.helpers)
@@ -87,8 +89,8 @@ class ExpertsMatch(Match):
 
 def _as_stored(matrices: Node, is_transposed: bool) -> tuple[Node, bool]:
     """Looks through the transpose that a grouped product needs."""
-    is_swap = order_of(matrices) == [0, 2, 1] or (matrices.target is getattr and matrices.args[1] == "mT")
-    return (matrices.all_input_nodes[0], not is_transposed) if is_swap else (matrices, is_transposed)
+    is_swap = order_of(matrices) == [0, 2, 1]
+    return (argument(matrices), not is_transposed) if is_swap else (matrices, is_transposed)
 
 
 def _require(condition: Any) -> None:

@@ -81,10 +81,7 @@ class LinearMatch(Match):
 
     def why_writes_forbid(self) -> str | None:
         is_own = self._adds_onto_residual() and not effects.may_be_the_callers(effects.writes_of(self.root))
-        # The op keeps its residual for the backward pass.
-        return self.why_cannot_move(
-            kept=[self.root] if is_own and not value_of(self.root).requires_grad else []
-        )
+        return self.why_cannot_move(kept=[self.root] if is_own else [])
 
     def _in_product_shape(self, editor: Editor, operand: Operand) -> Node:
         node, views = operand.node, list(operand.views)

@@ -140,8 +140,11 @@ class QkvMatch(Match):
         order, shape = self.q.rotary_order, [1] * (4 - value_of(table).dim()) + [*value_of(table).shape]
         wanted = [shape[order.index(each)] for each in (BATCH, TOKEN, FEATURE)]
         is_in_order = order.index(BATCH) < order.index(TOKEN)
-        if is_in_order and same_shape(value_of(source).shape, wanted):
-            return source
+        forms = lineage(source, is_reshape) if is_in_order and not value_of(self.root).requires_grad else []
+        for at, form in enumerate(forms):
+            fits = same_shape(value_of(form).shape, wanted)
+            if fits and not (at and effects.is_changed_before(forms[: at + 1], self.place)):
+                return form
         sizes = {
             dim: size if isinstance(size, int) else editor.call("size", self.q.product.x, dim)
             for dim, size in zip((BATCH, TOKEN), wanted, strict=False)

@@ -107,16 +107,23 @@ class _Form:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
+def _example(number: Any) -> Any:
+    """Where it depends on data it must not be 0, since an empty tensor is spared many writes."""
+    if isinstance(number, torch.SymInt) and not number.node.has_hint():
+        return int(number.node.expr.subs(dict.fromkeys(number.node.expr.free_symbols, 2)))
+    return hint_of(number)
+
+
 def _form_of(node: Node) -> Any:
     """With the sizes of the traced call. Symbols would be slow, and could gain guards."""
     value = node.meta[VALUE]
     if is_tensor(node) or isinstance(read_weight(value), Quantized):
-        shape, strides = [tuple(map(hint_of, each)) for each in (value.shape, value.stride())]
+        shape, strides = [tuple(map(_example, each)) for each in (value.shape, value.stride())]
         return _Form(shape, strides, value.dtype, value.device)
     if isinstance(value, (tuple, list)) and all(isinstance(each, _NUMBERS) for each in value):
-        return tuple(map(hint_of, value))
+        return tuple(map(_example, value))
     if isinstance(value, _NUMBERS):
-        return hint_of(value)
+        return _example(value)
     raise TypeError("a subclass, or any other object, has its own idea of each call")
 
 

@@ -49,8 +49,9 @@ _PARAMETERS = {
     **dict.fromkeys(("cat", "stack"), ("input", "dim")),
 }
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
+_ATTRIBUTES = ("T", "mT")
 # What these do is read from their result's shape and dtype, so they may have any arguments.
-_UNCHECKED = (*RESHAPES, "permute", "expand", "to")
+_UNCHECKED = (*RESHAPES, "permute", "expand", "to", *_ATTRIBUTES)
 
 _SYNONYMS = {
     "subtract": "sub",
@@ -80,8 +81,11 @@ def spelling_of(node: Node) -> str | None:
         return None
     if str(target) in OPERATOR_SYNONYMS:
         return OPERATOR_SYNONYMS[str(target)]
-    if getattr(target, "namespace", None) == "aten":
-        return target.overloadpacket.__name__
+    if target is getattr and node.args[1] in _ATTRIBUTES:
+        return str(node.args[1])
+    packet = getattr(target, "overloadpacket", target)
+    if str(getattr(packet, "__module__", "")).endswith("ops.aten"):
+        return packet.__name__
     name = getattr(target, "__name__", "")
     return name if any(getattr(each, name, None) is target for each in _NAMESPACES) else None
 

@@ -141,11 +141,13 @@ def is_identity(node: Any) -> bool:
 def order_of(node: Any) -> list[int] | None:
     """As `permute` takes it, for any call that only reorders dimensions."""
     name = name_of(node)
-    if name not in ("permute", "transpose", "t") or not _keeps_dtype(node):
+    if name not in ("permute", "transpose", "t", "T", "mT") or not _keeps_dtype(node):
         return None
     order = list(range(value_of(node).dim()))
-    if name == "t":
+    if name in ("t", "T"):
         return order[::-1]
+    if name == "mT":
+        return [*order[:-2], *order[-2:][::-1]]
     if name == "permute":
         given = node.kwargs.get("dims", node.args[1] if len(node.args) == 2 else node.args[1:])
         is_static = isinstance(given, (tuple, list)) and all(isinstance(each, int) for each in given)

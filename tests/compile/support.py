@@ -47,6 +47,7 @@ def only_rewritten(function, why_not=lambda match: None, **settings):
 
     def rewrite(module, inputs):
         outcomes.extend(patterns.rewrite(module.graph, why_not))
+        assert "could not be read" not in reasons(outcomes)
         module.recompile()
         return module
 

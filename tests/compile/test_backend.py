@@ -14,6 +14,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fused_vendor as fv
 from fused_vendor.compile import FORCE, backend, payoff
+from fused_vendor.runtime import torch_ops
 from tests.compile.support import FORCED, compiled, reasons, reported, rewritten
 from tests.support import path_as_installed, run_python
 
@@ -142,6 +143,30 @@ def test_inductors_cache_is_used_and_never_mixes_up_graphs():
     assert "fused_vendor.linear" not in code(quick)
     assert "fused_vendor.linear" in code(quick | FORCED)
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+@pytest.mark.parametrize("changed", ["version", "source"])
+def test_torchs_caches_do_not_serve_the_backward_pass_of_other_code(changed, monkeypatch, tmp_path):
+    x, weight = torch.randn(3, 16, requires_grad=True), torch.randn(8, 16)
+
+    def gradient():
+        torch.compiler.reset()
+        counters.clear()
+        plain = torch.compile(lambda x: fv.linear(x, weight), options={"fallback_by_default": True})
+        return torch.autograd.grad(plain(x).sum(), x)[0]
+
+    with torch.compiler.config.patch(cache_key_tag="the user's own"):
+        old, _ = gradient(), gradient()
+        assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+        formula = torch_ops._gradients
+        monkeypatch.setattr(torch_ops, "_gradients", lambda *given: [-formula(*given)[0], *[None] * 4])
+        if changed == "version":
+            monkeypatch.setattr(fv, "__version__", "another")
+        else:
+            (tmp_path / "ops.py").write_text("another formula")
+            monkeypatch.setattr(torch_ops, "_PACKAGE", tmp_path)
+        torch.testing.assert_close(gradient(), -old)
+        assert torch.compiler.config.cache_key_tag == "the user's own"
 
 
 @torch.no_grad()

@@ -98,7 +98,7 @@ def returns_two_copies(q, k, v):
 
 
 def attends(q, k, v, step=lambda weights: weights, masked=lambda logits: logits):
-    return step(masked(q @ k.transpose(2, 3)).softmax(-1)) @ v
+    return step(masked(q @ k.mT).softmax(-1)) @ v
 
 
 def hides_a_row(mask):
@@ -119,7 +119,7 @@ PROGRAMS = {
     "a changed source": (gates_a_copy_from_before_a_change, ["linear + silu + scale", "linear"]),
     "a norm by a changed copy": (normalises_by_a_changed_copy, []),
     "an activation through a view": (activates_through_a_view, ["linear"]),
-    "q is also v": (scales_q_that_is_also_v, []),
+    "q is also v": (scales_q_that_is_also_v, ["attention"]),
     "a residual with a view": (adds_onto_a_residual_with_a_view, ["linear + residual"]),
     "two copies": (returns_two_copies, ["attention"]),
     "a small term": (lambda x, w: (F.relu(F.linear(x, w)) + 1e-8).log(), ["linear + relu"]),
@@ -206,6 +206,33 @@ def test_autocast_rounds_sdpas_mask():
     with torch.autocast("cpu"):
         torch.testing.assert_close(ours(*given), function(*given), rtol=0.03, atol=0.03)
     assert rewritten(outcomes) == {"attention": 1}
+
+
+def test_a_residual_may_change_before_the_backward_pass():
+    def function(x, w, r):
+        total = F.linear(x, w) + (residual := r * 2)
+        return total * residual.neg_().clone()
+
+    def gradient(each):
+        x, w, r = arguments_of(function)
+        return torch.autograd.grad(each(x.requires_grad_(), w, r).sum(), x)
+
+    torch.testing.assert_close(gradient(only_rewritten(function)[0]), gradient(function))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_rows_whose_number_depends_on_data():
+    def function(rows, square):
+        rows = rows[rows[:, 0] > 0]
+        first = F.linear(rows, square).relu()
+        second = F.linear(rows, square)
+        F.dropout(rows, 1.0, True, True)
+        return first + second.relu()
+
+    (ours, outcomes), (rows, square) = only_rewritten(function), arguments_of(function)
+    for each in (rows, -rows.abs()):
+        torch.testing.assert_close(ours(each, square), function(each, square))
+    assert rewritten(outcomes)["linear + relu"] == 1
 
 
 def check_with_caches(function, expected, prepare=lambda t: None, **settings):

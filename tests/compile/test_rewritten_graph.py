@@ -45,6 +45,18 @@ def test_the_tables_reach_the_op_as_the_model_was_given_them():
     assert calls_left(function, given) == ["_qkv_linear", *["getitem", "unflatten", "permute"] * 3]
 
 
+def test_reading_a_dynamic_size_is_no_use_of_a_tensor():
+    def function(x, w):
+        product = F.linear(x, w)
+        batch, length, _ = product.shape
+        return product.relu().view(batch * length, -1)
+
+    (ours, outcomes), (x, w) = only_rewritten(function, dynamic=True), arguments_of(function)
+    w = torch.nn.Parameter(w, requires_grad=False)
+    torch.testing.assert_close(ours(x, w), function(x, w))
+    assert rewritten(outcomes) == {"linear + relu": 1}
+
+
 def test_a_refused_match_falls_back_to_fewer_steps():
     function = MATCHES["every step"][0]
     ours, outcomes = only_rewritten(function, lambda match: "no scales" if "scale" in match.steps else None)
