@@ -44,9 +44,10 @@ _CAN_BE_REPEATED = (
 )
 
 
-def our_op(node: Node) -> str | None:
+def our_op(node: Any) -> str | None:
     """Its name. The graph has overloads where patterns put them, and packets where the model called us."""
-    packet: Any = getattr(node.target, "overloadpacket", node.target)
+    target = node.target if isinstance(node, Node) else None
+    packet: Any = getattr(target, "overloadpacket", target)
     is_ours = getattr(packet, "__module__", "").endswith(f"ops.{NAMESPACE}") and not node.kwargs
     return packet.__name__ if is_ours and node.args[-2:] == ("auto", None) else None
 

@@ -215,5 +215,5 @@ def find(node: Node) -> ExpertsMatch | None:
     matrices, are_transposed = zip(
         *[_as_stored(each, bool(sorting)) for each in (gate_up, down)], strict=True
     )
-    operands = x, matrices[0], matrices[1], before_reshapes(reader.ids.pop()), weights
+    operands = x, matrices[0], matrices[1], before_reshapes(reader.ids.pop()), before_reshapes(weights)
     return ExpertsMatch(root, *operands, activation, choices, bool(sorting), are_transposed, reader.helpers)

@@ -226,7 +226,7 @@ def test_rows_whose_number_depends_on_data():
         rows = rows[rows[:, 0] > 0]
         first = F.linear(rows, square).relu()
         second = F.linear(rows, square)
-        F.dropout(rows, 1.0, True, True)
+        F.hardswish(rows, True)
         return first + second.relu()
 
     (ours, outcomes), (rows, square) = only_rewritten(function), arguments_of(function)

@@ -155,6 +155,7 @@ MATCHES = {
         ["linear + scale + residual"],
     ),
     "a constant scale": (lambda x, w, r: F.linear(x, w) * 0.5 + r, ["linear + scale + residual"]),
+    "a number after the activation": (lambda x, w: F.linear(x, w).relu() * 2.0, ["linear + relu + scale"]),
     "idle dropout": (lambda x, w, r: F.dropout(F.linear(x, w), 0.1, False) + r, ["linear + residual"]),
     "a separate bias": (lambda x, wt, b: torch.relu(x @ wt + b), ["linear + relu"]),
     "addmm and a view": (
