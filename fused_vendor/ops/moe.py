@@ -70,7 +70,7 @@ class Moe(WeightedOp[MoeProblem], FusedInTorch):
     tensor_names = ("x", "gate_up", "down", "expert_ids", "expert_weights", "residual")
     weight_names = ("gate_up", "down")
     sample_schemes = ("block", "row", "tensor")
-    has_biases = takes_quantized_x = False
+    takes_quantized_x = False
     autocast_names = ("x", "gate_up", "down")
     row_tensors = (0, 3, 4, 5)
     implementations = (NativeMoe(), TritonMoe())
@@ -195,6 +195,10 @@ def moe(
     if type(gate_up) is not Quantized:
         tensors = x, gate_up, down, expert_ids, expert_weights, residual
         return dispatch.call(MOE, tensors, (activation,), backend, config)
-    op, x = MOE.in_format[gate_up.format], x.dequantize() if type(x) is Quantized else x
-    scaled, options = op.flattened(x, (gate_up, down), (expert_ids, expert_weights, residual), activation)
-    return dispatch.call(op, scaled, options, backend, config)
+    op: Any = MOE.in_format[gate_up.format]
+    if type(down) is not Quantized or down.format != gate_up.format:
+        raise op.mismatch("down", down)
+    x = x.dequantize() if type(x) is Quantized else x
+    stored = x, gate_up.data, down.data, expert_ids, expert_weights, residual, gate_up.scale
+    parts = (gate_up.zeros, down.scale, down.zeros) if op.format.zero_dtypes else (down.scale,)
+    return dispatch.call(op, stored + parts, (activation,), backend, config)

@@ -21,16 +21,15 @@ from fused_vendor.core.op import MakeTensor, Op, Options, P, Rewrite, Sample, Te
 from fused_vendor.core.quantized import Quantized, check_value_dtype, parts_of, quantize, unchecked
 from fused_vendor.core.schemes import SCHEMES, along_rows, scale_shape
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults
-from fused_vendor.ops.arguments import bias_vector
+from fused_vendor.ops.arguments import bias_vector, may_broadcast
 from fused_vendor.ops.common import dense_copies
 
 
 class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
-    """Its tensors start with x, the weights and their biases."""
+    """Its tensors start with x and the weights."""
 
     in_format: Mapping[str, "WeightedOp[P]"]
     weight_names: tuple[str, ...]
-    has_biases = True
     takes_quantized_x = True  # in a format that quantises x
     sample_schemes: tuple[str, ...] = SCHEMES
     option_schema: tuple[str, ...] = ("str? activation",)
@@ -43,9 +42,6 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
     def __init__(self, format: Format | None = None) -> None:
         self.format, self.parts_at = format, len(self.tensor_names)
         self.takes_quantized_x &= bool(format and format.quantizes_x)
-        self.bias_places = range(
-            1 + len(self.weight_names), 1 + len(self.weight_names) * (1 + self.has_biases)
-        )
         self.residual_at = self.tensor_names.index("residual") if "residual" in self.tensor_names else None
         if format is None:
             self.reference = self.compute
@@ -68,31 +64,36 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
     def flattened(
         self, x: Any, weights: Tensors, others: Tensors, activation: Any
     ) -> tuple[Tensors, Options]:
-        """A format's tensors and options, from the public function's arguments."""
+        """A GEMM's tensors and options in a format. `others` starts with a bias for each weight."""
         format: Any = self.format
-        tensors, parts, dtype = [x], [None] if self.takes_quantized_x else [], None
-        for weight in weights:
-            if type(weight) is not Quantized or weight.format != format.name:
-                raise self._mismatch(self.weight_names[len(tensors) - 1], weight)
-            tensors.append(weight.data)
-            parts += (weight.scale, weight.zeros) if format.zero_dtypes else (weight.scale,)
+        x_scale = dtype = None
         if type(x) is Quantized:
-            if not self.takes_quantized_x:
-                raise TypeError(f"x must be a tensor with {format.name} weights, got Quantized")
-            if x.format != format.name:
-                raise self._mismatch("x", x)
+            if x.format != format.name or not format.quantizes_x:
+                raise self.mismatch("x", x)
             kind = x.data.device.type
             is_autocast = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
             dtype = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
-            tensors[0], parts[0] = x.data, along_rows(x.scale, x.data.shape)
-        tensors += others
-        for at in self.bias_places:
-            if tensors[at] is not None:
-                tensors[at] = bias_vector(tensors[at], tensors[0], tensors[at - len(weights)])
-        return (*tensors, *parts), (activation, dtype) if self.takes_quantized_x else (activation,)
+            x, x_scale = x.data, along_rows(x.scale, x.data.shape)
+        # Every call comes through here, and one plain loop costs the least.
+        tensors, count, at = [x, *weights, *others], len(weights), 0
+        if format.quantizes_x:
+            tensors.append(x_scale)
+        for weight in weights:
+            if type(weight) is not Quantized or weight.format != format.name:
+                raise self.mismatch(self.weight_names[at], weight)
+            at += 1
+            tensors[at] = weight.data
+            if (bias := tensors[at + count]) is not None and may_broadcast(bias):
+                tensors[at + count] = bias_vector(bias, x, weight.data)
+            tensors.append(weight.scale)
+            if format.zero_dtypes:
+                tensors.append(weight.zeros)
+        return tuple(tensors), (activation, dtype) if format.quantizes_x else (activation,)
 
-    def _mismatch(self, name: str, given: Any) -> TypeError:
+    def mismatch(self, name: str, given: Any) -> TypeError:
         assert self.format
+        if name == "x" and not self.takes_quantized_x:
+            return TypeError(f"x must be a tensor with {self.format.name} weights, got Quantized")
         if type(given) is Quantized:
             return TypeError(
                 f"{name} must have {self.weight_names[0]}'s format, {self.format.name}, got {given.format}"
