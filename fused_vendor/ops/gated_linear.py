@@ -1,6 +1,6 @@
 """The gated projection of SwiGLU and GEGLU blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import layout_of, vector_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.ops.arguments import bias_vector
@@ -50,22 +50,10 @@ class GatedLinear(WeightedOp[GemmProblem]):
         checks.check_vector("up_bias", up_bias, x, gate_weight.shape[0])
         checks.check_activation(activation)
 
-    def compute(
-        self,
-        x: Tensor,
-        gate_weight: Tensor,
-        up_weight: Tensor,
-        gate_bias: Tensor | None,
-        up_bias: Tensor | None,
-        activation: str | None,
-        linear: Callable[..., Tensor] = F.linear,
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
+    def compute(self, *arguments: Any, linear: Any = F.linear, dtype: Any = None) -> Tensor:
+        x, gate_weight, up_weight, gate_bias, up_bias, activation = arguments
         gate = activate(linear(x, gate_weight, gate_bias), activation)
         return rounded(gate * linear(x, up_weight, up_bias), dtype).contiguous()
-
-    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        return self.copies(tensors, options, {})
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> GemmProblem:
         x, gate_weight, up_weight, gate_bias, up_bias, *parts = tensors

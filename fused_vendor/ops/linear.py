@@ -1,6 +1,6 @@
 """A matrix product with its whole epilogue."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from fused_vendor.core import aliasing, checks
 from fused_vendor.core.activations import ACTIVATIONS, activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import dense_layout, layout_of, optional_layout, vector_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.schemes import along_k
@@ -44,25 +44,13 @@ class Linear(WeightedOp[GemmProblem], WritesOut):
         checks.check_broadcast("residual", residual, x, shape, torch.float32)
         checks.check_activation(activation)
 
-    def compute(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        scale: Tensor | None,
-        residual: Tensor | None,
-        activation: str | None,
-        linear: Callable[..., Tensor] = F.linear,
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
+    def compute(self, *arguments: Any, linear: Any = F.linear, dtype: Any = None) -> Tensor:
+        x, weight, bias, scale, residual, activation = arguments
         result = activate(linear(x, weight, bias), activation)
         return add_residual(rounded(result if scale is None else result * scale, dtype), residual)
 
     def result_shape(self, x: Tensor, weight: Tensor, *_: Any) -> tuple[int, ...]:
         return (*x.shape[:-1], weight.shape[0])
-
-    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        return self.copies(tensors, options, dict.fromkeys((3, 4), (self.result_shape(*tensors), 2)))
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> GemmProblem:
         x, weight, bias, scale, residual = tensors[:5]

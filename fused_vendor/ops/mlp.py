@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_vendor.backends.decoders import CHAINS
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.op import Launch, MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import Launch, MakeTensor, Op, Options, Sample, Tensors
 from fused_vendor.core.problems.gemm import MlpProblem
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.traits import ChainedOp
@@ -39,16 +39,13 @@ class Mlp(WeightedOp[MlpProblem], ChainedOp[MlpProblem]):
         checks.check_broadcast("residual", residual, x, self.result_shape(x, w1, w2), torch.float32)
         checks.check_activation(activation)
 
-    def compute(self, *arguments: Any) -> Tensor:
-        x, w1, w2, b1, b2, residual, activation, *arithmetic = arguments
-        hidden = LINEAR.compute(x, w1, b1, None, None, activation, *arithmetic)
-        return LINEAR.compute(hidden, w2, b2, None, residual, None, *arithmetic)
+    def compute(self, *arguments: Any, **arithmetic: Any) -> Tensor:
+        x, w1, w2, b1, b2, residual, activation = arguments
+        hidden = LINEAR.compute(x, w1, b1, None, None, activation, **arithmetic)
+        return LINEAR.compute(hidden, w2, b2, None, residual, None, **arithmetic)
 
     def result_shape(self, x: Tensor, w1: Tensor, w2: Tensor, *_: Any) -> tuple[int, ...]:
         return LINEAR.result_shape(x, w2)
-
-    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        return self.copies(tensors, options, {5: (self.result_shape(*tensors), 2)})
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MlpProblem:
         """Runs the chain with stages that only describe their calls."""

@@ -14,14 +14,14 @@ from fused_vendor.core import checks
 from fused_vendor.core.activations import activate
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided, layout_of, optional_layout
-from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.problems.moe import MoeProblem
 from fused_vendor.core.quantized import Quantized, parts_of, unchecked
 from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.core.traits import FusedInTorch
 from fused_vendor.ops.common import add_residual, widened
-from fused_vendor.ops.weighted import WeightedOp
+from fused_vendor.ops.weighted import WeightedOp, linear_by
 from fused_vendor.runtime import dispatch
 from fused_vendor.runtime.observers import observer_of
 
@@ -40,17 +40,14 @@ def _unbound(weight: Any) -> Sequence[Any]:
     return [unchecked(*each[:2], weight.dtype, weight.format, *each[2:]) for each in zip(*parts, strict=True)]
 
 
-def _experts(
-    gate_up: Any, down: Any, activation: str | None, linear: Any = F.linear
-) -> list[Callable[[Tensor], Tensor]]:
+def _experts(gate_up: Any, down: Any, activation: str | None, linear: Any) -> list[Callable[..., Tensor]]:
     """For each, the function from its tokens to its results."""
 
     def expert(gate_up: Any, down: Any, x: Tensor) -> Tensor:
         both = linear(x, gate_up)
         inner = both.shape[-1] // 2
-        return linear((activate(both[..., :inner], activation) * both[..., inner:]).to(x.dtype), down).to(
-            x.dtype
-        )
+        hidden = activate(both[..., :inner], activation) * both[..., inner:]
+        return linear(hidden.to(x.dtype), down).to(x.dtype)
 
     return [partial(expert, *pair) for pair in zip(_unbound(gate_up), _unbound(down), strict=True)]
 
@@ -69,7 +66,7 @@ class Moe(WeightedOp[MoeProblem], FusedInTorch):
     name = "moe"
     tensor_names = ("x", "gate_up", "down", "expert_ids", "expert_weights", "residual")
     weight_names = ("gate_up", "down")
-    sample_schemes = ("block", "row", "tensor")
+    sample_schemes = ("block", "row", "tensor", "group")
     takes_quantized_x = False
     autocast_names = ("x", "gate_up", "down")
     row_tensors = (0, 3, 4, 5)
@@ -93,11 +90,11 @@ class Moe(WeightedOp[MoeProblem], FusedInTorch):
         checks.check_broadcast("residual", residual, x, x.shape, torch.float32)
         checks.check_activation(activation)
 
-    def compute(self, *arguments: Any) -> Tensor:
+    def compute(self, *arguments: Any, linear: Any = F.linear, dtype: Any = None) -> Tensor:
         """Every expert runs on every token, so that no shape depends on the routing."""
-        x, gate_up, down, expert_ids, expert_weights, residual, activation, *arithmetic = arguments
+        x, gate_up, down, expert_ids, expert_weights, residual, activation = arguments
         total, weights = torch.zeros_like(widened(x)), widened(expert_weights)
-        for number, expert in enumerate(_experts(gate_up, down, activation, *arithmetic[:1])):
+        for number, expert in enumerate(_experts(gate_up, down, activation, linear)):
             is_chosen = expert_ids == number
             is_routed = is_chosen.any(-1, keepdim=True)
             result = expert(x.where(is_routed, 0)).where(is_routed, 0)
@@ -114,15 +111,10 @@ class Moe(WeightedOp[MoeProblem], FusedInTorch):
         ids, order = expert_ids.where(has_expert, experts).flatten().sort(stable=True)
         *counts, unrouted = ids.bincount(minlength=experts + 1).tolist()
         groups = tokens[order // top_k].split([*counts, unrouted])
+        linear = partial(linear_by, self.format.product) if self.format else F.linear
+        pairs = zip(_experts(gate_up, down, activation, linear), groups, strict=False)
         # The first runs even with no tokens, so that x and the weights always get a gradient.
-        functions = _experts(
-            gate_up, down, activation, self.linear_of(self.format.product) if self.format else F.linear
-        )
-        rows = [
-            each(group)
-            for each, group in zip(functions, groups, strict=False)
-            if len(group) or group is groups[0]
-        ]
+        rows = [expert(group) for expert, group in pairs if len(group) or group is groups[0]]
         by_pair = torch.cat([*rows, torch.zeros_like(groups[-1])])[order.argsort()]
         weights = widened(expert_weights).where(has_expert, 0).unsqueeze(-1)
         total = (weights * by_pair.view(*expert_ids.shape, x.shape[-1])).sum(-2)
@@ -131,9 +123,8 @@ class Moe(WeightedOp[MoeProblem], FusedInTorch):
     def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
         return x.shape
 
-    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        limits = {3: (tensors[3].shape, 1), 4: (tensors[4].shape, 1), 5: (tensors[0].shape, 1)}
-        return self.copies(tensors, options, limits)
+    def limits(self, tensors: Tensors) -> dict[int, Any]:
+        return {at: (tensors[0 if at == 5 else at].shape, 1) for at in (3, 4, 5)}
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MoeProblem:
         x, gate_up, down, expert_ids, expert_weights, residual = tensors[:6]

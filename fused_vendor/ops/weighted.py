@@ -7,6 +7,7 @@ be quantised too, x's scale is the first of those, and a last option gives the d
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,12 @@ from fused_vendor.ops.arguments import bias_vector, may_broadcast
 from fused_vendor.ops.common import dense_copies
 
 
+def linear_by(product: Callable[..., Tensor], x: Any, weight: Quantized, bias: Any = None) -> Tensor:
+    """F.linear on a Quantized weight, by a function like `Format.product`."""
+    result = product(*(parts_of(x) if type(x) is Quantized else (x, None)), *parts_of(weight))
+    return result if bias is None else result + bias
+
+
 class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
     """Its tensors start with x and the weights."""
 
@@ -36,7 +43,7 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
 
     # These take the plain op's arguments, of which x and the weights may be Quantized.
     check_operands: Callable[..., None]
-    compute: Callable[..., Tensor]  # takes, after those, what stands for F.linear, and the result's dtype
+    compute: Callable[..., Tensor]  # also takes `linear`, which stands for F.linear, and the result's `dtype`
     plain_samples: Callable[[MakeTensor], Iterator[Sample]]
 
     def __init__(self, format: Format | None = None) -> None:
@@ -47,23 +54,19 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
             self.reference = self.compute
             self.in_format = {name: type(self)(each) for name, each in FORMATS.items()}
             return
+        self.reference = partial(self.formula, format.product)
         self.name = f"{format.name}_{self.name}"
         self.implementations = DECODERS.get(self.name, ())
-        self.tensor_names += ("x_scale",) * self.takes_quantized_x + format.part_names(*self.weight_names)
-        self.option_schema += ("ScalarType? dtype",) * self.takes_quantized_x
-        inputs = [position for position in self.row_tensors if position < self.parts_at]
-        self.row_tensors = (
-            *inputs,
-            *[self.parts_at] * self.takes_quantized_x,
-            len(self.tensor_names),
-        )  # `out`
+        x_scale = ("x_scale",) * self.takes_quantized_x
+        self.tensor_names += x_scale + format.part_names(*self.weight_names)
+        self.option_schema += ("ScalarType? dtype",) * len(x_scale)
+        inputs, out = [at for at in self.row_tensors if at < self.parts_at], len(self.tensor_names)
+        self.row_tensors = (*inputs, *[self.parts_at] * len(x_scale), out)
 
     def of(self, format: Format | None) -> "WeightedOp[P]":
         return self.in_format[format.name] if format else self
 
-    def flattened(
-        self, x: Any, weights: Tensors, others: Tensors, activation: Any
-    ) -> tuple[Tensors, Options]:
+    def flattened(self, x: Any, weights: Tensors, others: Tensors, activation: Any) -> tuple[Any, Options]:
         """A GEMM's tensors and options in a format. `others` starts with a bias for each weight."""
         format: Any = self.format
         x_scale = dtype = None
@@ -75,13 +78,12 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
             dtype = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
             x, x_scale = x.data, along_rows(x.scale, x.data.shape)
         # Every call comes through here, and one plain loop costs the least.
-        tensors, count, at = [x, *weights, *others], len(weights), 0
+        tensors, count = [x, *weights, *others], len(weights)
         if format.quantizes_x:
             tensors.append(x_scale)
-        for weight in weights:
+        for at, weight in enumerate(weights, 1):
             if type(weight) is not Quantized or weight.format != format.name:
-                raise self.mismatch(self.weight_names[at], weight)
-            at += 1
+                raise self.mismatch(self.weight_names[at - 1], weight)
             tensors[at] = weight.data
             if (bias := tensors[at + count]) is not None and may_broadcast(bias):
                 tensors[at + count] = bias_vector(bias, x, weight.data)
@@ -91,16 +93,12 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
         return tuple(tensors), (activation, dtype) if format.quantizes_x else (activation,)
 
     def mismatch(self, name: str, given: Any) -> TypeError:
-        assert self.format
+        first, format = self.weight_names[0], self.format and self.format.name
+        if type(given) is not Quantized:
+            return TypeError(f"{name} must be a Quantized, as {first} is, got {type(given).__name__}")
         if name == "x" and not self.takes_quantized_x:
-            return TypeError(f"x must be a tensor with {self.format.name} weights, got Quantized")
-        if type(given) is Quantized:
-            return TypeError(
-                f"{name} must have {self.weight_names[0]}'s format, {self.format.name}, got {given.format}"
-            )
-        return TypeError(
-            f"{name} must be a Quantized, as {self.weight_names[0]} is, got {type(given).__name__}"
-        )
+            return TypeError(f"x must be a tensor with {format} weights, got Quantized")
+        return TypeError(f"{name} must have {first}'s format, {format}, got {given.format}")
 
     def parts(self, tensors: Tensors, weight: str) -> list[Any]:
         """That weight's scale and zero points, as far as the format has them."""
@@ -159,40 +157,26 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
                 checks.check_operand(name, arguments[at], x)
         self.check_operands(*self.gathered(*arguments))
 
-    @staticmethod
-    def linear_of(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """F.linear on a Quantized weight, from a function like `Format.product`."""
-
-        def linear(x: Any, weight: Quantized, bias: Tensor | None = None) -> Tensor:
-            result = product(*(parts_of(x) if type(x) is Quantized else (x, None)), *parts_of(weight))
-            return result if bias is None else result + bias
-
-        return linear
-
     def formula(self, product: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """A format's op around any such function. Benchmarks give it other libraries' products."""
+        """A format's op around a `product`. Benchmarks give it other libraries'."""
         x, *others = self.gathered(*arguments)
-        return self.compute(x, *others, self.linear_of(product), x.dtype)
-
-    def reference(self, *arguments: Any) -> Tensor:
-        assert self.format
-        return self.formula(self.format.product, *arguments)
+        return self.compute(x, *others, linear=partial(linear_by, product), dtype=x.dtype)
 
     def out_dtype(self, tensors: Tensors, options: Options) -> torch.dtype:
         residual = None if self.residual_at is None else tensors[self.residual_at]
-        # torch's promotion lets a tensor with no dimensions count as a scalar.
-        return (
-            residual.dtype
-            if residual is not None and residual.dim()
-            else self.value_dtype(tensors[0], options)
-        )
+        if residual is None or residual.dim() == 0:  # which torch's promotion counts as a scalar
+            return self.value_dtype(tensors[0], options)
+        return residual.dtype
 
     def results(self, *arguments: Any) -> Sequence[Output]:
         return [Output(self.result_shape(*arguments), self.out_dtype(arguments, arguments))]
 
-    def copies(self, tensors: Tensors, options: Options, limits: dict[int, Any]) -> dict[int, Rewrite]:
-        """The `dense_copies` for these limits, and what x, its scale and a residual need in any such op."""
-        x, limits = tensors[0], {0: (tensors[0].shape, 1), **limits}
+    def limits(self, tensors: Tensors) -> dict[int, Any]:
+        """For `dense_copies`. Kernels read an operand that broadcasts to the result in batches of rows."""
+        return {at: (self.result_shape(*tensors), 2) for at in self.row_tensors if at < self.parts_at}
+
+    def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
+        x, limits = tensors[0], self.limits(tensors) | {0: (tensors[0].shape, 1)}
         if (x_scale := self.x_scale(tensors)) is not None:
             limits[self.parts_at] = (*x.shape[:-1], x_scale.shape[-1] if x_scale.dim() else 1), 2
         rewrites, dtype = dense_copies(tensors, limits), self.out_dtype(tensors, options)
@@ -206,15 +190,12 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """A format has the plain op's, with each scheme in turn and at times a quantised x."""
-        count, format = len(self.weight_names), self.format
         for i, sample in enumerate(self.plain_samples(make)):
-            if format:
-                x, *rest = sample.args
-                schemes = [each for each in self.sample_schemes if each in format.schemes] or format.schemes
-                weights = [
-                    quantize(each, schemes[i % len(schemes)], format=format.name) for each in rest[:count]
-                ]
+            if self.format:
+                args, count, format = [*sample.args], 1 + len(self.weight_names), self.format.name
+                schemes = [each for each in self.sample_schemes if each in self.format.schemes] * (i + 1)
+                args[1:count] = [quantize(each, schemes[i], format=format) for each in args[1:count]]
                 if self.takes_quantized_x and i % 3 == 2:
-                    x = quantize(x, schemes[i // 2 % len(schemes)], format=format.name)
-                sample = replace(sample, args=(x, *weights, *rest[count:]))
+                    args[0] = quantize(args[0], schemes[i // 2], format=format)
+                sample = replace(sample, args=(*args,))
             yield sample

@@ -9,10 +9,9 @@ import torch
 
 from fused_vendor.backends.abi import ScaledGemmParams, gemm_launcher
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_quantize import ENTRY, Quantizer, after_quantizing, with_fp8_x
-from fused_vendor.backends.native.gemm import CANDIDATES, NativeGemm
+from fused_vendor.backends.native.gemm import NativeGemm
 from fused_vendor.backends.native.gemm_configs import CONFIGS, Config, Tiled, is_fp8
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.op import Launch, Variant
@@ -25,8 +24,7 @@ def as_multiplied(problem: GemmProblem, config: Config) -> GemmProblem:
     return with_fp8_x(problem) if is_fp8(problem) and isinstance(config, Tiled) else problem
 
 
-class NativeFp8Gemm(GemmImplementation):
-    backend = "native"
+class NativeFp8Gemm(NativeGemm):
     format = "fp8"
     operands = (*NativeGemm.operands, *SCALE_OPERANDS)
     entries = (*NativeGemm.entries[:2], ENTRY)
@@ -48,18 +46,6 @@ class NativeFp8Gemm(GemmImplementation):
         if problem.weight_format.transposed or not with_fp8_x(problem).has_aligned_inputs:
             return Decline("unaligned", "rows of FP8 values must be contiguous and 16-byte aligned")
         return decline_extents(problem.m, problem.n, problem.k)
-
-    def configs(self, problem: GemmProblem) -> Sequence[str]:
-        return [name for name, config in CONFIGS.items() if config.suits(problem)]
-
-    def accepts(self, problem: GemmProblem, config: str) -> bool:
-        return config in CONFIGS and CONFIGS[config].suits(problem)
-
-    def default_config(self, problem: GemmProblem) -> str:
-        return gemm_choice.fastest(problem).name
-
-    def candidates(self, problem: GemmProblem) -> Sequence[str]:
-        return [config.name for config in gemm_choice.ranked(problem)[:CANDIDATES]]
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
         product = as_multiplied(problem, CONFIGS[config])

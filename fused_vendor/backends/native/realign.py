@@ -43,7 +43,7 @@ def _padded(layout: Layout, cols: int) -> Layout:
 
 def realigned(problem: GemmProblem) -> GemmProblem:
     """The problem after the copies, or the very same one if they are not needed or would not pay."""
-    if problem.has_aligned_inputs:
+    if problem.format or problem.has_aligned_inputs:  # the kernel copies 16-bit elements
         return problem
     copies: dict[str, Any] = {}
     if not problem.x.is_aligned_row_major(problem.k):
