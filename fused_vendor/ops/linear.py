@@ -124,7 +124,7 @@ class Linear(WeightedOp[GemmProblem], WritesOut):
 LINEAR = Linear()
 
 
-def _with_bias_as_residual(op: Linear, tensors: Tensors, options: Options) -> Tensors:
+def _with_bias_as_residual(op: WeightedOp[Any], tensors: Tensors, options: Options) -> Tensors:
     """F.linear takes a bias that differs from row to row. Only a residual may do so in the kernels."""
     if tensors[3] is not None or tensors[4] is not None or options[0] is not None:
         return tensors

@@ -49,10 +49,11 @@ class Mlp(WeightedOp[MlpProblem], ChainedOp[MlpProblem]):
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MlpProblem:
         """Runs the chain with stages that only describe their calls."""
-        linear, problems = LINEAR.of(self.format), []
+        problems: list[Any] = []
 
         def describe(*tensors: Any) -> Tensor:
-            problems.append(linear.describe(device, tensors, (None, None) if problems else options))
+            own_options = (None, None) if problems else options
+            problems.append(LINEAR.of(self.format).describe(device, tensors, own_options))
             return torch.empty(problems[0].out_shape, dtype=problems[0].dtype, device="meta")
 
         self.chain([describe, describe])(*tensors)

@@ -36,8 +36,8 @@ def _by_expert(part: Tensor, experts: int) -> Tensor:
 def _unbound(weight: Any) -> Sequence[Any]:
     if type(weight) is not Quantized:
         return weight.unbind()
-    parts = [_by_expert(each, len(weight.data)).unbind() for each in parts_of(weight)]
-    return [unchecked(*each[:2], weight.dtype, weight.format, *each[2:]) for each in zip(*parts, strict=True)]
+    parts = zip(*[_by_expert(each, len(weight.data)).unbind() for each in parts_of(weight)], strict=True)
+    return [unchecked(data, scale, weight.dtype, weight.format, *zeros) for data, scale, *zeros in parts]
 
 
 def _experts(gate_up: Any, down: Any, activation: str | None, linear: Any) -> list[Callable[..., Tensor]]:
@@ -128,7 +128,7 @@ class Moe(WeightedOp[MoeProblem], FusedInTorch):
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> MoeProblem:
         x, gate_up, down, expert_ids, expert_weights, residual = tensors[:6]
-        parts = zip(self.tensor_names[6:], tensors[6:], strict=True)
+        parts: Any = zip(self.tensor_names[6:], tensors[6:], strict=True)
         return MoeProblem(
             device,
             tuple(x.shape),

@@ -64,7 +64,7 @@ class Product:
     @property
     def scheme(self) -> str | None:
         """Which of a quantised weight's values share a scale."""
-        return self.format and self.format.scheme_of(value_of(self.weight), self._scale)
+        return self.format.scheme_of(value_of(self.weight), self._scale) if self.format else None
 
     @property
     def _scale(self) -> torch.Tensor:

@@ -26,7 +26,7 @@ def as_multiplied(problem: GemmProblem, config: Config) -> GemmProblem:
 
 class NativeFp8Gemm(NativeGemm):
     format = "fp8"
-    operands = (*NativeGemm.operands, *SCALE_OPERANDS)
+    operands = (*NativeGemm.operands, *SCALE_OPERANDS)  # type: ignore[assignment]
     entries = (*NativeGemm.entries[:2], ENTRY)
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:
