@@ -20,7 +20,7 @@ _LISTS_OF_FIELDS = (
 
 
 def _check(facts: Facts) -> str:
-    real = StandIn(facts)
+    real: Any = StandIn(facts)
     cls, data, scale, of_x = real.__class__, real.qdata, real.scale, real.act_quant_kwargs
     if of_x is None:
         raise Left("it quantises only its weight, and the ops may quantise x too")

@@ -112,9 +112,9 @@ def _inquire(check: Check, facts: Facts) -> Step:
     try:
         return -1, "", _run_apart(check, facts), ""
     except _Unread as unread:
-        path = str(unread)
+        owner_path, name = str(unread).rsplit(".", 1)
         _inquiries[id(facts)] = check, facts
-        return id(facts), *path.rsplit(".", 1), path
+        return id(facts), owner_path, name, str(unread)
     except Left as left:
         return -1, str(left), "", ""
     except Exception as error:

@@ -173,6 +173,15 @@ def test_export_may_be_the_first_call(strict):
     torch.testing.assert_close(program.module()(*inputs), by_library(layer, *inputs))
 
 
+def test_the_callers_default_dtype_does_not_change_the_verdict():
+    layer = future_experts()
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert integrations.why_not_experts(layer) is None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.gpu
 def test_a_capture_may_be_the_first_call():
     warm, layer = [future_experts().to(GPU, torch.bfloat16) for _ in range(2)]

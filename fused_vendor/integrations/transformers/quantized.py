@@ -1,6 +1,7 @@
 """transformers' FP8 layers: its own linear layers and experts, and compressed-tensors' linear layers."""
 
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Iterator
@@ -58,8 +59,8 @@ def _check_linear(facts: Facts) -> str:
         raise Left(f"its FP8 blocks are not {SPAN} × {SPAN}")
 
     bias = None if real.bias is None else made_up(fp8.N, seed=4).float()
-    given = {".weight": fp8.made_up_weight(), f".{name}": made_up_scale(*shape, seed=3), ".bias": bias}
-    given |= {".out_features": fp8.N, ".in_features": fp8.K}
+    given: dict[str, Any] = {".out_features": fp8.N, ".in_features": fp8.K}
+    given |= {".weight": fp8.made_up_weight(), f".{name}": made_up_scale(*shape, seed=3), ".bias": bias}
     if scheme != "row" and real.activation_scale is not None:
         given[".activation_scale"] = made_up_scale(seed=5)
     with nullcontext() if scheme == "row" else in_plain_torch():
@@ -88,8 +89,13 @@ def made_up_experts(real: Any, name: str, rows: int) -> dict[str, Tensor]:
 
 
 def registry_of_experts() -> Any:
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-
+    """This imports torchao too if it is installed, and torch then logs advice for torchao's authors."""
+    log = logging.getLogger("torch.utils._pytree")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    finally:
+        log.disabled = was_disabled
     return ALL_FP8_EXPERTS_FUNCTIONS
 
 
