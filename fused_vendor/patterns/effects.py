@@ -33,10 +33,12 @@ def writes_of(node: Node) -> list[Node]:
 
 def _has_separate_parts(node: Node) -> bool:
     """As the values and the indices that `sort` gives are."""
-    parts, taken = tensors_of(node), {each.args[1] for each in node.users if type(each.args[-1]) is int}
-    if is_tensor(node) or effect_of(node).aliases or effect_of(node).is_opaque or node.op == "placeholder":
+    if node.op == "placeholder" or effect_of(node).aliases or effect_of(node).is_opaque:
         return False
-    return len(taken) == len(node.users) and len({each.untyped_storage() for each in parts}) == len(parts)
+    parts = tensors_of(node)
+    taken = {each.args[1] for each in node.users if each.target is operator.getitem and is_tensor(each)}
+    storages = {each.untyped_storage() for each in parts if each.layout == torch.strided}
+    return len(taken) == len(node.users) and len(storages) == len(parts)
 
 
 def _viewed_by(node: Node) -> list[Node]:

@@ -3,10 +3,12 @@
 It is read backwards, from the sum over each token's choices. `routing` has the terms.
 """
 
+import operator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES
@@ -82,8 +84,10 @@ class ExpertsMatch(Match):
             else editor.call("reshape", each, -1, self.choices)
             for each in (self.ids, self.weights)
         ]
-        if not (self.is_sorted or routing.is_never_negative(self.ids)):  # an index counts from the end
-            ids = editor.call("remainder", ids, editor.sizes(self.down)[0])
+        if not (self.is_sorted or routing.is_in_range(self.ids, value_of(self.down).shape[0])):
+            # An index may count from the end, and one that is too large is an error.
+            numbers = editor.call(torch.arange, editor.sizes(self.down)[0], device=value_of(ids).device)
+            ids = editor.call(operator.getitem, numbers, ids)
         return editor.op(MOE, self.x, *matrices, ids, weights, None, self.activation)
 
 

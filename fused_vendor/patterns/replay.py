@@ -198,10 +198,7 @@ def _learned(node: Node) -> Effect:
         if not (spelling_of(node) and isinstance(value, (tuple, list))):
             # Entering autocast, no_grad or another stream gives no value. Running it would do so here.
             return _opaque(node) if is_given_tensors else Effect(is_needed=True, is_barrier=True)
-    try:
-        forms = {each: _form_of(each) for each in inputs}
-    except (KeyError, TypeError):
-        return _opaque(node)
+    forms = {each: _form_of(each) for each in inputs}
     key = target, repr(map_arg((node.args, node.kwargs), lambda each: (inputs.index(each), forms[each])))
     if key not in _REPLAYED:
         if len(_REPLAYED) >= _MOST_REMEMBERED:
@@ -215,5 +212,8 @@ def effect_of(node: Node) -> Effect:
         return Effect(is_needed=True)
     count = len(node.all_input_nodes)  # a rewrite may have given it other inputs
     if node.meta.get(_KEY, (None,))[0] != count:
-        node.meta[_KEY] = count, _learned(node)
+        try:
+            node.meta[_KEY] = count, _learned(node)
+        except (KeyError, TypeError):  # an input has no value, or one that nothing can stand in for
+            node.meta[_KEY] = count, _opaque(node)
     return node.meta[_KEY][1]

@@ -16,7 +16,6 @@ from fused_vendor.patterns.values import (
     VALUE,
     is_reshape,
     is_tensor,
-    number_of,
     same_shape,
     same_size,
     value_of,
@@ -42,12 +41,16 @@ def part_of(node: Any, call: str, index: int) -> Node | None:
     return argument(node) if is_part and name_of(argument(node)) == call else None
 
 
-def is_never_negative(ids: Node) -> bool:
+def is_in_range(ids: Node, experts: Any) -> bool:
+    """Whether each of them is the number of an expert."""
     source = before_reshapes(ids)
-    least = number_of(argument(source, "min")) if name_of(source) == "clamp" else None
-    most = number_of(argument(source, "max", 0)) if least is not None else None
-    is_clamped = least is not None and most is not None and min(least, most) >= 0
-    return (is_clamped or part_of(source, "topk", 1) is not None) and not effects.is_ever_overwritten([ids])
+    if name_of(source) == "clamp":
+        fits = same_shape([_size(argument(source, key)) for key in ("min", "max")], [0, experts - 1])
+    elif (best := part_of(source, "topk", 1)) and isinstance(dim := argument(best, "dim", -1), int):
+        fits = same_size(value_of(argument(best)).shape[dim], experts)
+    else:
+        return False
+    return fits and not effects.is_ever_overwritten([ids])
 
 
 @dataclass(frozen=True)

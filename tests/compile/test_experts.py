@@ -100,4 +100,6 @@ def test_a_negative_index_still_counts_from_the_end():
     ours, outcomes = only_rewritten(batched)
     *given, ids = operands()
     assert relative_error(ours(*given, ids - 2), batched(*given, ids - 2).double()) < 0.02
+    with pytest.raises(IndexError):
+        ours(*given, ids + 1)
     assert found(outcomes) == 1
