@@ -177,7 +177,7 @@ class Editor:
             dense = self.call("contiguous", self.permute(result, order))
             return self.permute(dense, [order.index(dim) for dim in range(old.dim())])
         # It was a range of a wider tensor. Each stride is a number times the dynamic sizes inside it.
-        sizes, strides = self.sizes(result), []
+        sizes, strides = self.sizes(result), list[Any]()
         for dim, stride in enumerate(old.stride()):
             inner = [each for each in order[order.index(dim) + 1 :] if isinstance(sizes[each], Node)]
             strides.append(hint_of(stride) // math.prod(hint_of(old.shape[each]) for each in inner))

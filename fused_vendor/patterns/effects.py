@@ -162,10 +162,10 @@ def why_cannot_move(
                 continue
             if value in covered:  # the pattern took it for what it was when it was made
                 is_crossed = value < write < node
+            elif write in covered:
+                is_crossed = write < node
             else:
-                is_crossed = (
-                    write < node if write in covered else node < write < place or place <= write < node
-                )
+                is_crossed = node < write < place or place <= write < node
             if is_crossed and not memory.isdisjoint(memory_of([value])):
                 return CHANGED
         if write in kept:

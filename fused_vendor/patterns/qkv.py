@@ -123,6 +123,8 @@ class QkvMatch(Match):
             return "a step works in place"
         if writes and any(value_of(each).requires_grad for each in self.ends()):
             return "its cache needs gradients"
+        if len({value_of(each).requires_grad for each in self.ends()}) > 1:
+            return "only some of its results need gradients"
         if writes != sorted(writes):
             return "v is cached before k, and their caches may overlap"
         is_late = any(

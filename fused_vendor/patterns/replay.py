@@ -111,7 +111,7 @@ def _example(number: Any) -> Any:
     """Where it depends on data it must not be 0, since an empty tensor is spared many writes."""
     if isinstance(number, torch.SymInt) and not number.node.has_hint():
         return int(number.node.expr.subs(dict.fromkeys(number.node.expr.free_symbols, 2)))
-    return hint_of(number)
+    return number if isinstance(number, float) else hint_of(number)
 
 
 def _form_of(node: Node) -> Any:
@@ -129,7 +129,9 @@ def _form_of(node: Node) -> Any:
 
 @functools.cache
 def _fake_mode() -> Any:
-    return torch_private.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    return torch_private.FakeTensorMode(
+        shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True
+    )
 
 
 def _autocast_for(node: Node) -> Any:

@@ -61,7 +61,7 @@ def fixed(setting: Any) -> float:
 
 def hint_of(size: Any) -> int:
     """What a size was in the call that was traced. One that depends on data counts as 0."""
-    return size if isinstance(size, (int, float)) else size.node.hint or 0
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def same_size(first: Any, second: Any) -> bool:

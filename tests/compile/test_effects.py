@@ -246,6 +246,12 @@ def check_with_caches(function, expected, prepare=lambda t: None, **settings):
     return ours, outcomes
 
 
+def test_a_result_needs_a_gradient_only_if_it_did():
+    given = Given()
+    given.v.requires_grad_()
+    assert [each.requires_grad for each in only_rewritten(Given.heads)[0](given)] == [False, False, True]
+
+
 def test_our_own_ops_writes_count():
     def function(t):
         old = F.linear(t.values[:, :, :4], t.q[:8, :8])
