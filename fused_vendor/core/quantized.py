@@ -57,12 +57,7 @@ def parts_of(record: Quantized) -> list[Tensor]:
 
 
 def quantize(
-    tensor: Tensor,
-    scheme: str,
-    *,
-    format: str = DEFAULT_FORMAT,
-    group_size: int | None = None,
-    **options: Any,
+    tensor: Tensor, scheme: str, *, format: str = DEFAULT_FORMAT, group_size: Any = None, **options: Any
 ) -> Quantized:
     """`tensor` rounded to a format. An infinity counts as the dtype's largest number."""
     checks.check_tensor("tensor", tensor, checks.DTYPES)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from fused_vendor.backends.abi import ScaledGemmParams, gemm_launcher
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_quantize import ENTRY, Quantizer, after_quantizing, with_fp8_x
@@ -55,12 +54,8 @@ class NativeFp8Gemm(NativeGemm):
         return None if config is None else gemm_choice.by_rows(problem)
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
-        chosen = CONFIGS[config]
-        product = as_multiplied(problem, chosen)
-        run = gemm_launcher(
-            chosen.spec(product), chosen.params(ScaledGemmParams, product), product, any_rows=True
-        )
-        launch = Launch(run, chosen.kernel)
-        if product is not problem:
-            launch = after_quantizing(launch, problem, problem.inputs)
-        return launch.at_any_size()
+        product = as_multiplied(problem, CONFIGS[config])
+        launch = super().prepare(product, config)
+        if product is problem:
+            return launch
+        return after_quantizing(launch, problem, problem.inputs).at_any_size()

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fused_vendor.backends.abi import GemmParams, decline_for_tensor_cores, gemm_launcher
+from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher, params_class
 from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.gemm_configs import CONFIGS, successor
@@ -66,8 +66,7 @@ class NativeGemm(GemmImplementation):
 
     def prepare(self, problem: GemmProblem, config: str) -> Launch:
         chosen, aligned = CONFIGS[config], realigned(problem)
-        run = gemm_launcher(
-            chosen.spec(aligned), chosen.params(GemmParams, aligned), aligned, any_rows=self.any_rows
-        )
+        params = chosen.params(params_class(aligned), aligned)
+        run = gemm_launcher(chosen.spec(aligned), params, aligned, any_rows=self.any_rows)
         launch = Launch(run, chosen.kernel)
         return (launch if aligned is problem else with_copies(launch, problem, aligned)).at_any_size()

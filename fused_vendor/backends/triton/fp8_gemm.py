@@ -14,15 +14,9 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, Pointer
-from fused_vendor.backends.triton.gemm import (
-    BAND_ROWS,
-    Config,
-    TritonGemm,
-    largest_that_fills,
-    matrix_strides,
-)
-from fused_vendor.backends.triton.launch import Run, activation_constants
+from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
+from fused_vendor.backends.triton.gemm import Config, TritonGemm, largest_that_fills, matrix_strides
+from fused_vendor.backends.triton.launch import Run
 from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.layouts import VECTOR_BYTES, Output, dense_layout
 from fused_vendor.core.op import Resize, Sizes, Tensors
@@ -137,59 +131,19 @@ class TritonFp8Gemm(TritonGemm):
     def default_config(self, problem: GemmProblem) -> str:
         configs = [CONFIGS[name] for name in self.configs(problem)]
         stays_wide = problem.x.dtype.itemsize == 2 and (problem.m <= WIDE_ROWS or not problem.device.has_fp8)
-        of_that_kind = [each for each in configs if each.is_wide == stays_wide]
-        return largest_that_fills(
-            of_that_kind, problem.m, problem.n * len(problem.weights), problem.device
-        ).name
+        configs = [each for each in configs if each.is_wide == stays_wide]
+        return largest_that_fills(configs, problem.m, problem.n * len(problem.weights), problem.device).name
 
     def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
-        if chosen.is_wide or problem.x_scale:
-            return [self._product(problem, chosen)]
-        return [Quantizer(problem).call(), self._product(with_fp8_x(problem), chosen)]
-
-    def _product(self, problem: GemmProblem, chosen: Fp8Config) -> KernelCall:
-        m, n, k, tma = problem.m, problem.n, problem.k, chosen.loads == "tma"
-        block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
-        # The shape and the block of each operand that TMA may move.
-        matrices = {
-            "x": ((m, k), (block_m, SPAN)),
-            **dict.fromkeys(("weight", "up_weight"), ((n, k), (block_n, SPAN))),
-            **dict.fromkeys(("residual", "out"), ((m, n), (block_m, block_n))),
-        }
-
-        def tensor(name: str) -> Pointer | Descriptor | None:
-            layout = getattr(problem, name)
-            if not (layout and tma and name in matrices):
-                return Pointer.to(layout, problem.device)
-            shape, block = matrices[name]
-            return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
-
-        unscaled, scales = problem.inputs[:5], problem.inputs[5:]
-        scalars = {
-            "strides": tuple(matrix_strides(getattr(problem, name)) for name in (*unscaled, "out", *scales)),
-            "m": Integer(m, bits=32),
-            "n": Integer.aligned(n, bits=32),
-            "k": Integer.aligned(k, bits=32),
-            **activation_constants(problem.activation, problem.dtype, problem.device),
+        quantizing = [] if chosen.is_wide or problem.x_scale else [Quantizer(problem).call()]
+        problem = with_fp8_x(problem) if quantizing else problem
+        constants = {
             "HAS_FP8": problem.device.has_fp8,
             "SCHEME": problem.weight_format.scheme,
             "X_BY_GROUP": problem.x_scale is not None and problem.x_scheme == "group",
-            "BLOCK_M": block_m,
-            "BLOCK_N": block_n,
-            "BAND": BAND_ROWS // block_m,
         }
-        tiles = chosen.tiles(m, n * len(problem.weights))
-        return KernelCall(
-            "fp8_gemm",
-            self.kernel,
-            programs=min(tiles, problem.device.sm_count) if tma else tiles,
-            tensors=[tensor(name) for name in (*problem.inputs, "out")],
-            outputs=[Output(problem.out_shape, problem.out.dtype)],
-            scalars=scalars,
-            options=chosen.options,
-            varying=("m", "strides"),
-        )
+        return [*quantizing, self.product_call("fp8_gemm", problem, chosen, SPAN, constants)]
 
     def join(self, problem: GemmProblem, config: str, runs: Sequence[Run]) -> Run:
         if len(runs) == 1:

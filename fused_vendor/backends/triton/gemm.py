@@ -119,16 +119,7 @@ def largest_that_fills(
 
 
 class TritonGemm(TritonImplementation[GemmProblem], GemmImplementation):
-    operands: ClassVar[tuple[str, ...]] = (
-        "x",
-        "weight",
-        "out",
-        "bias",
-        "up_weight",
-        "up_bias",
-        "scale",
-        "residual",
-    )
+    operands: ClassVar[Any] = ("x", "weight", "out", "bias", "up_weight", "up_bias", "scale", "residual")
     table: ClassVar[Mapping[str, Config]] = CONFIGS
 
     def __init__(self, kernel: str) -> None:
@@ -154,59 +145,49 @@ class TritonGemm(TritonImplementation[GemmProblem], GemmImplementation):
 
     def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
-        block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
-        block_k = chosen.block_k * 2 // problem.dtype.itemsize
-        tma = chosen.loads == "tma"
-        halves = block_n > 128  # a whole tile of residual and result would crowd out a stage
+        constants = chosen.constants(problem.dtype, problem.tf32, problem.device)
+        # A whole tile of residual and result would crowd out a stage.
+        constants["HALVES"] = chosen.block_n // len(problem.weights) > 128
+        constants["TRANSPOSED"] = problem.weight_format.transposed
+        return [self.product_call("gemm", problem, chosen, constants["BLOCK_K"], constants)]
 
-        def matrix(layout: Layout | None, shape: tuple[int, int], block: tuple[int, int]) -> Any:
-            if layout is None or not tma:
-                return Pointer.to(layout)
+    def product_call(
+        self, module: str, problem: GemmProblem, chosen: Config, block_k: int, constants: Any
+    ) -> KernelCall:
+        """For any format. `constants` are those that only this module's kernels have."""
+        m, n, k, tma = problem.m, problem.n, problem.k, chosen.loads == "tma"
+        block_m, block_n = chosen.block_m, chosen.block_n // len(problem.weights)
+        # The shape and the block of each operand that TMA may move.
+        matrices = {
+            "x": ((m, k), (block_m, block_k)),
+            **dict.fromkeys(("weight", "up_weight"), ((n, k), (block_n, block_k))),
+            **dict.fromkeys(("residual", "out"), ((m, n), (block_m, block_n >> constants.get("HALVES", 0)))),
+        }
+
+        def tensor(name: str) -> Pointer | Descriptor | None:
+            layout = getattr(problem, name)
+            if not (layout and tma and name in matrices):
+                return Pointer.to(layout, problem.device)
+            shape, block = matrices[name]
+            if name.endswith("weight") and problem.weight_format.transposed:
+                return Descriptor(layout.dtype, shape[::-1], (layout.col_stride, 1), block[::-1])
             return Descriptor(layout.dtype, shape, (layout.row_stride, 1), block)
 
-        def weight(layout: Layout | None) -> Any:
-            if layout and problem.weight_format.transposed:
-                return matrix(layout.transposed(), (problem.k, problem.n), (block_k, block_n))
-            return matrix(layout, (problem.n, problem.k), (block_n, block_k))
-
-        def result(layout: Layout | None) -> Any:
-            return matrix(layout, (problem.m, problem.n), (block_m, block_n // (1 + halves)))
-
-        tensors = {
-            "x": matrix(problem.x, (problem.m, problem.k), (block_m, block_k)),
-            "weight": weight(problem.weight),
-            "up_weight": weight(problem.up_weight),
-            "bias": Pointer.to(problem.bias),
-            "up_bias": Pointer.to(problem.up_bias),
-            "scale": Pointer.to(problem.scale),
-            "residual": result(problem.residual),
-            "out": result(problem.out),
-        }
-        unused = ("scale", "residual") if problem.gated else ("up_weight", "up_bias")
-        names = [name for name in tensors if name not in unused]
+        unscaled, scales = problem.inputs[:5], problem.inputs[5:]
         scalars = {
-            "strides": tuple(matrix_strides(getattr(problem, name)) for name in names),
-            "m": Integer(problem.m, bits=32),
-            "n": Integer.aligned(problem.n, bits=32),
-            "k": Integer.aligned(problem.k, bits=32),
+            "strides": tuple(matrix_strides(getattr(problem, name)) for name in (*unscaled, "out", *scales)),
+            "m": Integer(m, bits=32),
+            "n": Integer.aligned(n, bits=32),
+            "k": Integer.aligned(k, bits=32),
             **activation_constants(problem.activation, problem.dtype, problem.device),
-            **chosen.constants(problem.dtype, problem.tf32, problem.device),
-            "BLOCK_N": block_n,
-            "TRANSPOSED": problem.weight_format.transposed,
-            "HALVES": halves,
+            **constants,
+            **{"BLOCK_M": block_m, "BLOCK_N": block_n, "BAND": BAND_ROWS // block_m},
         }
-        tiles = chosen.tiles(problem.m, problem.n * len(problem.weights))
-        call = KernelCall(
-            "gemm",
-            self.kernel,
-            programs=min(tiles, problem.device.sm_count) if tma else tiles,
-            tensors=[tensors[name] for name in names],
-            outputs=[Output(problem.out_shape, problem.out.dtype)],
-            scalars=scalars,
-            options=chosen.options,
-            varying=("m", "strides"),
-        )
-        return [call]
+        tiles = chosen.tiles(m, n * len(problem.weights))
+        programs = min(tiles, problem.device.sm_count) if tma else tiles
+        tensors, out = [*map(tensor, (*problem.inputs, "out"))], Output(problem.out_shape, problem.out.dtype)
+        varying = "m", "strides"
+        return KernelCall(module, self.kernel, programs, tensors, [out], scalars, chosen.options, varying)
 
     def resizer(self, problem: GemmProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
         chosen, n, columns = self.table[config], problem.n, problem.n * len(problem.weights)

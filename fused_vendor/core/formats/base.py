@@ -117,8 +117,6 @@ class Format(ABC):
         if x_scale is not None:
             x = self.dequantize(dtype, x, x_scale)
         elif self.quantizes_x and dtype != torch.float64:
-            rounded = self.dequantize(
-                dtype, *self.quantize(x.detach(), along_k(weight[1]), self.group_sizes[0])
-            )
-            x = rounded + (x.float() - x.detach())  # the gradient skips the rounding
+            parts = self.quantize(x.detach(), along_k(weight[1]), self.group_sizes[0])
+            x = self.dequantize(dtype, *parts) + (x.float() - x.detach())  # the gradient skips the rounding
         return F.linear(x.to(dtype), self.dequantize(dtype, *weight))
