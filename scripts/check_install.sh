@@ -1,16 +1,14 @@
 #!/usr/bin/env bash
-# Installs the committed project with the newest torch, from a git URL, a zip and a wheel, and checks it away
-# from the checkout. The kernels are compiled by NVIDIA's wheels, as on a machine with no CUDA toolkit.
+# Installs the committed project from a git URL, a zip and a wheel, and checks it away from the checkout. The
+# kernels are compiled by NVIDIA's wheels, as on a machine with no CUDA toolkit. torch comes from PYTHON, if it has one.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
-export PIP_COMPILE=0 # most modules are never imported, and the rest get their bytecode when they are
 export CUDA_HOME="$work/no toolkit" FUSED_VENDOR_CACHE_DIR="$work/kernel cache"
 
-"${PYTHON:-python3}" -m venv "$work/base"
-"$work/base/bin/python" "$root/scripts/prepare_environment.py" "$work/base" test
+"${PYTHON:-python3}" "$root/scripts/prepare_environment.py" "$work/base" test
 python="$work/base/bin/python"
 "$python" -m pip install --quiet build
 
@@ -38,11 +36,11 @@ fi
 "$python" -m fused_vendor info
 "$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 16x4096x4096 --backend native cublaslt
 "$python" -m fused_vendor build --dtype bfloat16 --shape 16x4096x4096 --backend cutlass
-"$python" -m pytest -q -m "not gpu" -k "not (sm_80 or sm_100 or gfx942)" \
-  tests/test_catalog.py tests/test_parity.py tests/test_torch.py \
-  tests/build/test_triton_compiles.py tests/build/test_assembler.py tests/models/test_families.py \
-  tests/compile/test_backend.py::test_torch_finds_the_back_end_by_name_with_no_import \
-  tests/compile/test_patterns.py
+"$python" -m fused_vendor benchmark --device cpu --dtype bfloat16 --iters 3 --json results.json
+grep --quiet '"path": "auto"' results.json
+# What an install can lose: the kernels' source, their imports and the entry point.
+"$python" -m pytest -q -m "not gpu and not opencl" --cases-per-test 12 tests/test_catalog.py tests/test_parity.py \
+  tests/compile/test_backend.py::test_torch_finds_the_back_end_by_name_with_no_import
 
 # A wheel with kernels inside must load them with no compiler and an empty cache.
 call=(--dtype bfloat16 --shape 16x4096x4096 --backend native)

@@ -7,7 +7,7 @@ already has everything, nothing is downloaded.
 from __future__ import annotations
 
 import argparse
-import importlib
+import importlib.metadata
 import itertools
 import os
 import site
@@ -22,6 +22,10 @@ ROOT = Path(__file__).resolve().parents[1]
 OPTIONAL_EXTRA = "cutlass"
 # Nor should these, which only a few tests need.
 SELDOM_NEEDED = ("expecttest", "setuptools>=")
+PIP = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--quiet"]
+if not sys.dont_write_bytecode:
+    # Most modules are never imported, and the rest get their bytecode when they are.
+    PIP.append("--no-compile")
 
 
 def inheritance() -> list[str]:
@@ -48,16 +52,25 @@ def create(folder: Path) -> Path:
     return python
 
 
+def is_met_offline(requirements: list[str]) -> bool:
+    return subprocess.run([*PIP, "--no-index", *requirements], capture_output=True).returncode == 0
+
+
 def install(requirements: list[str], *, needed: bool = True) -> None:
-    pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--quiet"]
-    if subprocess.run([*pip, "--no-index", *requirements], capture_output=True).returncode == 0:
-        return
     print("Installing", " ".join(requirements), file=sys.stderr, flush=True)
-    if subprocess.run([*pip, *["--retries=1"] * (not needed), *requirements], stdout=sys.stderr).returncode:
+    if subprocess.run([*PIP, *["--retries=1"] * (not needed), *requirements], stdout=sys.stderr).returncode:
         if needed:
             raise SystemExit("These packages are needed, and could not be installed.")
         print("Going on without them.", file=sys.stderr)
     importlib.invalidate_caches()
+
+
+def install_compiler(requirement: str) -> None:
+    """nvcc wants the runtime's headers in its own folder, so an inherited runtime is installed here again."""
+    install([requirement], needed=False)
+    for runtime in itertools.islice(importlib.metadata.distributions(name="nvidia-cuda-runtime"), 1):
+        if not Path(str(runtime.locate_file(""))).is_relative_to(sys.prefix):
+            install(["--ignore-installed", "--no-deps", f"{runtime.name}=={runtime.version}"], needed=False)
 
 
 def fill(extras: list[str]) -> None:
@@ -66,10 +79,12 @@ def fill(extras: list[str]) -> None:
     project = toml.loads((ROOT / "pyproject.toml").read_text())["project"]
     optional = project["optional-dependencies"]
     wanted = [*project["dependencies"], *[each for extra in extras for each in optional[extra]]]
-    required = [each for each in wanted if not each.startswith(SELDOM_NEEDED)]
-    install(required)
-    if wanted != required:
-        install(wanted, needed=False)
+    if not is_met_offline(wanted):
+        required = [each for each in wanted if not each.startswith(SELDOM_NEEDED)]
+        if wanted == required or not is_met_offline(required):
+            install(required)
+        if wanted != required:
+            install(wanted, needed=False)
 
     sys.path.insert(0, str(ROOT))
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
@@ -79,13 +94,15 @@ def fill(extras: list[str]) -> None:
 
     missing = toolchain.missing_tool((OPTIONAL_EXTRA,))
     if missing and missing.reason in ("nvcc_not_found", "nvcc_version_mismatch") and torch.version.cuda:
-        install([toolchain.compiler_wheels()], needed=False)
+        install_compiler(toolchain.compiler_wheels())
     try:
         toolchain.find_cutlass()
     except toolchain.BuildError:
         install(optional[OPTIONAL_EXTRA], needed=False)
     if "test" in extras and not torch.cuda.is_available() and torch.__version__ < "2.12":
-        install(["numpy<2.4"])  # for the interpreter of this torch's Triton
+        old_numpy = ["numpy<2.4"]  # for the interpreter of this torch's Triton
+        if not is_met_offline(old_numpy):
+            install(old_numpy)
 
 
 def main() -> None:

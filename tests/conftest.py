@@ -22,6 +22,7 @@ if missing_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail instead of skipping the GPU tests")
+    parser.addoption("--cases-per-test", type=int, help="run only this many cases of each parametrized test")
     parser.addoption("--record-runs", type=Path, help="write a new fused_vendor/tools/gpu_runs.json here")
     parser.addoption("--log-results", type=Path, help="write each test's seconds and outcome here as it ends")
 
@@ -32,6 +33,8 @@ def pytest_configure(config):
     for option, plugin in (("--record-runs", RunRecorder), ("--log-results", ResultLog)):
         if (path := config.getoption(option)) and not hasattr(config, "workerinput"):
             config.pluginmanager.register(plugin(path))
+    if count := config.getoption("--cases-per-test"):
+        config.pluginmanager.register(FewCases(count))
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and torch in the workers and in the tests' own processes
     torch.backends.cudnn.allow_tf32 = False  # or eager's own error would excuse a large one
@@ -57,6 +60,23 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("opencl"))  # one process compiles each kernel once
         if item.get_closest_marker("gpu") and missing_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+class FewCases:
+    """A plugin that keeps a few cases of each parametrized test, evenly spread over those selected."""
+
+    def __init__(self, count):
+        self.count = count
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, config, items):
+        cases, kept = {}, set()
+        for item in items:
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        for each in cases.values():
+            kept.update(each[len(each) * step // self.count] for step in range(self.count))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):
