@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed project from a git URL, a zip and a wheel, and checks it away from the checkout. The
-# kernels are compiled by NVIDIA's wheels, as on a machine with no CUDA toolkit. torch comes from PYTHON, if it has one.
+# kernels are compiled by NVIDIA's wheels, as on a machine with no CUDA toolkit.
+# torch comes from PYTHON, if that has one.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 work=$(mktemp -d)
@@ -36,7 +37,7 @@ fi
 "$python" -m fused_vendor info
 "$python" -m fused_vendor build --dtype bfloat16 --shape 4096x4096x4096 16x4096x4096 --backend native cublaslt
 "$python" -m fused_vendor build --dtype bfloat16 --shape 16x4096x4096 --backend cutlass
-"$python" -m fused_vendor benchmark --device cpu --dtype bfloat16 --iters 3 --json results.json
+"$python" -m fused_vendor benchmark --device cpu --dtype bfloat16 --iters 3 --json results.json > /dev/null
 grep --quiet '"path": "auto"' results.json
 # What an install can lose: the kernels' source, their imports and the entry point.
 "$python" -m pytest -q -m "not gpu and not opencl" --cases-per-test 12 tests/test_catalog.py tests/test_parity.py \
