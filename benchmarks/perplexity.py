@@ -1,4 +1,4 @@
-"""A language model's perplexity in 16 bits and in each FP8 scheme, on the project's own docs.
+"""A language model's perplexity in 16 bits and in each FP8 scheme, on a fixed text.
 
 It runs on the CPU, through the reference path, which quantises x as the kernels do.
 """
@@ -22,8 +22,9 @@ from fused_vendor.core.schemes import SCHEMES
 from . import report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("kernels.md", "tuning.md")]
-WINDOWS, WINDOW = 8, 512
+# Written for this purpose, so no model has been trained on it. Any edit changes the published figures.
+TEXT = Path(__file__).with_suffix(".txt")
+WINDOWS, WINDOW = 4, 512
 
 
 @torch.no_grad()
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     Parser(prog="python -m benchmarks.perplexity", description=__doc__).parse_args(argv)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    text = TEXT.read_text(encoding="utf-8")
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
     windows = tokens[0, : WINDOWS * WINDOW].view(WINDOWS, WINDOW)
     row = {scheme or "bfloat16": f"{perplexity(model, windows, scheme):.2f}" for scheme in (None, *SCHEMES)}
