@@ -1,1 +1,1 @@
-"""Collects timings, and fits, scores and validates the native GEMM's cost model. See docs/tuning.md."""
+"""Collects timings for the native GEMM's cost model, and fits and scores it. See docs/cost-model.md."""

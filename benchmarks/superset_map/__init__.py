@@ -1,1 +1,1 @@
-"""The map that links ops, back ends, kernels, tests and measured speed. See docs/coverage.md."""
+"""The map that links ops, back ends, kernels, tests and measured speed. See docs/development.md."""
