@@ -87,10 +87,6 @@ class Implementation(ABC, Generic[P]):
     def accepts(self, problem: P, config: str) -> bool:
         return config in self.configs(problem)
 
-    def successor(self, problem: P, config: str) -> str:
-        """What runs in place of a pinned configuration, which an earlier release may have had."""
-        return config
-
     def default_config(self, problem: P) -> str:
         return self.configs(problem)[0]
 

@@ -49,7 +49,6 @@ def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) ->
         raise _refusal(op, backend, decline)
     if config is None:
         return _configured(op, problem, implementation)
-    config = implementation.successor(problem, config)
     if not implementation.accepts(problem, config):
         valid = list(implementation.configs(problem))
         shown = ", ".join(valid[:CONFIGS_SHOWN]) + (", ..." if len(valid) > CONFIGS_SHOWN else "")

@@ -32,9 +32,6 @@ class NativeContraction(Implementation[ContractionProblem]):
     def configs(self, problem: ContractionProblem) -> Sequence[str]:
         return GEMM.configs(_as_gemm(problem))
 
-    def successor(self, problem: ContractionProblem, config: str) -> str:
-        return GEMM.successor(_as_gemm(problem), config)
-
     def default_config(self, problem: ContractionProblem) -> str:
         return GEMM.default_config(_as_gemm(problem))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fused_vendor.backends.abi import decline_for_tensor_cores, gemm_launcher, params_class
 from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.native import gemm_choice
-from fused_vendor.backends.native.gemm_configs import CONFIGS, successor
+from fused_vendor.backends.native.gemm_configs import CONFIGS
 from fused_vendor.backends.native.realign import COPY_SPEC, realigned, with_copies
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.op import Launch, Variant
@@ -39,9 +39,6 @@ class NativeGemm(GemmImplementation):
 
     def accepts(self, problem: GemmProblem, config: str) -> bool:
         return config in CONFIGS and CONFIGS[config].suits(realigned(problem))
-
-    def successor(self, problem: GemmProblem, config: str) -> str:
-        return successor(realigned(problem), config)
 
     def default_config(self, problem: GemmProblem) -> str:
         return gemm_choice.fastest(realigned(problem)).name
