@@ -1,5 +1,7 @@
 """The ops that only the compile back end and `optimize` call."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -176,6 +178,21 @@ def test_a_folded_norm_keeps_a_bad_value_to_its_row(bits, centred):
     arguments[4].view(torch.int16)[77, 300] = bits
     result, others = NORMED_LINEAR.call(*arguments, backend="native"), torch.arange(500) != 77
     assert result[77].isnan().any() and torch.equal(result[others], clean[others])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sm_count", [1, 2, 6, 8, 20])
+def test_a_folded_norm_gives_the_same_bits_when_told_of_few_sms(sm_count):
+    """With fewer than a row's blocks it runs twice. The GPU is whole, so a wrong choice cannot hang it."""
+    *tensors, centred, eps = arguments = normed_layer(NATIVE, 1500, 768)
+    facts = replace(facts_of(tensors[0].device), sm_count=sm_count)
+    native, problem = (
+        NORMED_LINEAR.implementation("native"),
+        NORMED_LINEAR.describe(facts, tensors, (centred, eps)),
+    )
+    for config in native.configs(problem):
+        run = native.prepare(problem, config).run
+        assert torch.equal(run(*tensors), NORMED_LINEAR.call(*arguments, backend="native", config=config))
 
 
 @pytest.mark.gpu

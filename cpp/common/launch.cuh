@@ -39,6 +39,8 @@ class DependentLaunch {
     attributes_[0].val.clusterDim = {cluster.x, cluster.y, cluster.z};
     attributes_[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes_[1].val.programmaticStreamSerializationAllowed = 1;
+    attributes_[2].id = cudaLaunchAttributeCooperative;
+    attributes_[2].val.cooperative = 1;
     config_ = {grid, threads, static_cast<size_t>(shared_bytes), stream, attributes_, 2};
   }
   DependentLaunch(const DependentLaunch&) = delete;
@@ -53,15 +55,30 @@ class DependentLaunch {
 
   template <class Kernel, class... Args>
   void operator()(Kernel kernel, const Args&... args) const {
-    cudaLaunchConfig_t config = config_;
-    // A plain launch is scheduled faster than clusters of one block.
-    const auto& cluster = attributes_[0].val.clusterDim;
-    if (cluster.x * cluster.y * cluster.z == 1) ++config.attrs, --config.numAttrs;
-    check(cudaLaunchKernelEx(&config, kernel, args...));
+    check(launch(false, kernel, args...));
+  }
+
+  // For blocks that wait for each other: the driver runs all at once, or else none, and then this is false.
+  template <class Kernel, class... Args>
+  [[nodiscard]] bool all_at_once(Kernel kernel, const Args&... args) const {
+    const cudaError_t status = launch(true, kernel, args...);
+    if (status != cudaErrorCooperativeLaunchTooLarge) return check(status), true;
+    cudaGetLastError();  // or torch would find it
+    return false;
   }
 
  private:
-  cudaLaunchAttribute attributes_[2] = {};
+  template <class Kernel, class... Args>
+  cudaError_t launch(bool is_cooperative, Kernel kernel, const Args&... args) const {
+    cudaLaunchConfig_t config = config_;
+    config.numAttrs += is_cooperative;
+    // A plain launch is scheduled faster than clusters of one block.
+    const auto& cluster = attributes_[0].val.clusterDim;
+    if (cluster.x * cluster.y * cluster.z == 1) ++config.attrs, --config.numAttrs;
+    return cudaLaunchKernelEx(&config, kernel, args...);
+  }
+
+  cudaLaunchAttribute attributes_[3] = {};
   cudaLaunchConfig_t config_;
 };
 

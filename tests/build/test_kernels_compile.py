@@ -90,7 +90,7 @@ def test_the_copy_of_unaligned_operands():
 @pytest.mark.parametrize(
     ("scheme", "configs"),
     [
-        ("row", ["pingpong_192x128_c1x2", "streaming_32x128_k1"]),
+        ("row", ["cooperative_256x128_c1x2", "streaming_32x128_k1"]),
         ("block", ["cooperative_256x128_c1x2", "streaming_32x64_k1"]),
     ],
 )

@@ -55,16 +55,15 @@ def configs_for(target, function, *args, **kwargs):
     )
 
 
-def tensor_core_product(x, x_scale, weight, weight_scale, fast=False):
+def tensor_core_product(x, x_scale, weight, weight_scale):
     """An FP8 op's product with the sums of `torch._scaled_mm`, for any shape and scheme.
 
-    Tensor cores keep fewer bits than float32, even within a step of K. `fast` lets them sum all of K.
+    Tensor cores keep fewer bits than float32, even within a step of K.
     """
     if x_scale is None:
         rounded = fv.quantize(x, along_k(weight_scale))
         x, x_scale = rounded.data, rounded.scale
     k, one = x.shape[-1], torch.ones((), device=x.device)
-    fast = fast and along_k(x_scale) == along_k(weight_scale) == "row"
 
     def scale_at(data, scale, start):
         return FORMAT.dequantize(torch.float32, one.expand(data.shape).to(FP8), scale)[..., start]
@@ -74,9 +73,9 @@ def tensor_core_product(x, x_scale, weight, weight_scale, fast=False):
         return F.pad(rows, (0, -rows.shape[1] % 16, 0, -rows.shape[0] % 16)).contiguous().view(FP8)
 
     total = one.new_zeros(*x.shape[:-1], weight.shape[0])
-    for start in range(0, k if total.numel() else 0, step := max(k, 1) if fast else SPAN):
-        left, right = [padded(each[..., start : start + step]) for each in (x, weight)]
-        sums = torch._scaled_mm(left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=fast)
+    for start in range(0, k if total.numel() else 0, SPAN):
+        left, right = [padded(each[..., start : start + SPAN]) for each in (x, weight)]
+        sums = torch._scaled_mm(left, right.T, one, one, out_dtype=torch.float32)
         sums = sums[: total.numel() // weight.shape[0], : weight.shape[0]].reshape(total.shape)
         total += sums * scale_at(x, x_scale, start)[..., None] * scale_at(weight, weight_scale, start)
     return total

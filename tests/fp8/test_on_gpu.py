@@ -17,7 +17,7 @@ NATIVE = Target("native", GPU, torch.bfloat16)
 both_row_counts = pytest.mark.parametrize("m", [16, 1024])
 
 
-def torchs_product(x, weight, fast):
+def torchs_product(x, weight):
     """Quantised in torch and multiplied by `_scaled_mm`, or else by its emulation in float32."""
     if torch.cuda.get_device_capability() != (9, 0):
         return fv.linear(x, weight, backend="torch")
@@ -32,7 +32,6 @@ def torchs_product(x, weight, fast):
         rounded.scale.T.contiguous().T if is_by_step else rounded.scale,
         scale,
         out_dtype=x.dtype,
-        use_fast_accum=fast and not is_by_step,
     )
 
 
@@ -51,7 +50,7 @@ def test_the_error_is_within_that_of_torchs_fp8_product(target, m, scheme, value
         target.check_or_decline({"native": "unsupported_operand"}, fv.linear, x, weight)
         return
     exact = x.double() @ weight.dequantize(torch.float64).T
-    limit = 1.05 * relative_error(torchs_product(x, weight, fast=target == NATIVE), exact)
+    limit = 1.05 * relative_error(torchs_product(x, weight), exact)
     assert relative_error(target.run(fv.linear, x, weight), exact) <= limit
 
 

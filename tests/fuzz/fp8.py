@@ -30,13 +30,11 @@ def in_fp8(op, arguments, rng, backend):
     is_plain = backend in ("cutlass", "cublaslt")
     schemes = {"cutlass": ("tensor", "row"), "cublaslt": ("row",)}.get(backend, SCHEMES)
     has_fp8_x = is_plain or rng.random() < 0.3
-    # The yardstick adds in float32. The tensor cores keep fewer bits, but are exact on small integers.
-    domain = "integer" if has_fp8_x and backend in ("native", "auto", "cublaslt") else "real"
 
     def scaled(operand, scheme):
         dtype = torch.float32 if is_plain or rng.random() < 0.7 else operand.dtype
         scale = Operand(scale_shape(operand.shape, scheme), dtype, operand.spread / FP8_SPREAD, "scale")
-        return Scaled(Operand(operand.shape, FP8, domain=domain, order=operand.order), scale, operand.dtype)
+        return Scaled(Operand(operand.shape, FP8, order=operand.order), scale, operand.dtype)
 
     scheme = rng.choice(schemes)
     changed = {name: scaled(arguments[name], scheme) for name in op.weight_names}

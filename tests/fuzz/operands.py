@@ -20,7 +20,7 @@ class Operand:
     shape: tuple
     dtype: torch.dtype
     spread: float = 1.0
-    # Or "positive", as a variance is, "fraction", as a decay is, or in FP8, "scale" or "integer".
+    # Or "positive", as a variance is, "fraction", as a decay is, or in FP8, "scale".
     domain: str = "real"
     order: tuple = ()  # of the sample's dimensions in memory, outermost first
     strides: tuple | None = None
@@ -79,8 +79,7 @@ class Operand:
         if self.dtype == torch.bool:
             return draw(torch.rand) < {"small": 0.05, "large": 0.95}.get(value_range, 0.6)
         if self.dtype == FP8:
-            values = (draw().round() if self.domain == "integer" else draw()) * FP8_SPREAD
-            values = values.clamp(-FP8_MAX, FP8_MAX)
+            values = (draw() * FP8_SPREAD).clamp(-FP8_MAX, FP8_MAX)
             return values.abs() if value_range == "one_sign" else values
         if self.domain == "scale":  # they differ enough that a wrong one shows
             return (

@@ -1,7 +1,6 @@
 """Runs one drawn call on several ranges of values, and holds each result to the documented guarantees."""
 
 import contextlib
-import functools
 import hashlib
 import random
 from dataclasses import dataclass, field
@@ -168,11 +167,8 @@ class Trial:
         return (exact, eager) if fits and all(each.isfinite().all() for each in exact) else None
 
     def worse_of_fp8_sums(self, exact, emulated, arguments):
-        """An FP8 op may sum as `torch._scaled_mm` does, and the native kernels as its fast accumulation."""
-        product = functools.partial(
-            tensor_core_product, fast=self.call.case.backend in ("native", "auto", "cublaslt")
-        )
-        torchs = self.op.formula(product, *arguments)
+        """An FP8 op may let the tensor cores sum one step of K, and no more."""
+        torchs = self.op.formula(tensor_core_product, *arguments)
         return max(emulated, torchs, key=lambda each: float((each - exact).norm()))
 
     def run(self):

@@ -1,11 +1,10 @@
-"""Which native kernels get built, and what runs in place of one that is not."""
+"""Which native kernels get built."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from fused_vendor.backends.native.gemm_configs import CLUSTERS, TILES
 from fused_vendor.cli.build import specs_for
 from fused_vendor.runtime.selection import choose_named
 from fused_vendor.tools.workloads import GemmWorkload
@@ -33,28 +32,19 @@ def test_the_default_build_holds_every_kernel_that_a_call_can_take(workload):
     assert len(built) <= 120  # two dtypes of these are most of the 15 minutes that `build` may take
 
 
+def test_a_pinned_tile_is_taken(monkeypatch):
+    assert pinned(PLAIN, "pingpong_128x192_c1x2", monkeypatch) == "pingpong_128x192_c1x2"
+
+
 @pytest.mark.parametrize(
-    ("workload", "name", "expected"),
+    ("workload", "name"),
     [
-        (PLAIN, "pingpong_128x192_c1x2", "pingpong_128x192_c1x2"),
-        (PLAIN, "pingpong_128x176_c2x1", "pingpong_128x192_c2x1"),
-        (PLAIN, "pingpong_192x96_c1x2", "pingpong_192x128_c1x2"),
-        (PLAIN, "cooperative_256x160_c1x2", "cooperative_256x128_c1x2"),
-        (replace(PLAIN, n=4095), "pingpong_128x208_c2x1", "pingpong_128x192_c2x1"),
-        (replace(PLAIN, gated=True), "pingpong_64x64_c2x1", "pingpong_64x96_c2x1"),
+        (PLAIN, "pingpong_128x176_c2x1"),
+        (replace(PLAIN, n=4095), "pingpong_128x208_c2x1"),
+        (replace(PLAIN, gated=True), "pingpong_64x64_c2x1"),
+        (replace(PLAIN, scheme="row"), "pingpong_128x192_c2x1"),
     ],
 )
-def test_a_pinned_tile_that_is_not_built_gets_the_nearest(workload, name, expected, monkeypatch):
-    assert pinned(workload, name, monkeypatch) == expected
-
-
-@each_form
-def test_every_tile_has_a_successor_with_its_cluster(workload, monkeypatch):
-    for tile in TILES:
-        for cluster in CLUSTERS:
-            assert pinned(workload, f"{tile}_c{cluster}", monkeypatch).endswith(f"_c{cluster}")
-
-
-def test_a_tile_that_never_existed_is_refused(monkeypatch):
-    with pytest.raises(ValueError, match="got 'pingpong_128x100_c2x1'"):
-        pinned(PLAIN, "pingpong_128x100_c2x1", monkeypatch)
+def test_a_tile_that_is_not_built_for_the_call_is_refused_with_some_that_are(workload, name, monkeypatch):
+    with pytest.raises(ValueError, match=rf"config must be one that native has .*\(pingpong_.*got '{name}'"):
+        pinned(workload, name, monkeypatch)

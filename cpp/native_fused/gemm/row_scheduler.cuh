@@ -1,7 +1,4 @@
 // Deals tiles so that all those of a row are worked on at once, by neighbouring blocks.
-//
-// Such blocks can wait for each other's results. A GPU starts blocks in order, so even when other work holds
-// some of its SMs, the first rows have all their blocks, finish, and make room for the rest.
 #pragma once
 
 #include "native_fused/gemm/band_scheduler.cuh"
@@ -14,9 +11,9 @@ struct RowScheduler {
   Divisor wide;
   int rounds, clusters;
 
+  // `room` must hold a row.
   static RowScheduler plan(int m, int n, int tile_rows, int tile_cols, int room) {
     const int high = ceil_div(m, tile_rows), wide = ceil_div(n, tile_cols);
-    if (wide > room) fail("%s", "a row has more tiles than the device runs at once");
     const int rounds = ceil_div(high, room / wide);
     return {tile_rows,         tile_cols, high,
             Divisor::of(wide), rounds,    static_cast<int>(ceil_div(high, rounds)) * wide};

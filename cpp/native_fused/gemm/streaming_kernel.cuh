@@ -52,7 +52,7 @@ __device__ __forceinline__ void produce(const Arguments<Job>& args, const SplitT
   for (int step = 0; step < tile.steps; ++step, position.advance(ring.stages)) {
     const uint32_t stage = ring.address(position);
     const Mbarrier full = ring.full[position.stage];
-    ring.empty[position.stage].wait(position.parity ^ 1);
+    ring.wait_until_empty(position);
     if (step == trigger_step) let_next_kernel_start();
     full.arrive_expecting(bytes);
     for_weight_boxes(step, [&](const CUtensorMap& map, int row, int col, int offset) {

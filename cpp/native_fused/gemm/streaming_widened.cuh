@@ -5,7 +5,7 @@
 // the weights from registers too, but ptxas before 13.3 is reported to reuse those while they are read.
 #pragma once
 
-#include "native_fused/gemm/scaled_loop.cuh"
+#include "native_fused/formats/fp8_scales.cuh"
 #include "native_fused/gemm/streaming_config.cuh"
 #include "native_fused/sm90/mma.cuh"
 #include "native_fused/sm90/shared_memory.cuh"
@@ -53,7 +53,7 @@ class WidenedProducts {
       const int step = team + turn * kTeams;
       float of_tokens[kTokenTiles][2], of_weights[1] = {1};
       if constexpr (kXByStep) load_token_scales(of_tokens, step);
-      ring.full[position.stage].wait(position.parity);
+      ring.wait_until_full(position);
       if constexpr (kWeightsByStep) {
         weight_scales.take(of_weights, turn, turns, gemm_.weight_scale_type, load_scale);
       }

@@ -23,14 +23,17 @@ constexpr bool kPingPong = kTeams > 1;
 
 constexpr int kWarpsPerTile = 4 * kGroupsPerTeam;
 constexpr int kConsumerWarps = kTeams * kWarpsPerTile;
-constexpr int kThreads = 128 + 32 * kConsumerWarps;
-// The producer's warpgroup hands all other registers to the consumers. Both come in steps of 8.
-constexpr int kProducerRegisters = 24;
-constexpr int kConsumerRegisters =
-    (65536 / kThreads / 8 * 8 * kThreads - 128 * kProducerRegisters) / (32 * kConsumerWarps) / 8 * 8;
+using Warps = Roles<kTeams * kGroupsPerTeam, 24>;
+constexpr int kThreads = Warps::kThreads, kConsumerRegisters = Warps::kConsumerRegisters;
 constexpr int kGroupRows = kTileM / kGroupsPerTeam;
 constexpr int kMmaBlocks = kGroupRows / kMmaM;
+// How many of those blocks of rows go through the epilogue together. No second team hides FP8's epilogue,
+// and unrolled for all blocks it outgrows the instruction cache. A gated one is only half as long.
+constexpr bool kIsFp8 = std::is_same_v<Input, float8_e4m3fn>;
+constexpr int kOutBlocks = kIsFp8 && !kGated ? 1 : kMmaBlocks;
 constexpr int kWarpRows = 16;
+// What the sums, addresses and scales leave for FP8's partial sums.
+constexpr int kPartialRegisters = kConsumerRegisters - kMmaBlocks * kAccumulators - 40;
 
 constexpr int kXBytes = kTileM * kRowBytes;
 constexpr int kWeightBytes = kTileN * kRowBytes;
@@ -51,6 +54,6 @@ constexpr int kFirstTurnBarrier = 2;  // and the next ones: one for each team
 static_assert(kGroupRows % kMmaM == 0 && kOutN % 16 == 0 && kStages >= 3);
 static_assert(!kTransposedWeight || kOutN % kMmaM == 0);
 
-using Accumulators = float[kMmaBlocks][kAccumulators];
+using Accumulators = float[kOutBlocks][kAccumulators];
 
 }  // namespace fv::tiled

@@ -83,6 +83,7 @@ struct Block {
   __device__ __forceinline__ void warm_caches() const {
     const Corner first = corner(first_tile());
     args.job.prefetch_columns(first.col);
+    Scales::prefetch(gemm(), first.col);
     if (!elect_one()) return;
     // Blocks that share an operand take turns at it.
     const int end = min(args.prefetch_steps, steps());
@@ -113,7 +114,7 @@ struct Block {
     for (int k = 0; k < depth; k += kDepth, position.advance(kStages)) {
       const uint32_t stage = ring.address(position);
       const Mbarrier full = ring.full[position.stage];
-      ring.empty[position.stage].wait(position.parity ^ 1);
+      ring.wait_until_empty(position);
       full.arrive_expecting(bytes);
       if (has_rows && kSharesX) tma_multicast(stage + x_offset, x_map, x_row, k, full, x_readers);
       if (has_rows && !kSharesX) tma_load(stage, x_map, x_row, k, full);
@@ -136,19 +137,33 @@ struct Block {
       });
     }
     let_next_kernel_start();
-    // The block must outlive its neighbours' last arrivals on its barriers.
+    ring.drain(position, args.cluster.size() > 1);
+  }
+
+  __device__ __forceinline__ void write(Output& output, float (&sums)[kMmaBlocks][kAccumulators],
+                                        typename Output::Columns& columns, Corner at, bool is_last) const {
+    if constexpr (kOutBlocks == kMmaBlocks) {
+      output.write(sums, columns, at, is_last);
+    } else {
 #pragma unroll 1
-    for (int i = 0; i < kStages && args.cluster.size() > 1; ++i, position.advance(kStages)) {
-      ring.empty[position.stage].wait(position.parity ^ 1);
+      for (int block = 1;; ++block) {
+        output.write(reinterpret_cast<Accumulators&>(sums), columns, at, is_last);
+        if (block == kMmaBlocks) return;
+        at.row += kMmaM;
+#pragma unroll
+        for (int i = 0; i < (kMmaBlocks - 1) * kAccumulators; ++i)
+          sums[i / kAccumulators][i % kAccumulators] = sums[i / kAccumulators + 1][i % kAccumulators];
+        columns.for_readers(gemm(), [](auto& reader) { reader.move_down(); });
+        output.move_down(at);
+      }
     }
   }
 
-  template <class Factors = StepFactors>
   __device__ __forceinline__ void consume(Output output, int warp) const {
     const int team = warp / kWarpsPerTile;
     const int group_row = warp % kWarpsPerTile / 4 * kGroupRows;
     const int stride = args.scheduler.clusters, count = args.scheduler.count();
-    const int prepare_step = max(0, steps() - kEpilogueLead);
+    const int prepare_step = max(0, steps() - kEpilogueLead) & -(kIsFp8 ? kBatchSteps : 1);
     // Each lane tells one of the blocks that load into a stage when the warp is done with it.
     // Without the shuffle, ptxas would work that out again in every step, which small tiles cannot afford.
     const bool has_loader = __shfl_sync(~0u, same_rows() | same_cols(), 0) >> lane_index() & 1;
@@ -163,15 +178,19 @@ struct Block {
       return at;
     };
     wait_for_previous_kernel();
-    Factors factors;
-    if constexpr (kXByStep)
-      factors.request(gemm(), warp_corner(min(first_tile() + team * stride, count - 1)));
+    Scales scales;
+    // Scales are asked for a tile ahead.
+    Corner next;
+    const auto look_ahead = [&](int tile) {
+      scales.request(gemm(), next = warp_corner(min(tile, count - 1)));
+    };
+    if constexpr (kXByStep) look_ahead(first_tile() + team * stride);
 
     for (int tile = first_tile() + team * stride; tile < count; tile += kTeams * stride) {
-      const Corner at = warp_corner(tile);
+      const Corner at = kXByStep ? next : warp_corner(tile);
       const bool is_last = tile + stride >= count;
       typename Output::Columns columns = output.load_columns(at.col, at.row);
-      Accumulators sums = {};
+      float sums[kMmaBlocks][kAccumulators] = {};
       for (auto& block : sums) pin_accumulators(block);
       if (kPingPong && tile >= stride) sync_threads(kFirstTurnBarrier + team, 2 * kWarpsPerTile * 32);
 
@@ -186,11 +205,12 @@ struct Block {
           position.skip((kTeams - 1) * steps(), kStages);
         }
       };
-      if constexpr (kXByStep) {
-        const auto factors_of = [&](int step) { return factors.take(gemm(), at, step); };
-        add_scaled_products(sums, ring, position, steps(), x, weights, factors_of, release, after_step);
+      if constexpr (kIsFp8) {
+        const int held_steps = __shfl_sync(~0u, steps(), 0);  // as with has_loader
+        release(add_scaled_products<kTileN, kPartialRegisters>(sums, ring, position, held_steps, x, weights,
+                                                               scales, release, after_step));
         end_turn();
-        factors.request(gemm(), warp_corner(min(tile + kTeams * stride, count - 1)));
+        if constexpr (kXByStep) look_ahead(tile + kTeams * stride);
       } else {
         const int last_stage =
             start_products<Element>(sums, ring, position, steps(), x, weights, release, after_step);
@@ -198,7 +218,7 @@ struct Block {
         finish_products(sums);
         release(last_stage);
       }
-      output.write(sums, columns, at, is_last);
+      write(output, sums, columns, at, is_last);
     }
     output.finish();
   }
@@ -219,11 +239,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (elect_one()) {
     if (warp == 0) {
       const int loaders = __popc(block.same_rows() | block.same_cols());
-#pragma unroll
-      for (int i = 0; i < kStages; ++i) {
-        ring.full[i].init(1);
-        ring.empty[i].init(kWarpsPerTile * loaders);
-      }
+      ring.init(1, kWarpsPerTile * loaders);
     } else if (warp == 1) {
       args.x.prefetch_maps();
       for (const CUtensorMap& map : args.job.weight_maps) prefetch_tensor_map(map);
@@ -241,47 +257,66 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncwarp();
   if (args.cluster.size() > 1) cluster_wait();
 
-  if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+  if (warp < Warps::kProducerWarps) {
+    Warps::become_producer();
     if (warp == 0 && elect_one()) block.produce();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    Warps::become_consumer();
     block.consume(args.job.output(ring.first_stage, output_barriers, warp - 4), warp - 4);
   }
 }
 
-template <class Job, class Scheduler = BandScheduler, class JobParams>
+template <class Job, class Scheduler>
+struct Launcher {
+  static constexpr auto kKernel = tiled_gemm<Input, Job, Scheduler>;
+
+  Cluster cluster;
+  cudaStream_t stream;
+
+  DependentLaunch with_clusters(int count) const {
+    allow_shared_bytes<kKernel>(kSharedBytes);
+    return DependentLaunch(count * cluster.size(), kThreads, cluster.size(), kSharedBytes, stream);
+  }
+
+  // How many clusters run at once in the stream's context.
+  int room() const { return with_clusters(1).resident_clusters(kKernel); }
+
+  template <class JobParams>
+  Arguments<Job, Scheduler> plan(const JobParams& params, int room) const {
+    Arguments<Job, Scheduler> args = {};
+    args.cluster = cluster;
+    args.job.plan(params);
+    const GemmParams& gemm = args.job.gemm();
+    const Scheduler& scheduler = args.scheduler = Scheduler::plan(
+        gemm.m, args.job.columns(), kTileM << cluster.log_high, kOutN << cluster.log_wide, room);
+
+    const bool few_rows = gemm.m <= kFewRows;
+    args.prefetch_steps = few_rows ? 8 : 4;
+    args.weight_eviction = few_rows && scheduler.reads_weights_once() ? Eviction::kFirst : Eviction::kNormal;
+    // A short call waits on latency, and gains if L2 fetches ahead. A long one pays for that in power.
+    const bool fetch_ahead =
+        !few_rows && scheduler.rounds <= 2 && gemm.k * sizeof(Input) <= 16384 / scheduler.rounds;
+
+    const int outputs = kTransposedWeight ? kMmaM : cluster.weight_box_rows();
+    const int depth = kStepDepth<Input> >> (kTransposedWeight ? cluster.log_high : 0);
+    args.x.describe(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kTileM >> cluster.log_wide,
+                    fetch_ahead);
+    args.job.map_weights(outputs, depth, fetch_ahead);
+    return args;
+  }
+
+  void launch(const Arguments<Job, Scheduler>& args) const {
+    with_clusters(args.scheduler.clusters)(kKernel, args);
+  }
+};
+
+// No cluster waits for another, so a context with less room than was remembered is only slower.
+template <class Job, class JobParams>
 void launch_job(const JobParams& params, Cluster cluster, cudaStream_t stream) {
-  Arguments<Job, Scheduler> args = {};
-  args.cluster = cluster;
-  args.job.plan(params);
-  const GemmParams& gemm = args.job.gemm();
-
-  constexpr auto kKernel = tiled_gemm<Input, Job, Scheduler>;
-  allow_shared_bytes<kKernel>(kSharedBytes);
-  static PerDevice resident[4];
-  const int room = resident[cluster.log_high + cluster.log_wide].get([&] {
-    return DependentLaunch(cluster.size(), kThreads, cluster.size(), kSharedBytes, stream)
-        .resident_clusters(kKernel);
-  });
-  const Scheduler& scheduler = args.scheduler = Scheduler::plan(
-      gemm.m, args.job.columns(), kTileM << cluster.log_high, kOutN << cluster.log_wide, room);
-
-  const bool few_rows = gemm.m <= kFewRows;
-  args.prefetch_steps = few_rows ? 8 : 4;
-  args.weight_eviction = few_rows && scheduler.reads_weights_once() ? Eviction::kFirst : Eviction::kNormal;
-  // A short call waits on latency, and gains if L2 fetches ahead. A long one pays for that in power.
-  const bool fetch_ahead =
-      !few_rows && scheduler.rounds <= 2 && gemm.k * sizeof(Input) <= 16384 / scheduler.rounds;
-
-  const int outputs = kTransposedWeight ? kMmaM : cluster.weight_box_rows();
-  const int depth = kStepDepth<Input> >> (kTransposedWeight ? cluster.log_high : 0);
-  args.x.describe(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kTileM >> cluster.log_wide,
-                  fetch_ahead);
-  args.job.map_weights(outputs, depth, fetch_ahead);
-
-  DependentLaunch(scheduler.clusters * cluster.size(), kThreads, cluster.size(), kSharedBytes, stream)(
-      kKernel, args);
+  const Launcher<Job, BandScheduler> launcher = {cluster, stream};
+  static PerDevice rooms[4];
+  const int room = rooms[cluster.log_high + cluster.log_wide].get([&] { return launcher.room(); });
+  launcher.launch(launcher.plan(params, room));
 }
 
 }  // namespace fv::tiled

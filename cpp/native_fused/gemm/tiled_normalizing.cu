@@ -2,6 +2,10 @@
 //
 // A tile holds only part of a row. So each warp leaves the moments of its part in global memory, waits there
 // for those of the other tiles, and normalises the values that it still has in registers.
+//
+// That wait ends only if all of a row's tiles run at once, so the launch is cooperative. Where the context
+// has too few SMs for that, the kernel runs twice. The first run only leaves the moments and waits for none,
+// and the second finds them all there. Both ways give the same bits.
 
 #include "native_fused/gemm/row_scheduler.cuh"
 #include "native_fused/gemm/tiled_kernel.cuh"
@@ -53,6 +57,7 @@ struct Norm {
   Moments* moments;  // [tiles across, m]
   const T *weight, *bias;
   float eps;
+  int awaited_tiles;  // all of a row, or none
 };
 
 class NormalizingOutput : public Output {
@@ -129,7 +134,7 @@ class NormalizingOutput : public Output {
 
   __device__ __forceinline__ void exchange(const Moments (&own)[kOwnRows], Line (&lines)[kOwnRows],
                                            Corner corner) const {
-    const int lane = fresh_lane_index(), tiles = gemm_.n / kOutN;
+    const int lane = fresh_lane_index(), tiles = norm_.awaited_tiles;
     const int64_t m = gemm_.m;
     int rows[kOwnRows];
     bool is_inside[kOwnRows];
@@ -208,7 +213,8 @@ struct NormalizingLinear : OneProduct {
     params = given;
     Output::plan(params, output_plan);
     if (!output_plan.stages_by_tma) fail("%s", "a norm needs a residual and aligned operands");
-    norm = {given.moments, given.norm_weight, given.norm_bias, static_cast<float>(given.eps)};
+    norm = {given.moments, given.norm_weight, given.norm_bias, static_cast<float>(given.eps),
+            params.n / kOutN};
   }
 
   __device__ void prefetch_columns(int col) const { Output::prefetch_columns(params, col); }
@@ -225,7 +231,17 @@ void launch(const Params& params, void* workspace, cudaStream_t stream) {
   DependentLaunch(grid_of(ceil_div(count, kMarkers)), kMarkers, 1, 0, stream)(
       mark_absent, static_cast<uint2*>(workspace), count);
   const ParamsWithRoom with_room = {params, static_cast<Moments*>(workspace)};
-  launch_job<NormalizingLinear, RowScheduler>(with_room, params.cluster, stream);
+  const Launcher<NormalizingLinear, RowScheduler> launcher = {params.cluster, stream};
+  // It is asked anew each time, since a green context or an MPS share has only part of its device.
+  const int room = lesser(launcher.room(), params.sm_count / params.cluster.size());
+  const int in_a_row = params.n / (kOutN << params.cluster.log_wide);
+  const auto args = launcher.plan(with_room, max(room, in_a_row));
+  if (in_a_row <= room && launcher.with_clusters(args.scheduler.clusters).all_at_once(launcher.kKernel, args))
+    return;
+  auto without_waiting = args;
+  without_waiting.job.norm.awaited_tiles = 0;
+  launcher.launch(without_waiting);
+  launcher.launch(args);
 }
 
 }  // namespace fv::tiled

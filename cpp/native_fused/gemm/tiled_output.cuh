@@ -75,10 +75,16 @@ class Output {
     if (!stages_by_tma()) return;
     if constexpr (!kPingPong) stage_in_own_slots<0, kFirstRound>(corner);
 #pragma unroll 1
-    for (int index = kPingPong ? 0 : kFirstRound; index < kChunks; ++index) {
+    for (int index = kPingPong ? 0 : kFirstRound; index < kMmaBlocks * kChunksPerRow; ++index) {
       const Chunk chunk = chunk_at(corner, index, false);
       tma_prefetch(chunk.map(plan_.staged_maps), chunk.row, chunk.col);
     }
+  }
+
+  // Called between the blocks of rows of a tile that is written in parts.
+  __device__ __forceinline__ void move_down(Corner corner) const {
+    static_assert(kOutBlocks == kMmaBlocks || (!kPingPong && kChunks <= kSlots));
+    if (stages_by_tma() && elect_one()) stage_in_own_slots<0, kFirstRound>(corner);
   }
 
   __device__ __forceinline__ void write(const Accumulators& accumulators, Columns& columns, Corner corner,
@@ -93,7 +99,7 @@ class Output {
   }
 
  protected:
-  static constexpr int kValues = kMmaBlocks * kOutN / 2;
+  static constexpr int kValues = kOutBlocks * kOutN / 2;
 
   // Leaves the results in `values`. Unless it stores them too, the residual must be one that TMA loads.
   template <bool kStores>

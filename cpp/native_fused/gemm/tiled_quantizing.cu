@@ -28,7 +28,7 @@ __device__ __forceinline__ uint2 transposed_in_quad(uint32_t first_two, uint32_t
 }
 
 class QuantizingOutput {
-  static constexpr int kPerBlock = kOutN / 2, kValues = kMmaBlocks * kPerBlock, kRuns = kOutN / 8;
+  static constexpr int kPerBlock = kOutN / 2, kValues = kOutBlocks * kPerBlock, kRuns = kOutN / 8;
   static constexpr int kMessageBytes = 32 * sizeof(float);
 
   template <class Part>
@@ -57,6 +57,7 @@ class QuantizingOutput {
   }
 
   __device__ void prepare(Corner) const {}
+  __device__ void move_down(Corner) const {}
   __device__ void finish() const {}
 
   __device__ __forceinline__ void write(const Accumulators& accumulators, Columns& columns, Corner corner,
@@ -70,7 +71,7 @@ class QuantizingOutput {
     columns.apply(gemm_, Sums<kValues>{values, ups}, nullptr);
 
     uint32_t pairs[kThreadRows][kRuns];
-    static_for<kMmaBlocks>([&](auto block) {
+    static_for<kOutBlocks>([&](auto block) {
       float* own = values + block * kPerBlock;
       GemmEpilogue::Rest<NoMatrix>().apply(gemm_, Sums<kPerBlock>{own, ups + block * kPerBlock}, nullptr);
 #pragma unroll

@@ -50,6 +50,9 @@ class ColumnReader {
     }
   }
 
+  // To the next blocks of rows.
+  __device__ void move_down() const {}
+
   // For all of the thread's sums.
   template <class Use>
   __device__ __forceinline__ void read(std::nullptr_t, Use&& use) const {
@@ -57,7 +60,7 @@ class ColumnReader {
     for (int j = 0; j < kOutN / 8; ++j) {
       const float2 pair = unpack_pair<T>(__shfl_sync(~0u, pairs_[j / 8], j % 8 * 4 + lane_index() % 4));
 #pragma unroll
-      for (int i = 4 * j; i < kMmaBlocks * kOutN / 2; i += kOutN / 2) {
+      for (int i = 4 * j; i < kOutBlocks * kOutN / 2; i += kOutN / 2) {
         use(i, pair.x), use(i + 1, pair.y), use(i + 2, pair.x), use(i + 3, pair.y);
       }
     }
@@ -99,7 +102,7 @@ class MatrixReader {
     if (operand(gemm).col_stride != 1) return;
     const int cols = min(kOutN, gemm.n - corner.col);
 #pragma unroll 1
-    for (int block = 0; block < kMmaBlocks; ++block) {
+    for (int block = 0; block < kOutBlocks; ++block) {
       const int row = min(corner.row + block * kMmaM + lane_index() % kWarpRows, gemm.m - 1);
       const Element* start = operand(gemm).template at<Element>(row, corner.col);
 #pragma unroll 1

@@ -12,7 +12,7 @@ namespace fv::tiled {
 constexpr int kOutBytes = sizeof(Out);
 constexpr int kChunkWidth = kSwizzledBytes / kOutBytes;
 constexpr int kChunksPerRow = ceil_div(kOutN, kChunkWidth);
-constexpr int kChunks = kMmaBlocks * kChunksPerRow;
+constexpr int kChunks = kOutBlocks * kChunksPerRow;
 constexpr int kTailWidth = kOutN % kChunkWidth;
 // Moving by threads needs registers, which the largest tile does not leave. Nor does a norm.
 constexpr int kSpareRegisters = kConsumerRegisters - kMmaBlocks * kAccumulators;

@@ -4,7 +4,7 @@
 #include "common/elements.cuh"
 #include "common/epilogue.cuh"
 #include "common/launch.cuh"
-#include "native_fused/gemm/main_loop.cuh"
+#include "native_fused/pipeline/main_loop.cuh"
 
 namespace fv {
 

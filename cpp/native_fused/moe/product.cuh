@@ -8,13 +8,12 @@
 
 #include "native_fused/moe/product_loader.cuh"
 #include "native_fused/moe/product_output.cuh"
-#include "native_fused/moe/scaled_loop.cuh"
+#include "native_fused/moe/stage_scales.cuh"
+#include "native_fused/pipeline/scaled_loop.cuh"
 
 namespace fv::moe {
 
-// With two consumer warpgroups, the loaders hand them all other registers.
-constexpr int kLoaderRegisters = kFp8 ? 40 : 56;
-constexpr int kConsumerRegisters = kFp8 ? 232 : 224;
+constexpr int kPartialRegisters = 64;
 
 template <class Kind>
 __device__ __forceinline__ void consume(const ProductArguments& args, const GroupScheduler& scheduler,
@@ -31,14 +30,17 @@ __device__ __forceinline__ void consume(const ProductArguments& args, const Grou
   for (int index = scheduler.first; index < scheduler.count; index += scheduler.stride) {
     typename Output<Kind>::Accumulators sums = {};
     for (auto& block : sums) pin_accumulators(block);
-    ring.full[position.stage].wait(position.parity);
+    ring.wait_until_full(position);
     Tile tile = header.tiles[position.stage];
     tile.rows = __shfl_sync(~0u, tile.rows, 0);  // tells the compiler that the warp stays together
 
     int last_stage;
     with_width(tile.rows, [&](auto width) {
       if constexpr (kFp8) {
-        last_stage = add_scaled_products<Kind, width>(sums, ring, position, steps, warpgroup, release);
+        const StageScales<Kind> scales(warpgroup);
+        last_stage = add_scaled_products<width, kPartialRegisters>(
+            sums, ring, position, steps, StageTile<Kind::kTransposed>{own_weights},
+            StageTile<false>{Kind::kWeightBytes}, scales, release, [](int) {});
       } else {
         last_stage = start_products<Narrowed<Input, width>>(
             sums, ring, position, steps, StageTile<Kind::kTransposed>{own_weights},
@@ -65,10 +67,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int warp = warp_index();
   if (elect_one()) {
     if (warp == 1) {
-      for (int i = 0; i < ring.stages; ++i) {
-        ring.full[i].init(Loader<Kind>::kArrivals);
-        ring.empty[i].init(4 * kWarpgroups * columns.cluster_size());
-      }
+      ring.init(Loader<Kind>::kArrivals, 4 * kWarpgroups * columns.cluster_size());
       Mbarrier::publish_inits();
     } else if (warp == 2) {
       prefetch_tensor_map(args.weight_map);
@@ -93,14 +92,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 
   const GroupScheduler scheduler = GroupScheduler::of_this_block(tables, columns);
-  if (warp < kLoaders / 32) {
-    if constexpr (kWarpgroups > 1)
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+  if (warp < Warps::kProducerWarps) {
+    Warps::become_producer();
     if (Kind::kGathers || (warp == 0 && elect_one()))
       Loader<Kind>{args, tables, ring, header, columns}.run(scheduler, warp);
   } else {
-    if constexpr (kWarpgroups > 1)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    Warps::become_consumer();
     consume<Kind>(args, scheduler, ring, header, kWarpgroups == 1 ? 0 : warp / 4 - 1);
   }
 }

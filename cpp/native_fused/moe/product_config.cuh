@@ -3,20 +3,21 @@
 
 #include "common/epilogue.cuh"
 #include "common/launch.cuh"
-#include "native_fused/gemm/main_loop.cuh"
 #include "native_fused/moe/group_scheduler.cuh"
+#include "native_fused/pipeline/main_loop.cuh"
 #include "native_fused/sm90/tma_stack.cuh"
 
 namespace fv::moe {
 
 using T = FV_DTYPE;            // of x, and of both products' results
 using Input = FV_INPUT_DTYPE;  // of the weights, and of the rows that they multiply
-constexpr bool kFp8 = sizeof(Input) == 1;
+constexpr bool kFp8 = std::is_same_v<Input, float8_e4m3fn>;
 
 // Each consumer warpgroup multiplies blocks of 64 rows of the weights by all of a tile's rows.
 constexpr int kWarpgroups = FV_WARPGROUPS;
 constexpr int kLoaders = 128;
-constexpr int kThreads = kLoaders + 128 * kWarpgroups;
+using Warps = Roles<kWarpgroups, kFp8 ? 40 : 56>;
+constexpr int kThreads = Warps::kThreads;
 // A block with one consumer warpgroup leaves half of its SM to another, of this launch or the next.
 constexpr int kBlocksPerSm = kWarpgroups == 1 ? 2 : 1;
 constexpr int kSharedBytes = kWarpgroups == 1 ? 113 * 1024 : kMaxSharedBytes;

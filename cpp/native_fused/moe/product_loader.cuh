@@ -156,7 +156,7 @@ struct Loader {
       for (int step = 0; step < steps; ++step, position.advance(ring.stages)) {
         const uint32_t rows_tile = ring.address(position) + Kind::kWeightBytes;
         const Mbarrier full = ring.full[position.stage];
-        ring.empty[position.stage].wait(position.parity ^ 1);
+        ring.wait_until_empty(position);
         if (is_leader()) {
           if (step >= loaded) load_weights(found, step, position);
           if (step == trigger_step) let_next_kernel_start();
@@ -171,11 +171,7 @@ struct Loader {
       }
     }
     if constexpr (Kind::kGathers) wait_for_copies();
-    // The block must outlive its neighbours' last arrivals on its barriers.
-#pragma unroll 1
-    for (int i = 0; i < ring.stages && columns.log_cluster > 0; ++i, position.advance(ring.stages)) {
-      ring.empty[position.stage].wait(position.parity ^ 1);
-    }
+    ring.drain(position, columns.log_cluster > 0);
   }
 };
 

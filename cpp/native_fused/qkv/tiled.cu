@@ -11,13 +11,13 @@
 
 namespace fv::qkv {
 
-static_assert(tiled::kOutN == kTileCols && tiled::kPingPong, "another team must hide this long epilogue");
+static_assert(tiled::kOutN == kTileCols);
 
 class HeadOutput {
-  static constexpr int kValues = tiled::kMmaBlocks * kAccumulators;
+  static constexpr int kValues = tiled::kOutBlocks * kAccumulators;
   static constexpr int kPairs = kHeadSize / 8;  // that a lane has of a head, 8 columns apart
   // How many of them are finished together. The sums leave registers for only so many cosines and sines.
-  static constexpr int kPairsAtOnce = lesser(kPairs, (tiled::kMmaBlocks < 3 ? 32 : 16) / sizeof(Table));
+  static constexpr int kPairsAtOnce = lesser(kPairs, (tiled::kOutBlocks < 3 ? 32 : 16) / sizeof(Table));
 
   struct AlignedVectors {
     static constexpr bool vectors_in_pairs = true;
@@ -46,6 +46,7 @@ class HeadOutput {
   }
 
   __device__ void prepare(Corner) const {}
+  __device__ void move_down(Corner) const {}
   __device__ void finish() const {}
 
   __device__ __forceinline__ void write(const tiled::Accumulators& sums, Columns& columns, Corner corner,

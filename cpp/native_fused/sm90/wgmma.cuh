@@ -49,10 +49,9 @@
 #define FV_JOIN(a, b) FV_JOIN_EXPANDED(a, b)
 #define FV_TEXT_EXPANDED(a) #a
 #define FV_TEXT(a) FV_TEXT_EXPANDED(a)
-#define FV_WGMMA(depth_and_types, transposes) FV_WGMMA_KEEPING("1", depth_and_types, transposes)
-#define FV_WGMMA_KEEPING(sums, depth_and_types, transposes)                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) depth_and_types        \
-               " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, " sums ", 1, 1" transposes ";" \
+#define FV_WGMMA(depth_and_types, transposes)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" FV_TEXT(FV_MMA_N) depth_and_types \
+               " {" FV_JOIN(FV_NAMES_, FV_MMA_N) "}, %0, %1, 1, 1, 1" transposes ";" \
                : "+l"(a.bits), "+l"(b.bits), FV_JOIN(FV_VALUES_, FV_MMA_N))
 #define FV_WGMMA_16_BITS(depth_and_types) \
   if constexpr (kTransposeA)              \
@@ -86,6 +85,12 @@ struct MmaOperand {
     const uint32_t start = (tile & 0x3ffff) / 16 + slice * (kSliceBytes / 16);
     return {kSwizzle128 | kEightRowsStride | (kSquareStride + start)};
   }
+
+  // The address is in the low word, and never carries out of it.
+  __device__ MmaOperand moved(uint32_t bytes) const { return moved_by_stages(1, bytes); }
+  __device__ MmaOperand moved_by_stages(uint32_t stages, uint32_t stage_bytes) const {
+    return {bits >> 32 << 32 | (static_cast<uint32_t>(bits) + stages * (stage_bytes / 16))};
+  }
 };
 
 // d += a @ b.T
@@ -93,26 +98,19 @@ template <class Element, bool kTransposeA, bool kTransposeB>
 __device__ __forceinline__ void mma(float (&d)[kAccumulators], MmaOperand<kTransposeA> a,
                                     MmaOperand<kTransposeB> b) {
   static_assert(!(kTransposeA && kTransposeB));
-  if constexpr (std::is_same_v<Element, float8_e4m3fn>) {
-    static_assert(!kTransposeA && !kTransposeB, "only 16-bit operands can be transposed");
-    FV_WGMMA("k32.f32.e4m3.e4m3", "");
-  } else if constexpr (std::is_same_v<Element, float16>) {
+  static_assert(sizeof(Element) == 2, "FP8 sums need pipeline/scaled_loop.cuh");
+  if constexpr (std::is_same_v<Element, float16>) {
     FV_WGMMA_16_BITS("k16.f32.f16.f16");
   } else {
     FV_WGMMA_16_BITS("k16.f32.bf16.bf16");
   }
 }
 
-// d = a @ b.T, in FP8.
-template <class Operand>
-__device__ __forceinline__ void mma_replacing(float (&d)[kAccumulators], Operand a, Operand b) {
-  FV_WGMMA_KEEPING("0", "k32.f32.e4m3.e4m3", "");
-}
-
 // Keeps the compiler from moving uses of the accumulators across a fence or a wait.
-__device__ __forceinline__ void pin_accumulators(float (&d)[kAccumulators]) {
+template <int kCount = kAccumulators>
+__device__ __forceinline__ void pin_accumulators(float* d) {
 #pragma unroll
-  for (int i = 0; i < kAccumulators; ++i) asm volatile("" : "+f"(d[i])::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 __device__ __forceinline__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -16,6 +16,7 @@ from fused_vendor.backends.native.gemm_configs import (
     TILED,
     Config,
     form_of,
+    is_fp8,
 )
 from fused_vendor.backends.native.gemm_cost import (
     CLUSTER_M,
@@ -33,6 +34,8 @@ from fused_vendor.core.op import Variant
 from fused_vendor.core.problems.gemm import GemmProblem
 
 SHIPPED = Constants()
+# In FP8 a cluster's blocks meet while x is still being quantised.
+FOR_FP8 = Constants(cluster_start=0)
 # A table covers this many rows. Within it, a row count is rounded up to a step that divides the tiles.
 TABLE_ROWS = 16384
 _ROW_STEPS = (*range(16, 512, 16), *range(512, TABLE_ROWS + 1, 64))
@@ -125,7 +128,8 @@ def _costs(problem: GemmProblem, rows: list[int], among: Among = None) -> np.nda
     is_all_tiled = ~contends[:, len(TILED) :].any(axis=1, keepdims=True)
     is_sustained = gemm_cost.reaches_power_limit(m, problem.n, problem.k) & is_all_tiled
     is_sustained &= not problem.format  # the costs of energy are fitted to 16 bits, and misrank others
-    return np.where(contends, estimates(Layer.of(problem), m, is_sustained), np.inf)
+    constants = FOR_FP8 if is_fp8(problem) else SHIPPED
+    return np.where(contends, estimates(Layer.of(problem), m, is_sustained, constants), np.inf)
 
 
 def _winners(problem: GemmProblem, first: int, among: Among) -> list[Config]:
@@ -142,7 +146,8 @@ def fastest(problem: GemmProblem, among: Among = None) -> Config:
     first, index = _place(problem.m)
     # These settle which configurations suit.
     x = problem.x.dtype, problem.x.is_aligned_row_major(problem.k)
-    key = (Layer.of(problem), form_of(problem), x, among, first)
+    schemes = problem.x_scheme, problem.weight_scheme
+    key = (Layer.of(problem), form_of(problem), x, schemes, among, first)
     if (table := _tables.get(key)) is None:
         if len(_tables) >= MAX_TABLES:
             _tables.clear()

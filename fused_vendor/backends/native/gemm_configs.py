@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -81,9 +80,7 @@ def moves_by_threads(problem: GemmProblem) -> bool:
 def form_of(problem: GemmProblem) -> str:
     """Each form of a tile is a build of its own."""
     kind = "gated" if problem.gated else "fp32out" if problem.has_fp32_out else "plain"
-    if is_fp8(problem):
-        return f"{kind}_{'step' if scales_by_step(problem) else 'fp8'}"
-    return "_".join([kind, *problem.weight_format.words])
+    return kind if is_fp8(problem) else "_".join([kind, *problem.weight_format.words])
 
 
 @dataclass(frozen=True)
@@ -121,11 +118,6 @@ class Tiled:
             return False
         form = form_of(problem)
         return form in (FP8_TILES.get(self.tile, "") if is_fp8(problem) else TILES[self.tile][0]).split()
-
-    def distance(self, other: "Tiled") -> float:
-        sides = abs(math.log2(self.tile_m / other.tile_m)) + abs(math.log2(self.tile_n / other.tile_n))
-        clusters = abs(self.cluster_m - other.cluster_m) + abs(self.cluster_n - other.cluster_n)
-        return sides + 0.3 * (self.schedule != other.schedule) + 0.02 * clusters
 
     def spec(self, problem: GemmProblem) -> BuildSpec:
         return _spec(
@@ -188,17 +180,13 @@ class Streaming:
 Config = Tiled | Streaming
 
 # For each tile: the forms that it is built in, and the clusters that are worth trying at any size. A build
-# takes seconds, so a form has only the tiles that would be missed on the stored timings. A tile with no form
-# is retired, and a call that names it gets its successor.
+# takes seconds, so a form has only the tiles that would be missed on the stored timings.
 TILES = {
     "pingpong_128x208": ("plain", "2x1"),
     "pingpong_128x192": ("plain gated plain_kn", "2x1 1x2"),
     "pingpong_192x128": ("plain gated fp32out plain_kn gated_kn fp32out_kn", "1x2"),
-    "pingpong_192x96": ("", ""),
-    "pingpong_128x176": ("", ""),
     "pingpong_128x160": ("plain", "2x1"),
     "pingpong_128x128": ("plain", "2x1"),
-    "pingpong_64x192": ("", ""),
     "pingpong_64x128": ("plain gated fp32out plain_kn gated_kn fp32out_kn", "1x1 2x1 2x2"),
     "pingpong_64x96": ("plain gated", "1x1 2x1"),
     "pingpong_64x64": ("plain fp32out plain_kn", "1x1 2x1"),
@@ -214,20 +202,15 @@ TILES = {
     "cooperative_128x80": ("plain", ""),
     "cooperative_128x64": ("plain", "1x2 2x2 2x4"),
 }
-# The forms for FP8 weights. Scales that change with each step of K take a second register for every sum.
+# The same for FP8, where every sum takes a second register while its step of K runs.
 FP8_TILES = {
-    "pingpong_128x208": "plain_fp8",
-    "pingpong_128x192": "plain_fp8 gated_fp8",
-    "pingpong_192x128": "plain_fp8 gated_fp8",
-    "pingpong_128x128": "plain_fp8",
-    "pingpong_64x128": "plain_fp8 gated_fp8 plain_step gated_step",
-    "pingpong_64x64": "plain_fp8 plain_step",
-    "cooperative_256x128": "plain_step gated_step",
-    "cooperative_128x128": "plain_fp8 gated_fp8 fp32out_fp8 plain_step gated_step fp32out_step",
+    "pingpong_64x128": "plain gated",
+    "pingpong_64x64": "plain",
+    "cooperative_256x128": "plain gated",
+    "cooperative_128x128": "plain gated fp32out",
 }
 CLUSTERS = ("1x1", "2x1", "1x2", "2x2", "1x4", "2x4")
-_ALL_TILED = {name: Tiled.named(name) for name in (f"{tile}_c{each}" for tile in TILES for each in CLUSTERS)}
-TILED = tuple(each for each in _ALL_TILED.values() if TILES[each.tile][0])
+TILED = tuple(Tiled.named(f"{tile}_c{each}") for tile in TILES for each in CLUSTERS)
 STREAMING = tuple(
     Streaming(tokens, weight_rows, splits)
     for tokens in (16, 32, 64)
@@ -236,10 +219,3 @@ STREAMING = tuple(
 )
 COLUMNS: tuple[Config, ...] = (*TILED, *STREAMING)
 CONFIGS = {config.name: config for config in COLUMNS}
-
-
-def successor(problem: GemmProblem, name: str) -> str:
-    """The nearest tile that is built for this problem. All tiles give the same bits."""
-    if name not in _ALL_TILED:
-        return name
-    return min((each for each in TILED if each.suits(problem)), key=_ALL_TILED[name].distance).name

@@ -1,7 +1,7 @@
 """Estimates the time of each native GEMM configuration from its tile and the GPU's facts.
 
 A call pays for its start and its epilogues, and for the slowest of what feeds its main loop: the SMs, L2 and
-DRAM. No constant belongs to one configuration, so a new tile needs no new fit. docs/cost-model.md has the terms.
+DRAM. No constant belongs to one configuration, so a new tile needs no new fit. See docs/cost-model.md.
 
 Everything works on arrays, with a row for each row count and a column for each configuration.
 """

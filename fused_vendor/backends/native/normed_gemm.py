@@ -15,7 +15,7 @@ from fused_vendor.core.reasons import Decline
 SOURCE = "native_fused/gemm/tiled_normalizing.cu"
 # Of those that keep the GPU equally busy, the earlier is faster.
 NAMES = ("pingpong_128x192_c2x1", "pingpong_192x128_c1x2", "pingpong_128x192_c1x2")
-# A row's blocks wait for each other, so all must run at once. The smallest green context has this many SMs.
+# A row's blocks run at once, or else the kernel runs twice. A usual green context has at least this many SMs.
 MOST_BLOCKS = 8
 MOMENTS_BYTES = 8
 _PARAMS = extended(GemmParams, *fields(ctypes.c_void_p, "norm_weight", "norm_bias"), ("eps", ctypes.c_double))

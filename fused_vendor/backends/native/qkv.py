@@ -32,6 +32,7 @@ TILES = (
     *[f"pingpong_{rows}x{TILE_COLS}" for rows in (192, 128, 64)],
     *[f"streaming_{tokens}x{TILE_COLS}" for tokens in (16, 32, 64)],
 )
+FP8_TILES = ("cooperative_256x128", "cooperative_128x128", *TILES[2:])
 SECTIONS = ("q", "k", "v")
 
 
@@ -72,6 +73,10 @@ def _params(problem: QkvProblem, config: str) -> Any:
     return CONFIGS[config].params(structure, *sections, eps=problem.eps, **values)
 
 
+def _tiles(problem: QkvProblem) -> tuple[str, ...]:
+    return FP8_TILES if is_fp8(problem.products[0]) else TILES
+
+
 def _decline_product(product: GemmProblem) -> Decline | None:
     if is_fp8(product) and scales_by_step(product):
         return Decline("unsupported_operand", "its FP8 scales must be per tensor or per row")
@@ -109,13 +114,17 @@ class NativeQkv(Implementation[QkvProblem]):
 
     def configs(self, problem: QkvProblem) -> Sequence[str]:
         whole = problem.as_one_product(TILE_COLS)
-        return [name for name, each in CONFIGS.items() if each.tile in TILES and each.suits(whole)]
+        return [name for name, each in CONFIGS.items() if each.tile in _tiles(problem) and each.suits(whole)]
 
     def default_config(self, problem: QkvProblem) -> str:
-        return gemm_choice.fastest(problem.as_one_product(TILE_COLS), TILES).name
+        return gemm_choice.fastest(problem.as_one_product(TILE_COLS), _tiles(problem)).name
 
     def variant_of(self, problem: QkvProblem, config: str | None) -> Variant | None:
-        return None if config is None else gemm_choice.by_rows(problem.as_one_product(TILE_COLS), TILES)
+        return (
+            None
+            if config is None
+            else gemm_choice.by_rows(problem.as_one_product(TILE_COLS), _tiles(problem))
+        )
 
     def builds(self, problem: QkvProblem, config: str) -> Sequence[build.BuildSpec]:
         first = problem.products[0]

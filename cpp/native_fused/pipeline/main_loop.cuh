@@ -1,9 +1,8 @@
-// The main loop of both GEMMs, for any type of element that the tensor cores take.
-//
-// Shared memory holds a ring of stages. Each stage has one step of K, 128 bytes of every row, for a tile's x
-// and weights. One thread, the producer, fills stages by TMA, and the consumer warps multiply them.
+// The main loop for 16-bit operands, on the ring of ring.cuh. Each stage has one step of K, 128 bytes of
+// every row, for a tile's x and weights.
 #pragma once
 
+#include "native_fused/pipeline/ring.cuh"
 #include "native_fused/sm90/tma.cuh"
 #include "native_fused/sm90/wgmma.cuh"
 
@@ -16,14 +15,6 @@ template <class Element>
 __host__ __device__ constexpr int steps_along(int k) {
   return (k + kStepDepth<Element> - 1) / kStepDepth<Element>;
 }
-
-struct Ring {
-  uint32_t first_stage;
-  int stage_bytes, stages;
-  Mbarrier full, empty;  // one of each for every stage
-
-  __device__ uint32_t address(RingPosition at) const { return first_stage + at.stage * stage_bytes; }
-};
 
 // A tile that starts this far into every stage.
 template <bool kTransposed>
@@ -46,7 +37,7 @@ __device__ __forceinline__ int start_products(float (&sums)[kBlocks][kAccumulato
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, position.advance(ring.stages)) {
     const uint32_t stage = ring.address(position);
-    ring.full[position.stage].wait(position.parity);
+    ring.wait_until_full(position);
     mma_begin();
 #pragma unroll
     for (int slice = 0; slice < kRowBytes / kMmaBytes; ++slice) {
