@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import os
@@ -8,7 +9,7 @@ import torch
 
 from fused_vendor.backends.opencl import driver
 from fused_vendor.core.device import missing_gpu
-from fused_vendor.models import guards
+from fused_vendor.models import blocks, experts, graphs
 from fused_vendor.runtime import plan_cache
 from tests.gpu_runs import RunRecorder
 from tests.result_log import ResultLog
@@ -101,17 +102,19 @@ def _seeded_and_untuned(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _optimized_models_run_fused(monkeypatch):
-    """On the CPU they would otherwise run their original code."""
-    monkeypatch.setattr(guards, "FORCED", True)
-
-
-@pytest.fixture(autouse=True)
 def _memory_returned(request):
     """Test processes share one GPU."""
     yield
     if request.node.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def as_on_a_hopper(monkeypatch):
+    """`optimize` makes the rewrites that it would make there in 16 bits, and no others."""
+    monkeypatch.setattr(graphs, "rule_for", functools.partial(graphs.rule_for, anywhere=True))
+    for module in (blocks, experts):
+        monkeypatch.setattr(module, "is_in_place_to_gain", lambda weight: True)
 
 
 @pytest.fixture

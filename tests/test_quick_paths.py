@@ -14,7 +14,6 @@ from fused_vendor import build
 from fused_vendor.backends.triton import launch
 from fused_vendor.build import loader
 from fused_vendor.core import torch_private
-from fused_vendor.models import guards
 from fused_vendor.runtime import plan_cache, usage
 from tests.models import zoo
 from tests.support import GPU
@@ -98,18 +97,6 @@ def test_a_call_that_torch_must_see_is_left_to_python(binding, way):
     assert [each is not None for each in answers] == [is_quick] * 2
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_usual_tensors_share_a_16_bit_dtype_and_a_hopper(binding, device, monkeypatch):
-    x = ones(4, 4, device=device)
-    assert guards.are_usual(x, None, x.T) and guards.are_usual(x.half())
-    others = [(), (None, x), (x, x.half()), (x.float(),), (x.short(),), (x, x.to("meta")), (x.to("meta"),)]
-    assert not any(guards.are_usual(*each) for each in others)
-    assert guards.are_usual(x, x.cpu()) == (device == "cpu")
-    monkeypatch.setattr(guards, "FORCED", False)
-    is_hopper = x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-    assert guards.are_usual(x) == guards.gains_from_fusing(x) == is_hopper
-
-
 def test_a_plan_outlasts_the_loading_of_the_binding(binding, cold_plans, monkeypatch):
     monkeypatch.setattr(usage, "_records", {})
     for loader.loaded_binding in (None, binding, binding):
@@ -123,7 +110,7 @@ def test_a_plan_outlasts_the_loading_of_the_binding(binding, cold_plans, monkeyp
 def test_a_model_makes_the_same_calls_with_and_without_the_binding(binding, name, device, monkeypatch):
     model, inputs = zoo.build(name)
     model, inputs = model.to(device, torch.bfloat16), zoo.moved(inputs, device, torch.bfloat16)
-    fv.optimize(model)
+    fv.optimize(model, force=True)
     zoo.run(model, inputs)
     outcomes = []
     for loader.loaded_binding in (None, binding):

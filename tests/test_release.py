@@ -159,6 +159,7 @@ def load_with_only_the_models_classes_allowed(path):
 
 
 @stored("models/*.pt")
+@pytest.mark.usefixtures("as_on_a_hopper")
 def test_a_pickled_model_loads_runs_fused_and_is_restored(path):
     case = case_of_model(path)
     model = torch.load(path, weights_only=False)
@@ -178,6 +179,7 @@ def test_a_pickled_model_loads_runs_fused_and_is_restored(path):
 
 
 @stored("models/*.pt")
+@pytest.mark.usefixtures("as_on_a_hopper")
 def test_a_pickled_model_loads_with_weights_only(path):
     case = case_of_model(path)
     output, fused = probes.run(load_with_only_the_models_classes_allowed(path), [case["input"]])

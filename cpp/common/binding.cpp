@@ -229,28 +229,7 @@ PyObject* pack(PyObject*, PyObject* tensors) {
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
 }
 
-// For a tuple that `pack` would take, whose tensors share a 16-bit float dtype and a GPU or the CPU: the
-// index of that device. For any other, None.
-PyObject* device_of_16_bit(PyObject*, PyObject* tensors) {
-  HANDLE_TH_ERRORS
-  if (!PyTuple_Check(tensors) || is_thread_observed()) Py_RETURN_NONE;
-  const at::Tensor* first = nullptr;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); ++i) {
-    PyObject* object = PyTuple_GET_ITEM(tensors, i);
-    if (object == Py_None && first != nullptr) continue;
-    const at::Tensor* tensor = as_ordinary(object);
-    if (tensor == nullptr) Py_RETURN_NONE;
-    if (first == nullptr) first = tensor;
-    if (tensor->dtype() != first->dtype() || tensor->device() != first->device()) Py_RETURN_NONE;
-  }
-  if (first == nullptr || !(first->is_cuda() || first->is_cpu())) Py_RETURN_NONE;
-  if (first->scalar_type() != at::kHalf && first->scalar_type() != at::kBFloat16) Py_RETURN_NONE;
-  return PyLong_FromLong(first->is_cuda() ? first->device().index() : -1);
-  END_HANDLE_TH_ERRORS
-}
-
-PyMethodDef plain_functions[] = {
-    {"pack", pack, METH_O, nullptr}, {"device_of_16_bit", device_of_16_bit, METH_O, nullptr}, {}};
+PyMethodDef plain_functions[] = {{"pack", pack, METH_O, nullptr}, {}};
 
 }  // namespace
 

@@ -32,7 +32,7 @@ from fused_vendor.patterns.qkv import QkvMatch
 from fused_vendor.patterns.quantizing import QuantizingMatch, scheme_for_users
 from fused_vendor.patterns.rotary import Rotary
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import hint_of, is_reshape, is_tensor, order_of, value_of
+from fused_vendor.patterns.values import hint_of, is_reshape, is_tensor, order_of, same_size, value_of
 from fused_vendor.runtime.torch_ops import NAMESPACE
 
 # Up to here our streaming kernel reads a weight faster than cuBLAS does. Beyond, bare products are level.
@@ -181,7 +181,18 @@ def _why_not_attention(match: AttentionMatch) -> str | None:
     return "with no mask, SDPA is as fast"
 
 
-def why_not(match: Match) -> str | None:
+def _is_decoding(match: AttentionMatch) -> bool:
+    queries, keys = (value_of(each).shape[-2] for each in (match.q, match.k))
+    return same_size(queries, 1) and not same_size(keys, 1)
+
+
+def _why_not_patches(match: PatchMatch) -> str | None:
+    is_aligned = _is_aligned(value_of(match.x).shape[1])
+    return "cuDNN is slow only where it must pad the channels" if is_aligned else None
+
+
+def why_not_here(match: Match) -> str | None:
+    """What depends on the device, the dtype, the grad mode and the tools."""
     result = value_of(match.root)
     device = facts_of(result.device)
     if not device.is_hopper:
@@ -195,6 +206,30 @@ def why_not(match: Match) -> str | None:
         return f"our GEMM cannot be built: {missing.message}"
     if isinstance(match, (QkvMatch, QuantizingMatch, FoldingMatch)) and (no_tool := build.missing_tool()):
         return f"its kernel is built for each model: {no_tool.message}"
+    return None
+
+
+def why_not_in_eager(match: Match) -> str | None:
+    """For a graph that runs as it is, at any size. Each call that is saved is a launch that is saved."""
+    match match:
+        case QkvMatch():
+            return _why_not_qkv(match)
+        case QuantizingMatch() | FoldingMatch():
+            return "it pays only with many rows, and one trace serves every row count"
+        case ConcatenatedMatch():
+            return _why_not_concatenated(match) or _why_not_product(match.product)
+        case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
+            return "SDPA is as fast, except for one query on a cache"
+        case AttentionMatch():
+            return _why_not_attention(match)
+        case PatchMatch():
+            return _why_not_patches(match)
+    return None
+
+
+def why_not(match: Match) -> str | None:
+    if reason := why_not_here(match):
+        return reason
     match match:
         case QkvMatch():
             return _why_not_qkv(match)
@@ -214,6 +249,6 @@ def why_not(match: Match) -> str | None:
             return _why_not_rotary(match)
         case AttentionMatch():
             return _why_not_attention(match)
-        case PatchMatch() if _is_aligned(value_of(match.x).shape[1]):
-            return "cuDNN is slow only where it must pad the channels"
+        case PatchMatch():
+            return _why_not_patches(match)
     return None

@@ -13,9 +13,8 @@ logger = logging.getLogger("fused_vendor.compile")
 
 
 def _path(module: str) -> str:
-    """Turns Dynamo's `L['self'].layers.3.mlp` into `layers.*.mlp`, so that all layers share a line."""
-    path = re.sub(r"\._modules\['(.*?)'\]|\[(\d+)\]", lambda found: f".{found[1] or found[2]}", module)
-    return re.sub(r"\b\d+\b", "*", re.sub(r"^[LG]\['.*?'\]\.?", "", path)) or "-"
+    """All layers share a line, as `layers.*.mlp`."""
+    return re.sub(r"\b\d+\b", "*", module) or "-"
 
 
 def _section(title: str, outcomes: Sequence[Outcome]) -> str:

@@ -10,14 +10,13 @@ Quantised linear layers: `takes_quantized_linear(module)` says whether `linear` 
 A `run_` function returns None if the layer's own `forward` must be called. It notices every change of the
 layer that could matter, and torch.compile traces it to one op. verdicts.py says how.
 
-Any other module: `why_opaque(module)` says why nothing in it may be touched, its children included, and
-`why_left_alone(module)` why the module itself may not.
+Any other module: `why_opaque(module)` says why nothing in it may be touched, its children included.
 """
 
 from fused_vendor.integrations.linears import run_quantized_linear, takes_quantized_linear
-from fused_vendor.integrations.obstacles import why_left_alone, why_opaque
+from fused_vendor.integrations.obstacles import has_accelerates_hook, why_opaque
 from fused_vendor.integrations.torchao import read_weight
-from fused_vendor.integrations.transformers import OPERATOR_SYNONYMS, is_recording_hook, stores_transposed
+from fused_vendor.integrations.transformers import OPERATOR_SYNONYMS, stores_transposed
 from fused_vendor.integrations.transformers.experts import (
     activation_of_experts,
     holds_experts,
@@ -28,14 +27,13 @@ from fused_vendor.integrations.transformers.experts import (
 __all__ = [
     "OPERATOR_SYNONYMS",
     "activation_of_experts",
+    "has_accelerates_hook",
     "holds_experts",
-    "is_recording_hook",
     "read_weight",
     "run_experts",
     "run_quantized_linear",
     "stores_transposed",
     "takes_quantized_linear",
-    "why_left_alone",
     "why_not_experts",
     "why_opaque",
 ]

@@ -34,6 +34,6 @@ def why_opaque(module: nn.Module) -> str | None:
     return "its weights are quantised, sharded or otherwise not plain tensors"
 
 
-def why_left_alone(module: nn.Module) -> str | None:
-    """Why it must really be called. accelerate's hook moves its arguments, and may load its weights."""
-    return why_opaque(module) or ("it has hooks" if "_hf_hook" in vars(module) else None)
+def has_accelerates_hook(module: nn.Module) -> bool:
+    """It replaces `forward` to move the arguments and load the weights, and then calls the class's."""
+    return "_hf_hook" in vars(module)

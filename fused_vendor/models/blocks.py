@@ -1,216 +1,194 @@
-"""Runs a block's own `forward` on a view of it, in which some projections are deferred.
+"""Runs a block through a trace of its own `forward`, in which the patterns have put our ops."""
 
-A view stands in for the module as `self`. Its linear layers return a Deferred instead of a tensor, so that
-the activation or add that follows can join their launch. A Role says what the view does for each submodule.
-"""
-
-import inspect
-from dataclasses import dataclass
+import functools
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from fused_vendor.core.torch_private import has_global_hooks, is_fx_tracing
-from fused_vendor.models.deferred import Deferred, Product
-from fused_vendor.models.guards import (
-    Settings,
-    approximation_of,
-    can_be_bypassed,
-    gains_from_fusing,
-    linear_operands,
-    still_has,
+from fused_vendor.core.device import facts_of
+from fused_vendor.core.torch_private import (
+    assume_constant_result,
+    dispatch_mode_count,
+    has_global_hooks,
+    is_autocasting,
+    is_forward_ad,
+    is_fx_tracing,
+    is_jit_tracing,
+    is_transforming,
 )
-from fused_vendor.models.patching import Forward
-from fused_vendor.models.stand_ins import settle
-from fused_vendor.models.watched import watch
-from fused_vendor.ops.linear import linear
+from fused_vendor.integrations.transformers import caches
+from fused_vendor.models import graphs, patching, survey
+from fused_vendor.models.findings import Findings
+from fused_vendor.models.patching import Forward, Fusion
+from fused_vendor.models.traces import Traces
+
+_is_dynamo, _is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
+_is_grad_enabled, _float32 = torch.is_grad_enabled, torch.float32
+_UNFUSED: Any = object()
 
 
-@dataclass(frozen=True)
-class Role:
-    """What a view does in the place of a module of class `cls`."""
-
-    cls: type[nn.Module]
-    # "defer" or "project" for a linear layer, "skip", "activate", "open" to run its forward on a view, and
-    # "normalise" or "call" to leave it to the module
-    action: str
-    activation: str = ""
-    transposed: bool = False
-    children: tuple[tuple[str, "Role"], ...] = ()
-    last: str | None = None  # the last step that "defer" waits for, where that is known
-    approximation: str | None = None
-    introspects: bool = False  # whether its code asks for classes or signatures, which Dynamo cannot follow
-    flags: Settings = ()  # as they were when it was traced
-    is_rotated: bool = False  # whether its result gets a rotary embedding
-    is_cast: bool = False  # whether a cast follows that
+@assume_constant_result
+def _is_hopper(device: torch.device) -> bool:
+    return facts_of(device).is_hopper
 
 
-class Script:
-    """A role, prepared for quick look-up."""
-
-    def __init__(self, role: Role) -> None:
-        self.cls, self.action, self.flags = role.cls, role.action, role.flags
-        self.activation, self.transposed = role.activation, role.transposed
-        self.last, self.approximation = role.last, role.approximation
-        self.is_rotated, self.is_cast = role.is_rotated, role.is_cast
-        self.children = {name: Script(child) for name, child in role.children}
-        self.forward: Any = getattr(role.cls, "forward", None)  # a scripted module's class has none
-        self.introspects = role.introspects
-        self.is_called = role.action in ("call", "normalise")
-        # The module's own methods must get the view as `self` too.
-        own = set(dir(role.cls)) - set(dir(nn.Module)) - set(dir(View)) if role.action == "open" else ()
-        members = {name: inspect.getattr_static(role.cls, name) for name in own}
-        methods = {name: each for name, each in members.items() if inspect.isfunction(each)}
-        self._view = type(role.cls.__name__, (View,), methods)  # for `self.__class__.__name__`
-        self._impostor = type("View", (Impostor,), methods) if methods else Impostor
-
-    def view(self, module: nn.Module) -> "View":
-        if torch.compiler.is_dynamo_compiling():
-            return self._view(module, self)
-        view: View = object.__new__(self._impostor)  # quicker than `__init__`, and each child needs a view
-        state = view.__dict__
-        state["_viewed"], state["_script"] = module, self
-        return view
-
-    def can_open(self) -> bool:
-        return not (self.introspects and torch.compiler.is_compiling())
-
-    def fused_modules(self) -> list[tuple[str, ...]]:
-        """The path of each, as a tuple of names."""
-        paths = [(name, *rest) for name, child in self.children.items() for rest in child.fused_modules()]
-        return [()] if self.action == "defer" or self.is_rotated else paths
+def is_in_place_to_gain(weight: Any) -> bool:
+    """A quick first test. If it passes, the back end's rules decide on each rewrite."""
+    return weight.is_cuda and (weight.dtype is not _float32 or is_autocasting()) and _is_hopper(weight.device)
 
 
-_SEQUENCES = (nn.ModuleList, nn.Sequential)
+@assume_constant_result
+def is_for_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
 
 
-class View:
-    """Stands in for a module. A child that has been changed or hooked is called as usual, on real tensors."""
+def wants_plain_calls() -> bool:
+    """These tracers and transforms cannot see through our ops."""
+    if _is_exporting() and is_for_onnx():
+        return True
+    return not _is_dynamo() and (is_jit_tracing() or is_fx_tracing() or is_transforming() or is_forward_ad())
 
-    def __init__(self, module: Any, script: Script) -> None:
-        object.__setattr__(self, "_viewed", module)
-        object.__setattr__(self, "_script", script)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._viewed, name, settle(value))
+def _member(module: Any, path: tuple[str, ...]) -> Any:
+    """nn.Module's own way to find a child is slow. None if the child has been replaced by another kind."""
+    for name in path:
+        module = module._modules[name] if module is not None and name in module._modules else None
+    return module
 
-    def __getattr__(self, name: str) -> Any:
-        module = self._viewed
-        children = module._modules
-        if name not in children:
-            return getattr(module, name)
-        child, script = children[name], self._script.children.get(name, CALL)
-        if child is None or (script.is_called and hasattr(type(child), "__len__")):
-            return child
-        return script.view(child)
 
-    _child = __getattr__
+def _first_weight(block: nn.Module) -> tuple[tuple[str, ...], str]:
+    """The path of its module, and its name. A norm's weight may be in float32 where a matrix is not."""
+    named = [(name, each) for name, each in block.named_parameters() if not nn.parameter.is_lazy(each)]
+    *path, name = min(named, key=lambda each: each[1].dim() < 2, default=("", None))[0].split(".")
+    return (*path,), name
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers' decorators look this up on the class."""
-        return self._viewed.forward(*settle(args), **settle(kwargs))
 
-    def __iter__(self) -> Any:
-        if not isinstance(self._viewed, _SEQUENCES):
-            return iter(self._viewed)
-        return iter([self._child(name) for name in self._viewed._modules])
+class BlockFusion(Fusion):
+    excluded: tuple[str, ...] = ()  # paths inside the block
+    weight: tuple[tuple[str, ...], str] | None = None
+    numbered: tuple[str, ...] | None = None
 
-    def __len__(self) -> int:
-        return len(self._viewed)
+    def __init__(self, forced: bool, excluded: tuple[str, ...]) -> None:
+        self.forced, self.excluded = forced, excluded
 
-    def __bool__(self) -> bool:
-        return True  # an empty container gets no view
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"excluded": self.excluded}
 
-    def _part(self, index: slice) -> Any:
-        return self._viewed[index]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.excluded = (*state["role"].excluded(),) if "role" in state else state.get("excluded", ())
 
-    def __getitem__(self, index: Any) -> Any:
-        module = self._viewed
-        if isinstance(module, nn.ModuleDict):
-            return self._child(index)
-        if not isinstance(module, _SEQUENCES):
-            return module[index]
-        names = [*module._modules]
-        if not isinstance(index, slice):
-            return self._child(names[index])
-        return self._part(index) if isinstance(module, nn.Sequential) else [*map(self._child, names[index])]
+    @functools.cached_property
+    def findings(self) -> Findings:
+        return Findings()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, script = self._viewed, self._script
-        action = script.action
-        can_bypass = not script.is_called and can_be_bypassed(module, script.cls)
-        if can_bypass and (not script.flags or still_has(module, script.flags)):
-            if action == "open":
-                if script.can_open():
-                    return script.forward(self, *args, **kwargs)
-            elif len(args) == 1 and not kwargs:
-                x = args[0]
-                if action == "skip":
-                    return x
-                if action == "activate":
-                    is_same = approximation_of(module) == script.approximation
-                    if is_same and isinstance(x, Deferred) and x.takes_activation():
-                        return x.activated(script.activation, module.__dict__.get("inplace", False))
-                elif operands := linear_operands(module, x := settle(x), script.transposed):
-                    if action == "project":
-                        result = linear(x, *operands)
-                        return watch(result, script.is_cast) if script.is_rotated else result
-                    return Deferred(Product(x, *operands), script.last)
-        if len(args) == 1 and not kwargs:
-            result = module(settle(args[0]))
+    @functools.cached_property
+    def traces(self) -> Traces:
+        return Traces(self.forced, self.excluded, self.findings)
+
+    @functools.cached_property
+    def parts(self) -> dict[Hashable, "BlockFusion"]:
+        return {}
+
+    def traceable(self, cls: Any) -> Forward:
+        """What is traced in the place of `cls.forward`."""
+        return cls.forward
+
+    def learn_paths(self, block: nn.Module) -> None:
+        numbered = caches.numbered_part(block)
+        self.numbered = None if numbered is None else (*filter(None, numbered.split(".")),)
+        self.weight = _first_weight(block)
+
+    def may_gain(self, block: nn.Module, args: tuple[Any, ...]) -> bool:
+        """A model that gains nothing pays only for this. With no weight to judge by, the input will do."""
+        if self.forced:
+            return True
+        path, name = self.weight or _first_weight(block)
+        parameters = getattr(_member(block, path), "_parameters", ())
+        weight = parameters[name] if name in parameters else args[0] if args else None
+        if not isinstance(weight, torch.Tensor):
+            return True
+        return is_in_place_to_gain(weight) and not (weight.requires_grad and _is_grad_enabled())
+
+    def _run_trace(self, function: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        arguments = {"function": function, "module": block, "args": args, "kwargs": kwargs}
+        if dispatch_mode_count():
+            from fused_vendor.core.dynamo_private import unobserved
+
+            with unobserved():
+                trace = self.traces.find(arguments)
         else:
-            result = module(*settle(args), **settle(kwargs))
-        return watch(result, script.is_cast) if script.is_rotated else result
+            trace = self.traces.find(arguments)
+        if trace is None:
+            self.fuse_parts(block)
+        elif run := trace.run:
+            try:
+                return run(function, block, args, kwargs)
+            except Exception:
+                if not trace.can_start_again:
+                    raise
+                # The block's own code then raises in its own place and words, or handles the error.
+        return _UNFUSED
 
+    def _run(self, function: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        part = None if self.numbered is None else _member(block, self.numbered)
+        if part is None or type(index := part.__dict__.get(caches.INDEX)) is not int:
+            return self._run_trace(function, block, args, kwargs)
+        if (wrapped := caches.wrap((*args, *kwargs.values()), index)) is None:
+            self.fuse_parts(block)
+            return _UNFUSED
+        try:
+            return self._run_trace(function, block, args, kwargs)
+        finally:
+            caches.unwrap(wrapped)
 
-class Impostor(View):
-    """It passes `isinstance`, `super()` and `==` as the module would. torch.compile cannot follow that."""
+    def _inside_a_trace(self, cls: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        if (first := graphs.calls_so_far()) < 0:
+            return self.traceable(cls)(block, *args, **kwargs)
+        if not self.may_gain(block, args) or wants_plain_calls():
+            return cls.forward(block, *args, **kwargs)
+        result = self.traceable(cls)(block, *args, **kwargs)
+        graphs.mark_calls(first, self.forced, self.excluded)
+        return result
 
-    def __eq__(self, other: Any) -> bool:
-        return self._viewed is getattr(other, "_viewed", other)
-
-    def __hash__(self) -> int:
-        return hash(self._viewed)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._viewed)
-
-
-CALL = Script(Role(nn.Module, "call"))
-
-
-def _first_weight(block: Any, paths: list[tuple[str, ...]]) -> Any:
-    """A layer may have been replaced since, as by a LoRA adapter."""
-    for path in paths:
-        layer = block
-        for name in path:
-            layer = layer._modules[name] if layer is not None and name in layer._modules else None
-        if layer is not None and "weight" in (own := layer._parameters) and own["weight"] is not None:
-            return own["weight"]
-    return None
-
-
-@dataclass(frozen=True)
-class BlockFusion:
-    role: Role
-    description: str
-
-    @property
-    def path(self) -> tuple[str, ...]:
-        return next(iter(Script(self.role).fused_modules()), ())
-
-    def replacement(self, original: Forward) -> Forward:
-        script = Script(self.role)
-        paths = script.fused_modules()
-
-        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            weight = _first_weight(module, paths)
-            if not gains_from_fusing(weight) or has_global_hooks() or is_fx_tracing():
-                return original(module, *args, **kwargs)
-            if not (script.can_open() and still_has(module, script.flags)):
-                return original(module, *args, **kwargs)
-            return settle(original(script.view(module), *args, **kwargs))
+    def replacement(self, cls: Any) -> Forward:
+        def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # A wrapper may hold this method after `restore`.
+            if not block.training and hasattr(type(block), "_fusion"):
+                if _is_dynamo():
+                    return self._inside_a_trace(cls, block, args, kwargs)
+                if self.weight is None:
+                    self.learn_paths(block)
+                if self.may_gain(block, args) and not (has_global_hooks() or wants_plain_calls()):
+                    result = self._run(self.traceable(cls), block, args, kwargs)
+                    if result is not _UNFUSED:
+                        return result
+            return cls.forward(block, *args, **kwargs)
 
         return forward
+
+    def fuse_parts(self, block: nn.Module) -> None:
+        """Where it cannot run whole, the blocks inside it try alone. A bare product would gain too little."""
+        for path, part in survey.blocks_in(block, self.excluded):
+            if not (patching.fusion_of(part) or isinstance(part, nn.Linear)):
+                excluded, key = survey.below(path, self.excluded), (path, survey.kind_of(part))
+                fusion = self.parts.setdefault(key, BlockFusion(self.forced, excluded))
+                self.findings.inner[path] = fusion.findings
+                patching.patch(part, fusion)
+
+
+class Role:
+    """In a pickle of release 0.1.0: what a block did in the place of each of its modules."""
+
+    cls: type
+    action: str
+    children: tuple[tuple[str, "Role"], ...]
+
+    def excluded(self, path: str = "") -> Iterator[str]:
+        """It called no plain linear layer and no norm in this way unless that was excluded."""
+        if self.action == "call" and self.cls in (nn.Linear, nn.LayerNorm, nn.RMSNorm):
+            yield path
+        for name, child in self.children:
+            yield from child.excluded(survey.joined(path, name))

@@ -1,29 +1,30 @@
 """Runs transformers' expert layers on `moe`."""
 
-from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import nn
+
 from fused_vendor.integrations import run_experts
-from fused_vendor.models.guards import gains_from_fusing
-from fused_vendor.models.patching import Forward
+from fused_vendor.models import graphs
+from fused_vendor.models.blocks import is_in_place_to_gain, wants_plain_calls
+from fused_vendor.models.patching import Forward, Fusion
 
 
-@dataclass(frozen=True)
-class ExpertsFusion:
-    activation: str
-    activation_class: Any
-    approximation: str | None
+class ExpertsFusion(Fusion):
+    def _applies(self, experts: nn.Module) -> bool:
+        """Inside a block's trace, the block has decided. Quantised experts run on the op anywhere."""
+        if experts.training or not hasattr(type(experts), "_fusion") or wants_plain_calls():
+            return False
+        if self.forced or (torch.compiler.is_dynamo_compiling() and graphs.calls_so_far() < 0):
+            return True
+        weight = experts._parameters.get("down_proj")
+        return weight is not None and (weight.dtype.itemsize == 1 or is_in_place_to_gain(weight))
 
-    path = ()
-
-    @property
-    def description(self) -> str:
-        return f"moe with {self.activation}"
-
-    def replacement(self, original: Forward) -> Forward:
-        def forward(experts: Any, *args: Any, **kwargs: Any) -> Any:
-            is_usual = len(args) == 3 and not kwargs and gains_from_fusing(experts.down_proj)
+    def replacement(self, cls: Any) -> Forward:
+        def forward(experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            is_usual = len(args) == 3 and not kwargs and self._applies(experts)
             result = run_experts(experts, *args) if is_usual else None
-            return original(experts, *args, **kwargs) if result is None else result
+            return cls.forward(experts, *args, **kwargs) if result is None else result
 
         return forward

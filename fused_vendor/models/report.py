@@ -1,51 +1,77 @@
-"""What `optimize` did."""
+"""What `optimize` did. The report follows the traces that the model's calls make."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
+from fused_vendor.models import survey
+from fused_vendor.models.findings import Findings
+
+NOTHING_FOLLOWS = "nothing that could join its launch follows it"
+NOT_YET_CALLED = "its block's arguments could not be guessed: print this again after the model's first call"
 _MOST_NAMES = 3
 
 
-@dataclass(frozen=True)
-class Weights:
-    """Those of one linear layer, or of one layer's experts."""
+def _gather(findings: Findings, name: str, into: Findings) -> None:
+    """Its parts count only where the block does not run whole, or is not known to."""
+    for path, steps in findings.fused.items():
+        into.fused[survey.joined(name, path)] = steps
+    into.with_epilogue |= {survey.joined(name, path) for path in findings.with_epilogue}
+    into.skipped |= {survey.joined(name, path): why for path, why in findings.skipped.items()}
+    if findings.failure and not findings.is_forecast:
+        into.skipped[name] = findings.failure
+    into.without_epilogue[name] = (
+        findings.failure or NOT_YET_CALLED if not findings.is_traced else NOTHING_FOLLOWS
+    )
+    into.without_epilogue |= {
+        survey.joined(name, path): why for path, why in findings.without_epilogue.items() if path
+    }
+    for path, inner in [*findings.inner.items()]:
+        if inner.is_traced or inner.failure or inner.is_forecast:
+            _gather(inner, survey.joined(name, path), into)
 
-    name: str
-    count: int
-    reason: str | None  # why they have no fused epilogue
 
-
-@dataclass(repr=False)
 class OptimizeReport:
-    """By module name, what each fused module now runs, and why each skipped one was left alone."""
+    def __init__(self, findings: Findings, weights: dict[str, int], in_training_mode: bool, is_idle: bool):
+        self._findings, self._weights = findings, weights
+        self.in_training_mode = in_training_mode
+        self._is_idle = is_idle  # whether the weights are where the original code runs
 
-    fused: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-    in_training_mode: bool = False
-    _weights: tuple[Weights, ...] = ()
-    _is_idle: bool = False  # whether the weights are on a device or in a dtype where the original code runs
+    def _so_far(self) -> Findings:
+        _gather(self._findings, "", gathered := Findings())
+        gathered.skipped |= self._findings.skipped
+        return gathered
+
+    @property
+    def fused(self) -> dict[str, str]:
+        """By module name, the launches that start with its code."""
+        return {name: "; ".join(steps) for name, steps in self._so_far().fused.items()}
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """By module name, why it is left alone."""
+        return self._so_far().skipped
 
     @property
     def share(self) -> float:
         """Of the model's linear weights, the part whose layer has a fused epilogue."""
-        return self._share_of([each for each in self._weights if each.reason is None])
+        return self._share_of(self._so_far().with_epilogue)
 
-    def _share_of(self, weights: list[Weights]) -> float:
-        return sum(each.count for each in weights) / max(1, sum(each.count for each in self._weights))
+    def _share_of(self, names: Iterable[str]) -> float:
+        return sum(self._weights.get(name, 0) for name in names) / max(1, sum(self._weights.values()))
 
     def _rest(self) -> str:
-        by_reason: dict[str, list[Weights]] = {}
-        for each in self._weights:
-            if each.reason:
-                by_reason.setdefault(each.reason, []).append(each)
+        found, by_reason = self._so_far(), dict[str, list[str]]()
+        for name in self._weights:
+            if name not in found.with_epilogue:
+                holders = [name.rsplit(".", up)[0] for up in range(name.count(".") + 1)] + [""]
+                reasons = [
+                    *map(self._findings.skipped.get, holders),
+                    *map(found.without_epilogue.get, holders),
+                ]
+                by_reason.setdefault(next(filter(None, reasons), NOTHING_FOLLOWS), []).append(name)
         groups = sorted(by_reason.items(), key=lambda group: -self._share_of(group[1]))
-        return _table(
-            [
-                (_percent(self._share_of(group)), _names([each.name for each in group]), reason)
-                for reason, group in groups
-            ]
-        )
+        return _table([(_percent(self._share_of(names)), _names(names), reason) for reason, names in groups])
 
     def __repr__(self) -> str:
         summary = f"{_percent(self.share)} of the linear weights have a fused epilogue."

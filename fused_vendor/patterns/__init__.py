@@ -4,6 +4,7 @@ Each pattern is a module whose `find` looks at one node. It returns a Match, ret
 Whether a match is worth applying is for the caller to say.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -57,14 +58,17 @@ class Outcome:
     fused_products: tuple[Node, ...] = field(default=(), kw_only=True, compare=False)
 
 
-def _module_of(node: Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1] if paths else ""
+def module_of(node: Node) -> str:
+    """The innermost module that made the call. Dynamo's `L['self'].layers[3].mlp` becomes `layers.3.mlp`."""
+    paths = ["", *[path for path, _ in node.meta.get("nn_module_stack", {}).values()]]
+    path = re.sub(r"^(getattr\()*[LG]\['.*?'\]", "", paths[-1])
+    steps = r"(?:\._modules)?\['(.*?)'\]|\[(\d+)\]|, '(.*?)'\)"
+    return re.sub(steps, lambda found: f".{found[found.lastindex or 0]}", path).lstrip(".")
 
 
 def _outcome(node: Node, match: Match, why_not: Callable[[Match], str | None]) -> Outcome:
     """Of the match, or of the first simpler one that is safe, wanted and can be built."""
-    module, refusal = _module_of(node), None
+    module, refusal = module_of(node), None
     while not match.changes_nothing():
         what, products = match.description(), match.fused_products()
         if not (reason := match.why_unsafe() or why_not(match) or match.apply()):
@@ -89,7 +93,7 @@ def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Ou
                 match = None if is_erased(node) else find(node)
             except Exception as miss:  # finding changes nothing, so no surprise need fail the compilation
                 reason = str(miss) if isinstance(miss, NearMiss) else f"it could not be read: {miss!r}"
-                yield Outcome(_module_of(node), name, False, reason, node=node)
+                yield Outcome(module_of(node), name, False, reason, node=node)
                 continue
             if match and (match.stopped_by or not match.changes_nothing()):
                 yield _outcome(node, match, why_not)

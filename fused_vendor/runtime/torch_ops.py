@@ -26,9 +26,11 @@ from fused_vendor.runtime import plan_cache
 
 NAMESPACE = "fused_vendor"
 _PACKAGE = Path(__file__).parents[1]
+DEFINED: dict[str, Op[Any]] = {}  # by name, the private ops too
 
 
 def define(op: Op[Any]) -> None:
+    DEFINED[op.name] = op
     name = f"{NAMESPACE}::{op.name}"
     count = len(op.tensor_names)
     marks = {tensor: f"(a{i}!)" for i, tensor in enumerate(op.overwrites)}

@@ -222,7 +222,7 @@ torch.testing.assert_close(torch.compile(deep, fullgraph=True)(*inputs), deep(*i
 def test_an_optimized_model_compiles():
     model, x = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).eval(), torch.randn(3, 16)
     optimized = copy.deepcopy(model)
-    fv.optimize(optimized)
+    fv.optimize(optimized, force=True)
     torch.testing.assert_close(compiled(optimized, FORCED)(x), model(x))
 
 

@@ -3,6 +3,13 @@ import pytest
 from fused_vendor.runtime import dispatch
 
 
+@pytest.fixture(autouse=True)
+def _fused_on_the_cpu(request):
+    """There the original code would run."""
+    if not any(map(request.node.get_closest_marker, ("gpu", "unforced"))):
+        request.getfixturevalue("as_on_a_hopper")
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """For each op that runs: its name, its activation and the names of the tensors that it was given."""

@@ -289,7 +289,7 @@ def test_a_linear_layer_is_one_op_until_it_changes(name, dynamic):
         layer.cap = 1e4
     assert integrations.run_quantized_linear(layer, x) is None
     assert torch.equal(run(layer, x), x * 2)
-    assert "quantised" in integrations.why_left_alone(layer)
+    assert "quantised" in integrations.why_opaque(layer)
 
 
 def test_a_tensor_that_a_later_torchao_adds_is_not_dropped():

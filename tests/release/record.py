@@ -119,7 +119,7 @@ def save_models(folder):
     rows, cases = torch.randn(2, 5, 16), {}
     for case in (*_own_models(rows), *_libraries_models(rows)):
         restored = case.model(case.input) if case.runs_plain else None
-        fv.optimize(case.model, case.exclude)
+        fv.optimize(case.model, case.exclude, force=True)
         torch.save(case.model, folder / f"{case.name}.pt")
         output, fused = probes.run(case.model, [case.input])
         assert fused, case.name

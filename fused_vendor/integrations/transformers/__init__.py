@@ -1,7 +1,5 @@
 """transformers' layers. They are known by name, so that it is not imported."""
 
-from typing import Any
-
 from torch import nn
 
 
@@ -10,10 +8,7 @@ def stores_transposed(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def is_recording_hook(hook: Any) -> bool:
-    """transformers leaves these on its layers for good, once hidden states or attentions were asked for."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
-
-
 # Its operators that compute what one of torch's does. It traces grouped products to this, except in bfloat16.
 OPERATOR_SYNONYMS = {"transformers.grouped_mm_fallback": "_grouped_mm"}
+# The package that chooses its layers' kernels. Its eager code cannot be traced, and does the same.
+TOLD_OF_TRACING = ("kernels",)

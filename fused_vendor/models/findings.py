@@ -1,0 +1,43 @@
+"""What the traces of one kind of block have shown, by the paths of its modules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from fused_vendor import patterns
+from fused_vendor.models import survey
+
+
+@dataclass
+class Findings:
+    fused: dict[str, list[str]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    with_epilogue: set[str] = field(default_factory=set)
+    without_epilogue: dict[str, str] = field(default_factory=dict)  # and why
+    is_traced: bool = False
+    is_forecast: bool = False  # whether that was on made-up arguments
+    failure: str | None = None
+    inner: dict[str, "Findings"] = field(default_factory=dict)  # of its parts, where they run on their own
+
+    def _drop_forecast(self) -> None:
+        if self.is_forecast:
+            self.fused, self.skipped, self.with_epilogue, self.without_epilogue = {}, {}, set(), {}
+            self.is_traced = self.is_forecast = False
+
+    def note_failure(self, reason: str) -> None:
+        self._drop_forecast()
+        self.failure = reason
+
+    def note(self, outcomes: Sequence[patterns.Outcome], block: nn.Module) -> None:
+        self._drop_forecast()
+        self.is_traced, modules = True, dict(block.named_modules(remove_duplicate=False))
+        for each in outcomes:
+            if each.rewritten:
+                if each.what not in (steps := self.fused.setdefault(each.module, [])):
+                    steps.append(each.what)
+                self.with_epilogue |= {*map(patterns.module_of, each.fused_products)}
+            if each.reason and each.module in modules:
+                is_norm = survey.looks_like_norm(modules[each.module])
+                if not is_norm or each.module not in self.fused:
+                    (self.skipped if is_norm else self.without_epilogue)[each.module] = each.reason

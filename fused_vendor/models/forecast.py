@@ -1,0 +1,96 @@
+"""Traces a block on made-up arguments, so that the report can speak before the model's first call.
+
+Nothing is run, and the trace is not kept. A wrong guess only leaves the report saying that it must wait.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_vendor import integrations
+from fused_vendor.models import graphs, survey, traces
+from fused_vendor.models.findings import Findings
+from fused_vendor.models.patching import Forward
+
+_BATCH, _LENGTH = 2, 256
+
+
+def _width_of(block: nn.Module) -> int | None:
+    for each in block.modules():
+        weight = each._parameters.get("weight")
+        if isinstance(width := getattr(each, "in_features", None) or getattr(each, "embed_dim", None), int):
+            return width
+        if isinstance(each, nn.LayerNorm):
+            return each.normalized_shape[-1]
+        if weight is not None and (survey.looks_like_norm(each) or integrations.stores_transposed(each)):
+            return weight.shape[0]
+    return None
+
+
+def _shapes(block: nn.Module) -> Iterator[tuple[int, ...]]:
+    """Of its first argument: an image, tokens, or a grid of them."""
+    first = next((each for each in block.modules() if each._parameters and not each._modules), block)
+    if isinstance(first, nn.Conv2d):
+        size = getattr(block, "img_size", None) or getattr(block, "image_size", None) or 64
+        yield _BATCH, first.in_channels, *((size, size) if isinstance(size, int) else size)
+    elif width := _width_of(block):
+        yield _BATCH, _LENGTH, width
+        yield _BATCH, 16, 16, width
+
+
+def _by_name(name: str, is_needed: bool, x: Tensor, block: nn.Module) -> Any:
+    """Libraries name a block's other arguments much alike."""
+    if name == "position_embeddings":
+        head = next((vars(each)["head_dim"] for each in block.modules() if "head_dim" in vars(each)), None)
+        return head and (*[x.new_empty(1, _LENGTH, head) for _ in ("cos", "sin")],)
+    if not is_needed or "mask" in name:
+        return None
+    return x.new_empty(_BATCH, x.shape[-1]) if "emb" in name else torch.empty_like(x)
+
+
+def _guesses(block: nn.Module, function: Forward) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    parameters = [*inspect.signature(function).parameters.values()][2:]
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    weights = [each for each in block.parameters() if each.is_floating_point()]
+    dtype = next((each.dtype for each in weights if each.itemsize > 1), torch.bfloat16)
+    for shape in _shapes(block):
+        x = torch.empty(shape, dtype=dtype, device=weights[0].device if weights else "cpu")
+        values = {each: _by_name(each.name, each.default is each.empty, x, block) for each in named}
+        yield (
+            (x,),
+            {
+                each.name: value
+                for each, value in values.items()
+                if value is not None or each.default is each.empty
+            },
+        )
+
+
+@contextlib.contextmanager
+def _in_eval_mode(block: nn.Module) -> Iterator[None]:
+    """`train` may be overridden to do more."""
+    training = [each for each in block.modules() if each.training]
+    try:
+        for each in training:
+            each.training = False
+        yield
+    finally:
+        for each in training:
+            each.training = True
+
+
+def fill(
+    findings: Findings, block: nn.Module, function: Forward, excluded: tuple[str, ...], forced: bool
+) -> None:
+    rule = graphs.rule_for(forced, anywhere=True)
+    with _in_eval_mode(block), torch.no_grad(), contextlib.suppress(Exception):
+        for args, kwargs in _guesses(block, function):
+            with contextlib.suppress(Exception):
+                arguments = {"function": function, "module": block, "args": args, "kwargs": kwargs}
+                traces.make(arguments, excluded, rule, findings, traces.new_series())
+                break
+    findings.is_forecast = True

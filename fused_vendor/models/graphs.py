@@ -1,0 +1,95 @@
+"""Runs the back end's patterns on the graph of a block, and makes the result quick to run as it is."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fused_vendor import patterns
+from fused_vendor.compile import payoff
+from fused_vendor.core.op import Op
+from fused_vendor.core.torch_private import assume_constant_result
+from fused_vendor.models import survey
+from fused_vendor.patterns.editor import our_op
+from fused_vendor.patterns.match import Match
+from fused_vendor.patterns.spellings import argument, name_of
+from fused_vendor.patterns.values import is_identity
+from fused_vendor.runtime import dispatch, torch_ops
+
+Rule = Callable[[Match], str | None]
+_IS_FORCED = "fused_vendor.is_forced"  # in the meta of the calls that an optimized block has made
+
+
+def rule_for(forced: bool, anywhere: bool = False) -> Rule:
+    if forced:
+        return lambda _: None
+    return lambda match: (None if anywhere else payoff.why_not_here(match)) or payoff.why_not_in_eager(match)
+
+
+def rewrite(module: GraphModule, untouched: Collection[Node], rule: Rule) -> list[patterns.Outcome]:
+    def why_not(match: Match) -> str | None:
+        return rule(match) if match.covered.isdisjoint(untouched) else "a module on its way is left alone"
+
+    return [*patterns.rewrite(module.graph, why_not)]
+
+
+def _direct(op: Op[Any]) -> Callable[..., Any]:
+    """torch's dispatcher would double what the call costs the host."""
+    count = len(op.tensor_names)
+
+    def call(*arguments: Any) -> Any:
+        return dispatch.call(op, arguments[:count], arguments[count:-2], "auto", None)
+
+    call.__name__ = call.__qualname__ = op.name
+    return call
+
+
+def as_function(module: GraphModule) -> Callable[..., Any]:
+    for node in [*module.graph.nodes]:
+        if name := our_op(node):
+            is_hashable = not any(isinstance(each, list) for each in node.args)
+            node.target = _direct(torch_ops.DEFINED[name]) if is_hashable else node.target
+        elif name_of(node) == "dropout" and is_identity(node):
+            node.replace_all_uses_with(argument(node))
+            module.graph.erase_node(node)
+    module.recompile()
+    for node in module.graph.nodes:
+        node.meta.clear()  # which leads to the tensors that were traced
+    return module.forward
+
+
+# When the caller's own torch.compile or torch.export traces an optimized model, a block marks its calls.
+# Those are rewritten once the graph is whole, just before the caller's back end gets it.
+
+
+@assume_constant_result
+def calls_so_far() -> int:
+    """It is -1 if the trace is one of a block, which is then rewritten whole."""
+    from fused_vendor.core import dynamo_private
+
+    return -1 if dynamo_private.is_own_trace() else len(_calls(dynamo_private.graph_so_far().nodes))
+
+
+def _calls(nodes: Collection[Node]) -> list[Node]:
+    return [each for each in nodes if each.op.startswith("call_")]
+
+
+@assume_constant_result
+def mark_calls(first: int, forced: bool, left: tuple[str, ...]) -> None:
+    from fused_vendor.core import dynamo_private
+
+    for node in _calls(dynamo_private.graph_so_far().nodes)[first:]:
+        path = f".{patterns.module_of(node)}."  # it starts somewhere above the block
+        node.meta[_IS_FORCED] = None if any(f".{each}." in path for each in left) else forced
+    dynamo_private.before_backend(_rewrite_marked, unless="fused_vendor")
+
+
+def _rewrite_marked(module: GraphModule) -> None:
+    marks = {each: each.meta.pop(_IS_FORCED, None) for each in module.graph.nodes}
+    untouched = {each for each, mark in marks.items() if mark is None}
+    rewrite(module, untouched, rule_for(False not in marks.values()))
+    module.recompile()
+
+
+def within(module: GraphModule, paths: Collection[str]) -> set[Node]:
+    return {each for each in module.graph.nodes if survey.is_within(patterns.module_of(each), paths)}

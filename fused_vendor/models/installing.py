@@ -1,0 +1,82 @@
+"""Decides which of a model's modules are changed, and changes them."""
+
+from collections.abc import Collection, Hashable, Iterator
+
+from torch import nn
+
+from fused_vendor import integrations
+from fused_vendor.models import forecast, patching, survey
+from fused_vendor.models.blocks import BlockFusion
+from fused_vendor.models.encoder_layer import EncoderLayerFusion
+from fused_vendor.models.experts import ExpertsFusion
+from fused_vendor.models.findings import Findings
+from fused_vendor.models.layers import LinearFusion
+
+Named = tuple[str, nn.Module]
+
+
+def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
+    """Those that are checked and not traced. A block's trace then finds an op in their place."""
+    linear, experts = LinearFusion(force, ()), ExpertsFusion(force)
+    for name, module in modules:
+        if integrations.holds_experts(module):
+            if reason := survey.why_out_of_reach(module) or integrations.why_not_experts(module):
+                found.skipped[name] = reason
+            else:
+                patching.patch(module, experts)
+                found.fused[name] = [f"moe with {integrations.activation_of_experts(module)}"]
+                found.with_epilogue.add(name)
+        elif integrations.takes_quantized_linear(module) and not survey.why_out_of_reach(module):
+            patching.patch(module, linear)
+            found.fused[name] = ["linear"]
+
+
+def _blocks(model: nn.Module, modules: list[Named], left: Collection[str]) -> Iterator[Named]:
+    """Some lie inside others: an encoder layer needs our `forward`, and the model's may go unused."""
+    yield from [each for each in modules if type(each[1]) is nn.TransformerEncoderLayer]
+    is_whole = survey.is_block(model)
+    yield from [("", model)] * is_whole
+    yield from [each for each in survey.blocks_in(model, left) if each[1]._modules or not is_whole]
+
+
+def _look_ahead(block: nn.Module) -> None:
+    """Its parts take over at once if it has hooks, since offloaded weights make it seem to gain nothing."""
+    if not isinstance(fusion := patching.fusion_of(block), BlockFusion):
+        return
+    if intercepted := survey.first_intercepted(block):
+        fusion.findings.failure = "{} is in the way: {}".format(*intercepted)
+        fusion.findings.is_forecast = True
+        fusion.fuse_parts(block)
+        for _, part in survey.blocks_in(block, fusion.excluded):
+            _look_ahead(part)
+    elif not fusion.findings.is_forecast:
+        function = fusion.traceable(block._unfused_class)
+        forecast.fill(fusion.findings, block, function, fusion.excluded, fusion.forced)
+
+
+def install(model: nn.Module, excluded: set[nn.Module], force: bool) -> Findings:
+    found, modules = Findings(is_traced=True), []
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not survey.is_within(name, found.skipped):
+            if reason := survey.EXCLUDED if module in excluded else integrations.why_opaque(module):
+                found.skipped[name] = reason
+            else:
+                modules.append((name, module))
+    if "" in found.skipped:
+        return found
+    left = [name for name, reason in found.skipped.items() if reason == survey.EXCLUDED]
+    _fuse_layers(modules, force, found)
+    kinds, blocks = dict[Hashable, BlockFusion](), dict[str, nn.Module]()
+    for name, block in [*_blocks(model, modules, found.skipped)]:
+        if not patching.fusion_of(block):
+            cls = EncoderLayerFusion if type(block) is nn.TransformerEncoderLayer else BlockFusion
+            key = survey.below(name, left), survey.kind_of(block)
+            patching.patch(block, fusion := kinds.setdefault(key, cls(force, key[0])))
+            blocks[name], found.inner[name] = block, fusion.findings
+    for name, module in modules:
+        is_inside = survey.is_within(name, blocks.keys() - {name})
+        if name in blocks and not is_inside:
+            _look_ahead(module)
+        if reason := (survey.why_intercepted if is_inside else survey.why_out_of_reach)(module):
+            found.skipped.setdefault(name, reason)
+    return found

@@ -1,0 +1,123 @@
+"""Finds a model's blocks: the largest parts that hold no stack of layers, and so are quick to trace."""
+
+import inspect
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator
+
+from torch import fx, nn
+
+from fused_vendor import integrations
+from fused_vendor.integrations.verdicts import class_of
+
+EXCLUDED = "it is excluded"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def joined(*paths: str) -> str:
+    return ".".join(filter(None, paths))
+
+
+def is_within(path: str, paths: Collection[str]) -> bool:
+    return any(path == each or not each or path.startswith(f"{each}.") for each in paths)
+
+
+def below(path: str, paths: Collection[str]) -> tuple[str, ...]:
+    """Those of the paths that lead through `path`, from there on."""
+    start = f"{path}." if path else ""
+    return (*[each.removeprefix(start) for each in paths if each.startswith(start)],)
+
+
+def _why_replaced(module: nn.Module) -> str | None:
+    """accelerate removes its hooks by storing the class's own method on the instance."""
+    stored = vars(module).get("forward")
+    is_own = (
+        inspect.ismethod(stored) and stored.__self__ is module and stored.__func__ is type(module).forward
+    )
+    return None if stored is None or is_own else "its forward has been replaced"
+
+
+def why_out_of_reach(module: nn.Module) -> str | None:
+    """Why a `forward` of ours in its class would not be called."""
+    return None if integrations.has_accelerates_hook(module) else _why_replaced(module)
+
+
+def why_intercepted(module: nn.Module) -> str | None:
+    """Why calling it would run more than its class's `forward`."""
+    has_hooks = integrations.has_accelerates_hook(module) or any(map(vars(module).get, _HOOKS))
+    return "it has hooks" if has_hooks else _why_replaced(module)
+
+
+def first_intercepted(block: nn.Module) -> tuple[str, str] | None:
+    """The path of a module inside it, and why. The block's own hooks run around its `forward`."""
+    reasons = ((path, why_intercepted(each)) for path, each in block.named_modules() if path)
+    return next(((path, reason) for path, reason in reasons if reason), None)
+
+
+def looks_like_norm(module: nn.Module) -> bool:
+    name = type(module).__name__.lower()
+    return not module._modules and any(each in name for each in ("rmsnorm", "layernorm"))
+
+
+def _may_hold_a_pattern(module: nn.Module) -> bool:
+    """Only to spare a trace: all of torch's other layers are single calls that no op of ours computes."""
+    if isinstance(module, nn.Conv2d):
+        return module.stride == module.kernel_size != (1, 1)
+    if isinstance(module, nn.Linear) or looks_like_norm(module):
+        return True
+    is_torchs = any(isinstance(module, each) for each in (nn.Embedding, nn.modules.batchnorm._NormBase))
+    is_torchs = is_torchs or type(module).__module__.startswith("torch.nn.")
+    return not is_torchs and any(each is not None for each in module._parameters.values())
+
+
+def _is_stack(module: nn.Module) -> bool:
+    if not isinstance(module, (nn.ModuleList, nn.Sequential)):
+        return False
+    layers = Counter(
+        class_of(each)
+        for each in module.children()
+        if not integrations.why_opaque(each) and sum(weight.dim() > 1 for weight in _weights(each)) > 1
+    )
+    return bool(layers) and (layers.total() == len(module) or max(layers.values()) > 1)
+
+
+def _weights(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
+
+
+def is_block(module: nn.Module) -> bool:
+    # A GraphModule pickles its own class.
+    if type(module).forward is nn.Module.forward or isinstance(module, fx.GraphModule):
+        return False
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # it sets its own class
+        return False
+    if why_out_of_reach(module):
+        return False
+    parts = [*module.modules()]
+    return any(map(_may_hold_a_pattern, parts)) and not any(map(_is_stack, parts))
+
+
+def blocks_in(module: nn.Module, left: Collection[str], path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost ones below it, but for those at the paths that are `left` alone."""
+    for name, child in module.named_children():
+        if (inner := joined(path, name)) not in left and not integrations.why_opaque(child):
+            yield from [(inner, child)] if is_block(child) else blocks_in(child, left, inner)
+
+
+def kind_of(block: nn.Module) -> Hashable:
+    """Blocks of one kind try each other's traces. The guards decide whether one fits."""
+    parts = [
+        (path, class_of(each), why_intercepted(each) if path else None)
+        for path, each in block.named_modules()
+    ]
+    return (*parts, *[(each.shape, type(each), each.dtype) for each in _weights(block)])
+
+
+def linear_weights_of(module: nn.Module) -> int:
+    """How many of its own weights it multiplies by, in matrix products."""
+    is_layer = hasattr(module, "in_features") or isinstance(module, nn.MultiheadAttention)
+    if not (is_layer or integrations.stores_transposed(module) or integrations.holds_experts(module)):
+        return 0
+    if isinstance(getattr(module, "out_features", None), int) and not module._modules:
+        return module.in_features * module.out_features  # type: ignore[operator, return-value]
+    own = [each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]
+    return sum(each.numel() for each in own if each.dim() > 1)

@@ -1,0 +1,141 @@
+"""Keeps the traces that blocks of one kind share, and decides when another is worth making.
+
+A trace runs only if its guards hold, and they cover all that the block's code has read: attributes, children,
+hooks, arguments and modes. So no branch is guessed. Where there is no trace, the block's own code runs.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from fused_vendor import integrations
+from fused_vendor.core.torch_private import is_stream_capturing
+from fused_vendor.integrations.transformers import TOLD_OF_TRACING, caches
+from fused_vendor.models import graphs, survey
+from fused_vendor.models.findings import Findings
+from fused_vendor.patterns import effects
+
+# Sizes of 1, masks, caches and modes each double the traces of a block. Far more means a changing setting.
+MOST_TRACES_OF_A_BLOCK = 24
+# If more blocks than this need traces of their own, all will, and a model's first call would take minutes.
+MOST_BLOCKS_TRACED = 6
+MOST_FAILURES = 6
+
+_numbers = itertools.count()
+
+Arguments = dict[str, Any]  # `function`, `module`, `args` and `kwargs`
+
+
+@dataclass
+class Trace:
+    holds: Callable[[Arguments], bool]
+    run: Callable[..., Any] | None  # None if nothing was fused
+    can_start_again: bool = True  # whether a run that fails has changed nothing
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return type(value), value.dtype, value.is_nested or (*[size == 1 for size in value.shape],)
+    return value if isinstance(value, bool) else type(value)
+
+
+def _first_tensor(arguments: Arguments) -> Tensor | None:
+    values = [*arguments["args"], *arguments["kwargs"].values()]
+    return next((each for each in values if isinstance(each, Tensor) and not each.is_nested), None)
+
+
+def new_series() -> str:
+    return f"block_{next(_numbers)}"
+
+
+def _outline_of_call(arguments: Arguments) -> Hashable:
+    """A trace that fails leaves no guards, so this stands for the calls that would fail too."""
+    first, values = _first_tensor(arguments), [*arguments["args"], *arguments["kwargs"].values()]
+    return first is not None and first.shape[-1:], torch.is_grad_enabled(), *map(_outline, values)
+
+
+def make(
+    arguments: Arguments, excluded: tuple[str, ...], rule: graphs.Rule, findings: Findings, series: str | None
+) -> Trace:
+    """Raises if the block cannot be followed whole."""
+    from fused_vendor.core import dynamo_private
+
+    left = [
+        *excluded,
+        *[
+            path
+            for path, each in arguments["module"].named_modules()
+            if path and integrations.why_opaque(each)
+        ],
+    ]
+    outcomes, writes = [], []
+
+    def convert(module: GraphModule) -> Callable[..., Any] | None:
+        writes.append(effects.writes_to_inputs(module.graph))
+        outcomes.extend(graphs.rewrite(module, graphs.within(module, left), rule))
+        findings.note(outcomes, arguments["module"])
+        return graphs.as_function(module) if any(each.rewritten for each in outcomes) else None
+
+    holds, run = dynamo_private.trace(arguments, convert, rf".*\.{caches.INDEX}$", TOLD_OF_TRACING, series)
+    return Trace(holds, run, not any(writes))
+
+
+def why_it_failed(error: Exception) -> str:
+    return f"its forward cannot be traced whole: {str(error).strip().partition(chr(10))[0]}"
+
+
+class Traces:
+    def __init__(self, forced: bool, excluded: tuple[str, ...], findings: Findings) -> None:
+        self._rule, self._excluded, self._findings = graphs.rule_for(forced), excluded, findings
+        self._traces: list[Trace] = []
+        self._latest: dict[int, Trace] = {}  # by the id of a block. It is only where the search starts.
+        self._made_for: Counter[int] = Counter()
+        self._failed: set[Hashable] = set()
+        self._series = new_series()
+
+    def find(self, arguments: Arguments) -> Trace | None:
+        block = id(arguments["module"])
+        latest = self._latest.get(block)
+        if latest and latest.holds(arguments):
+            return latest
+        fitting = (each for each in reversed(self._traces) if each is not latest and each.holds(arguments))
+        if found := next(fitting, None) or self._new(arguments):
+            self._latest[block] = found
+        return found
+
+    def _why_no_more(self, block: nn.Module) -> str | None:
+        if self._made_for[id(block)] >= MOST_TRACES_OF_A_BLOCK:
+            return "its code reads something that keeps changing"
+        if len({*self._made_for, id(block)}) > MOST_BLOCKS_TRACED:
+            return "each of these blocks would need traces of its own"
+        return None
+
+    def _new(self, arguments: Arguments) -> Trace | None:
+        block = arguments["module"]
+        if len(self._failed) >= MOST_FAILURES or (outline := _outline_of_call(arguments)) in self._failed:
+            return None
+        if survey.first_intercepted(block):  # a hook is the caller's code, and may do anything
+            return None
+        if torch.cuda.is_initialized() and is_stream_capturing():  # Dynamo reads the GPU's random state
+            return None
+        if reason := self._why_no_more(block):
+            self._findings.failure = reason
+            return None
+        # An image's size seldom changes, and code that cuts one into windows is very slow to trace for all.
+        is_image = (first := _first_tensor(arguments)) is not None and first.dim() > 3
+        series = self._series if is_image else None
+        try:
+            trace = make(arguments, self._excluded, self._rule, self._findings, series)
+        except Exception as error:
+            self._failed.add(outline)
+            self._findings.note_failure(why_it_failed(error))
+            return None
+        self._made_for[id(block)] += 1
+        self._traces.append(trace)
+        return trace if trace.holds(arguments) else None
