@@ -99,6 +99,7 @@ def _write_forward(w, fragments):
     risk = w.risk
     for _ in range(fragments):
         fragment = _weighted(w.chance, FRAGMENTS)
+        w.say(f"# {fragment.__name__}")
         w.risk = risk * CALMER.get(fragment, 1)
         w.values.append(fragment(w, w.disguised(w.values[-1])))
     if w.happens(w.risk):

@@ -31,7 +31,7 @@ def shrink(source):
     first = next(index for index, line in enumerate(lines) if line.startswith("        self.index"))
     for index in range(lines.index('if __name__ == "__main__":') - 1, first, -1):
         is_frame = re.match(
-            r" *($|def |class |return |super|x, y =|B, T|dtype,|model =|fused =|results)", lines[index]
+            r" *($|#|def |class |return |super|x, y =|B, T|dtype,|model =|fused =|results)", lines[index]
         )
         for simpler in () if is_frame else _simpler(lines, index):
             if _way_to_fail("\n".join(simpler)) == way:
