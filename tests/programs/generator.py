@@ -34,6 +34,13 @@ INPUTS = {
     "(whole := torch.randn(B, T, 16, dtype=dtype)), whole[:]": 1,
     "(whole := torch.randn(B, T + 1, 16, dtype=dtype))[:, 1:], whole[:, :T]": 1,
 }
+MODEL_CHANGES = [
+    "model.train()",
+    "block.index += 1",
+    "model.requires_grad_(False)",
+    "model.load_state_dict({key: each * 2 for key, each in model.state_dict().items()}, assign=True)",
+]
+GLOBAL_HOOK = "nn.modules.module.register_module_forward_hook(lambda _, args, __: seen.append(args[0]))"
 TEMPLATE = """\
 import math
 from collections import OrderedDict
@@ -141,11 +148,13 @@ class _Calls:
             self.mode = _weighted(w.chance, MODES)
         elif kind == "inputs":
             self.inputs = _weighted(w.chance, INPUTS)
+        elif kind == "hook" and w.happens(0.15):
+            self.mode += f", {GLOBAL_HOOK}"
         elif kind in ("member", "hook"):
             return [w.one_of(*w.changes if kind == "member" else w.hooks)]
         elif kind == "model":
             cast = f"model.to(dtype := torch.{w.one_of('bfloat16', 'float32', 'float64')})"
-            return [w.one_of(cast, "model.train()", "block.index += 1")]
+            return [w.one_of(cast, cast, *MODEL_CHANGES)]
         return {"length": [f"T = {w.one_of(1, 5, 7)}"], "batch": [f"B = {w.one_of(0, 1, 2)}"]}.get(kind, [])
 
 

@@ -125,7 +125,9 @@ def _preparation(entry, rewrites=True):
     with contextlib.ExitStack() as stack:
         # Dynamo would flush the CPU's caches to time its guards, which takes as long as a short trace.
         stack.enter_context(mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *given: 0.0))
-        if entry in ("backend", "backend-aot"):
+        if entry == "optimize":  # with dynamic sizes, this cache costs a short trace more than it saves
+            stack.enter_context(torch._dynamo.config.patch(fake_tensor_cache_enabled=False))
+        elif entry != "backend-inductor":
             stack.enter_context(mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", stand_in))
         yield _optimized if entry == "optimize" else compiled
 

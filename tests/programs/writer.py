@@ -61,6 +61,14 @@ READS = [
     "self.total += {t}.detach().sum()",
     "self.count += 1",
 ]
+# Where a setting is kept, and the way to it. None stands for a global name.
+HOLDERS = [
+    *[("{!r}", "")] * 3,
+    ("SimpleNamespace(entry={!r})", ".entry"),
+    ("type('Config', (), dict(entry={!r}))()", ".__class__.entry"),
+    ("dict(entries=[{!r}])", "['entries'][0]"),
+    (None, ""),
+]
 HOOKS = [
     "register_forward_hook(lambda module, args, result: seen.append(result))",
     "register_forward_hook(lambda module, args, result: result + 1)",
@@ -122,7 +130,7 @@ class Writer:
         lines = [f"class {cls}(nn.Module):", "    def __init__(self):", "        super().__init__()"]
         lines += [f"        self.{name} = {value}" for name, value in attributes.items()]
         self.classes.append("\n".join([*lines, "", "    def forward(self, x):", f"        return {formula}"]))
-        return self.child("part", f"{cls}()", *changes)
+        return self.child("part", f"{cls}()", *changes, f"{cls}.forward = lambda self, x: x.tanh()")
 
     def parameter(self, value):
         changes = ["{m}.data.mul_(-1.5)", f"{{m}} = nn.Parameter({value}.to(dtype))"]
@@ -131,14 +139,15 @@ class Writer:
         return name
 
     def setting(self, value, other):
-        """A constant, which may be an attribute or a config entry that later becomes `other`."""
-        if self.happens(0.6):
+        """A constant, or something that the block reads and that later becomes `other`."""
+        if self.happens(0.5):
             return repr(value)
-        if self.happens(0.6):
-            return self.member("setting", repr(value), f"{{m}} = {other!r}")
-        return (
-            self.member("config", f"SimpleNamespace(entry={value!r})", f"{{m}}.entry = {other!r}") + ".entry"
-        )
+        holder, part = self.one_of(*HOLDERS)
+        if holder is None:
+            self.classes.append(f"{(name := self.name('SETTING'))} = {value!r}")
+            self.changes += [f"globals()[{name!r}] = {other!r}"] * 2
+            return name
+        return self.member("setting", holder.format(value), *[f"{{m}}{part} = {other!r}"] * 2) + part
 
     def condition(self):
         kind = self.one_of("index", "index", "flag", "config", "dict", "argument", "argument", "state")
