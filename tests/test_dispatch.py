@@ -10,6 +10,7 @@ import fused_vendor as fv
 from fused_vendor import backends, build
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
 from fused_vendor.core.op import OPS, Launch
+from fused_vendor.policy.backends import preferred
 from fused_vendor.runtime import planning, usage
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, run_python
@@ -143,8 +144,8 @@ def test_512_row_counts_need_few_builds(backend):
 def test_wide_rows_go_to_the_cluster_kernels_on_hopper_only(name, width, backend):
     op, x = OPS[name], torch.empty(8, width, device="meta")
     sample = replace(next(op.samples(tensor_maker(x.dtype, "meta"))), args=(x, x > 0)[: 1 + ("mask" in name)])
-    assert op.rank(problem_of(op, sample, H100))[0] == backend
-    assert op.rank(problem_of(op, sample, A100)) == ("triton",)
+    assert preferred(op, problem_of(op, sample, H100))[0] == backend
+    assert preferred(op, problem_of(op, sample, A100)) == ("triton",)
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)

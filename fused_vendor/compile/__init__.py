@@ -10,8 +10,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fused_vendor import patterns
-from fused_vendor.compile import payoff, report
+from fused_vendor.compile import report
 from fused_vendor.core.torch_private import inductor_backend
+from fused_vendor.policy import rewrites
 
 FORCE = "fused_vendor.force"
 
@@ -48,7 +49,7 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         options = dict(options or {})
-        why_not = (lambda match: None) if _own_option(options) else payoff.why_not
+        why_not = (lambda match: None) if _own_option(options) else rewrites.why_not
         inductor = inductor_backend(mode, options)
         self._by_use_of_cuda_graphs[bool(inductor.config.get("triton.cudagraphs"))] = inductor
         outcomes: list[patterns.Outcome] = []

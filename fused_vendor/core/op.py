@@ -149,10 +149,6 @@ class Op(ABC, Generic[P]):
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> P:
         """The problem for checked arguments. If the caller gave an output, it is the last of the tensors."""
 
-    def rank(self, problem: P) -> Sequence[str]:
-        """The back ends that are faster than torch, fastest first."""
-        return [implementation.backend for implementation in self.implementations]
-
     @abstractmethod
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """Small calls that between them use every argument."""

@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
+from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided, channels_last_order
-from fused_vendor.core.op import Op, Options, P, Tensors
+from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.core.traits import DeclaresResults
@@ -19,17 +18,7 @@ Coefficient = Tensor | float
 Sizes = int | Sequence[int]
 
 
-class Extra(Op[P]):
-    def is_slower_than_torch(self, problem: P) -> bool:
-        """It is asked about an H100, whose answer stands for every NVIDIA GPU."""
-        return False
-
-    def rank(self, problem: P) -> Sequence[str]:
-        on_h100 = replace(cast(Any, problem), device=KNOWN_GPUS["sm_90"])
-        return () if problem.device.kind == "cuda" and self.is_slower_than_torch(on_h100) else ("triton",)
-
-
-class TensorOp(Extra[TensorProblem], DeclaresResults):
+class TensorOp(Op[TensorProblem], DeclaresResults):
     def result_shape(self, *arguments: Any) -> Sequence[int]:
         return self.results(*arguments)[0].shape
 

@@ -1,6 +1,5 @@
 """One step of an RNN or an LSTM."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,12 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.cells import TritonCell
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample
-from fused_vendor.core.problems.tensors import TensorProblem
 from fused_vendor.core.traits import FusedInTorch
 from fused_vendor.extras.base import TensorOp
 from fused_vendor.ops.arguments import bias_vector
@@ -28,7 +25,6 @@ def _gate_sums(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh
 
 class Cell(TensorOp):
     gates: int
-    implementations: Sequence[TritonCell]
 
     def check_operands(self, x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> None:
         checks.check_tensor("input", x, checks.DTYPES)
@@ -45,18 +41,6 @@ class Cell(TensorOp):
 
     def results(self, x: Tensor, h: Tensor, *_: Any) -> list[Output]:
         return [Output(h.shape, x.dtype)] * self.outputs
-
-    def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """cuBLAS wins in fp32, on unaligned rows, and where the gates are a small part of the work."""
-        x, _, w_ih, w_hh = matrices = [problem.operands[name] for name in TENSOR_NAMES[:4]]
-        if problem.dtype == torch.float32 or not all(each.has_aligned_rows() for each in matrices):
-            return True
-        rows, weights = math.prod(x.shape[:-1]), math.prod(w_ih.shape) + math.prod(w_hh.shape)
-        # Two products and a pass over their sums, in microseconds, fitted as Triton's estimate is.
-        products = max(rows * weights / 3.7e8, 2 * weights / BYTES_PER_MICROSECOND)
-        (triton,) = self.implementations
-        ours = triton.microseconds(problem, triton.default_config(problem))
-        return ours > 9.5 + products + rows * w_hh.shape[0] / 3.5e5
 
     def parameters(self, make: MakeTensor, features: int, hidden: int) -> tuple[Tensor, ...]:
         rows = self.gates * hidden

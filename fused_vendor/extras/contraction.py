@@ -11,14 +11,13 @@ from fused_vendor.backends.triton.contraction import TritonContraction
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided
-from fused_vendor.core.op import Implementation, MakeTensor, Options, Sample, Tensors
+from fused_vendor.core.op import Implementation, MakeTensor, Op, Options, Sample, Tensors
 from fused_vendor.core.problems.contraction import ContractionProblem, Labels, parse, sizes_of
 from fused_vendor.core.problems.gemm import tf32_is_allowed
-from fused_vendor.extras.base import Extra
 from fused_vendor.runtime import dispatch
 
 
-class Contraction(Extra[ContractionProblem]):
+class Contraction(Op[ContractionProblem]):
     implementations: Sequence[Implementation[ContractionProblem]] = (NativeContraction(), TritonContraction())
     tensor_names = autocast_names = ("input", "other")
 
@@ -41,20 +40,6 @@ class Contraction(Extra[ContractionProblem]):
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> ContractionProblem:
         a, b = map(Strided.of, tensors)
         return ContractionProblem.of(device, a, b, self.labels(tensors, options), tf32_is_allowed(a.dtype))
-
-    def is_slower_than_torch(self, problem: ContractionProblem) -> bool:
-        """cuBLAS wins, unless no one stride walks the batch. Then torch first copies the operands."""
-        a, b, _ = problem.layouts()
-        loads_vectors = all(x.has_aligned_rows() or x.transposed().has_aligned_rows() for x in (a, b))
-        sizes = (problem.m.size, problem.n.size)
-        is_a_product = problem.k.a and problem.k.b and min(*sizes, problem.k.size) >= 16
-        copies_matter = len(problem.batches) > 1 and min(sizes) <= 2048
-        return not (problem.dtype.itemsize == 2 and copies_matter and loads_vectors and is_a_product)
-
-    def rank(self, problem: ContractionProblem) -> Sequence[str]:
-        native = self.implementation("native")
-        takes_native = native is not None and problem.device.is_hopper and not native.decline(problem)
-        return (*["native"] * takes_native, *super().rank(problem))
 
 
 class Matmul(Contraction):

@@ -1,6 +1,5 @@
 """Convolutions with `linear`'s epilogue."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,36 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.backends.triton.conv import TritonConv
 from fused_vendor.core import checks
 from fused_vendor.core.activations import activate
 from fused_vendor.core.layouts import Output, channels_last_order, has_matrix_form, in_order
 from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
-from fused_vendor.core.problems.convolution import Convolution, window_spans
-from fused_vendor.core.problems.tensors import TensorProblem
+from fused_vendor.core.problems.convolution import window_spans
 from fused_vendor.core.traits import CopiesOperands
 from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
 from fused_vendor.ops.arguments import integer
 from fused_vendor.ops.common import residual_rewrite
 from fused_vendor.runtime import dispatch
-
-TRITON = TritonConv()
-
-
-def _microseconds_in_torch(problem: TensorProblem, conv: Convolution) -> float:
-    """cuDNN, its transposes, and a pass for each step of the epilogue. Fitted as Triton's estimate is."""
-    results = math.prod(conv.out_shape)
-    elements = results + math.prod(conv.x.shape) + math.prod(conv.weight.shape)
-    # Thin groups leave its tiles partly empty.
-    products = conv.m * conv.groups * max(conv.filters, 128) * conv.k
-    slowness = 2.4 if conv.groups > 1 else 1.6 if min(conv.weight.shape[2:]) > 3 else 1.0
-    total = 7.7 + max(slowness * products / 3.4e8, 2 * elements / BYTES_PER_MICROSECOND)
-    if conv.x.strides[1] != 1 and not conv.is_pointwise:
-        total += 5.3 + elements / 3.8e5
-    broadcasts = len({"bias", "output_scale"} & problem.operands.keys())
-    passes = ("residual" in problem.operands) + bool(problem.options["activation"])
-    return total + broadcasts * (2.4 + results / 4e5) + passes * (2.4 + results / 1.5e6)
 
 
 class Conv(TensorOp, CopiesOperands):
@@ -46,7 +26,7 @@ class Conv(TensorOp, CopiesOperands):
     tensor_names = ("input", "weight", "bias", "output_scale", "residual")
     option_schema = ("int[] stride", "int[]? padding", "int[] dilation", "int groups", "str? activation")
     autocast_names = tensor_names[:-1]
-    implementations = (TRITON,)
+    implementations = (TritonConv(),)
 
     def __init__(self, dims: int) -> None:
         self.dims = dims
@@ -104,23 +84,6 @@ class Conv(TensorOp, CopiesOperands):
             if tensors[i] is not None and not has_matrix_form(tensors[i], batched)
         }
         return copies | residual_rewrite(tensors, 4)
-
-    def is_slower_than_torch(self, problem: TensorProblem) -> bool:
-        """torch wins in fp32, on thin or odd groups, and on a bare matmul."""
-        conv = Convolution(problem)
-        is_bare = len(problem.operands) == 2 and not problem.options["activation"]
-        if (
-            problem.dtype == torch.float32
-            or conv.filters < 16
-            or (conv.channels % 8 != 0 and conv.channels > 4)
-            or (conv.k % 8 != 0 and conv.filters > 128)
-            or (is_bare and conv.k == conv.channels)
-        ):
-            return True
-        if conv.channels <= 4:  # cuDNN is slow on these, unless it gains by splitting a long sum
-            return conv.k > 1536 and conv.m * conv.out_shape[1] < 2048 * problem.device.sm_count
-        ours, _ = TRITON.fastest(problem)
-        return ours > _microseconds_in_torch(problem, conv)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(channels: int, filters: int, taps: int, groups: int = 1) -> tuple[Tensor, ...]:

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from fused_vendor.models import installing, patching, survey
-from fused_vendor.models.blocks import BlockFusion, Role, is_in_place_to_gain
+from fused_vendor.models.blocks import BlockFusion, Role
 from fused_vendor.models.encoder_layer import EncoderLayerFusion
 from fused_vendor.models.experts import ExpertsFusion
 from fused_vendor.models.layers import LinearFusion, NormFusion, PatchFusion
 from fused_vendor.models.report import OptimizeReport
 from fused_vendor.models.warming import warm_up
+from fused_vendor.policy.rewrites import is_in_place_to_gain
 
 __all__ = ["OptimizeReport", "optimize", "restore", "warm_up"]
 

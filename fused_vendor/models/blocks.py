@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fused_vendor.core.device import facts_of
 from fused_vendor.core.torch_private import (
     assume_constant_result,
     dispatch_mode_count,
     has_global_hooks,
-    is_autocasting,
     is_forward_ad,
     is_fx_tracing,
     is_jit_tracing,
@@ -23,20 +21,11 @@ from fused_vendor.models import graphs, patching, survey
 from fused_vendor.models.findings import Findings
 from fused_vendor.models.patching import Forward, Fusion
 from fused_vendor.models.traces import Traces
+from fused_vendor.policy.rewrites import is_in_place_to_gain
 
 _is_dynamo, _is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
-_is_grad_enabled, _float32 = torch.is_grad_enabled, torch.float32
+_is_grad_enabled = torch.is_grad_enabled
 _UNFUSED: Any = object()
-
-
-@assume_constant_result
-def _is_hopper(device: torch.device) -> bool:
-    return facts_of(device).is_hopper
-
-
-def is_in_place_to_gain(weight: Any) -> bool:
-    """A quick first test. If it passes, the back end's rules decide on each rewrite."""
-    return weight.is_cuda and (weight.dtype is not _float32 or is_autocasting()) and _is_hopper(weight.device)
 
 
 @assume_constant_result

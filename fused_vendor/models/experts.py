@@ -7,8 +7,9 @@ from torch import nn
 
 from fused_vendor.integrations import run_experts
 from fused_vendor.models import graphs
-from fused_vendor.models.blocks import is_in_place_to_gain, wants_plain_calls
+from fused_vendor.models.blocks import wants_plain_calls
 from fused_vendor.models.patching import Forward, Fusion
+from fused_vendor.policy.rewrites import is_in_place_to_gain
 
 
 class ExpertsFusion(Fusion):

@@ -6,7 +6,6 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fused_vendor import patterns
-from fused_vendor.compile import payoff
 from fused_vendor.core.op import Op
 from fused_vendor.core.torch_private import assume_constant_result
 from fused_vendor.models import survey
@@ -14,6 +13,7 @@ from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import is_identity
+from fused_vendor.policy.rewrites import why_not_here, why_not_in_eager
 from fused_vendor.runtime import dispatch, torch_ops
 
 Rule = Callable[[Match], str | None]
@@ -23,7 +23,7 @@ _IS_FORCED = "fused_vendor.is_forced"  # in the meta of the calls that an optimi
 def rule_for(forced: bool, anywhere: bool = False) -> Rule:
     if forced:
         return lambda _: None
-    return lambda match: (None if anywhere else payoff.why_not_here(match)) or payoff.why_not_in_eager(match)
+    return lambda match: (None if anywhere else why_not_here(match)) or why_not_in_eager(match)
 
 
 def rewrite(module: GraphModule, untouched: Collection[Node], rule: Rule) -> list[patterns.Outcome]:

@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import HasFamilies, Member, Signatures, by_lengths
 from fused_vendor.core.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
-from fused_vendor.core.problems import power_of_two_at_least
-from fused_vendor.core.problems.attention import AttentionProblem, is_regular
+from fused_vendor.core.problems.attention import MAX_SDPA_GRID, AttentionProblem
 from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.traits import CopiesOperands, FusedInTorch
 from fused_vendor.ops import attention_operands as forms
@@ -24,11 +23,6 @@ from fused_vendor.ops.attention_operands import broadcast, in_four_dims, leading
 from fused_vendor.ops.common import widened
 from fused_vendor.ops.softmax import MASKED_SOFTMAX
 from fused_vendor.runtime import dispatch
-
-# SDPA's kernels put the batch and the heads on grid dimensions that end here.
-MAX_SDPA_GRID = 65535
-# Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
-SMALL_PRODUCT = 2**30
 
 
 def _result_order(q: Tensor) -> tuple[int, ...]:
@@ -66,19 +60,6 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
         and (mask is None or mask.dtype == torch.bool)  # SDPA does not promise what finfo.min gives
         and all([size <= MAX_SDPA_GRID for size in (math.prod(q.shape[:-3]), *q.shape[-3:-2])])
     )
-
-
-def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
-    """SDPA takes it on Hopper and Blackwell. On Hopper its blocks are large."""
-    (batch, _, queries, _), keys = problem.q.shape, problem.k.shape[2]
-    if problem.device.capability[0] not in (9, 10) or problem.dtype.itemsize != 2:
-        return False
-    if not is_regular(batch, queries, keys):
-        return True
-    blocks = problem.blocks(64)
-    is_small = 64 * blocks * keys * power_of_two_at_least(problem.widest) <= SMALL_PRODUCT
-    leaves_sms_idle = not problem.causal and blocks <= problem.device.sm_count
-    return problem.device.is_hopper and (is_small or leaves_sms_idle)
 
 
 class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch, HasFamilies):
@@ -179,22 +160,6 @@ class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch, HasFamilies)
             scale=float(_scale_of(q, options[1])),
             tf32=tf32_is_allowed(q.dtype),
         )
-
-    def rank(self, problem: AttentionProblem) -> Sequence[str]:
-        """With no mask, SDPA has cuDNN's kernels. Its fp32 kernel builds each product from three in TF32."""
-        sdpa_is_faster = (
-            problem.device.kind == "cuda"
-            and problem.mask is None
-            and not _is_slow_in_cudnn(problem)
-            and problem.has_aligned_inputs
-            and not any(each.is_scattered for each in (problem.q, problem.k, problem.v))
-            and problem.scale > 0
-            and problem.q.shape[3] == problem.v.shape[3]
-            and problem.widest % 8 == 0
-            and max(problem.q.shape[:2]) <= MAX_SDPA_GRID
-            and (problem.dtype.itemsize == 2 or (problem.tf32 and problem.q.shape[1] == problem.k.shape[1]))
-        )
-        return () if sdpa_is_faster else ("triton",)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(queries: int, keys: int, width: int = 64, k_heads: int = 2) -> tuple[Tensor, ...]:

@@ -1,10 +1,9 @@
 """The gated projection of SwiGLU and GEGLU blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -61,15 +60,6 @@ class GatedLinear(WeightedOp[GemmProblem]):
         of_gate = (x, gate_weight, gate_bias, None, None, *parts[: len(parts) - len(of_up)])
         gate = linear.describe(device, of_gate, options)
         return replace(gate, up_weight=layout_of(up_weight), up_bias=vector_layout(up_bias), **of_up)
-
-    def rank(self, problem: GemmProblem) -> Sequence[str]:
-        if self.format:
-            return super().rank(problem)
-        if problem.dtype == torch.float32 and problem.device.kind == "cuda":
-            return ()  # in fp32, cuBLAS's two products take less time than Triton's fused one
-        if problem.device.kind == "cuda" and not problem.has_aligned_inputs:
-            return ("native", "triton") if problem.is_unaligned_decode or problem.k <= 256 else ("native",)
-        return super().rank(problem)
 
     def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
         def weight(rows: int = 72) -> Tensor:

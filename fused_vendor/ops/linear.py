@@ -1,6 +1,6 @@
 """A matrix product with its whole epilogue."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -85,23 +85,6 @@ class Linear(WeightedOp[GemmProblem], WritesOut):
             "x_scheme": along_k(scale if x_scale is None else x_scale) if format.quantizes_x else None,
             "value_dtype": None if x_scale is None else options[1],
         }
-
-    def rank(self, problem: GemmProblem) -> Sequence[str]:
-        if self.format:
-            return super().rank(problem)
-        if problem.dtype == torch.float32:
-            return ("cublaslt", "triton")
-        if problem.device.kind == "hip":
-            return ("triton",)
-        if problem.device.kind == "cuda" and problem.device.capability > (9, 0):
-            return ("cublaslt", "triton")  # only cuBLASLt uses these GPUs' newer tensor cores
-        if problem.device.kind == "cuda" and not problem.device.is_hopper:
-            # The SM80 kernel has no split-K, so with few rows it would leave most SMs idle.
-            is_tall = problem.batch_rows > 256
-            return ("cutlass", "cublaslt", "triton") if is_tall else ("cublaslt", "cutlass", "triton")
-        if problem.is_unaligned_decode:
-            return ("native", "triton", "cublaslt")
-        return super().rank(problem)
 
     def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(*rows: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -28,13 +28,3 @@ def row_problem(device: DeviceFacts, x: Tensor, other: Tensor | None, **fields: 
 class RowOp(OpWithBackwardKernel[RowProblem], FamiliesByRows):
     def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
         return x.shape
-
-    def widest_for_triton(self, problem: RowProblem) -> int:
-        """A wider row crowds a Triton program's registers, and the cluster kernels win."""
-        return 24576
-
-    def rank(self, problem: RowProblem) -> Sequence[str]:
-        if problem.device.is_hopper and self.implementation("native"):
-            is_wide = problem.width > self.widest_for_triton(problem)
-            return ("native", "triton") if is_wide else ("triton", "native")
-        return ("triton",)

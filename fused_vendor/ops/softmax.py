@@ -53,9 +53,6 @@ class MaskedSoftmax(RowOp):
         of_logits = gradients.softmax(call.grads[0], call.kept, 1.0, False)
         return of_logits * call.options[0], of_logits
 
-    def widest_for_triton(self, problem: RowProblem) -> int:
-        return 8192 if problem.other else super().widest_for_triton(problem)
-
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         yield Sample("plain", (make(37, 200, scale=3),))
         yield Sample("boolean", (make(37, 200, scale=3), make(37, 200) > 0), {"scale": 0.7})

@@ -184,10 +184,6 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
             rewrites[at] = lambda residual: residual.to(dtype)
         return rewrites
 
-    def rank(self, problem: P) -> Sequence[str]:
-        """With no kernel, these are asked all the same, so that `explain` gives the reason."""
-        return super().rank(problem) or ("native", "triton")
-
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """A format has the plain op's, with each scheme in turn and at times a quantised x."""
         for i, sample in enumerate(self.plain_samples(make)):

@@ -7,6 +7,7 @@ from typing import Any
 from fused_vendor.backends import AUTOMATIC_BACKENDS, KERNEL_BACKENDS
 from fused_vendor.core.op import Implementation, Op
 from fused_vendor.core.reasons import BackendError, Decline
+from fused_vendor.policy.backends import preferred
 from fused_vendor.runtime.tuning import store
 
 CONFIGS_SHOWN = 12
@@ -60,7 +61,7 @@ def choose_named(op: Op[Any], problem: Any, backend: str, config: str | None) ->
 
 def choose_auto(op: Op[Any], problem: Any) -> Iterator[tuple[str, Choice | Decline]]:
     """Each back end in order of preference, with its choice or why it has none."""
-    for backend in dict.fromkeys([*store.lookup(op, problem), *op.rank(problem)]):
+    for backend in dict.fromkeys([*store.lookup(op, problem), *preferred(op, problem)]):
         if backend not in AUTOMATIC_BACKENDS:
             continue
         if isinstance(found := _usable(op, problem, backend, named=False), Decline):

@@ -13,7 +13,8 @@ from torch._inductor import config as inductor_config
 from torch._inductor.utils import run_and_get_code
 
 import fused_vendor as fv
-from fused_vendor.compile import FORCE, backend, payoff
+from fused_vendor.compile import FORCE, backend
+from fused_vendor.policy import rewrites
 from fused_vendor.runtime import torch_ops
 from tests.compile.support import FORCED, compiled, reasons, reported, rewritten
 from tests.support import path_as_installed, run_python
@@ -33,7 +34,7 @@ class Block(nn.Module):
 @pytest.fixture
 def forced(monkeypatch):
     """torch takes no options beside a mode."""
-    monkeypatch.setattr(payoff, "why_not", lambda match: None)
+    monkeypatch.setattr(rewrites, "why_not", lambda match: None)
 
 
 @torch.no_grad()

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fused_vendor as fv
-from fused_vendor.compile import payoff
 from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.policy import rewrites
 from tests.compile.support import only_rewritten, reasons, rewritten
 from tests.support import H100
 
@@ -15,10 +15,10 @@ HEADS, LONG = (1, 2, 256, 16), (1, 2, 256, 512)
 
 
 def decided(monkeypatch, function, *shapes, dtype=torch.bfloat16, device=H100, grad=False, missing=None):
-    monkeypatch.setattr(payoff, "facts_of", lambda _: device)
-    monkeypatch.setattr(payoff, "missing_compiler", lambda: None)
-    monkeypatch.setattr(payoff.build, "missing_tool", lambda: missing)
-    ours, outcomes = only_rewritten(function, payoff.why_not)
+    monkeypatch.setattr(rewrites, "facts_of", lambda _: device)
+    monkeypatch.setattr(rewrites, "missing_compiler", lambda: None)
+    monkeypatch.setattr(rewrites.build, "missing_tool", lambda: missing)
+    ours, outcomes = only_rewritten(function, rewrites.why_not)
     ours(*[torch.randn(shape, dtype=dtype, requires_grad=grad) for shape in shapes])
     return list(rewritten(outcomes)), reasons(outcomes)
 
@@ -143,6 +143,6 @@ def test_nothing_is_rewritten_where_no_win_is_known(monkeypatch, settings, reaso
     ],
 )
 def test_a_wheel_without_nvcc_gets_no_kernel_that_it_lacks(monkeypatch, function, shapes, left):
-    missing = payoff.build.BuildError("nvcc_not_found", "Get nvcc.")
+    missing = rewrites.build.BuildError("nvcc_not_found", "Get nvcc.")
     taken, given = decided(monkeypatch, function, *shapes, missing=missing)
     assert not any(left in each for each in taken) and "Get nvcc." in given

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fused_vendor.core.op import OPS, Sample
+from fused_vendor.policy.backends import RULES, preferred
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import problem_of, tensor_maker
 from tests.support import H100
@@ -48,13 +49,17 @@ CALLS = {
 @pytest.mark.parametrize(("call", "backend"), CALLS.values(), ids=CALLS)
 def test_the_choice(call, backend):
     op = OPS[call[0]]
-    assert (*op.rank(problem_of(op, call[1], H100)), "torch")[0] == backend
+    assert (*preferred(op, problem_of(op, call[1], H100)), "torch")[0] == backend
+
+
+def test_every_rule_is_for_an_op():
+    assert RULES.keys() <= OPS.keys()
 
 
 def test_more_sms_do_not_favour_our_side_of_an_estimate():
     name, sample = conv(64, 64, 56)
     bare = Sample("", sample.args[:2], {"padding": 1})
-    ranks = [OPS[name].rank(problem_of(OPS[name], bare, HARDWARE[gpu])) for gpu in ("sm_90", "sm_100")]
+    ranks = [preferred(OPS[name], problem_of(OPS[name], bare, HARDWARE[gpu])) for gpu in ("sm_90", "sm_100")]
     assert ranks == [(), ()]
 
 

@@ -11,6 +11,9 @@ from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided
 from fused_vendor.core.problems import power_of_two_at_least
 
+# SDPA's kernels put the batch and the heads on grid dimensions that end here.
+MAX_SDPA_GRID = 65535
+
 
 def is_regular(batch: int, queries: int, keys: int) -> bool:
     """cuDNN takes milliseconds to plan each new shape, so it gets only shapes from this small set."""

@@ -1,4 +1,4 @@
-"""Whether a rewrite is faster than what Inductor would make of the same calls.
+"""Whether a rewrite is faster than the same calls, compiled by Inductor or run as they are.
 
 The rules follow the tables of single ops in docs/results.md. A size that is dynamic counts as what it was in
 the traced call.
@@ -7,6 +7,7 @@ the traced call.
 import math
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fused_vendor import build
@@ -19,6 +20,7 @@ from fused_vendor.backends.triton.attention import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.reasons import Decline
+from fused_vendor.core.torch_private import assume_constant_result, is_autocasting
 from fused_vendor.patterns.attention import AttentionMatch
 from fused_vendor.patterns.concatenated import ConcatenatedMatch
 from fused_vendor.patterns.folding import FoldingMatch
@@ -51,6 +53,7 @@ FEW_QUERIES = 128
 SHORTEST_PART = 768
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
+_float32 = torch.float32  # an optimized block reads it on every call
 
 
 def missing_compiler() -> Decline | None:
@@ -191,6 +194,16 @@ def _why_not_patches(match: PatchMatch) -> str | None:
     return "cuDNN is slow only where it must pad the channels" if is_aligned else None
 
 
+@assume_constant_result
+def _is_hopper(device: torch.device) -> bool:
+    return facts_of(device).is_hopper
+
+
+def is_in_place_to_gain(weight: Any) -> bool:
+    """What `why_not_here` can tell from a block's weight, quickly enough for every call."""
+    return weight.is_cuda and (weight.dtype is not _float32 or is_autocasting()) and _is_hopper(weight.device)
+
+
 def why_not_here(match: Match) -> str | None:
     """What depends on the device, the dtype, the grad mode and the tools."""
     result = value_of(match.root)
@@ -209,27 +222,7 @@ def why_not_here(match: Match) -> str | None:
     return None
 
 
-def why_not_in_eager(match: Match) -> str | None:
-    """For a graph that runs as it is, at any size. Each call that is saved is a launch that is saved."""
-    match match:
-        case QkvMatch():
-            return _why_not_qkv(match)
-        case QuantizingMatch() | FoldingMatch():
-            return "it pays only with many rows, and one trace serves every row count"
-        case ConcatenatedMatch():
-            return _why_not_concatenated(match) or _why_not_product(match.product)
-        case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
-            return "SDPA is as fast, except for one query on a cache"
-        case AttentionMatch():
-            return _why_not_attention(match)
-        case PatchMatch():
-            return _why_not_patches(match)
-    return None
-
-
-def why_not(match: Match) -> str | None:
-    if reason := why_not_here(match):
-        return reason
+def _why_not_at_its_size(match: Match) -> str | None:
     match match:
         case QkvMatch():
             return _why_not_qkv(match)
@@ -251,4 +244,21 @@ def why_not(match: Match) -> str | None:
             return _why_not_attention(match)
         case PatchMatch():
             return _why_not_patches(match)
+    return None
+
+
+def why_not(match: Match) -> str | None:
+    """For a graph that Inductor compiles."""
+    return why_not_here(match) or _why_not_at_its_size(match)
+
+
+def why_not_in_eager(match: Match) -> str | None:
+    """For a graph that runs as it is, at any size. Each call that is saved is a launch that is saved."""
+    match match:
+        case QuantizingMatch() | FoldingMatch():
+            return "it pays only with many rows, and one trace serves every row count"
+        case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
+            return "SDPA is as fast, except for one query on a cache"
+        case QkvMatch() | ConcatenatedMatch() | AttentionMatch() | PatchMatch():
+            return _why_not_at_its_size(match)
     return None
