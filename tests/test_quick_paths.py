@@ -57,7 +57,7 @@ def test_packed_signatures_differ_just_where_pythons_do(binding, device):
 )
 def test_an_unusual_tensor_is_left_to_python(binding, make):
     tensors = ones(4, 4), make(ones(4, 4))
-    assert binding.pack(tensors) is binding.device_of_16_bit(tensors) is None
+    assert binding.pack(tensors) is None
 
 
 def inside(context):
@@ -90,11 +90,11 @@ def test_a_call_that_torch_must_see_is_left_to_python(binding, way):
     (run, is_quick), answers = WAYS[way], []
 
     def function(x):
-        answers.extend([binding.pack((x,)), binding.device_of_16_bit((x,))])
+        answers.append(binding.pack((x,)))
         return x + 1
 
     run(function, ones(4, 4))
-    assert [each is not None for each in answers] == [is_quick] * 2
+    assert [each is not None for each in answers] == [is_quick]
 
 
 def test_a_plan_outlasts_the_loading_of_the_binding(binding, cold_plans, monkeypatch):
