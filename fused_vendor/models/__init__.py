@@ -52,10 +52,11 @@ def optimize(model: nn.Module, exclude: str | Iterable[str] = (), *, force: bool
         raise TypeError(f"force must be True or False, got {force!r}")
     excluded = _excluded(model, exclude)
     restore(model)
-    findings = installing.install(model, excluded, force)
+    findings, samples = installing.install(model, excluded, force)
     changed = [*filter(patching.fusion_of, model.modules())]
     return OptimizeReport(
         findings,
+        samples,
         {name: count for name, each in model.named_modules() if (count := survey.linear_weights_of(each))},
         in_training_mode=any(each.training for each in changed),
         is_idle=bool(findings.inner) and not (force or any(map(is_in_place_to_gain, model.parameters()))),

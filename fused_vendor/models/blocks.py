@@ -49,14 +49,15 @@ def _member(module: Any, path: tuple[str, ...]) -> Any:
 
 def _first_weight(block: nn.Module) -> tuple[tuple[str, ...], str]:
     """The path of its module, and its name. A norm's weight may be in float32 where a matrix is not."""
-    named = [(name, each) for name, each in block.named_parameters() if not nn.parameter.is_lazy(each)]
-    *path, name = min(named, key=lambda each: each[1].dim() < 2, default=("", None))[0].split(".")
+    named = [*block.named_parameters()]
+    matrices = [name for name, each in named if type(each) is nn.Parameter and each.dim() > 1]
+    *path, name = (matrices + [name for name, _ in named] + [""])[0].split(".")
     return (*path,), name
 
 
 class BlockFusion(Fusion):
     excluded: tuple[str, ...] = ()  # paths inside the block
-    weight: tuple[tuple[str, ...], str] | None = None
+    weight: Any = None  # as `_first_weight` gives it
     numbered: tuple[str, ...] | None = None
 
     def __init__(self, forced: bool, excluded: tuple[str, ...]) -> None:
@@ -94,7 +95,7 @@ class BlockFusion(Fusion):
         """A model that gains nothing pays only for this. With no weight to judge by, the input will do."""
         if self.forced:
             return True
-        path, name = self.weight or _first_weight(block)
+        path, name = _first_weight(block) if _is_dynamo() else self.weight
         parameters = getattr(_member(block, path), "_parameters", ())
         weight = parameters[name] if name in parameters else args[0] if args else None
         if not isinstance(weight, torch.Tensor):

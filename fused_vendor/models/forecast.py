@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fused_vendor import integrations
+from fused_vendor.integrations.verdicts import class_of
 from fused_vendor.models import graphs, survey, traces
-from fused_vendor.models.findings import Findings
+from fused_vendor.models.blocks import BlockFusion
 from fused_vendor.models.patching import Forward
 
 _BATCH, _LENGTH = 2, 256
@@ -83,14 +84,15 @@ def _in_eval_mode(block: nn.Module) -> Iterator[None]:
             each.training = True
 
 
-def fill(
-    findings: Findings, block: nn.Module, function: Forward, excluded: tuple[str, ...], forced: bool
-) -> None:
-    rule = graphs.rule_for(forced, anywhere=True)
+def fill(fusion: BlockFusion, block: nn.Module) -> None:
+    """Unless a real call has been traced since."""
+    if (findings := fusion.findings).is_traced or findings.failure:
+        return
+    function, rule = fusion.traceable(class_of(block)), graphs.rule_for(fusion.forced, anywhere=True)
     with _in_eval_mode(block), torch.no_grad(), contextlib.suppress(Exception):
         for args, kwargs in _guesses(block, function):
             with contextlib.suppress(Exception):
                 arguments = {"function": function, "module": block, "args": args, "kwargs": kwargs}
-                traces.make(arguments, excluded, rule, findings, traces.new_series())
+                traces.make(arguments, fusion.excluded, rule, findings, traces.new_series())
                 break
     findings.is_forecast = True

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator
 from torch import nn
 
 from fused_vendor import integrations
-from fused_vendor.models import forecast, patching, survey
+from fused_vendor.models import patching, survey
 from fused_vendor.models.blocks import BlockFusion
 from fused_vendor.models.encoder_layer import EncoderLayerFusion
 from fused_vendor.models.experts import ExpertsFusion
@@ -39,7 +39,7 @@ def _blocks(model: nn.Module, modules: list[Named], left: Collection[str]) -> It
     yield from [each for each in survey.blocks_in(model, left) if each[1]._modules or not is_whole]
 
 
-def _look_ahead(block: nn.Module) -> None:
+def _to_be_traced(block: nn.Module) -> Iterator[nn.Module]:
     """Its parts take over at once if it has hooks, since offloaded weights make it seem to gain nothing."""
     if not isinstance(fusion := patching.fusion_of(block), BlockFusion):
         return
@@ -48,14 +48,16 @@ def _look_ahead(block: nn.Module) -> None:
         fusion.findings.is_forecast = True
         fusion.fuse_parts(block)
         for _, part in survey.blocks_in(block, fusion.excluded):
-            _look_ahead(part)
-    elif not fusion.findings.is_forecast:
-        function = fusion.traceable(block._unfused_class)
-        forecast.fill(fusion.findings, block, function, fusion.excluded, fusion.forced)
+            yield from _to_be_traced(part)
+    else:
+        yield block
 
 
-def install(model: nn.Module, excluded: set[nn.Module], force: bool) -> Findings:
-    found, modules = Findings(is_traced=True), []
+def install(
+    model: nn.Module, excluded: set[nn.Module], force: bool
+) -> tuple[Findings, dict[BlockFusion, nn.Module]]:
+    """It also gives one block of each kind that will be traced."""
+    found, modules, samples = Findings(is_traced=True), [], dict[BlockFusion, nn.Module]()
     for name, module in model.named_modules(remove_duplicate=False):
         if not survey.is_within(name, found.skipped):
             if reason := survey.EXCLUDED if module in excluded else integrations.why_opaque(module):
@@ -63,7 +65,7 @@ def install(model: nn.Module, excluded: set[nn.Module], force: bool) -> Findings
             else:
                 modules.append((name, module))
     if "" in found.skipped:
-        return found
+        return found, samples
     left = [name for name, reason in found.skipped.items() if reason == survey.EXCLUDED]
     _fuse_layers(modules, force, found)
     kinds, blocks = dict[Hashable, BlockFusion](), dict[str, nn.Module]()
@@ -76,7 +78,7 @@ def install(model: nn.Module, excluded: set[nn.Module], force: bool) -> Findings
     for name, module in modules:
         is_inside = survey.is_within(name, blocks.keys() - {name})
         if name in blocks and not is_inside:
-            _look_ahead(module)
+            samples |= {patching.fusion_of(each): each for each in _to_be_traced(module)}
         if reason := (survey.why_intercepted if is_inside else survey.why_out_of_reach)(module):
             found.skipped.setdefault(name, reason)
-    return found
+    return found, samples

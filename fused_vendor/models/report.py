@@ -3,8 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
-from fused_vendor.models import survey
+from torch import nn
+
+from fused_vendor.models import forecast, survey
+from fused_vendor.models.blocks import BlockFusion
 from fused_vendor.models.findings import Findings
 
 NOTHING_FOLLOWS = "nothing that could join its launch follows it"
@@ -32,12 +36,26 @@ def _gather(findings: Findings, name: str, into: Findings) -> None:
 
 
 class OptimizeReport:
-    def __init__(self, findings: Findings, weights: dict[str, int], in_training_mode: bool, is_idle: bool):
+    def __init__(
+        self,
+        findings: Findings,
+        samples: dict[BlockFusion, nn.Module],
+        weights: dict[str, int],
+        in_training_mode: bool,
+        is_idle: bool,
+    ) -> None:
         self._findings, self._weights = findings, weights
+        self._samples = samples  # a forecast takes seconds, so it waits until the report is read
         self.in_training_mode = in_training_mode
         self._is_idle = is_idle  # whether the weights are where the original code runs
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._so_far()
+        return vars(self)
+
     def _so_far(self) -> Findings:
+        while self._samples:
+            forecast.fill(*self._samples.popitem())
         _gather(self._findings, "", gathered := Findings())
         gathered.skipped |= self._findings.skipped
         return gathered
