@@ -15,6 +15,7 @@ from fused_vendor.core.families import BUCKETS, FamiliesByRows
 from fused_vendor.core.op import Op, Options, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.core.traits import ChainedOp, stages_of
+from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.plan_cache import Call
 from fused_vendor.runtime.planning import rewrites_of, stage_configs
@@ -46,7 +47,19 @@ def _leading_sizes(leading: Sequence[int]) -> set[tuple[int, ...]]:
     return found
 
 
+def _on_every_cache(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Iterator[Tensors]:
+    """A decode step's kernel depends on how many keys there are, and on what divides that number."""
+    lengths = {*_LENGTHS[1:], *[2**power + 2**step for power in range(5, 16) for step in range(7)]}
+    for batch, keys in itertools.product((1, 2, 8, 32, 128, 512), lengths):
+        keyed = [_on_meta(each, (batch, each.shape[1], keys, each.shape[3])) for each in (k, v)]
+        masks = [None] if mask is None else [_on_meta(mask, (batch, *mask.shape[1:3], keys))]
+        yield _on_meta(q, (batch, *q.shape[1:])), *keyed, *masks
+
+
 def _at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:
+    is_attention = op is ATTENTION and all(each is None or each.dim() == 4 for each in tensors)
+    if is_attention and tensors[0].shape[2] == 1:
+        yield from _on_every_cache(*tensors)
     leading, by_rows = tensors[0].shape[:-1], op.row_tensors if isinstance(op, FamiliesByRows) else ()
 
     def resized(tensor: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -12,11 +12,11 @@ from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import HasFamilies, Member, Signatures, by_lengths
-from fused_vendor.core.layouts import VECTOR_BYTES, Strided, alignment_of, dense_strides, in_order
+from fused_vendor.core.layouts import VECTOR_BYTES, Output, Strided, alignment_of, dense_strides, in_order
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.attention import MAX_SDPA_GRID, AttentionProblem
 from fused_vendor.core.problems.gemm import tf32_is_allowed
-from fused_vendor.core.traits import CopiesOperands, FusedInTorch
+from fused_vendor.core.traits import CopiesOperands, DeclaresResults, FusedInTorch
 from fused_vendor.ops import attention_operands as forms
 from fused_vendor.ops.arguments import flag, number
 from fused_vendor.ops.attention_operands import broadcast, in_four_dims, leading_shapes
@@ -62,7 +62,7 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
     )
 
 
-class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch, HasFamilies):
+class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTorch, HasFamilies):
     name = "attention"
     tensor_names = ("q", "k", "v", "mask")
     option_schema = ("bool causal", "float? scale")
@@ -138,6 +138,9 @@ class Attention(Op[AttentionProblem], CopiesOperands, FusedInTorch, HasFamilies)
 
     def result_shape(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[int, ...]:
         return (*leading_shapes(q, k, v)[0], q.shape[-2], v.shape[-1])
+
+    def results(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Output]:
+        return [Output(self.result_shape(q, k, v), q.dtype, _result_order(broadcast(q, k, v)[0]))]
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         return by_lengths(signatures)
