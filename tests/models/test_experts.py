@@ -39,12 +39,16 @@ def build(family, **settings):
     ).eval()
 
 
+def by_optimize(model):
+    return fv.optimize(model, force=True)
+
+
 def by_registry(model):
     model.set_experts_implementation("fused_vendor")
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+@pytest.mark.parametrize("fuse", [by_optimize, by_registry])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_generated_tokens_stay(family, fuse, calls):
     model, inputs = build(family), zoo.padded_tokens()
@@ -62,7 +66,7 @@ def test_logits_and_generated_tokens_stay(family, fuse, calls):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+@pytest.mark.parametrize("fuse", [by_optimize, by_registry])
 def test_the_layer_compiles_to_one_op(fuse):
     model, graphs = build("mixtral"), []
     block, x = model.model.layers[0].mlp, torch.randn(2, 5, zoo.WIDTH)
@@ -86,7 +90,7 @@ def test_the_layer_compiles_to_one_op(fuse):
 def test_other_experts_are_left_to_transformers_and_reported(family, settings, reason, calls):
     model, inputs = build(family, **settings), zoo.padded_tokens()
     expected = model(**inputs).logits
-    report = fv.optimize(model)
+    report = fv.optimize(model, force=True)
     assert reason in report.skipped["model.layers.0.mlp.experts"] and report.share < 0.2
     by_registry(model)
     with pytest.warns(UserWarning, match=f"to transformers: .*{reason}"):
@@ -95,7 +99,7 @@ def test_other_experts_are_left_to_transformers_and_reported(family, settings, r
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+@pytest.mark.parametrize("fuse", [by_optimize, by_registry])
 def test_an_activation_that_is_a_function_is_fused(fuse, calls):
     model, inputs = build("mixtral"), zoo.padded_tokens()
     layer = model.model.layers[0].mlp.experts
@@ -118,7 +122,7 @@ def test_a_hook_on_the_activation_still_runs():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("fuse", [fv.optimize, by_registry])
+@pytest.mark.parametrize("fuse", [by_optimize, by_registry])
 def test_block_scaled_fp8_experts(fuse, calls):
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 

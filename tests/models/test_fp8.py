@@ -64,7 +64,7 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
     monkeypatch.setattr(dispatch, "call", spy)
     if make is checkpoints.by_compressed_tensors:
         model.ct_decompress_hook.remove()
-    assert not fv.optimize(model).skipped
+    assert not fv.optimize(model, force=True).skipped
     result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
     projection, with_residual = ("fp8_linear", False), ("fp8_linear", True)
     assert seen == [*[projection] * 3, with_residual, ("fp8_gated_linear", False), with_residual]
@@ -76,7 +76,7 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
 @torch.no_grad()
 def test_under_compressed_tensors_own_wrappers_the_layers_still_run_on_the_ops(tmp_path, calls):
     (model, exact), inputs = checkpoints.by_compressed_tensors("row", tmp_path, "cpu"), zoo.text()
-    assert fv.optimize(model).skipped == {"": "it has hooks"}
+    assert fv.optimize(model, force=True).skipped == {"": "it has hooks"}
     assert relative_error(zoo.run(model, inputs), zoo.run(exact, inputs).double()) < 0.1
     assert [op for op, _, _ in calls].count("fp8_linear") == 7
 
@@ -86,7 +86,7 @@ def test_torchaos_own_eager_is_no_more_accurate(tmp_path):
     """Per tensor, which is the one form that it can run on a CPU."""
     (model, exact), inputs = checkpoints.by_torchao("PerTensor", tmp_path, "cpu"), zoo.text()
     eager, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
-    fv.optimize(model)
+    fv.optimize(model, force=True)
     assert relative_error(zoo.run(model, inputs), expected) <= 1.1 * relative_error(eager, expected)
     fv.restore(model)
     assert torch.equal(zoo.run(model, inputs), eager)
@@ -121,7 +121,7 @@ class Gated(nn.Module):
 def test_each_library_s_layers_compile_to_one_graph():
     compressed = filled(CompressedTensorsFP8Linear(256, 256), "weight_scale")
     model, x = Gated(torchao_layer(), compressed, block_layer()).eval(), torch.randn(5, 256).bfloat16()
-    fv.optimize(model)
+    fv.optimize(model, force=True)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
 
 
@@ -129,7 +129,7 @@ def test_each_library_s_layers_compile_to_one_graph():
 @torch.no_grad()
 def test_unlike_gate_and_up_weights_are_multiplied_apart(make_up, calls):
     model, x = Gated(torchao_layer(), make_up(), block_layer()).eval(), torch.randn(5, 256).bfloat16()
-    fv.optimize(model)
+    fv.optimize(model, force=True)
     result = model(x)
     assert len(calls) == 3
     assert relative_error(result, Gated.forward(model, x).double()) < 0.05
@@ -175,13 +175,13 @@ def experts():
 )
 def test_other_formats_are_left_alone_and_reported(make, reason):
     model = nn.Sequential(make(), nn.ReLU()).eval()
-    report = fv.optimize(model)
+    report = fv.optimize(model, force=True)
     assert not report.fused and reason in report.skipped["0"]
 
 
 def test_a_layer_that_is_cast_afterwards_does_not_lose_its_scale(calls):
     layer = filled(CompressedTensorsFP8Linear(16, 16), "weight_scale").eval()
-    fv.optimize(layer)
+    fv.optimize(layer, force=True)
     with pytest.raises((RuntimeError, ValueError)):  # its own code objects
         layer.bfloat16()(torch.ones(2, 16).bfloat16())
     assert not calls
