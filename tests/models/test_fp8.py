@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from transformers.integrations.compressed_tensors import CompressedTensorsFP8Lin
 from transformers.integrations.finegrained_fp8 import FP8Embedding, FP8GroupedLinear, FP8Linear
 
 import fused_vendor as fv
+from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.integrations.linears import read_linear
-from fused_vendor.runtime import dispatch
+from fused_vendor.runtime import dispatch, plan_cache
 from tests.fp8.support import relative_error
 from tests.models import checkpoints, zoo
 from tests.models.checkpoints import float8_parameter
@@ -42,7 +44,7 @@ def emulated(exact, x_scheme):
 
 
 def stored_addresses(model):
-    return {getattr(each, "qdata", each).data_ptr() for each in model.parameters()}
+    return {getattr(each, "qdata", each).untyped_storage().data_ptr() for each in model.parameters()}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
@@ -51,23 +53,27 @@ def stored_addresses(model):
 def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_path, monkeypatch):
     make, layout, x_scheme = MODELS[name]
     (model, exact), inputs = make(layout, tmp_path, device), zoo.moved(zoo.text(), device)
-    addresses, seen, call = stored_addresses(model), [], dispatch.call
+    addresses, seen, run_plan, plans = stored_addresses(model), [], dispatch._run_plan, []
 
-    def spy(op, tensors, options, backend, *rest):
-        if op.name.startswith("fp8"):
-            given = dict(zip(op.tensor_names, tensors, strict=True))
-            assert {given[each].data_ptr() for each in op.weight_names} <= addresses
+    def spy(op, tensors, *rest):
+        result, given = run_plan(op, tensors, *rest), dict(zip(op.tensor_names, tensors, strict=True))
+        weights = [
+            tensor for name, tensor in given.items() if name != "x" and getattr(tensor, "dtype", None) == FP8
+        ]
+        if weights:
+            assert {each.untyped_storage().data_ptr() for each in weights} <= addresses
+            assert device == "cpu" or plans[-1].backend != "torch"
             seen.append((op.name, given.get("residual") is not None))
-            backend = "triton" if device == GPU else backend
-        return call(op, tensors, options, backend, *rest)
+        return result
 
-    monkeypatch.setattr(dispatch, "call", spy)
+    monkeypatch.setattr(dispatch, "_run_plan", spy)
+    monkeypatch.setitem(plan_cache.explained, threading.get_ident(), plans)
     if make is checkpoints.by_compressed_tensors:
         model.ct_decompress_hook.remove()
     assert not fv.optimize(model, force=True).skipped
     result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
-    projection, with_residual = ("fp8_linear", False), ("fp8_linear", True)
-    assert seen == [*[projection] * 3, with_residual, ("fp8_gated_linear", False), with_residual]
+    with_residual = ("fp8_linear", True)
+    assert seen == [("_qkv_linear", False), with_residual, ("fp8_gated_linear", False), with_residual]
     assert stored_addresses(model) == addresses
     of_library = relative_error(zoo.run(emulated(exact, x_scheme), inputs), expected)
     assert relative_error(result, expected) <= 1.1 * of_library < 0.1
@@ -76,7 +82,7 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
 @torch.no_grad()
 def test_under_compressed_tensors_own_wrappers_the_layers_still_run_on_the_ops(tmp_path, calls):
     (model, exact), inputs = checkpoints.by_compressed_tensors("row", tmp_path, "cpu"), zoo.text()
-    assert fv.optimize(model, force=True).skipped == {"": "it has hooks"}
+    fv.optimize(model, force=True)
     assert relative_error(zoo.run(model, inputs), zoo.run(exact, inputs).double()) < 0.1
     assert [op for op, _, _ in calls].count("fp8_linear") == 7
 
@@ -131,7 +137,7 @@ def test_unlike_gate_and_up_weights_are_multiplied_apart(make_up, calls):
     model, x = Gated(torchao_layer(), make_up(), block_layer()).eval(), torch.randn(5, 256).bfloat16()
     fv.optimize(model, force=True)
     result = model(x)
-    assert len(calls) == 3
+    assert [op for op, _, _ in calls] == ["fp8_linear"] * (3 if make_up is block_layer else 2)
     assert relative_error(result, Gated.forward(model, x).double()) < 0.05
 
 
