@@ -4,10 +4,14 @@ import argparse
 import gc
 import logging
 import multiprocessing
+import os
 import sys
 import time
 import traceback
 from collections import Counter, defaultdict
+
+# The programs run on the CPU. Dynamo would start CUDA, which a forked process could not then use.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHINDUCTOR_COMPILE_THREADS="1")
 
 import torch
 from tabulate import tabulate
