@@ -16,7 +16,7 @@ from .peers import Function, Unavailable, installed_module
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
-    """By row, as torchao does it. Ours also guards against infinities, which would flatter us."""
+    """By row, as torchao does it."""
     scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
     return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
 
