@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -197,6 +199,21 @@ def timing_fields(measured: timing.Timing) -> dict[str, float]:
     }
 
 
+def _host_microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    """The time that an eager call keeps the host busy. Bursts are too short to fill the launch queue."""
+    burst = 20
+    samples: dict[str, list[float]] = {key: [] for key in calls}
+    for _ in range(9):
+        for key, call in calls.items():
+            call()
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            samples[key].append(1e6 * (time.perf_counter() - start) / burst)
+            torch.cuda.synchronize()
+    return {key: statistics.median(values) for key, values in samples.items()}
+
+
 def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any]:
     """One entry of a result file's `cases`. Wrong paths are not timed."""
     op, device = case.op, settings.device
@@ -230,7 +247,7 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     schedule = timing.Schedule(round_ms=round_ms, samples=settings.samples, warmup=settings.warmup)
     timings = timing.race({path.name: path.run for path in paths}, len(inputs), work, device, schedule)
     on_gpu = device.kind != "cpu"
-    host = timing.host_microseconds({p.name: functools.partial(p.run, 0) for p in paths}) if on_gpu else {}
+    host = _host_microseconds({p.name: functools.partial(p.run, 0) for p in paths}) if on_gpu else {}
     on_opencl = _opencl_fields(op, paths, tensors, options, schedule)
     return {
         "name": case.name,

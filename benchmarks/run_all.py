@@ -23,7 +23,7 @@ from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.tools import memory
 
-from . import plot, report, result_file, serving, suites
+from . import plot, report, result_file, serving, signals, suites
 from .cases import Case, gemm_case
 from .measure import Settings, build_ahead, measure
 from .measure_models import measure_model
@@ -160,7 +160,7 @@ def _run(
 
     print_section(report.heading(results()))
     try:
-        with console.stopping_as_on_ctrl_c():
+        with signals.stopping_as_on_ctrl_c():
             for number, job in enumerate(jobs, 1):
                 show(f"[{number}/{len(jobs)}] {job[0].name}", sys.stderr)
                 try:

@@ -18,6 +18,7 @@ from fused_vendor.tools import tuner
 from fused_vendor.tools.timing import Schedule
 from fused_vendor.tools.workloads import GemmWorkload
 
+from .. import signals
 from . import timings_file
 from .shapes import sustained_workloads, training_workloads
 from .timings_file import Times
@@ -88,7 +89,7 @@ def main() -> None:
         ]
     )
     try:
-        with console.stopping_as_on_ctrl_c():
+        with signals.stopping_as_on_ctrl_c():
             for workload, configs in tqdm(races.items()):
                 raced = (
                     _sustained(workload, device, configs)

@@ -1,7 +1,5 @@
 """Loads built libraries into this process and wraps their entry point in a callable."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib.util

@@ -7,8 +7,7 @@ import io
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TextIO
 
 P = ParamSpec("P")
@@ -46,25 +45,6 @@ def show(text: str, stream: TextIO | None, end: str = "\n") -> bool:
             raise
         return False
     return True
-
-
-@contextlib.contextmanager
-def stopping_as_on_ctrl_c() -> Iterator[None]:
-    """Makes `kill` and a closed terminal raise, so that `finally` can save what is finished."""
-
-    def stop(number: int, frame: object) -> None:
-        raise Terminated(number)
-
-    # nohup ignores SIGHUP, and that must stay so. Only the main thread may set a handler.
-    signals = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    numbers = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def command(*mistakes: type[Exception]) -> Callable[[Callable[P, int | None]], Callable[P, int]]:

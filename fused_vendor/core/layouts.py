@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -52,15 +52,24 @@ def broadcast_strides(tensor: torch.Tensor, shape: Sequence[int]) -> list[int]:
     return [0] * (len(shape) - len(strides)) + strides
 
 
-def row_levels(tensor: torch.Tensor, shape: Sequence[int]) -> list[tuple[int, int]]:
-    """The (size, stride) of the leading dimensions, innermost first, merged wherever that is possible."""
-    levels: list[tuple[int, int]] = []
-    for size, stride in reversed(list(zip(shape, broadcast_strides(tensor, shape), strict=True))[:-1]):
-        if levels and stride == levels[-1][0] * levels[-1][1]:
-            levels[-1] = (levels[-1][0] * size, levels[-1][1])
+def merged(dims: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
+    """Joins neighbours wherever all strides allow. Each is a size and its strides, innermost first."""
+    levels: list[tuple[int, ...]] = []
+    for size, *strides in dims:
+        if levels and strides == [levels[-1][0] * stride for stride in levels[-1][1:]]:
+            levels[-1] = (levels[-1][0] * size, *levels[-1][1:])
         elif size != 1:
-            levels.append((size, stride))
+            levels.append((size, *strides))
     return levels
+
+
+def leading_levels(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
+    """All dimensions but the last, merged."""
+    return merged([*zip(shape, *strides, strict=True)][-2::-1])
+
+
+def row_levels(tensor: torch.Tensor, shape: Sequence[int]) -> list[tuple[int, ...]]:
+    return leading_levels(shape, broadcast_strides(tensor, shape))
 
 
 def alignment_of(tensor: torch.Tensor) -> int:

@@ -12,7 +12,6 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
-from torch._subclasses.fake_tensor import FakeCopyMode as FakeCopyMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
@@ -61,11 +60,6 @@ def assume_constant_result(function: Any) -> Any:
     """As `torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True
     return function
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each change in place."""
-    return tensor._version
 
 
 def has_global_hooks() -> bool:

@@ -36,6 +36,9 @@ class DeclaresResults:
     results: Callable[..., Sequence[Output]]  # from the tensors, then the options
     constant_outputs: tuple[int, ...] = ()  # those that pass on no gradient
 
+    def result_shape(self, *arguments: Any) -> Sequence[int]:
+        return self.results(*arguments)[0].shape
+
 
 class FusedInTorch:
     """torch has an operator of its own for this op, which is faster than the reference."""

@@ -19,9 +19,6 @@ Sizes = int | Sequence[int]
 
 
 class TensorOp(Op[TensorProblem], DeclaresResults):
-    def result_shape(self, *arguments: Any) -> Sequence[int]:
-        return self.results(*arguments)[0].shape
-
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> TensorProblem:
         named = zip(self.tensor_names, tensors, strict=True)
         return TensorProblem(

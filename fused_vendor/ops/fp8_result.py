@@ -57,9 +57,6 @@ class QuantizeRows(WritesFp8[QuantizeProblem]):
             x = RMS_NORM.reference(x, weight, eps)
         return FORMAT.quantize(x, scheme)
 
-    def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
-        return x.shape
-
     def results(self, x: Tensor, weight: Any, bias: Any, scheme: str, *_: Any) -> Sequence[Output]:
         return self.outputs_of(x.shape, scheme)
 

@@ -3,10 +3,8 @@
 Only the compile back end calls this op, so its name and arguments may change.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-from torch import Tensor
 
 from fused_vendor.backends.native.normed_gemm import NativeNormedGemm
 from fused_vendor.core import checks
@@ -27,6 +25,7 @@ class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
     tensor_names = (*LINEAR.tensor_names, "norm_weight", "norm_bias")
     option_schema = ("bool centred", "float eps")
     implementations = (NativeNormedGemm(),)
+    result_shape = LINEAR.result_shape
 
     def check(self, *arguments: Any) -> None:
         *product, weight, bias, centred, eps = arguments
@@ -43,9 +42,6 @@ class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
         if centred:
             return LAYER_NORM.reference(total, weight, bias, eps, None)
         return RMS_NORM.reference(total, weight, eps)
-
-    def result_shape(self, x: Tensor, weight: Tensor, *_: Any) -> Sequence[int]:
-        return LINEAR.result_shape(x, weight)
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
         return LINEAR.rewrites(tensors[:_OF_PRODUCT], (None,))

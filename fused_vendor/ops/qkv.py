@@ -70,6 +70,7 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
     formats = (None, _ON_SCALED.format)  # of the weights that it takes
     row_tensors = tuple(map(Arguments._fields.index, ("x", "cos", "sin", "x_scale")))
     implementations = (NativeQkv(),)
+    result_shape = LINEAR.result_shape
 
     def check(self, *arguments: Any) -> None:
         given, (head_size, eps, _, dtype) = Arguments(*arguments[:-4]), arguments[-4:]
@@ -106,9 +107,6 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
             return heads.flatten(-2).to(rows.dtype).contiguous()
 
         return by_head(q, given.q_norm), by_head(k, given.k_norm), v
-
-    def result_shape(self, x: Tensor, q_weight: Tensor, *_: Any) -> Sequence[int]:
-        return (*x.shape[:-1], q_weight.shape[0])
 
     def results(self, x: Tensor, *others: Any) -> Sequence[Output]:
         return [Output(self.result_shape(x, each), others[-1] or x.dtype) for each in others[: self.outputs]]

@@ -51,9 +51,6 @@ class Rotary(PrivateOp[RotaryProblem], DeclaresResults, HasFamilies):
     def reference(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         return in_order(turned(widened(x), cos, sin, interleaved).to(x.dtype), order_for(x.stride()))
 
-    def result_shape(self, x: Tensor, *_: Any) -> Sequence[int]:
-        return x.shape
-
     def results(self, x: Tensor, *_: Any) -> Sequence[Output]:
         return [Output(x.shape, x.dtype, order_for(x.stride()))]
 

@@ -17,9 +17,10 @@ from fused_vendor.patterns import effects, routing
 from fused_vendor.patterns.activations import activations_of
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.routing import Sorting, before_reshapes, rows_taken
+from fused_vendor.patterns.routing import Sorting, rows_taken
 from fused_vendor.patterns.spellings import argument, both_orders, name_of
 from fused_vendor.patterns.values import (
+    before_reshapes,
     is_cast,
     is_last_dim,
     is_tensor,

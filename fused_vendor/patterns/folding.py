@@ -8,8 +8,7 @@ from torch.fx import Node
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import Match
-from fused_vendor.patterns.spellings import argument
-from fused_vendor.patterns.values import is_identity, is_reshape, same_size, value_of
+from fused_vendor.patterns.values import before_reshapes, is_identity, same_size, value_of
 
 
 @dataclass
@@ -63,9 +62,7 @@ def find(node: Any) -> FoldingMatch | None:
         (x, weight, eps), bias, activation = node.args[:3], None, None
     else:
         return None
-    while is_reshape(x):
-        x = argument(x)
-    if activation or our_op(x) != "linear" or x.args[4] is None or x.args[5]:
+    if activation or our_op(x := before_reshapes(x)) != "linear" or x.args[4] is None or x.args[5]:
         return None
     has_same_rows = same_size(value_of(x).shape[-1], value_of(node).shape[-1])
     return FoldingMatch(node, x, name, (weight, bias), eps) if has_same_rows else None

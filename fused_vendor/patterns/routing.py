@@ -14,18 +14,12 @@ from fused_vendor.patterns import effects
 from fused_vendor.patterns.spellings import argument, name_of, spelling_of
 from fused_vendor.patterns.values import (
     VALUE,
-    is_reshape,
+    before_reshapes,
     is_tensor,
     same_shape,
     same_size,
     value_of,
 )
-
-
-def before_reshapes(node: Any) -> Any:
-    while is_reshape(node):
-        node = argument(node)
-    return node
 
 
 def rows_taken(node: Any) -> tuple[Node, Node] | None:

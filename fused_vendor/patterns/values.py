@@ -177,6 +177,12 @@ def exact_source_of(node: Any) -> Any:
     return node
 
 
+def before_reshapes(node: Any) -> Any:
+    while is_reshape(node):
+        node = argument(node)
+    return node
+
+
 def lineage(node: Node, step: Callable[[Node], bool]) -> list[Node]:
     """The node, and what it was before each such step."""
     return [node, *lineage(argument(node), step)] if step(node) else [node]

@@ -19,7 +19,6 @@ from fused_vendor.backends.native.qkv import HEAD_SIZES
 from fused_vendor.backends.triton.attention import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
-from fused_vendor.core.reasons import Decline
 from fused_vendor.core.torch_private import assume_constant_result, is_autocasting
 from fused_vendor.patterns.attention import AttentionMatch
 from fused_vendor.patterns.concatenated import ConcatenatedMatch
@@ -53,11 +52,8 @@ FEW_QUERIES = 128
 SHORTEST_PART = 768
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
+_NATIVE = KERNEL_BACKENDS["native"]
 _float32 = torch.float32  # an optimized block reads it on every call
-
-
-def missing_compiler() -> Decline | None:
-    return KERNEL_BACKENDS["native"].missing_tool()
 
 
 def _is_aligned(size: Any, itemsize: float = 2) -> bool:
@@ -215,7 +211,7 @@ def why_not_here(match: Match) -> str | None:
     computes_in = match.product.dtype if isinstance(match, LinearMatch) else result.dtype
     if computes_in.itemsize != 2:
         return "our kernels are faster only in 16 bits"
-    if isinstance(match, (LinearMatch, GatedMatch)) and (missing := missing_compiler()):
+    if isinstance(match, (LinearMatch, GatedMatch)) and (missing := _NATIVE.missing_tool()):
         return f"our GEMM cannot be built: {missing.message}"
     if isinstance(match, (QkvMatch, QuantizingMatch, FoldingMatch)) and (no_tool := build.missing_tool()):
         return f"its kernel is built for each model: {no_tool.message}"

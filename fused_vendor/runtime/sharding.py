@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from fused_vendor.core.activations import activate
 from fused_vendor.core.formats import FORMATS
+from fused_vendor.core.layouts import dense_strides
 from fused_vendor.core.op import OPS, Op, Options, Tensors
 from fused_vendor.core.quantized import Quantized, parts_of, unchecked
 from fused_vendor.core.schemes import SPAN, along_rows
@@ -118,12 +119,8 @@ class _Split:
         return self._local(operand, [placement(each) for each in self.result], self.result)
 
     def _joined(self, local: torch.Tensor, placements: list[Placement]) -> DTensor:
-        strides = [1]
-        for size in self.shape[:0:-1]:
-            strides.insert(0, strides[0] * size)
-        return DTensor.from_local(
-            local, self.mesh, placements, shape=torch.Size(self.shape), stride=tuple(strides)
-        )
+        shape = torch.Size(self.shape)
+        return DTensor.from_local(local, self.mesh, placements, shape=shape, stride=dense_strides(shape))
 
     def reduced(self, product: torch.Tensor) -> torch.Tensor:
         local = self._joined(product, self.product).redistribute(self.mesh, self.result).to_local()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fused_vendor.core import aliasing
-from fused_vendor.core.checks import redefines_functions
+from fused_vendor.core.checks import DTYPES, redefines_functions
 from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.core.torch_private import (
@@ -171,9 +171,8 @@ def autocast(op: Op[Any], tensors: Tensors) -> Tensors:
     if not torch.is_autocast_enabled(x.device.type):
         return tensors
     dtype = torch.get_autocast_dtype(x.device.type)
-    narrow = (torch.float16, torch.bfloat16, torch.float32)
     return tuple(
-        t.to(dtype) if name in op.autocast_names and isinstance(t, torch.Tensor) and t.dtype in narrow else t
+        t.to(dtype) if name in op.autocast_names and isinstance(t, torch.Tensor) and t.dtype in DTYPES else t
         for name, t in zip(op.tensor_names, tensors, strict=True)
     )
 

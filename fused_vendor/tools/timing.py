@@ -174,18 +174,3 @@ def race(
             warmup = math.ceil(per_round[key] / 2) if schedule.warmup is None else schedule.warmup
             samples[key] += replayers[key].sample(warmup, count)
     return {key: Timing(tuple(values)) for key, values in samples.items()}
-
-
-def host_microseconds(calls: Mapping[Key, Callable[[], Any]]) -> dict[Key, float]:
-    """The time that an eager call keeps the host busy. Bursts are too short to fill the launch queue."""
-    burst = 20
-    samples: dict[Key, list[float]] = {key: [] for key in calls}
-    for _ in range(9):
-        for key, call in calls.items():
-            call()
-            start = time.perf_counter()
-            for _ in range(burst):
-                call()
-            samples[key].append(1e6 * (time.perf_counter() - start) / burst)
-            torch.cuda.synchronize()
-    return {key: statistics.median(values) for key, values in samples.items()}

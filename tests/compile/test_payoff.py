@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fused_vendor as fv
+from fused_vendor.backends.native import Native
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.policy import rewrites
 from tests.compile.support import only_rewritten, reasons, rewritten
@@ -16,7 +17,7 @@ HEADS, LONG = (1, 2, 256, 16), (1, 2, 256, 512)
 
 def decided(monkeypatch, function, *shapes, dtype=torch.bfloat16, device=H100, grad=False, missing=None):
     monkeypatch.setattr(rewrites, "facts_of", lambda _: device)
-    monkeypatch.setattr(rewrites, "missing_compiler", lambda: None)
+    monkeypatch.setattr(Native, "missing_tool", lambda _: None)
     monkeypatch.setattr(rewrites.build, "missing_tool", lambda: missing)
     ours, outcomes = only_rewritten(function, rewrites.why_not)
     ours(*[torch.randn(shape, dtype=dtype, requires_grad=grad) for shape in shapes])

@@ -5,7 +5,8 @@ from typing import cast
 
 import torch
 
-from fused_vendor.backends.opencl.calls import DTYPES, BoundKernel, KernelCall, OpenCLImplementation, entry
+from fused_vendor.backends.gemm import GemmImplementation
+from fused_vendor.backends.opencl.calls import BoundKernel, KernelCall, OpenCLImplementation, entry
 from fused_vendor.backends.opencl.driver import Limits
 from fused_vendor.backends.opencl.operands import Operand
 from fused_vendor.backends.opencl.tiles import TILES, ranked_tiles
@@ -13,7 +14,6 @@ from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.problems.contraction import ContractionProblem, Dim
 from fused_vendor.core.problems.gemm import GemmProblem
-from fused_vendor.core.reasons import Decline
 
 GEMM = entry("gemm", "gemm")
 LINEAR_INPUTS = ("x", "weight", "bias", "scale", "residual")  # in the kernel's order
@@ -38,16 +38,10 @@ def _gemm_call(
     return KernelCall(GEMM, defines, tile.groups(batch, m, n), tile.items, inputs, out, result, scalars)
 
 
-class OpenCLLinear(OpenCLImplementation[GemmProblem]):
+class OpenCLLinear(GemmImplementation, OpenCLImplementation[GemmProblem]):
     entries = (GEMM,)
-
-    def decline(self, problem: GemmProblem) -> Decline | None:
-        is_plain = (
-            problem.operands.keys() <= {*LINEAR_INPUTS, "out"} and problem.weight.dtype == problem.dtype
-        )
-        if problem.dtype in DTYPES and not is_plain:
-            return Decline("unsupported_dtype", "it takes no quantized operands")
-        return super().decline(problem)
+    operands = (*LINEAR_INPUTS, "out")
+    decline_known = OpenCLImplementation.decline
 
     def configs_on(self, problem: GemmProblem, limits: Limits) -> Sequence[str]:
         return ranked_tiles(1, problem.m, problem.n, limits)

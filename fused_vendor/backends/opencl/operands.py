@@ -12,24 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fused_vendor.core.layouts import Layout, dense_strides
+from fused_vendor.core.layouts import Layout, dense_strides, leading_levels
 
 # A kernel receives the position in this tuple. None stands for an operand that was not given.
 TYPES = (None, torch.float32, torch.float16, torch.bool)
 ROW_LEVELS = 4  # the dimensions that the rows of a kernel's `Layout` can lie along
 
 Dims = Sequence[tuple[int, int]]  # the size and stride of each dimension
-
-
-def _row_levels(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """All dimensions but the last, innermost first, merged wherever that is possible."""
-    levels: list[tuple[int, int]] = []
-    for size, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
-        if levels and stride == math.prod(levels[-1]):
-            levels[-1] = (levels[-1][0] * size, levels[-1][1])
-        elif size != 1:
-            levels.append((size, stride))
-    return levels
 
 
 @dataclass(frozen=True)
@@ -48,7 +37,7 @@ class Operand:
         stored = [size if stride else 1 for size, stride in zip(shape, host, strict=True)]
         strides = dense_strides(stored, sorted(range(len(dims)), key=host.__getitem__, reverse=True))
         strides = tuple(step * (size > 1) for size, step in zip(stored, strides, strict=True))
-        if contiguous or len(_row_levels(shape, strides)) > ROW_LEVELS:
+        if contiguous or len(leading_levels(shape, strides)) > ROW_LEVELS:
             strides = tuple(step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True))
         return cls(dtype, shape, host, strides)
 
@@ -100,6 +89,6 @@ def type_code(operand: Operand | None) -> int:
 
 def layout_fields(operand: Operand | None) -> tuple[int, ...]:
     """The structure `Layout` in cpp/opencl/operands.cl."""
-    levels = _row_levels(operand.shape, operand.strides) if operand else []
+    levels = leading_levels(operand.shape, operand.strides) if operand else []
     sizes, strides = zip(*levels, *[(1, 0)] * (ROW_LEVELS - len(levels)), strict=True)
     return (type_code(operand), operand.strides[-1] if operand else 0, *sizes[:-1], *strides)

@@ -1,7 +1,5 @@
 """The one way in which our Triton kernels are compiled. It needs no GPU if it is given a target."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import threading

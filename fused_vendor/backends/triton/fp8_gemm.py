@@ -4,8 +4,6 @@ A "wide" configuration leaves a 16-bit x as it is, and widens the weights as it 
 quantise such an x in a launch of its own, and then multiply in FP8 if the GPU can.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

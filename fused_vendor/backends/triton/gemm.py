@@ -1,7 +1,5 @@
 """`linear` and `gated_linear` as one Triton kernel, for any shape, strides and dtype."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Compiles a Triton kernel for one problem and binds its scalar arguments."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import operator

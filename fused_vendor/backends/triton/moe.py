@@ -4,8 +4,6 @@ The host never learns the routing. Each product is launched with as many program
 and those that find no tile end at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import Layout, Output, Strided
+from fused_vendor.core.layouts import Layout, Output, Strided, merged
 
 # A letter, or for the dimensions under an ellipsis, how far each is from its end.
 Label = str | int
@@ -80,13 +80,7 @@ UNIT = Dim(1, 0, 0, 0)
 
 
 def _merged(dims: list[Dim]) -> list[Dim]:
-    merged: list[Dim] = []
-    for dim in sorted(dims, key=lambda dim: (dim.out, dim.a, dim.b)):
-        if merged and dim[1:] == tuple(merged[-1].size * stride for stride in merged[-1][1:]):
-            merged[-1] = merged[-1]._replace(size=merged[-1].size * dim.size)
-        else:
-            merged.append(dim)
-    return merged
+    return [Dim(*each) for each in merged(sorted(dims, key=lambda dim: (dim.out, dim.a, dim.b)))]
 
 
 def _take_matrix_side(dims: list[Dim], candidates: list[Dim]) -> Dim:

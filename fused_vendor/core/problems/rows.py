@@ -1,14 +1,13 @@
 """The problem that the elementwise, norm and softmax ops pose."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import Layout, alignment_of, broadcast_strides
+from fused_vendor.core.layouts import Layout, alignment_of, broadcast_strides, leading_levels
 from fused_vendor.core.problems import power_of_two_at_least
 
 
@@ -62,23 +61,11 @@ def describe_rows(
     """The row sizes, x and the other operand of a RowProblem."""
     tensors = [x] if other is None else [x, other]
     strides = [broadcast_strides(tensor, x.shape) for tensor in tensors]
-    sizes: list[int] = []
-    levels: list[Sequence[int]] = []  # the stride of each tensor
-    for size, *level in reversed(list(zip(x.shape, *strides, strict=True))[:-1]):
-        if sizes and level == [sizes[-1] * stride for stride in levels[-1]]:
-            sizes[-1] *= size
-        elif size != 1:
-            sizes.append(size)
-            levels.append(level)
-    if not sizes:  # one row is described as many are, so that it needs no kernel of its own
-        sizes, levels = [1], [[x.shape[-1]] * len(tensors)]
+    # One row is described as many are, so that it needs no kernel of its own.
+    levels = leading_levels(x.shape, *strides) or [(1, *[x.shape[-1]] * len(tensors))]
+    sizes, *row_strides = zip(*levels, strict=True)
     operands = [
-        RowOperand(
-            tensor.dtype,
-            alignment_of(tensor),
-            strides[i][-1] if x.shape[-1] > 1 else 1,
-            tuple(level[i] for level in levels),
-        )
-        for i, tensor in enumerate(tensors)
+        RowOperand(tensor.dtype, alignment_of(tensor), own[-1] if x.shape[-1] > 1 else 1, of_rows)
+        for tensor, own, of_rows in zip(tensors, strides, row_strides, strict=True)
     ]
-    return tuple(sizes), operands[0], None if other is None else operands[1]
+    return sizes, operands[0], None if other is None else operands[1]
