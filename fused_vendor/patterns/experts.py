@@ -45,7 +45,6 @@ class ExpertsMatch(Match):
     weights: Node
     activation: str
     choices: int
-    is_sorted: bool
     are_transposed: tuple[bool, ...]  # whether each of the matrices is [E, K, N]
     helpers: list[Node]  # the writes that fill a table
 
@@ -85,7 +84,7 @@ class ExpertsMatch(Match):
             else editor.call("reshape", each, -1, self.choices)
             for each in (self.ids, self.weights)
         ]
-        if not (self.is_sorted or routing.is_in_range(self.ids, value_of(self.down).shape[0])):
+        if not routing.is_in_range(self.ids, value_of(self.down).shape[0]):
             # An index may count from the end, and one that is too large is an error.
             numbers = editor.call(torch.arange, editor.sizes(self.down)[0], device=value_of(ids).device)
             ids = editor.call(operator.getitem, numbers, ids)
@@ -214,11 +213,14 @@ def find(node: Node) -> ExpertsMatch | None:
     experts = value_of(down).shape[0]
     _require(same_shape(value_of(gate_up).shape[:1], [experts]))
     _require(all(sorting and sorting.has_no_expert_at(each, experts) for each in reader.masks))
+    ids = before_reshapes(reader.ids.pop())
+    if sorting and not routing.is_in_range(ids, experts):  # a negative one would shift all the groups
+        raise NearMiss("its sorted ids are not known to name experts")
     root = user if (user := sole_user(node)) and is_cast(user) else node
     if value_of(root).dtype != value_of(x).dtype:
         raise NearMiss("its result is wider than its input")
     matrices, are_transposed = zip(
         *[_as_stored(each, bool(sorting)) for each in (gate_up, down)], strict=True
     )
-    operands = x, matrices[0], matrices[1], before_reshapes(reader.ids.pop()), before_reshapes(weights)
-    return ExpertsMatch(root, *operands, activation, choices, bool(sorting), are_transposed, reader.helpers)
+    operands = x, matrices[0], matrices[1], ids, before_reshapes(weights)
+    return ExpertsMatch(root, *operands, activation, choices, are_transposed, reader.helpers)

@@ -56,6 +56,7 @@ def operands():
 
 
 def grouped(x, gate_up, down, weights, ids, change):
+    ids = ids if change == "any_ids" else ids.clamp(0, EXPERTS - 1)
     in_order, order = ids.sort(descending=True) if change == "descending" else ids.sort()
     counted = in_order.clamp(max=2) if change == "other_groups" else in_order
     ends = counted.float().histc(EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
@@ -77,7 +78,7 @@ def grouped(x, gate_up, down, weights, ids, change):
     return result + hidden.mean() if change == "hidden_is_used" else result
 
 
-NEAR_MISSES = "descending other_groups other_tokens masked bias swapped unsorted_weights sorted_twice"
+NEAR_MISSES = "any_ids descending other_groups other_tokens masked bias swapped unsorted_weights sorted_twice"
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,7 @@ def test_only_the_exact_layer_is_rewritten(change):
     assert relative_error(ours(*given, change), grouped(*given, change).double()) < 0.02
     assert found(outcomes) == (change is None)
     assert change != "bias" or "not plain gated MLPs" in reasons(outcomes)
+    assert change != "any_ids" or "not known to name experts" in reasons(outcomes)
 
 
 def test_a_negative_index_still_counts_from_the_end():
