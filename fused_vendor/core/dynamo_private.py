@@ -36,7 +36,9 @@ _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,
     "trace_numpy": False,
     "enable_dynamo_decompositions": False,
+    # These cost each call time.
     "use_lazy_graph_module": False,
+    "record_runtime_overhead": False,
 }
 _HEAP_TYPE = 1 << 9  # a class that Python code made, and so can change
 _tracing_state = torch_variables.tracing_state_functions

@@ -38,6 +38,7 @@ class Findings:
                     steps.append(each.what)
                 self.with_epilogue |= {*map(patterns.module_of, each.fused_products)}
             if each.reason and each.module in modules:
-                is_norm = survey.looks_like_norm(modules[each.module])
-                if not is_norm or each.module not in self.fused:
-                    (self.skipped if is_norm else self.without_epilogue)[each.module] = each.reason
+                if survey.linear_weights_of(module := modules[each.module]):
+                    self.without_epilogue[each.module] = each.reason
+                elif survey.looks_like_norm(module) and each.module not in self.fused:
+                    self.skipped[each.module] = each.reason

@@ -5,6 +5,7 @@ hooks, arguments and modes. So no branch is guessed. Where there is no trace, th
 """
 
 import itertools
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ MOST_TRACES_OF_A_BLOCK = 24
 MOST_BLOCKS_TRACED = 6
 MOST_FAILURES = 6
 
-_numbers = itertools.count()
+_numbers, _making = itertools.count(), threading.RLock()
 
 Arguments = dict[str, Any]  # `function`, `module`, `args` and `kwargs`
 
@@ -104,8 +105,13 @@ class Traces:
         latest = self._latest.get(block)
         if latest and latest.holds(arguments):
             return latest
-        fitting = (each for each in reversed(self._traces) if each is not latest and each.holds(arguments))
-        if found := next(fitting, None) or self._new(arguments):
+        known = self._traces[::-1]
+        found = next((each for each in known if each is not latest and each.holds(arguments)), None)
+        if found is None and self._may_trace(arguments):
+            with _making:  # another thread may just have made it
+                found = next((each for each in self._traces[len(known) :] if each.holds(arguments)), None)
+                found = found or self._new(arguments)
+        if found:
             self._latest[block] = found
         return found
 
@@ -116,26 +122,27 @@ class Traces:
             return "each of these blocks would need traces of its own"
         return None
 
-    def _new(self, arguments: Arguments) -> Trace | None:
+    def _may_trace(self, arguments: Arguments) -> bool:
         block = arguments["module"]
-        if len(self._failed) >= MOST_FAILURES or (outline := _outline_of_call(arguments)) in self._failed:
-            return None
+        if len(self._failed) >= MOST_FAILURES or _outline_of_call(arguments) in self._failed:
+            return False
         if survey.first_intercepted(block):  # a hook is the caller's code, and may do anything
-            return None
-        if torch.cuda.is_initialized() and is_stream_capturing():  # Dynamo reads the GPU's random state
-            return None
+            return False
         if reason := self._why_no_more(block):
             self._findings.failure = reason
-            return None
+            return False
+        return not (torch.cuda.is_initialized() and is_stream_capturing())  # Dynamo reads the random state
+
+    def _new(self, arguments: Arguments) -> Trace | None:
         # An image's size seldom changes, and code that cuts one into windows is very slow to trace for all.
         is_image = (first := _first_tensor(arguments)) is not None and first.dim() > 3
         series = self._series if is_image else None
         try:
             trace = make(arguments, self._excluded, self._rule, self._findings, series)
         except Exception as error:
-            self._failed.add(outline)
+            self._failed.add(_outline_of_call(arguments))
             self._findings.note_failure(why_it_failed(error))
             return None
-        self._made_for[id(block)] += 1
+        self._made_for[id(arguments["module"])] += 1
         self._traces.append(trace)
         return trace if trace.holds(arguments) else None

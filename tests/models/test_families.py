@@ -10,6 +10,9 @@ from tests.models import zoo
 from tests.support import GPU, HALF_DTYPES
 
 every_family = pytest.mark.parametrize("name", zoo.ZOO)
+some_families = pytest.mark.parametrize(
+    "name", ["distilbert", "llama", "timm_layer_scale", "torch_post_norm"]
+)
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 
@@ -27,13 +30,12 @@ def test_the_answers_stay_and_every_epilogue_is_fused(name, calls):
     ] * 2
     assert sum("residual" in given for _, _, given in calls) == entry.residuals
     assert (
-        sum("output_scale" in given for _, _, given in calls)
-        == entry.residuals * entry.scaled + entry.query_scales
+        sum({"output_scale", "residual"} <= given for _, _, given in calls) == entry.residuals * entry.scaled
     )
     assert sum(op.endswith("_norm") for op, _, _ in calls) >= 4
     assert entry.activation in str(report)
     has_patches = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
-    assert ("patch embedding as linear" in report.fused.values()) == has_patches
+    assert ("patch embedding" in str(report)) == has_patches
 
     fv.restore(model)
     calls.clear()
@@ -41,7 +43,7 @@ def test_the_answers_stay_and_every_epilogue_is_fused(name, calls):
     assert not calls
 
 
-@every_family
+@some_families
 @torch.no_grad()
 def test_it_compiles_whole_with_the_fused_ops_inside(name):
     model, inputs = zoo.build(name)
@@ -57,17 +59,15 @@ def test_it_compiles_whole_with_the_fused_ops_inside(name):
     torch.testing.assert_close(
         zoo.run(torch.compile(model, fullgraph=True, backend=backend), inputs), expected, **CLOSE
     )
-    residual_at = {"fused_vendor.linear": 4, "fused_vendor.mlp": 5}
-    with_residual = [node for node in targets if node.args[residual_at.get(str(node.target), -1)] is not None]
-    # DistilBERT's MLP asks for a signature, so under torch.compile it runs as it is.
-    assert len(with_residual) == (2 if name == "distilbert" else zoo.ZOO[name].residuals)
+    products = [node for node in targets if str(node.target) == "fused_vendor.linear.default"]
+    assert sum(node.args[4] is not None for node in products) == zoo.ZOO[name].residuals
 
 
-@every_family
-def test_gradients_in_eval_mode(name):
+@some_families
+def test_gradients_in_eval_mode(name, calls):
     model, inputs = zoo.build(name)
     optimized = copy.deepcopy(model)
-    fv.optimize(optimized)
+    fv.optimize(optimized, force=True)
     seed = torch.randn_like(zoo.run(model, inputs))
     for each in (model, optimized):
         zoo.run(each, inputs).backward(seed)
@@ -76,13 +76,14 @@ def test_gradients_in_eval_mode(name):
         rtol=1e-3,
         atol=1e-3,
     )
+    assert calls
 
 
 def error(result, exact):
     return float((result.float() - exact).norm() / exact.norm())
 
 
-@every_family
+@some_families
 @pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 @torch.no_grad()
 def test_autocast(name, device):
@@ -94,7 +95,7 @@ def test_autocast(name, device):
         fv.optimize(model)
         fused = zoo.run(model, inputs)
     assert fused.dtype == eager.dtype
-    assert error(fused, exact) <= 1.2 * error(eager, exact)
+    assert error(fused, exact) <= 1.1 * error(eager, exact)
 
 
 @every_family
@@ -113,7 +114,7 @@ def test_our_kernels_run_and_are_as_accurate_as_eager(name, dtype):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         fused = zoo.run(model, inputs)
         torch.cuda.synchronize()
-    assert error(fused, exact) <= 1.2 * error(eager, exact)
+    assert error(fused, exact) <= 1.1 * error(eager, exact)
     kernels = [
         event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
     ]

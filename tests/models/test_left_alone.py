@@ -1,7 +1,6 @@
 """What must not be bypassed, whether it is there before `optimize` or comes afterwards."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.nn.utils import parametrize
 
 import fused_vendor as fv
 from fused_vendor.core.torch_private import FakeTensorMode
-from fused_vendor.models import blocks, guards, layers, patching
+from fused_vendor.policy import rewrites
 from tests.models import zoo
 from tests.support import GPU
 
@@ -58,8 +57,7 @@ def set_weight(module, weight):
     module.weight = nn.Parameter(weight, requires_grad=False)
 
 
-# By the module of a ViT layer that it affects, and the words that the report gives as the reason.
-# With none, that module is still fused.
+# By the module of a ViT layer that it affects, and the words that the report gives as the reason, if any.
 CHANGES = {
     "hook_on_linear": ("mlp.fc1", "hooks", lambda layer: layer.mlp.fc1.register_forward_hook(bending_hook)),
     "hook_on_activation": (
@@ -91,8 +89,8 @@ CHANGES = {
         lambda layer: set_weight(layer.mlp.fc2, layer.mlp.fc2.weight.as_subclass(Rounded)),
     ),
     "parametrised": (
-        "mlp.fc1",
-        "subclass",
+        "",
+        None,
         lambda layer: parametrize.register_parametrization(layer.mlp.fc1, "weight", Doubled()),
     ),
     "dropout": ("", None, lambda layer: setattr(layer.dropout.train(), "p", 0.5)),
@@ -120,10 +118,10 @@ def test_a_change_takes_effect(change, when):
         report = fv.optimize(model)
         name = f"layers.1.{path}".rstrip(".")
         assert reason is None or reason in report.skipped[name]
-        assert (name in report.fused) == (reason is None)
-        assert "layers.0" in report.fused
+        assert report.fused["layers.0.mlp.fc2"] == "linear + residual"
     else:
         fv.optimize(model)
+        run(model)
         changed(model)
     changed(plain)
     assert not torch.allclose(run(plain), unchanged, **CLOSE)
@@ -176,7 +174,7 @@ def test_excluded_modules_keep_their_class_and_are_really_called(calls):
     assert report.skipped == dict.fromkeys(names, "it is excluded")
     assert not [each for each in report.fused if each.startswith(tuple(names))]
     torch.testing.assert_close(zoo.run(model, inputs), expected, **CLOSE)
-    assert [op for op, _, _ in calls if "linear" in op] == ["linear"] * 4 + ["gated_linear"]
+    assert [op for op, _, _ in calls if "linear" in op] == ["_qkv_linear", "linear", "gated_linear"]
     assert list(fv.optimize(model, exclude="lm_head").skipped) == ["lm_head"]
 
 
@@ -201,15 +199,16 @@ def test_a_wrong_exclusion_is_named_and_changes_nothing(exclude, message):
 @pytest.mark.parametrize(
     ("device", "dtype"), [("cpu", torch.bfloat16), pytest.param(GPU, torch.float32, marks=pytest.mark.gpu)]
 )
+@pytest.mark.unforced
 @torch.no_grad()
-def test_the_original_code_runs_where_no_win_is_known(name, device, dtype, calls, monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", False)
+def test_the_original_code_runs_where_no_win_is_known(name, device, dtype, calls, traced):
     model, inputs = zoo.build(name)
     model, inputs = model.to(device, dtype), zoo.moved(inputs, device, dtype)
     expected = zoo.run(model, inputs)
-    assert "The original code runs until" in str(fv.optimize(model))
+    report = fv.optimize(model)
     assert torch.equal(zoo.run(model, inputs), expected)
-    assert not calls
+    assert not calls and not traced
+    assert "The original code runs until" in str(report)
 
 
 class HidesWeight:
@@ -227,56 +226,54 @@ WAYS_TO_HIDE_A_WEIGHT = {
 }
 
 
-@pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("way", WAYS_TO_HIDE_A_WEIGHT)
 @torch.no_grad()
-def test_a_layer_uses_the_weight_that_its_attribute_gives(way, is_fused, calls, monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", is_fused)
+def test_a_layer_uses_the_weight_that_its_attribute_gives(way, calls):
     plain, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval(), torch.randn(3, 8)
     model = copy.deepcopy(plain)
     fv.optimize(model)
+    model(x)
     for layer in (*plain[::2], *model[::2]):
         WAYS_TO_HIDE_A_WEIGHT[way](layer)
-    torch.testing.assert_close(model(x), plain(x), **(CLOSE if is_fused else {"rtol": 0, "atol": 0}))
-    assert bool(calls) == is_fused
-    torch.testing.assert_close(model[0](input=x), plain[0](x), **CLOSE)
+    calls.clear()
+    torch.testing.assert_close(model(x), plain(x), **CLOSE)
+    assert calls
 
 
-def test_a_wrapper_around_torchs_forward_runs_where_no_win_is_known(monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", False)
-    monkeypatch.setattr(patching, "_subclass", patching._subclass.__wrapped__)
-    monkeypatch.setattr(nn.Linear, "forward", functools.wraps(nn.Linear.forward)(lambda self, x: "wrapped"))
-    layer = nn.Linear(8, 8).eval()
-    patching.patch(layer, layers.LinearFusion(False))
-    assert layer(torch.ones(8)) == "wrapped"
+CHANGES_TO_TORCH = {
+    "a child's forward": (nn.Linear, "forward", lambda self, x: x + 1),
+    "the block's forward": (nn.Sequential, "forward", lambda self, x: x + 1),
+    "a child's __call__": (nn.GELU, "__call__", lambda self, x: x + 1),
+    "a property": (nn.Linear, "bias", property(lambda self: self._parameters["bias"] + 1)),
+    "a function": (nn.functional, "gelu", lambda x, approximate: x + 1),
+}
 
 
+@pytest.mark.parametrize("change", CHANGES_TO_TORCH)
 @torch.no_grad()
-def test_the_first_tests_follow_casts_autocast_and_training_mode(monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", False)
-    model, reached = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval(), []
+def test_a_later_change_to_a_class_or_a_function_takes_effect(change, monkeypatch):
+    plain, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(3, 8)
+    model = copy.deepcopy(plain)
     fv.optimize(model)
-    for each in (blocks, layers):
-        monkeypatch.setattr(each, "gains_from_fusing", reached.append)
+    before = model(x)
+    monkeypatch.setattr(*CHANGES_TO_TORCH[change], raising=False)
+    assert not torch.allclose(plain(x), before)
+    torch.testing.assert_close(model(x), plain(x))
 
-    def full_checks(dtype):
-        reached.clear()
-        model.to(dtype)(torch.ones(2, 8, dtype=dtype))
-        return len(reached)
 
-    assert full_checks(torch.float32) == full_checks(torch.bfloat16) == 0
-    monkeypatch.setattr(guards, "not_hoppers", set())  # as on an H100
-    assert (full_checks(torch.float32), full_checks(torch.bfloat16)) == (0, 3)
-    with torch.autocast("cpu"):
-        assert full_checks(torch.float32) == 3
-    model.train()
-    assert full_checks(torch.bfloat16) == 0
+@pytest.mark.gpu
+def test_it_is_idle_while_gradients_are_needed(calls):
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU()).to(GPU, torch.bfloat16).eval()
+    x = torch.ones(3, 64, device=GPU, dtype=torch.bfloat16)
+    fv.optimize(model)
+    assert model(x).requires_grad and not calls
+    assert not model.requires_grad_(False)(x).requires_grad and len(calls) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.unforced
 @torch.no_grad()
-def test_tracers_get_the_plain_graph_where_no_win_is_known(dtype, monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", False)
+def test_tracers_get_the_plain_graph_where_no_win_is_known(dtype):
     model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).to(dtype).eval()
     x = torch.randn(3, 8, dtype=dtype)
     expected = model(x)
@@ -304,24 +301,15 @@ def test_a_forward_that_outlasts_restore_runs_the_original_code(calls):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 def test_where_a_win_is_known(device, dtype, is_autocast, is_hopper, monkeypatch):
-    monkeypatch.setattr(guards, "FORCED", False)
-    monkeypatch.setattr(guards, "_is_hopper_cached", lambda index: is_hopper and index == 0)
+    monkeypatch.setattr(rewrites, "_is_hopper", lambda device: is_hopper)
     with FakeTensorMode():
         weight = torch.empty(4, 4, dtype=dtype, device=device)
     torch.set_autocast_enabled("cuda", is_autocast)  # the context manager wants a GPU
     try:
-        gains = guards.gains_from_fusing(weight)
+        gains = rewrites.is_in_place_to_gain(weight)
     finally:
         torch.set_autocast_enabled("cuda", False)
-    is_narrow = dtype == torch.bfloat16 or is_autocast
-    assert gains == (dtype.itemsize == 1 or (device != "cpu" and is_hopper and is_narrow))
-
-
-def test_a_gpu_that_is_no_hopper_is_remembered(monkeypatch):
-    monkeypatch.setattr(guards, "not_hoppers", set())
-    monkeypatch.setattr(guards, "_is_hopper", lambda index: index == 1)
-    assert [guards._is_hopper_cached.__wrapped__(index) for index in (0, 1)] == [False, True]
-    assert guards.not_hoppers == {0}
+    assert gains == (device != "cpu" and is_hopper and (dtype != torch.float32 or is_autocast))
 
 
 class TwoLayers(nn.Module):

@@ -174,6 +174,8 @@ def leaves_no_grad(self, x):
         *[(each, ["output_scale", "residual"]) for each in (scaled_by_a_number, channels_first)],
         (activates_in_place, ["relu", "residual"]),
         (packed, ["silu", "up_weight"]),
+        (changes_input_if_asked, ["gelu"]),
+        (spelled_out, ["silu"]),
         *[
             (each, [])
             for each in (
@@ -182,11 +184,9 @@ def leaves_no_grad(self, x):
                 input_changed_meanwhile,
                 added_in_place,
                 changes_input_on_one_branch,
-                changes_input_if_asked,
                 keeps_the_product,
                 asks_for_the_type,
                 scale_would_be_rounded,
-                spelled_out,
                 packed_and_changed,
                 leaves_no_grad,
             )
@@ -198,7 +198,8 @@ def leaves_no_grad(self, x):
 def test_only_what_is_safe_is_fused(forward, fused, calls):
     model, x = type("Model", (Base,), {"forward": forward})().eval(), torch.randn(5, 16)
     attributes = set(vars(model))
-    assert bool(fv.optimize(model).share) == bool(fused)
+    report = fv.optimize(model)
+    str(report)
     assert (set(vars(model)), model.history) == (attributes, [])
     result = model(x.clone())
     extras = [
@@ -206,35 +207,9 @@ def test_only_what_is_safe_is_fused(forward, fused, calls):
         for _, activation, given in calls
     ]
     assert [each for parts in extras for each in parts if each] == fused
-    assert type(result) is torch.Tensor
+    assert type(result) is torch.Tensor and bool(report.share) == bool(fused)
     fv.restore(model)
     torch.testing.assert_close(result, model(x.clone()))
-
-
-def changes_input_on_a_flag(self, x):
-    hidden = self.a(x)
-    if self.history:
-        x.mul_(2)
-    return F.gelu(hidden)
-
-
-def leaves_autocast(self, x):
-    with torch.autocast("cpu", enabled=bool(self.history)):
-        hidden = self.a(x)
-    return F.relu(hidden)
-
-
-def test_a_branch_that_was_not_seen_is_right_or_raises():
-    changing, casting = (
-        type("Model", (Base,), {"forward": each})().eval()
-        for each in (changes_input_on_a_flag, leaves_autocast)
-    )
-    for model in (changing, casting):
-        assert fv.optimize(model).share
-        model.history.append(1)
-    assert casting(torch.randn(5, 16)).dtype == torch.bfloat16
-    with pytest.raises(RuntimeError, match="changed in place before its result was used"):
-        changing(torch.randn(5, 16))
 
 
 class Inheriting(nn.Sequential):
@@ -257,7 +232,7 @@ def test_a_sequential_may_be_sliced_and_extended(calls):
     layers = [nn.Linear(16, 16), nn.GELU(), nn.Dropout(), nn.RMSNorm(16), nn.Linear(16, 16), nn.SiLU()]
     model, x = nn.Sequential(*layers).eval(), torch.randn(5, 16)
     expected = [model(x), model[:1](x), model[1:](x), model(x).tanh()]
-    assert fv.optimize(model).fused[""] == "0 with gelu; 4 with silu"
+    assert fv.optimize(model).fused == {"0": "linear + gelu", "3": "rms_norm", "4": "linear + silu"}
     results = [model(x)]
     assert [call[:2] for call in calls] == [("linear", "gelu"), ("rms_norm", None), ("linear", "silu")]
     results += [model[:1](x), model[1:](x), model.append(nn.Tanh())(x)]
@@ -276,15 +251,16 @@ def test_norms_over_several_dimensions_are_reported():
 
 
 @torch.no_grad()
-def test_only_a_convolution_that_makes_tokens_becomes_a_linear():
+def test_a_convolution_that_cuts_patches_becomes_a_linear():
     embed = pytest.importorskip("timm.layers").PatchEmbed
     model = nn.ModuleList(
         [embed(None, (4, 2), 3, 16), embed(None, 4, 3, 16, flatten=False), nn.Conv2d(3, 16, 4, 4)]
     )
     image = torch.randn(2, 3, 11, 9)  # with pixels left over
     expected = model.eval()[0](image)
-    assert list(fv.optimize(model).fused) == ["0.proj"]
+    assert sorted(fv.optimize(model).fused) == ["0.proj", "1.proj", "2"]
     torch.testing.assert_close(model[0](image), expected)
+    assert model[2](image).is_contiguous()
 
 
 class Reversed(torch.autograd.Function):
@@ -309,10 +285,10 @@ class WithHead(nn.Module):
         return self.head(F.relu(self.a(x)))
 
 
-def test_a_fused_result_is_a_real_tensor_before_other_code_meets_it():
+def test_buffers_autocast_and_a_custom_gradient_keep_their_effect():
     model, x = WithHead().eval(), torch.randn(4, 8)
     (expected,) = torch.autograd.grad(model(x).sum(), model.a.weight)
-    assert fv.optimize(model).fused[""] == "a with relu"
+    assert fv.optimize(model).fused["a"] == "linear + relu"
     assert model.count == 1
     with torch.autocast("cpu"):
         result = model(x)

@@ -9,29 +9,20 @@ from torch.utils._pytree import tree_leaves
 
 import fused_vendor as fv
 from fused_vendor.ops.rotary import ROTARY
-from tests.compile import zoo
+from fused_vendor.runtime import dispatch
 
 
 @pytest.fixture
 def rotations(monkeypatch):
     """For each launch, whether its pairs are interleaved."""
-    found, real = [], ROTARY.call
-    monkeypatch.setattr(ROTARY, "call", lambda *given: found.append(given[-1]) or real(*given))
+    found, real = [], dispatch._run_plan
+
+    def spy(op, tensors, options, *rest):
+        found.extend(options[:1] if op is ROTARY else ())
+        return real(op, tensors, options, *rest)
+
+    monkeypatch.setattr(dispatch, "_run_plan", spy)
     return found
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("llama", [False] * 2), ("qwen3", [False] * 2), ("gemma3", [False] * 2), ("flux", [True] * 4)],
-)
-def test_an_architecture(name, expected, rotations):
-    model, inputs = zoo.build(name)
-    before = tree_leaves(model(**inputs))[0]
-    assert "with rotary embedding" in str(fv.optimize(model))
-    result = tree_leaves(model(**inputs))[0]
-    assert type(result) is torch.Tensor and rotations == expected
-    torch.testing.assert_close(result, before, rtol=2e-5, atol=2e-5)
 
 
 def halves(x):

@@ -1,4 +1,4 @@
-"""Code that could notice a trace, a view or a Deferred must behave as it does without them."""
+"""Code that could notice a trace, or take a branch that the trace did not, behaves as it does without one."""
 
 import collections
 import dataclasses
@@ -128,57 +128,104 @@ def cache_in_a_global(self, x):
     return F.gelu(self.a(x + POSITIONS.setdefault(x.device, torch.full((16,), 0.1, dtype=x.dtype))))
 
 
-@pytest.mark.parametrize(
-    ("forward", "is_fused"),
-    [
-        *[
-            (each, True)
-            for each in (
-                last_by_equality,
-                empty_container,
-                sliced_sequential,
-                own_indexing,
-                overwritten_on_a_setting,
-                cache_behind_a_closure,
-                cache_in_the_class,
-                cache_in_a_global,
-            )
-        ],
-        *[
-            (each, False)
-            for each in (
-                last_by_identity,
-                tied_modules,
-                exact_type,
-                in_a_dataclass,
-                returned_on_a_flag,
-                stored_in_an_object,
-                overwritten_on_a_flag,
-                overwritten_on_a_keyword,
-            )
-        ],
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
-)
-def test_a_block_computes_what_it_did(forward, is_fused):
-    kwargs = (
-        {"turned": True} if "turned" in (*forward.__code__.co_varnames, *forward.__code__.co_consts) else {}
-    )
+def asks_whether_it_is_compiled(self, x):
+    return F.gelu(self.a(x)) * (2 if torch.compiler.is_compiling() else 1)
+
+
+def catches_a_wrong_width(self, x, turned=False):
+    try:
+        return F.gelu(self.a(x[:, : 8 if turned else 16]))
+    except RuntimeError:
+        return x
+
+
+def catches_a_wrong_index(self, x, turned=False):
+    hidden = F.gelu(self.a(x))
+    try:
+        return hidden + self.table.rows(torch.full((5,), 9 if turned else 1))
+    except IndexError:
+        return hidden
+
+
+def branches_on_a_value(self, x, turned=False):
+    hidden = self.net(x)
+    return hidden if (x.sum() > 1e6) != turned else -hidden
+
+
+def is_viewed_afterwards(self, x):
+    pixels = x.view(1, 5, 4, 4).repeat(2, 1, 1, 4).permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+    return (pixels + self.a(pixels)).permute(0, 3, 1, 2).view(2, -1)
+
+
+FORWARDS = [
+    *(last_by_identity, last_by_equality, tied_modules, exact_type, empty_container, sliced_sequential),
+    *(own_indexing, in_a_dataclass, returned_on_a_flag, stored_in_an_object, overwritten_on_a_flag),
+    *(overwritten_on_a_keyword, overwritten_on_a_setting, cache_behind_a_closure, cache_in_the_class),
+    *(cache_in_a_global, asks_whether_it_is_compiled, catches_a_wrong_width, catches_a_wrong_index),
+    *(branches_on_a_value, is_viewed_afterwards),
+]
+
+
+@pytest.mark.parametrize("forward", FORWARDS, ids=lambda each: each.__name__)
+def test_a_block_computes_what_it_did_before_and_after_its_branch_turns(forward, calls):
+    takes_a_flag = "turned" in (*forward.__code__.co_varnames, *forward.__code__.co_consts)
 
     def outcome(is_optimized):
         torch.manual_seed(0)
         POSITIONS.clear()
-        model, x = type("Model", (Block,), {"forward": forward, "shared": {}})().eval(), torch.randn(5, 16)
+        model, found = type("Model", (Block,), {"forward": forward, "shared": {}})().eval(), []
         if is_optimized:
-            assert ("" in fv.optimize(model).fused) == is_fused
-        model.flag = forward is overwritten_on_a_setting
-        with torch.inference_mode():
-            result = model(x, **kwargs)
-        return tree_leaves([vars(result) if isinstance(result, Record) else result, vars(model.state)])
+            fv.optimize(model)
+        for turned in (False, True, False):
+            model.flag = turned
+            with torch.inference_mode():
+                result = model(x := torch.randn(5, 16), **{"turned": turned} if takes_a_flag else {})
+            found += [
+                type(result),
+                x,
+                vars(result) if isinstance(result, Record) else result,
+                {**vars(model.state)},
+            ]
+        return tree_leaves(found)
 
-    results = outcome(is_optimized=True)
-    assert {*map(type, results)} == {torch.Tensor}
-    torch.testing.assert_close(results, outcome(is_optimized=False))
+    results, expected = outcome(is_optimized=True), outcome(is_optimized=False)
+    assert [*map(type, results)] == [*map(type, expected)] and calls
+    for result, wanted in zip(results, expected, strict=True):
+        assert result is wanted if isinstance(wanted, type) else torch.allclose(result, wanted, atol=1e-5)
+
+
+class Numbered(nn.Module):
+    def __init__(self, layer_idx):
+        super().__init__()
+        self.fc, self.layer_idx = nn.Linear(16, 16), layer_idx
+
+    def forward(self, x):
+        hidden = self.fc(x)
+        if self.layer_idx > 0:
+            x *= 0.5
+        return x + hidden
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_blocks_of_one_class_may_take_different_branches(mode, calls):
+    model, x = nn.ModuleList(map(Numbered, range(3))).eval(), torch.randn(2, 6, 16)
+    with mode():
+        expected = [each(x.clone()) for each in model]
+        fv.optimize(model)
+        torch.testing.assert_close([each(x.clone()) for each in model], expected)
+    assert ["residual" in given for _, _, given in calls] == [True, False, False]
+
+
+@torch.no_grad()
+def test_a_norms_settings_may_change_after_its_first_call(calls):
+    rms, centred = models = nn.ModuleList([nn.RMSNorm(16), nn.LayerNorm(16, bias=False)]).eval()
+    x = 0.1 * torch.randn(5, 16)
+    fv.optimize(models)
+    rms(x), centred(x)
+    rms.eps, centred.bias = 1e-2, nn.Parameter(torch.randn(16))
+    torch.testing.assert_close(rms(x), F.rms_norm(x, [16], eps=1e-2))
+    torch.testing.assert_close(centred(x), F.layer_norm(x, [16], bias=centred.bias))
+    assert len(calls) == 4
 
 
 class Norm(nn.Module):
@@ -226,6 +273,7 @@ def can_be_turned_off(self, x):
 def test_a_norm_keeps_its_branches(forward, width, shape):
     model, x = type("Model", (Norm,), {"forward": forward})(width).eval(), 0.02 * torch.randn(shape)
     fv.optimize(model)
+    model(x)
     model.layer_norm = forward is not can_be_turned_off
     torch.testing.assert_close(model(x), forward(model, x))
 

@@ -76,6 +76,29 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
                 assert kernels(problem, choice) <= ready, (size, call[0].name, choice.config)
 
 
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_one_decode_step_warms_attention_for_every_cache(is_masked, monkeypatch):
+    for backend in KERNEL_BACKENDS.values():
+        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+    make = tensor_maker(torch.bfloat16, "meta")
+
+    def step(batch, keys):
+        mask = make(batch, 1, 1, keys) > 0 if is_masked else None
+        return fv.attention(
+            make(batch, 32, 1, 128), make(batch, 8, keys, 128), make(batch, 8, keys, 128), mask
+        )
+
+    def needed(*size):
+        ((call, _),) = warming.rehearse(step, *size)
+        return set().union(*[kernels(*each) for each in warming.needs(call, H100)[1]])
+
+    ready = needed(2, 9)
+    assert 0 < len(ready) < 40
+    monkeypatch.setattr(warming, "_on_every_cache", lambda *tensors: [])
+    for batch, length in random_sizes(200):
+        assert needed(batch, 7 * length + 1) <= ready, (batch, length)
+
+
 def planned_with(libraries, monkeypatch, function, rows):
     """The plan of a call on an H100, where nothing else can be built."""
 
@@ -129,7 +152,7 @@ def test_the_model_runs_once_and_a_failure_leaves_nothing_behind(calls):
     fv.optimize(model)
     fv.warm_up(model, input=torch.randn(2, 8))
     assert len(calls) == 1
-    with pytest.raises(ValueError, match="weight"):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         fv.warm_up(model, torch.randn(2, 7))
     assert threading.get_ident() not in plan_cache.rehearsals
     with pytest.raises(TypeError, match="model must be callable, got dict"):

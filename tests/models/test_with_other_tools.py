@@ -12,6 +12,7 @@ from torch import nn
 
 import fused_vendor as fv
 from tests.compile import zoo as architectures
+from tests.compile.support import compiled, reported, rewritten
 from tests.models import zoo
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
@@ -75,7 +76,7 @@ def test_an_offloaded_model_is_fused_as_far_as_its_hooks_allow(calls):
     report = fv.optimize(by_weight)
     assert report.share == 0 and report.skipped["model.layers.0.mlp.down_proj"] == "it has hooks"
     torch.testing.assert_close(zoo.run(by_weight, inputs), expected, **CLOSE)
-    assert [op for op, _, _ in calls] == ["rms_norm"] * 5
+    assert [op for op, _, _ in calls] == ["rms_norm"] * 5 + ["linear"]  # the head is a block of its own
 
     assert not fv.optimize(by_layer).skipped
     torch.testing.assert_close(zoo.run(by_layer, inputs), expected, **CLOSE)
@@ -128,10 +129,10 @@ def test_fsdp(one_rank, calls):
 def test_diffusers_group_offloading(calls):
     model, inputs = architectures.build("flux")
     expected = zoo.run(model, inputs)
-    fv.optimize(model)
+    fv.optimize(model, exclude="single_transformer_blocks")
     model.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=1)
     torch.testing.assert_close(zoo.run(model, inputs), expected, **CLOSE)
-    assert residuals(calls) == 6
+    assert residuals(calls) == 5
 
 
 def test_fx_traces_the_plain_graph():
@@ -190,3 +191,23 @@ def test_many_kinds_of_block_are_each_compiled_by_themselves():
         block.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
         block(torch.randn(2, 8))
     assert len(graphs) == 10 and all("fused_vendor" in each.code for each in graphs)
+
+
+def test_the_back_end_loses_nothing_on_an_optimized_model():
+    model, inputs = zoo.build("llama")
+    found = []
+    for _ in range(2):
+        torch.compiler.reset()
+        with reported() as outcomes:
+            zoo.run(compiled(model), inputs)
+        found.append(rewritten(outcomes))
+        fv.optimize(model)
+    assert found[0] == found[1] and found[1]["qkv + rotary"] == 2
+
+
+def test_another_back_end_gets_no_op_for_what_is_excluded():
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)) for _ in range(2)])
+    fv.optimize(model.eval(), exclude=["0", "1.2"])
+    graphs = []
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(torch.randn(2, 8))
+    assert graphs[0].code.count("torch.ops.fused_vendor.linear") == 1

@@ -59,7 +59,6 @@ class Entry:
     gated: bool = False
     scaled: bool = False
     residuals: int = 4
-    query_scales: int = 0
 
 
 ZOO = {
@@ -90,7 +89,7 @@ ZOO = {
     "clip_vision": Entry(
         lambda: hf.CLIPVisionModel(hf.CLIPVisionConfig(**SIZES, **IMAGE)), images, "quick_gelu"
     ),
-    "whisper": Entry(whisper, speech, "gelu", residuals=5, query_scales=3),
+    "whisper": Entry(whisper, speech, "gelu", residuals=5),
     "gpt2": Entry(
         lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=128, n_layer=2, n_head=2, **TOKENS)),
         text,
