@@ -60,7 +60,7 @@ class AttentionMatch(Match):
 
     def build(self, editor: Editor) -> Node:
         dtype = value_of(self.root).dtype  # under autocast, the operands have another
-        q, k, v = (editor.cast(each, dtype) for each in (self.q, self.k, self.v))
+        q, k, v = (editor.autocast(each, dtype) for each in (self.q, self.k, self.v))
         mask = editor.call(operator.invert, self.mask) if self.mask_hides else self.mask
         if mask and value_of(mask).dtype not in (dtype, torch.bool) and not self.is_spelled_out:
             mask = editor.cast(mask, dtype) if effects.is_under_autocast(self.root) else mask

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.op import Op
 from fused_vendor.core.torch_private import disable_autocast, enable_python_dispatcher, is_erased
 from fused_vendor.patterns import effects, replay
@@ -147,6 +148,14 @@ class Editor:
 
     def cast(self, node: Any, dtype: torch.dtype) -> Any:
         return node if node is None or value_of(node).dtype == dtype else self.call("to", node, dtype)
+
+    def autocast(self, node: Any, dtype: torch.dtype) -> Any:
+        """A product's operand. Fake tensors multiply unlike dtypes, but real ones need autocast for that."""
+        if node is None or (given := value_of(node).dtype) == dtype:
+            return node
+        if given not in DTYPES or not effects.is_under_autocast(self.root):
+            raise TypeError("its operands have different dtypes")
+        return self.cast(node, dtype)
 
     def vector(self, node: Any) -> Any:
         return node if node is None or value_of(node).dim() == 1 else self.call("flatten", node)

@@ -41,7 +41,14 @@ class GatedMatch(Match):
 
     def build(self, editor: Editor) -> Node:
         (gate, gate_bias), (up, up_bias) = self.gate.weight_and_bias(editor), self.up.weight_and_bias(editor)
-        arguments = editor.cast(self.gate.x, self.gate.dtype), gate, up, gate_bias, up_bias, self.activation
+        arguments = (
+            editor.autocast(self.gate.x, self.gate.dtype),
+            gate,
+            up,
+            gate_bias,
+            up_bias,
+            self.activation,
+        )
         return call_in_format(editor, GATED_LINEAR, (self.gate, self.up), *arguments)
 
 

@@ -101,7 +101,7 @@ class LinearMatch(Match):
         return editor.call("reshape", node, [*editor.sizes(self.product.x)[:-1], self.product.width])
 
     def multiply(self, editor: Editor, x: Node, weight: Node, bias: Any, scale: Any, residual: Any) -> Node:
-        tensors = (editor.cast(x, self.product.dtype), weight, bias, scale, residual)
+        tensors = (editor.autocast(x, self.product.dtype), weight, bias, scale, residual)
         return call_in_format(editor, LINEAR, [self.product], *tensors, self.activation)
 
     def build(self, editor: Editor) -> Node:

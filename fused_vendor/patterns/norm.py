@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.ops.norm import LAYER_NORM, RMS_NORM
+from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.spellings import argument, both_orders, name_of, other_operand
@@ -159,6 +160,14 @@ def _epsilon(eps: Any) -> float:
     return fixed(eps)
 
 
+def _torch_takes(node: Node, vectors: list[Node]) -> bool:
+    """A fake `layer_norm` takes any dtypes. A real one has x's, or on the CPU all vectors in float32."""
+    x, dtypes = value_of(argument(node)), {value_of(each).dtype for each in vectors}
+    if dtypes <= {x.dtype}:
+        return True
+    return dtypes == {torch.float32} if x.device.type == "cpu" else effects.is_under_autocast(node)
+
+
 def _from_call(node: Node) -> NormMatch:
     centred, x = name_of(node) == "layer_norm", exact_source_of(argument(node))
     shape, eps = argument(node, "normalized_shape"), argument(node, "eps")
@@ -170,6 +179,8 @@ def _from_call(node: Node) -> NormMatch:
     steps = [(name, _vector_for(vector, x)) for name, vector in given if vector is not None]
     if not all(vector for _, vector in steps):
         raise NearMiss("its weight or bias has another dtype, or is not a plain tensor")
+    if centred and not _torch_takes(node, [vector for _, vector in given if vector is not None]):
+        raise NearMiss("its operands have different dtypes")
     default = 1e-5 if centred else torch.finfo(torch.float32).eps
     return NormMatch(node, x, centred, _epsilon(default if eps is None else eps), tuple(steps))  # type: ignore[arg-type]
 

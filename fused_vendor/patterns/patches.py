@@ -25,7 +25,7 @@ class PatchMatch(Match):
 
     def build(self, editor: Editor) -> Node:
         """It leaves a plain linear layer, for the `linear` pattern to find."""
-        x, weight, bias = (editor.cast(each, value_of(self.root).dtype) for each in self.operands())
+        x, weight, bias = (editor.autocast(each, value_of(self.root).dtype) for each in self.operands())
         for dim, size in enumerate(_pair(argument(self.root, "stride", 1)), 2):
             x = editor.call("unfold", x, dim, size, size)
         patches = editor.call("flatten", editor.call("permute", x, 0, 2, 3, 1, 4, 5), 3)

@@ -109,7 +109,9 @@ class Product:
         weight, bias = editor.call("t", weight) if self.transposed else weight, editor.vector(self.bias)
         if self.cut is not None:
             weight, bias = [each and editor.call(operator.getitem, each, self.cut) for each in (weight, bias)]
-        return weight if self.format else editor.cast(weight, self.dtype), editor.cast(bias, self.dtype)
+        if self.format:
+            return weight, editor.cast(bias, self.dtype)
+        return editor.autocast(weight, self.dtype), editor.autocast(bias, self.dtype)
 
 
 def call_in_format(

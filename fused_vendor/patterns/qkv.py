@@ -159,7 +159,7 @@ class QkvMatch(Match):
     def _arguments(self, editor: Editor) -> Arguments:
         products = [each.product for each in self.sections]
         weights, biases = zip(*[each.weight_and_bias(editor) for each in products], strict=True)
-        given = Arguments(editor.cast(products[0].x, products[0].dtype), *weights, *biases)
+        given = Arguments(editor.autocast(products[0].x, products[0].dtype), *weights, *biases)
         given = given._replace(position=self._start or self.position)
         if self.q.norm and self.k.norm:
             q_norm, k_norm = [editor.vector(each.steps[0][1]) for each in (self.q.norm, self.k.norm)]

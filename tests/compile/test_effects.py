@@ -208,6 +208,30 @@ def test_autocast_rounds_sdpas_mask():
     assert rewritten(outcomes) == {"attention": 1}
 
 
+def splits_three_products(x, square):
+    return [F.linear(x.bfloat16(), square * each).view(2, 5, 2, 8) for each in (1, 2, 3)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: F.linear(x.bfloat16(), w, b).relu(),
+        lambda x, w, b: F.linear(x.long(), w, b).relu(),
+        lambda rows, wt, b: torch.addmm(b.bfloat16(), rows, wt).relu(),
+        lambda x, w, w2: F.silu(F.linear(x.half(), w)) * F.linear(x.half(), w2),
+        splits_three_products,
+        lambda q, k: F.conv2d(q.byte(), k[..., :2, :2], stride=2),
+        lambda x, g, g2: F.layer_norm(x.bfloat16().float(), (16,), g.bfloat16(), g2.bfloat16()).bfloat16(),
+        lambda x, g, g2: F.layer_norm(x.bfloat16(), (16,), g, g2.bfloat16()),
+    ],
+)
+def test_unlike_dtypes_are_still_an_error(function):
+    for each in (function, only_rewritten(function)[0]):
+        with pytest.raises(RuntimeError, match="type"):
+            each(*arguments_of(function))
+
+
 def test_a_residual_may_change_before_the_backward_pass():
     def function(x, w, r):
         total = F.linear(x, w) + (residual := r * 2)
