@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_vendor.core.torch_private import TorchDispatchMode
+from fused_vendor.integrations.own_code import require_self_contained
 from fused_vendor.integrations.verdicts import Facts, Left
 
 # Powers of two by which rows are scaled: caps show in the large ones, and added constants in the small.
@@ -44,6 +45,7 @@ class StandIn:
         if kind == "missing":
             raise AttributeError(f"it has no {path[1:]}")
         if kind == "method":
+            require_self_contained(details[0])
             return MethodType(details[0], self)
         if kind == "hooked":
             raise Left(f"its {path[1:]} has hooks")
@@ -74,8 +76,10 @@ def _refuse(stand_in: StandIn) -> NoReturn:
 
 
 def _value(fact: Any, path: str, sizes: dict[int, int]) -> Any:
-    if isinstance(fact, FunctionType) and fact.__closure__:
-        raise Left(f"its {path[1:]} is a function with variables of its own")
+    if isinstance(fact, FunctionType):
+        if fact.__closure__:
+            raise Left(f"its {path[1:]} is a function with variables of its own")
+        require_self_contained(fact)
     if type(fact) is not tuple:
         return sizes.get(fact, fact) if type(fact) is int else fact
     if fact[0] not in ("tuple", "partial"):

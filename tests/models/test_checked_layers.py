@@ -131,6 +131,38 @@ def test_a_difference_that_todays_values_hide_is_found(change, reason):
     assert torch.equal(state, torch.get_rng_state())
 
 
+GAIN, SEEN = 1.0, []
+
+
+def gated(both):
+    return F.silu(both[..., : both.shape[-1] // 2]) * both.chunk(2, -1)[1]
+
+
+def amplified(both):
+    return gated(both) * GAIN
+
+
+def closed_over(gain):
+    return lambda _, both: gated(both) * gain
+
+
+@pytest.mark.parametrize(
+    ("method", "reason"),
+    [
+        (lambda _, both: gated(both), None),
+        (lambda _, both: amplified(both), "uses GAIN"),
+        (lambda _, both: SEEN.append(both) or gated(both), "uses SEEN"),
+        (closed_over(1.0), "uses gain"),
+        (lambda _, both: gated(both) * (2 if len(both) < 4 else 1), "single token"),
+    ],
+)
+def test_a_users_code_may_depend_only_on_the_layer(method, reason):
+    type(layer := future_experts())._apply_gate = method
+    found = integrations.why_not_experts(layer)
+    assert reason in found if reason else found is None
+    assert not SEEN
+
+
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
 @pytest.mark.parametrize(
     ("name", "ours"),

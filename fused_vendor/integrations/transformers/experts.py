@@ -123,6 +123,8 @@ def _check(facts: Facts) -> str:
         return result
 
     result = run(x, ids, weights)
+    if not is_same(run(x[6:7], ids[6:7], weights[6:7]), result[6:7]):
+        raise Left("its own code computes something else for a single token")
     if given[_IMPLEMENTATION] == "eager":  # an id past the last adds nothing in `moe`, or is an error there
         with suppress(IndexError, RuntimeError):
             if run(x[:1], ids[:1] * 0 + count, weights[:1]).any():
