@@ -11,7 +11,7 @@ def test_the_readmes_example_runs(tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     script = example + "assert y.isfinite().all() and z.isfinite().all()"
     output = run_python("-c", script, PYTHONPATH=path_as_installed(tmp_path)).stdout
-    assert "linear1 with relu" in output
+    assert "linear1: linear + relu" in output
 
 
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)

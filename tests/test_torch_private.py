@@ -1,4 +1,4 @@
-"""torch's private names stay in one module, so that a new torch can break only that one."""
+"""torch's private names stay in two modules, so that a new torch can break only those."""
 
 import ast
 import re
@@ -28,9 +28,9 @@ def private_names(source):
     return {n for n in [*imported.values(), *resolved] if n.startswith("torch.") and PRIVATE_PART.search(n)}
 
 
-def test_only_one_module_uses_private_names():
+def test_only_two_modules_use_private_names():
     users = [path for path in (ROOT / "fused_vendor").rglob("*.py") if private_names(path.read_bytes())]
-    assert users == [ROOT / "fused_vendor/core/torch_private.py"]
+    assert sorted(users) == [ROOT / f"fused_vendor/core/{each}_private.py" for each in ("dynamo", "torch")]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,19 @@ and run a function as soon as it is traced. Here a trace is a plain value: guard
 
 import builtins
 import contextlib
+import dis
 import functools
+import inspect
 import logging
+import os
+import random
+import sys
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -19,6 +26,7 @@ import torch
 from torch import _guards, overrides
 from torch._dynamo import convert_frame, guards, symbolic_convert, utils
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import _disable_current_modes
@@ -40,8 +48,16 @@ _SETTINGS = {
     "use_lazy_graph_module": False,
     "record_runtime_overhead": False,
 }
+# Dynamo drops a part of what these do, or does not notice when their answer changes.
+_MISREAD = {"move_to_end", "record_function", "random", "shuffle", "vars", "__dict__", "_base"}
+_HANDLERS = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")
+_PYTHONS_OWN = ("<frozen", *[each.__code__.co_filename for each in (Mapping.get, inspect.signature)])
 _HEAP_TYPE = 1 << 9  # a class that Python code made, and so can change
 _tracing_state = torch_variables.tracing_state_functions
+
+
+class Untraceable(Exception):
+    """Dynamo could follow the code, but the result would not do all that the code does."""
 
 
 def _call(function: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
@@ -72,49 +88,84 @@ def _forbid_hiding(found: Any) -> None:
             found.add(table.base.make_guard(absent))  # type: ignore[union-attr]
 
 
-def _guard(captured: Any, code: types.CodeType) -> Callable[[dict[str, Any]], bool]:
+def _guard(captured: Any, code: types.CodeType, keywords: list[str]) -> Callable[[dict[str, Any]], bool]:
+    """It adds what Dynamo leaves out: a class's members, the environment and the order of keywords."""
     _forbid_hiding(found := captured.output_graph.guards)
     manager = _Guards(code, captured.output_graph)
     check, freed, watched = manager.guard_manager.root.check, manager.freed, manager.watched
-    # Nor does it notice when a class gets another method.
     met = {each.guarded_class_weakref() for each in found if each.guarded_class_weakref}
+    names = {name for each in captured.traced_code for name in each.co_names}
+    if deque in met:  # Dynamo forgets its `maxlen`
+        raise Untraceable("it uses a deque")
     bases = {base for cls in met if cls and not issubclass(cls, torch.Tensor) for base in cls.__mro__}
-    members = [vars(each) for each in bases if each.__flags__ & _HEAP_TYPE]
-    as_traced = [*map(dict, members)]
+    tables: list[Any] = [vars(each) for each in bases if each.__flags__ & _HEAP_TYPE]
+    tables += [os.environ._data] if names & {"environ", "getenv"} else []  # type: ignore[attr-defined]
+    as_traced = [*map(dict, tables)]
 
     def holds(arguments: dict[str, Any], _alive: Any = watched) -> bool:
         try:
-            return check(arguments) and not freed and members == as_traced
+            return (
+                check(arguments) and not freed and tables == as_traced and [*arguments["kwargs"]] == keywords
+            )
         except (RuntimeError, ValueError):  # a class's array was replaced, and does not compare
             return False
 
     return holds
 
 
+def _package(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
 @contextlib.contextmanager
-def _unnoticed(aware: Collection[str]) -> Iterator[None]:
-    """Code that asks whether it is being compiled takes its eager branch, unless its package is `aware`."""
+def _as_in_eager(aware: Collection[str], trusted: Collection[str]) -> Iterator[None]:
+    """Only `aware` packages learn that they are traced, and only `trusted` ones lose an `lru_cache`."""
+    wrapper, logger = WrapperUserFunctionVariable, logging.getLogger("torch._subclasses.fake_tensor")
+    call_wrapped = wrapper.call_function
 
     def state() -> dict[Any, Any]:
-        package = _output().current_tx.f_globals.get("__name__", "").partition(".")[0]
-        return _tracing_state() if package in aware else dict.fromkeys(_tracing_state(), False)
+        is_aware = _package(_output().current_tx.f_globals.get("__name__")) in aware
+        return _tracing_state() if is_aware else dict.fromkeys(_tracing_state(), False)
 
-    # A trace that fails is no error, since the plain code then runs.
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            hasattr(cached := function.wrapper_obj, "cache_info")
+            and _package(cached.__module__) not in trusted
+        ):
+            raise Untraceable(f"a trace would bypass the cache of {cached.__name__}")
+        return call_wrapped(function, *args, **kwargs)
+
     with (
         mock.patch.object(torch_variables, "tracing_state_functions", state),
-        mock.patch.object(logger, "disabled", True),
+        mock.patch.object(wrapper, "call_function", call),
+        mock.patch.object(logger, "disabled", True),  # a failure is no error: the plain code then runs
         warnings.catch_warnings(),
+        contextlib.ExitStack() as afterwards,
     ):
+        afterwards.callback(random.setstate, random.getstate())
         warnings.simplefilter("ignore")
         yield
+
+
+def _refuse_what_is_misread(codes: Collection[types.CodeType], trusted: Collection[str]) -> None:
+    folders = [
+        f"{Path(inspect.getfile(sys.modules[each])).parent}/" for each in trusted if each in sys.modules
+    ]
+    for code in {each for each in codes if not each.co_filename.startswith((*folders, *_PYTHONS_OWN))}:
+        if misread := _MISREAD.intersection(code.co_names):
+            raise Untraceable(f"{code.co_name} uses {min(misread)}")
+        # A graph's error would pass the handler by, and no guard notices that an error no longer occurs.
+        if any(each.opname in _HANDLERS for each in dis.get_instructions(code)):
+            raise Untraceable(f"{code.co_name} has a `try` or a `with`")
 
 
 def trace(
     arguments: dict[str, Any],
     convert: Callable[[GraphModule], Callable[..., Any] | None],
+    *,
     changing_ints: str,
     aware: Collection[str],
+    trusted: Collection[str],
     series: str | None,
 ) -> tuple[Callable[[dict[str, Any]], bool], Callable[..., Any] | None]:
     """Follows `function(module, *args, **kwargs)` whole, or raises. Nothing is run or changed.
@@ -122,14 +173,15 @@ def trace(
     It gives a test of whether other such arguments fit, and a function that takes them by position.
     `convert` gives what is to run in the graph's place. If that is None, so is the function.
     `changing_ints` is a regular expression for the modules' attributes that are no constants.
-    It serves every size, or in a `series` only the sizes that have changed among the traces of that name.
+    The trace serves every size, or in a `series` only the sizes that have changed among those of that name.
     """
     scope: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins}  # Dynamo adds to it
     frame = types.FunctionType(_call.__code__.replace(co_name=series or _call.__name__), scope)
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
+    aware = ("torch", "fused_vendor", *aware)
     with (
         convert_frame.compile_lock,
-        _unnoticed(("torch", "fused_vendor", *aware)),
+        _as_in_eager(aware, trusted := (*aware, *trusted)),
         torch._dynamo.config.patch(settings | {"assume_static_by_default": series is not None}),
         torch.compiler.config.patch(dynamic_sources=changing_ints),  # type: ignore[attr-defined]
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
@@ -138,19 +190,20 @@ def trace(
         utils.dynamo_timed("fullgraph_capture"),
     ):
         output, run = convert_frame.fullgraph_capture(frame, (), arguments), None
+        captured = output.graph_capture_output
+        _refuse_what_is_misread(captured.traced_code, trusted)
         if graph := output.backend_input:
             with _guards.tracing(_guards.TracingContext(graph.fake_mode)):
                 scope[graph.backend_id] = convert(graph.graph_module)
-            if scope[graph.backend_id]:
-                run = types.FunctionType(output.graph_capture_output.bytecode, scope)
-        return _guard(output.graph_capture_output, frame.__code__), run
+            run = scope[graph.backend_id] and types.FunctionType(captured.bytecode, scope)
+        return _guard(captured, frame.__code__, [*arguments["kwargs"]]), run
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Keeps a dispatch mode, or `torch.export`, from seeing a trace being made or tested."""
+    """Keeps the modes, such as those of `torch.export`, from seeing a trace being made or tested."""
     with contextlib.ExitStack() as stack:
-        while torch.compiler.is_exporting() and overrides._len_torch_function_stack():  # type: ignore[attr-defined]
+        while overrides._len_torch_function_stack():  # type: ignore[attr-defined]
             stack.enter_context(overrides._pop_mode_temporarily())
         stack.enter_context(_disable_current_modes())
         yield

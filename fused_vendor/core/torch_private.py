@@ -1,4 +1,4 @@
-"""Every private name of torch's that the package uses. When torch changes one, only this file changes.
+"""The private names of torch's that the package uses, but for Dynamo's in dynamo_private.py.
 
 Most are plain aliases, since every call pays for them.
 """
@@ -31,6 +31,7 @@ is_autocasting = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
 is_transforming = _C._are_functorch_transforms_active
 dispatch_mode_count = _C._len_torch_dispatch_stack
+function_mode_count = _C._len_torch_function_stack
 
 register_pytree_node = _pytree.register_pytree_node
 GetAttrKey = _pytree.GetAttrKey
@@ -46,6 +47,12 @@ empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda
 current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_stream_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def has_function_mode() -> bool:
+    """Not counting the one that only sets the default device."""
+    count = function_mode_count()
+    return count > 1 or (count == 1 and type(_C._get_function_stack_at(0)).__name__ != "DeviceContext")
 
 
 def is_forward_ad() -> bool:

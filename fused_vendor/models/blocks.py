@@ -10,6 +10,8 @@ from torch import nn
 from fused_vendor.core.torch_private import (
     assume_constant_result,
     dispatch_mode_count,
+    function_mode_count,
+    has_function_mode,
     has_global_hooks,
     is_forward_ad,
     is_fx_tracing,
@@ -38,6 +40,11 @@ def wants_plain_calls() -> bool:
     if _is_exporting() and is_for_onnx():
         return True
     return not _is_dynamo() and (is_jit_tracing() or is_fx_tracing() or is_transforming() or is_forward_ad())
+
+
+def _is_watched() -> bool:
+    """These would see, and might change, the calls that a trace leaves out."""
+    return has_global_hooks() or (has_function_mode() and not _is_exporting())
 
 
 def _member(module: Any, path: tuple[str, ...]) -> Any:
@@ -96,7 +103,7 @@ class BlockFusion(Fusion):
         if self.forced:
             return True
         path, name = _first_weight(block) if _is_dynamo() else self.weight
-        parameters = getattr(_member(block, path), "_parameters", ())
+        parameters: Any = getattr(_member(block, path), "_parameters", ())
         weight = parameters[name] if name in parameters else args[0] if args else None
         if not isinstance(weight, torch.Tensor):
             return True
@@ -104,11 +111,13 @@ class BlockFusion(Fusion):
 
     def _run_trace(self, function: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
         arguments = {"function": function, "module": block, "args": args, "kwargs": kwargs}
-        if dispatch_mode_count():
+        if dispatch_mode_count() or function_mode_count():
             from fused_vendor.core.dynamo_private import unobserved
 
             with unobserved():
                 trace = self.traces.find(arguments)
+            if trace and trace.assumes_the_cpu and function_mode_count() and not _is_exporting():
+                return _UNFUSED
         else:
             trace = self.traces.find(arguments)
         if trace is None:
@@ -119,7 +128,7 @@ class BlockFusion(Fusion):
             except Exception:
                 if not trace.can_start_again:
                     raise
-                # The block's own code then raises in its own place and words, or handles the error.
+                # The block's own code then raises in its own place and words.
         return _UNFUSED
 
     def _run(self, function: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -151,7 +160,7 @@ class BlockFusion(Fusion):
                     return self._inside_a_trace(cls, block, args, kwargs)
                 if self.weight is None:
                     self.learn_paths(block)
-                if self.may_gain(block, args) and not (has_global_hooks() or wants_plain_calls()):
+                if self.may_gain(block, args) and not (_is_watched() or wants_plain_calls()):
                     result = self._run(self.traceable(cls), block, args, kwargs)
                     if result is not _UNFUSED:
                         return result

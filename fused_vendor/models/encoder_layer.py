@@ -22,6 +22,8 @@ def _both_paths_agree(layer: Any) -> bool:
     """The fast one reads the children's weights, and an activation that was noted when the layer was made."""
     if not (layer.self_attn.batch_first and layer.activation_relu_or_gelu):
         return True
+    if torch.is_autocast_enabled("cpu"):  # which does not turn it off, and narrows its result
+        return False
     function, cls = _FAST_ACTIVATIONS[layer.activation_relu_or_gelu]
     is_as_noted = type(layer.activation) is cls and getattr(layer.activation, "approximate", "none") == "none"
     children = [(getattr(layer, name), cls) for name, cls in _CHILDREN.items()]
@@ -81,7 +83,9 @@ def _attend(attention: Any, x: Tensor, mask: Tensor | None, padding: Tensor | No
 def _can_spell_out(layer: Any, src: Tensor, mask: Tensor | None, padding: Tensor | None) -> bool:
     if src.is_nested or src.dim() != 3 or not (_is_plain(layer.self_attn) and _both_paths_agree(layer)):
         return False
-    batch, length = src.shape[:2] if layer.self_attn.batch_first else (src.shape[1], src.shape[0])
+    batch, length = (
+        (src.shape[0], src.shape[1]) if layer.self_attn.batch_first else (src.shape[1], src.shape[0])
+    )
     stacked = (batch * layer.self_attn.num_heads, length, length)
     return _fits(mask, (length, length), stacked) and _fits(padding, (batch, length))
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_vendor import integrations
 from fused_vendor.integrations.verdicts import class_of
 from fused_vendor.models import graphs, survey, traces
 from fused_vendor.models.blocks import BlockFusion
@@ -20,27 +19,19 @@ from fused_vendor.models.patching import Forward
 _BATCH, _LENGTH = 2, 256
 
 
-def _width_of(block: nn.Module) -> int | None:
-    for each in block.modules():
-        weight = each._parameters.get("weight")
-        if isinstance(width := getattr(each, "in_features", None) or getattr(each, "embed_dim", None), int):
-            return width
-        if isinstance(each, nn.LayerNorm):
-            return each.normalized_shape[-1]
-        if weight is not None and (survey.looks_like_norm(each) or integrations.stores_transposed(each)):
-            return weight.shape[0]
-    return None
-
-
 def _shapes(block: nn.Module) -> Iterator[tuple[int, ...]]:
-    """Of its first argument: an image, tokens, or a grid of them."""
-    first = next((each for each in block.modules() if each._parameters and not each._modules), block)
+    """Of its first argument: an image, tokens, or a grid of them. Its first layer tells the width."""
+    layers = [each for each in block.modules() if not each._modules]
+    first = next((each for each in layers if each._parameters or survey.looks_like_norm(each)), block)
     if isinstance(first, nn.Conv2d):
         size = getattr(block, "img_size", None) or getattr(block, "image_size", None) or 64
         yield _BATCH, first.in_channels, *((size, size) if isinstance(size, int) else size)
-    elif width := _width_of(block):
-        yield _BATCH, _LENGTH, width
-        yield _BATCH, 16, 16, width
+        return
+    sizes: list[Any] = [getattr(first, "normalized_shape", None), getattr(first, "in_features", None)]
+    sizes += [each.shape[0] for each in first.parameters()]
+    features = next(filter(None, sizes), 64)
+    features = features if isinstance(features, tuple) else (features,)
+    yield from [(_BATCH, _LENGTH, *features), (_BATCH, 16, 16, *features), (_BATCH, *features, 16, 16)]
 
 
 def _by_name(name: str, is_needed: bool, x: Tensor, block: nn.Module) -> Any:

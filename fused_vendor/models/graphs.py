@@ -1,6 +1,6 @@
 """Runs the back end's patterns on the graph of a block, and makes the result quick to run as it is."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -70,7 +70,7 @@ def calls_so_far() -> int:
     return -1 if dynamo_private.is_own_trace() else len(_calls(dynamo_private.graph_so_far().nodes))
 
 
-def _calls(nodes: Collection[Node]) -> list[Node]:
+def _calls(nodes: Iterable[Node]) -> list[Node]:
     return [each for each in nodes if each.op.startswith("call_")]
 
 

@@ -43,6 +43,14 @@ class Fusion:
         raise NotImplementedError
 
 
+class _Unannounced(nn.Module):
+    """A base's `__init_subclass__` may register the subclass, or wrap its `forward`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if _Unannounced not in cls.__bases__:  # someone else's class on top of ours
+            super().__init_subclass__(**kwargs)
+
+
 def _subclass(cls: Any, fusion: Fusion) -> Any:
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         return new_instance, (cls, fusion), *object.__reduce_ex__(module, 2)[2:]
@@ -60,7 +68,7 @@ def _subclass(cls: Any, fusion: Fusion) -> Any:
             "__reduce_ex__": reduce,
             **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
         }
-        fusion.subclasses[cls] = type(cls.__name__, (cls,), namespace)
+        fusion.subclasses[cls] = type(cls.__name__, (_Unannounced, cls), namespace)
     return fusion.subclasses[cls]
 
 

@@ -16,7 +16,7 @@ NOT_YET_CALLED = "its block's arguments could not be guessed: print this again a
 _MOST_NAMES = 3
 
 
-def _gather(findings: Findings, name: str, into: Findings) -> None:
+def _gather(findings: Findings, name: str, into: Findings, otherwise: str = NOTHING_FOLLOWS) -> None:
     """Its parts count only where the block does not run whole, or is not known to."""
     for path, steps in findings.fused.items():
         into.fused[survey.joined(name, path)] = steps
@@ -24,15 +24,13 @@ def _gather(findings: Findings, name: str, into: Findings) -> None:
     into.skipped |= {survey.joined(name, path): why for path, why in findings.skipped.items()}
     if findings.failure and not findings.is_forecast:
         into.skipped[name] = findings.failure
-    into.without_epilogue[name] = (
-        findings.failure or NOT_YET_CALLED if not findings.is_traced else NOTHING_FOLLOWS
-    )
+    into.without_epilogue[name] = otherwise if findings.is_traced else findings.failure or NOT_YET_CALLED
     into.without_epilogue |= {
-        survey.joined(name, path): why for path, why in findings.without_epilogue.items() if path
+        survey.joined(name, path): why for path, why in findings.without_epilogue.items()
     }
     for path, inner in [*findings.inner.items()]:
         if inner.is_traced or inner.failure or inner.is_forecast:
-            _gather(inner, survey.joined(name, path), into)
+            _gather(inner, survey.joined(name, path), into, findings.failure or NOTHING_FOLLOWS)
 
 
 class OptimizeReport:

@@ -1,15 +1,19 @@
 """Finds a model's blocks: the largest parts that hold no stack of layers, and so are quick to trace."""
 
+import dis
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
+from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
 from fused_vendor import integrations
 from fused_vendor.integrations.verdicts import class_of
 
 EXCLUDED = "it is excluded"
+_NEVER_FUSED = (nn.Embedding, nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -64,8 +68,7 @@ def _may_hold_a_pattern(module: nn.Module) -> bool:
         return module.stride == module.kernel_size != (1, 1)
     if isinstance(module, nn.Linear) or looks_like_norm(module):
         return True
-    is_torchs = any(isinstance(module, each) for each in (nn.Embedding, nn.modules.batchnorm._NormBase))
-    is_torchs = is_torchs or type(module).__module__.startswith("torch.nn.")
+    is_torchs = class_of(module).__module__.startswith("torch.nn.") or isinstance(module, _NEVER_FUSED)
     return not is_torchs and any(each is not None for each in module._parameters.values())
 
 
@@ -84,23 +87,41 @@ def _weights(module: nn.Module) -> list[nn.Parameter]:
     return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
 
 
+@functools.lru_cache(256)
+def _asks_for_a_class(forward: Any) -> bool:
+    """Then it could tell a changed module by its subclass. Asking for the name is safe: that stays."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    steps = [*dis.get_instructions(code)] if code else []
+    return any(
+        (step.argval == "__class__" and step.opname == "LOAD_ATTR")
+        or (step.argval == "type" and step.opname == "LOAD_GLOBAL")
+        for at, step in enumerate(steps)
+        if "__name__" not in [each.argval for each in steps[at : at + 5]]
+    )
+
+
 def is_block(module: nn.Module) -> bool:
-    # A GraphModule pickles its own class.
-    if type(module).forward is nn.Module.forward or isinstance(module, fx.GraphModule):
+    pickles_its_own_way = class_of(module).__reduce__ is not object.__reduce__  # as a GraphModule does
+    if type(module).forward is nn.Module.forward or pickles_its_own_way:
         return False
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # it sets its own class
         return False
-    if why_out_of_reach(module):
+    if why_out_of_reach(module) or _asks_for_a_class(class_of(module).forward):
         return False
     parts = [*module.modules()]
     return any(map(_may_hold_a_pattern, parts)) and not any(map(_is_stack, parts))
 
 
-def blocks_in(module: nn.Module, left: Collection[str], path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def blocks_in(
+    module: nn.Module, left: Collection[str], path: str = "", is_asked: bool = False
+) -> Iterator[tuple[str, nn.Module]]:
     """The outermost ones below it, but for those at the paths that are `left` alone."""
+    forward = class_of(module).forward
+    is_asked = is_asked if forward is nn.Module.forward else _asks_for_a_class(forward)
     for name, child in module.named_children():
         if (inner := joined(path, name)) not in left and not integrations.why_opaque(child):
-            yield from [(inner, child)] if is_block(child) else blocks_in(child, left, inner)
+            is_taken = not is_asked and is_block(child)
+            yield from [(inner, child)] if is_taken else blocks_in(child, left, inner, is_asked)
 
 
 def kind_of(block: nn.Module) -> Hashable:

@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from fused_vendor import integrations
+from fused_vendor import integrations, patterns
 from fused_vendor.core.torch_private import is_stream_capturing
-from fused_vendor.integrations.transformers import TOLD_OF_TRACING, caches
+from fused_vendor.integrations.transformers import TOLD_OF_TRACING, TRUSTED_IN_TRACES, caches
 from fused_vendor.models import graphs, survey
 from fused_vendor.models.findings import Findings
 from fused_vendor.patterns import effects
+from fused_vendor.patterns.values import is_tensor, same_size, tensors_of
 
 # Sizes of 1, masks, caches and modes each double the traces of a block. Far more means a changing setting.
 MOST_TRACES_OF_A_BLOCK = 24
@@ -38,11 +39,12 @@ class Trace:
     holds: Callable[[Arguments], bool]
     run: Callable[..., Any] | None  # None if nothing was fused
     can_start_again: bool = True  # whether a run that fails has changed nothing
+    assumes_the_cpu: bool = False  # whether it makes a tensor on the default device
 
 
 def _outline(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return type(value), value.dtype, value.is_nested or (*[size == 1 for size in value.shape],)
+        return type(value), value.dtype, value.is_nested or (*[same_size(size, 1) for size in value.shape],)
     return value if isinstance(value, bool) else type(value)
 
 
@@ -58,7 +60,14 @@ def new_series() -> str:
 def _outline_of_call(arguments: Arguments) -> Hashable:
     """A trace that fails leaves no guards, so this stands for the calls that would fail too."""
     first, values = _first_tensor(arguments), [*arguments["args"], *arguments["kwargs"].values()]
-    return first is not None and first.shape[-1:], torch.is_grad_enabled(), *map(_outline, values)
+    return first is not None and str(first.shape[-1:]), torch.is_grad_enabled(), *map(_outline, values)
+
+
+def _takes_the_default_device(node: Node) -> bool:
+    is_made = (
+        node.op == "call_function" and is_tensor(node) and not any(map(tensors_of, node.all_input_nodes))
+    )
+    return is_made and node.kwargs.get("device") is None
 
 
 def make(
@@ -75,16 +84,27 @@ def make(
             if path and integrations.why_opaque(each)
         ],
     ]
-    outcomes, writes = [], []
+    outcomes: list[patterns.Outcome] = []
+    trace = Trace(bool, None)
 
     def convert(module: GraphModule) -> Callable[..., Any] | None:
-        writes.append(effects.writes_to_inputs(module.graph))
+        if any(map(effects.switches_a_mode, module.graph.nodes)):  # an error would leave it switched
+            raise dynamo_private.Untraceable("it switches autocast, grad mode or the stream")
+        trace.can_start_again = not effects.writes_to_inputs(module.graph)
+        trace.assumes_the_cpu = any(map(_takes_the_default_device, module.graph.nodes))
         outcomes.extend(graphs.rewrite(module, graphs.within(module, left), rule))
-        findings.note(outcomes, arguments["module"])
         return graphs.as_function(module) if any(each.rewritten for each in outcomes) else None
 
-    holds, run = dynamo_private.trace(arguments, convert, rf".*\.{caches.INDEX}$", TOLD_OF_TRACING, series)
-    return Trace(holds, run, not any(writes))
+    trace.holds, trace.run = dynamo_private.trace(
+        arguments,
+        convert,
+        changing_ints=rf".*\.{caches.INDEX}$",
+        aware=TOLD_OF_TRACING,
+        trusted=TRUSTED_IN_TRACES,
+        series=series,
+    )
+    findings.note(outcomes, arguments["module"])
+    return trace
 
 
 def why_it_failed(error: Exception) -> str:

@@ -34,6 +34,7 @@ from fused_vendor.patterns.values import (
     same_size,
     sole_user,
     source_of,
+    tied,
     value_of,
 )
 
@@ -98,8 +99,8 @@ def _finished(match: AttentionMatch) -> AttentionMatch:
         raise NearMiss(f"its dtype is {dtype_name(result.dtype)}")
     if not (q.dim() == k.dim() == v.dim() == result.dim() and q.dim() in (3, 4)):
         raise NearMiss("q, k and v do not all have 3 or 4 dimensions")
-    has_one_batch = same_size(q.shape[0], k.shape[0]) and same_shape(q.shape[:-1], result.shape[:-1])
-    if not (has_one_batch and same_shape(k.shape[:-1], v.shape[:-1])):
+    has_one_batch = tied(q.shape[0], k.shape[0]) and same_shape(q.shape[:-1], result.shape[:-1])
+    if not (has_one_batch and all(map(tied, k.shape[:-1], v.shape[:-1]))):
         raise NearMiss("q, k and v are broadcast against each other")
     if match.mask is not None:
         mask = value_of(match.mask)

@@ -95,6 +95,10 @@ def writes_to_inputs(graph: Graph) -> bool:
     return any(effect_of(node).is_opaque or may_be_the_callers(writes_of(node)) for node in graph.nodes)
 
 
+def switches_a_mode(node: Node) -> bool:
+    return effect_of(node).is_barrier and not effect_of(node).is_opaque
+
+
 def why_untouchable(graph: Graph) -> str | None:
     """What makes all of a graph's fake tensors unfit to match on."""
     for node in graph.nodes:

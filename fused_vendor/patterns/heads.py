@@ -19,6 +19,7 @@ from fused_vendor.patterns.rotary import Rotary, rotary_at
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import (
     exact_source_of,
+    hint_of,
     is_cast,
     is_identity,
     is_reshape,
@@ -50,7 +51,7 @@ class Heads:
 
     @property
     def size(self) -> int:
-        return value_of(self.end).shape[-1]
+        return hint_of(value_of(self.end).shape[-1])  # in a cache it may be a symbol, which the write ties
 
 
 def _after_views(heads: Heads) -> Heads:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from fused_vendor.patterns.editor import Editor
-from fused_vendor.patterns.match import Match
+from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import is_tensor, same_shape, value_of
+from fused_vendor.patterns.values import is_tensor, same_shape, same_size, value_of
 
 
 @dataclass
@@ -47,4 +47,9 @@ def find(node: Node) -> PatchMatch | None:
         _pair(argument(node, key, 1)) == (1, 1) for key in ("dilation", "groups")
     )
     is_tiling = same_shape(_pair(argument(node, "stride", 1)), value_of(weight).shape[2:])
-    return PatchMatch(node, x, weight, bias) if is_plain and is_tiling and value_of(x).dim() == 4 else None
+    if not (is_plain and is_tiling and value_of(x).dim() == 4):
+        return None
+    # One channel fits both layouts, and a trace may then put channels last where torch puts them first.
+    if same_size(value_of(x).shape[1], 1) and same_size(value_of(node).stride(1), 1):
+        raise NearMiss("its result's layout is not certain")
+    return PatchMatch(node, x, weight, bias)

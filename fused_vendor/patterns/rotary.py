@@ -17,10 +17,12 @@ from fused_vendor.patterns.products import cut_of
 from fused_vendor.patterns.spellings import argument, both_orders, name_of
 from fused_vendor.patterns.values import (
     exact_source_of,
+    is_cast,
     is_last_dim,
     is_reshape,
     is_tensor,
     same_shape,
+    sole_user,
     source_of,
     value_of,
 )
@@ -101,9 +103,11 @@ def rotary_at(node: Node) -> Rotary | None:
 
 
 def find(node: Node) -> Rotary | None:
-    """One that stands by itself, with all its tensors in one dtype."""
+    """One that stands by itself. It may work in float32, if it ends in x's dtype."""
     if (rotary := rotary_at(node)) is None:
         return None
-    x, *others = map(value_of, (rotary.x, rotary.cos, rotary.sin, node))
-    are_alike = all((each.dtype, each.device) == (x.dtype, x.device) for each in others)
+    x, cos, sin = map(value_of, (rotary.x, rotary.cos, rotary.sin))
+    if value_of(node).dtype != x.dtype and (user := sole_user(node)) and is_cast(user):
+        rotary.root = user
+    are_alike = value_of(rotary.root).dtype == x.dtype and cos.device == sin.device == x.device
     return rotary if are_alike and x.dim() == 4 and x.dtype in DTYPES else None

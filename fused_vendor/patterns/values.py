@@ -1,6 +1,6 @@
 """What is known about a node's value. Dynamo leaves a fake tensor on it: a shape and a dtype, but no data.
 
-Sizes may be symbols. They count as equal only if they always are, so matching never narrows the shapes that
+Sizes may be symbols. They count as equal only if they always are, so matching does not narrow the shapes that
 a compiled graph serves.
 """
 
@@ -66,6 +66,11 @@ def hint_of(size: Any) -> int:
 
 def same_size(first: Any, second: Any) -> bool:
     return statically_known_true(first == second)
+
+
+def tied(first: Any, second: Any) -> bool:
+    """Ties the graph to two sizes being equal, if they are now. Keys and values come with a symbol each."""
+    return same_size(first, second) or (0 < hint_of(first) == hint_of(second) and bool(first == second))
 
 
 def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -165,7 +165,8 @@ def _why_not_rotary(match: Rotary) -> str | None:
     x = value_of(match.x)
     is_whole_head = name_of(match.x) != "getitem" and hint_of(x.shape[-1]) <= MAX_HEAD_SIZE
     is_large = math.prod(map(hint_of, x.shape)) >= LARGE_NORM // 2
-    return None if is_whole_head and is_large and not _is_in_memory(match.cos) else _INDUCTOR_FUSES
+    is_computed = not _is_in_memory(match.cos) and value_of(match.cos).dtype == x.dtype
+    return None if is_whole_head and is_large and is_computed else _INDUCTOR_FUSES
 
 
 def _why_not_attention(match: AttentionMatch) -> str | None:

@@ -176,6 +176,7 @@ def leaves_no_grad(self, x):
         (packed, ["silu", "up_weight"]),
         (changes_input_if_asked, ["gelu"]),
         (spelled_out, ["silu"]),
+        (leaves_no_grad, ["residual"]),
         *[
             (each, [])
             for each in (
@@ -188,7 +189,6 @@ def leaves_no_grad(self, x):
                 asks_for_the_type,
                 scale_would_be_rounded,
                 packed_and_changed,
-                leaves_no_grad,
             )
         ],
     ],
@@ -288,7 +288,7 @@ class WithHead(nn.Module):
 def test_buffers_autocast_and_a_custom_gradient_keep_their_effect():
     model, x = WithHead().eval(), torch.randn(4, 8)
     (expected,) = torch.autograd.grad(model(x).sum(), model.a.weight)
-    assert fv.optimize(model).fused["a"] == "linear + relu"
+    assert fv.optimize(model, force=True).fused == {}
     assert model.count == 1
     with torch.autocast("cpu"):
         result = model(x)
@@ -324,7 +324,7 @@ def test_a_norm_whose_shape_is_an_int():
 class Formula(nn.Module):
     def __init__(self, formula):
         super().__init__()
-        self.formula, self.eps, self.gain = formula, np.float32(0.5), nn.Parameter(torch.randn(8))
+        self.formula, self.eps, self.gain = formula, 0.5, nn.Parameter(torch.randn(8))
 
     def forward(self, x):
         return self.formula(x, self.gain, self.eps)
@@ -342,18 +342,18 @@ def rms(x, eps, dim=-1):
         (lambda x, gain, eps: F.layer_norm(x, x.shape[-1:], None, gain, eps), True),
         (lambda x, gain, eps: rms(x, 0.25), True),
         (lambda x, gain, eps: gain * rms(x, eps, dim=2), False),
-        (lambda x, gain, eps: (2 + gain) * rms(x, eps), False),
-        (lambda x, gain, eps: gain * rms(x, eps) * 2, False),
-        (lambda x, gain, eps: gain * rms(x.clamp(max=1), eps), False),
-        (lambda x, gain, eps: rms(x.float(), eps), False),
+        (lambda x, gain, eps: (2 + gain) * rms(x, eps), True),
+        (lambda x, gain, eps: gain * rms(x, eps) * 2, True),
+        (lambda x, gain, eps: gain * rms(x.clamp(max=1), eps), True),
+        (lambda x, gain, eps: rms(x.float(), eps), True),
     ],
 )
 @torch.no_grad()
 def test_a_norm_is_known_by_its_formula(formula, is_fused, calls):
     model, x = Formula(formula).eval(), torch.randn(2, 3, 8, 8)
     fv.optimize(model)
-    model.eps = np.float32(0.75)
-    torch.testing.assert_close(model(x), formula(x, model.gain, model.eps))
+    for model.eps in (0.75, np.float32(0.25)):
+        torch.testing.assert_close(model(x), formula(x, model.gain, model.eps))
     assert bool(calls) == is_fused
 
 

@@ -75,6 +75,8 @@ def assert_unchanged(formula, table_shape=(8, 8), table_dtype=torch.bfloat16):
 ROTATIONS = {
     "halves": (lambda x, cos, sin: x * cos + halves(x) * sin, False),
     "chunks": (lambda x, c, s: x * c + torch.cat((-x.chunk(2, -1)[1], x.chunk(2, -1)[0]), -1) * s, False),
+    "a half's type is asked for": (asks_for_a_type, False),
+    "x is returned": (lambda x, cos, sin: (x * cos + halves(x) * sin, x), False),
     "half of the features": (partial, False),
     "neighbours": (lambda x, cos, sin: x * cos + neighbours(x) * sin, True),
     "widened": (lambda x, cos, sin: (x.float() * cos + neighbours(x).float() * sin).to(x.dtype), True),
@@ -92,9 +94,7 @@ NEAR_MISSES = {
     "x is changed": lambda x, cos, sin: x * cos + halves(x) * (x.zero_() + sin),
     "a half twice": lambda x, cos, sin: x * cos + torch.cat((-x[..., :4], x[..., :4]), -1) * sin,
     "joined neighbours": lambda x, cos, sin: x * cos + torch.cat((-x[..., 1::2], x[..., ::2]), -1) * sin,
-    "a half's type is asked for": asks_for_a_type,
     "x is transposed in place": transposes_in_place,
-    "x is returned": lambda x, cos, sin: (x * cos + halves(x) * sin, x),
 }
 
 

@@ -1,7 +1,11 @@
 """Code that could notice a trace, or take a branch that the trace did not, behaves as it does without one."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
+import os
+import random
 import types
 
 import pytest
@@ -39,6 +43,8 @@ class Block(nn.Module):
         self.net = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
         self.tanh = self.same_tanh = nn.Tanh()
         self.state, self.flag, self.cached = types.SimpleNamespace(), False, None
+        self.recent, self.order = collections.deque(maxlen=2), collections.OrderedDict.fromkeys((1, 2, 3))
+        self.origin = [type(self)]
         self.closure = lambda x: self.with_cache(x)
 
     def with_cache(self, x):
@@ -157,7 +163,65 @@ def is_viewed_afterwards(self, x):
     return (pixels + self.a(pixels)).permute(0, 3, 1, 2).view(2, -1)
 
 
+def fails_while_autocast_is_on(self, x, turned=False):
+    hidden = self.net(x)
+    with contextlib.suppress(IndexError), torch.autocast("cpu"):
+        hidden = hidden + self.table.rows(torch.full((5,), 9 if turned else 1))
+    return self.a(hidden)
+
+
+def fails_after_a_write(self, x, turned=False):
+    hidden = self.net(x.mul_(2))
+    try:
+        return hidden + self.table.rows(torch.full((5,), 9 if turned else 1))
+    except IndexError:
+        return hidden
+
+
+@functools.lru_cache
+def noise(width):
+    return torch.randn(width)
+
+
+def reads_a_cached_function(self, x):
+    return self.net(x) + noise(16)
+
+
+def reads_the_environment(self, x):
+    return self.net(x) * float(os.environ.get("FACTOR", "1"))
+
+
+def keeps_the_last_two(self, x):
+    self.recent.append(self.net(x))
+    return sum(self.recent)
+
+
+def orders_a_table(self, x):
+    self.order.move_to_end(next(iter(self.order)))
+    return self.net(x) * next(iter(self.order))
+
+
+def falls_back_while_an_entry_is_missing(self, x):
+    try:
+        factor = self.factors["first"]
+    except KeyError:
+        factor = 1
+    return self.net(x) * factor
+
+
+def draws_in_python(self, x):
+    return self.net(x) * random.random()
+
+
+def counts_in_its_class(self, x):
+    type(self).count += 1
+    return self.net(x) * self.origin[0].count
+
+
 FORWARDS = [
+    *(fails_while_autocast_is_on, fails_after_a_write, reads_a_cached_function, reads_the_environment),
+    *(falls_back_while_an_entry_is_missing, draws_in_python),
+    *(keeps_the_last_two, orders_a_table, counts_in_its_class),
     *(last_by_identity, last_by_equality, tied_modules, exact_type, empty_container, sliced_sequential),
     *(own_indexing, in_a_dataclass, returned_on_a_flag, stored_in_an_object, overwritten_on_a_flag),
     *(overwritten_on_a_keyword, overwritten_on_a_setting, cache_behind_a_closure, cache_in_the_class),
@@ -167,17 +231,20 @@ FORWARDS = [
 
 
 @pytest.mark.parametrize("forward", FORWARDS, ids=lambda each: each.__name__)
-def test_a_block_computes_what_it_did_before_and_after_its_branch_turns(forward, calls):
+def test_a_block_computes_what_it_did_before_and_after_its_branch_turns(forward, calls, monkeypatch):
     takes_a_flag = "turned" in (*forward.__code__.co_varnames, *forward.__code__.co_consts)
 
     def outcome(is_optimized):
         torch.manual_seed(0)
         POSITIONS.clear()
-        model, found = type("Model", (Block,), {"forward": forward, "shared": {}})().eval(), []
+        noise.cache_clear()
+        random.seed(0)
+        model, found = type("Model", (Block,), {"forward": forward, "shared": {}, "count": 0})().eval(), []
         if is_optimized:
             fv.optimize(model)
         for turned in (False, True, False):
-            model.flag = turned
+            model.flag, model.factors = turned, {"first": 3} if turned else {}
+            monkeypatch.setenv("FACTOR", str(1 + turned))
             with torch.inference_mode():
                 result = model(x := torch.randn(5, 16), **{"turned": turned} if takes_a_flag else {})
             found += [
@@ -189,9 +256,53 @@ def test_a_block_computes_what_it_did_before_and_after_its_branch_turns(forward,
         return tree_leaves(found)
 
     results, expected = outcome(is_optimized=True), outcome(is_optimized=False)
-    assert [*map(type, results)] == [*map(type, expected)] and calls
+    assert [*map(type, results)] == [*map(type, expected)]
+    # These cannot run whole, and have no part that could be fused alone.
+    left = (exact_type, stored_in_an_object, counts_in_its_class, cache_in_the_class)
+    assert calls or forward in (*left, catches_a_wrong_width, catches_a_wrong_index)
     for result, wanted in zip(results, expected, strict=True):
         assert result is wanted if isinstance(wanted, type) else torch.allclose(result, wanted, atol=1e-5)
+
+
+@torch.no_grad()
+def test_keywords_keep_their_order():
+    def forward(self, x, **parts):
+        return torch.cat([self.net(x), *parts.values()])
+
+    model, (x, a, b) = type("Model", (Block,), {"forward": forward})().eval(), torch.randn(3, 2, 16)
+    fv.optimize(model)
+    assert torch.equal(model(x, a=a, b=b)[2:4], a) and torch.equal(model(x, b=b, a=a)[2:4], b)
+
+
+class Registered(nn.Sequential):
+    known = None
+
+    def __init_subclass__(cls):
+        Registered.known = cls
+
+
+class Wide(Registered):
+    pass
+
+
+class ByClass(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Wide(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x) if type(layer) is Wide else layer(x)
+        return x
+
+
+@torch.no_grad()
+def test_code_that_asks_for_a_class_gets_the_models_own(calls):
+    model, x = ByClass().eval(), torch.randn(3, 8)
+    expected = model(x)
+    fv.optimize(model)
+    torch.testing.assert_close(model(x), expected)
+    assert fv.optimize(model.layers[0]).share and Registered.known is Wide
 
 
 class Numbered(nn.Module):

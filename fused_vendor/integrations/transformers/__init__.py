@@ -12,3 +12,5 @@ def stores_transposed(module: nn.Module) -> bool:
 OPERATOR_SYNONYMS = {"transformers.grouped_mm_fallback": "_grouped_mm"}
 # The package that chooses its layers' kernels. Its eager code cannot be traced, and does the same.
 TOLD_OF_TRACING = ("kernels",)
+# Their `lru_cache` only saves time, and their `try` is only for devices that lack an operator.
+TRUSTED_IN_TRACES = ("transformers", "diffusers")
