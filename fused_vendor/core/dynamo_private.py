@@ -27,6 +27,7 @@ from torch import _guards, overrides
 from torch._dynamo import convert_frame, guards, symbolic_convert, utils
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.misc import PythonModuleVariable
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import _disable_current_modes
@@ -121,7 +122,7 @@ def _package(module_name: str | None) -> str:
 def _as_in_eager(aware: Collection[str], trusted: Collection[str]) -> Iterator[None]:
     """Only `aware` packages learn that they are traced, and only `trusted` ones lose an `lru_cache`."""
     wrapper, logger = WrapperUserFunctionVariable, logging.getLogger("torch._subclasses.fake_tensor")
-    call_wrapped = wrapper.call_function
+    call_wrapped, has = wrapper.call_function, PythonModuleVariable.call_obj_hasattr
 
     def state() -> dict[Any, Any]:
         is_aware = _package(_output().current_tx.f_globals.get("__name__")) in aware
@@ -135,7 +136,13 @@ def _as_in_eager(aware: Collection[str], trusted: Collection[str]) -> Iterator[N
             raise Untraceable(f"a trace would bypass the cache of {cached.__name__}")
         return call_wrapped(function, *args, **kwargs)
 
+    def has_attribute(module: Any, tx: Any, name: str) -> Any:
+        if not (hasattr(module.value, name) or _package(module.value.__name__) in trusted):
+            raise Untraceable(f"no guard would notice if {module.value.__name__} got a {name}")
+        return has(module, tx, name)
+
     with (
+        mock.patch.object(PythonModuleVariable, "call_obj_hasattr", has_attribute),
         mock.patch.object(torch_variables, "tracing_state_functions", state),
         mock.patch.object(wrapper, "call_function", call),
         mock.patch.object(logger, "disabled", True),  # a failure is no error: the plain code then runs

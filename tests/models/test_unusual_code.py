@@ -209,6 +209,13 @@ def falls_back_while_an_entry_is_missing(self, x):
     return self.net(x) * factor
 
 
+SETTINGS = types.ModuleType("settings")
+
+
+def reads_a_setting_that_may_be_absent(self, x):
+    return self.net(x) * getattr(SETTINGS, "first", 1)
+
+
 def draws_in_python(self, x):
     return self.net(x) * random.random()
 
@@ -220,7 +227,7 @@ def counts_in_its_class(self, x):
 
 FORWARDS = [
     *(fails_while_autocast_is_on, fails_after_a_write, reads_a_cached_function, reads_the_environment),
-    *(falls_back_while_an_entry_is_missing, draws_in_python),
+    *(falls_back_while_an_entry_is_missing, reads_a_setting_that_may_be_absent, draws_in_python),
     *(keeps_the_last_two, orders_a_table, counts_in_its_class),
     *(last_by_identity, last_by_equality, tied_modules, exact_type, empty_container, sliced_sequential),
     *(own_indexing, in_a_dataclass, returned_on_a_flag, stored_in_an_object, overwritten_on_a_flag),
@@ -244,6 +251,8 @@ def test_a_block_computes_what_it_did_before_and_after_its_branch_turns(forward,
             fv.optimize(model)
         for turned in (False, True, False):
             model.flag, model.factors = turned, {"first": 3} if turned else {}
+            vars(SETTINGS).pop("first", None)
+            vars(SETTINGS).update(model.factors)
             monkeypatch.setenv("FACTOR", str(1 + turned))
             with torch.inference_mode():
                 result = model(x := torch.randn(5, 16), **{"turned": turned} if takes_a_flag else {})
