@@ -34,10 +34,10 @@ def output_of(command, monkeypatch, capsys):
     ("command", "download", "fusion"),
     [
         pytest.param(
-            "embedding_service.py --batches 2", MINILM, "dense with gelu", marks=pytest.mark.download
+            "embedding_service.py --batches 2", MINILM, "dense: linear + gelu", marks=pytest.mark.download
         ),
-        pytest.param("generation.py --tokens 2", SMOLLM, "silu and gating", marks=pytest.mark.download),
-        ("diffusion_transformer.py", None, "output_scale and residual"),
+        pytest.param("generation.py --tokens 2", SMOLLM, "gated_linear + silu", marks=pytest.mark.download),
+        ("diffusion_transformer.py", None, "linear + scale + residual"),
     ],
 )
 def test_it_prints_its_time_before_and_after(command, download, fusion, monkeypatch, capsys):
@@ -56,4 +56,4 @@ def test_generation_from_a_folder(flags, tmp_path, monkeypatch, capsys):
     names = ["input_ids", "attention_mask"]
     hf.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=names).save_pretrained(tmp_path)
     command = ["generation.py", "--model", str(tmp_path), "--prompt", "3 14 15 92", "--tokens", "2", *flags]
-    assert "silu and gating" in output_of(command, monkeypatch, capsys)
+    assert "gated_linear + silu" in output_of(command, monkeypatch, capsys)
