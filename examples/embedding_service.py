@@ -38,5 +38,6 @@ def serve(label: str) -> None:
 
 serve("before")
 print(fv.optimize(model))
-fv.warm_up(embed, ["One example", "is enough."])
+for texts in (["One text"], ["Two texts", "Two texts"], ["Texts", "of which one is padded"]):
+    fv.warm_up(embed, texts)  # each of these takes another way through the model
 serve("after")

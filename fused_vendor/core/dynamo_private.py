@@ -17,7 +17,7 @@ import types
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -52,7 +52,7 @@ _SETTINGS = {
 # Dynamo drops a part of what these do, or does not notice when their answer changes.
 _MISREAD = {"move_to_end", "record_function", "random", "shuffle", "vars", "__dict__", "_base"}
 _HANDLERS = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")
-_PYTHONS_OWN = ("<frozen", *[each.__code__.co_filename for each in (Mapping.get, inspect.signature)])
+_PYTHONS_OWN = ("<frozen", os.path.dirname(os.__file__))
 _HEAP_TYPE = 1 << 9  # a class that Python code made, and so can change
 _tracing_state = torch_variables.tracing_state_functions
 
@@ -158,7 +158,10 @@ def _refuse_what_is_misread(codes: Collection[types.CodeType], trusted: Collecti
     folders = [
         f"{Path(inspect.getfile(sys.modules[each])).parent}/" for each in trusted if each in sys.modules
     ]
-    for code in {each for each in codes if not each.co_filename.startswith((*folders, *_PYTHONS_OWN))}:
+    for code in {*codes}:
+        file = code.co_filename
+        if file.startswith((*folders,)) or (file.startswith(_PYTHONS_OWN) and "-packages" not in file):
+            continue
         if misread := _MISREAD.intersection(code.co_names):
             raise Untraceable(f"{code.co_name} uses {min(misread)}")
         # A graph's error would pass the handler by, and no guard notices that an error no longer occurs.
