@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from fused_vendor.models.blocks import BlockFusion
 from fused_vendor.models.patching import Forward
 
-_TORCHS = {cls: cls.forward for cls in (nn.TransformerEncoderLayer, nn.MultiheadAttention)}
+_TORCHS: dict[type, Forward] = {
+    cls: cls.forward for cls in (nn.TransformerEncoderLayer, nn.MultiheadAttention)
+}
 _CHILDREN = {
     **dict.fromkeys(("linear1", "linear2"), nn.Linear),
     **dict.fromkeys(("norm1", "norm2"), nn.LayerNorm),

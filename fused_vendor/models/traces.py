@@ -42,7 +42,7 @@ class Trace:
     assumes_the_cpu: bool = False  # whether it makes a tensor on the default device
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> object:
     if isinstance(value, Tensor):
         return type(value), value.dtype, value.is_nested or (*[same_size(size, 1) for size in value.shape],)
     return value if isinstance(value, bool) else type(value)
