@@ -57,7 +57,8 @@ def test_large_partial_sums_do_not_round_the_bias_away(target):
 @pytest.mark.parametrize("config", NATIVE)
 def test_no_native_config_rounds_a_bias_away(config):
     target = Target("native", GPU, torch.bfloat16)
-    x, weight, bias, up_bias = assert_bias_survives(target, config)
+    is_only_gated = config.startswith("cooperative_256x160")
+    x, weight, bias, up_bias = assert_bias_survives(target, None if is_only_gated else config)
     arguments = (x, weight, weight, bias, up_bias)
     if config in target.configs(fv.gated_linear, *arguments):
         result = target.run(fv.gated_linear, *arguments, activation=None, config=config)

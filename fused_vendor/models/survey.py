@@ -104,7 +104,8 @@ def is_block(module: nn.Module) -> bool:
     pickles_its_own_way = class_of(module).__reduce__ is not object.__reduce__  # as a GraphModule does
     if type(module).forward is nn.Module.forward or pickles_its_own_way:
         return False
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # it sets its own class
+    # The first sets its own class, and the second is one call that no pattern can see into.
+    if isinstance(module, (nn.modules.lazy.LazyModuleMixin, nn.MultiheadAttention)):
         return False
     if why_out_of_reach(module) or _asks_for_a_class(class_of(module).forward):
         return False

@@ -32,7 +32,7 @@ def test_a_residual_that_nothing_else_sees_is_not_copied_to():
 
 
 def test_the_routing_tables_go_with_the_experts():
-    assert calls_left(grouped, *operands(), None) == ["reshape", "moe"]
+    assert calls_left(grouped, *operands(), None) == ["clamp", "reshape", "moe"]
 
 
 def test_the_tables_reach_the_op_as_the_model_was_given_them():

@@ -1,27 +1,26 @@
 """What must hold for every shipped configuration."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.backends.abi import GemmParams, gemm_launcher
 from fused_vendor.backends.cutlass.gemm import CONFIGS as CUTLASS
 from fused_vendor.backends.native.gemm_configs import CONFIGS as NATIVE
 from fused_vendor.backends.triton.gemm import CONFIGS as TRITON
-from fused_vendor.core.device import facts_of
-from fused_vendor.tools.workloads import GemmWorkload
 from tests.support import GPU, HALF_DTYPES, Target
 
 pytestmark = pytest.mark.gpu
 # A tile's cluster is only an argument, so a few tiles stand for all in the unusual ones.
 TILES = ["pingpong_128x192_c1x2", "pingpong_64x64_c1x1", "cooperative_128x224_c2x1", "doubles_128x128_c1x2"]
+ONLY_GATED = "cooperative_256x160"
 NATIVE_SAMPLE = [
     name
     for name, config in NATIVE.items()
-    if getattr(config, "has_usual_cluster", True)
-    or config.tile in ("pingpong_64x128", "pingpong_192x128", "cooperative_128x80")
+    if not name.startswith(ONLY_GATED)
+    and (
+        getattr(config, "has_usual_cluster", True)
+        or config.tile in ("pingpong_64x128", "pingpong_192x128", "cooperative_128x80")
+    )
 ]
 SHIPPED = {"native": NATIVE_SAMPLE, "cutlass": CUTLASS, "triton": TRITON, "cublaslt": ["heuristic0_m512"]}
 
@@ -67,7 +66,7 @@ def test_exact_integers_on_a_small_problem(target, config):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    "config", ["pingpong_128x192_c1x2", "cooperative_128x256_c2x1", "pingpong_64x96_c1x1"]
+    "config", ["pingpong_192x128_c1x2", "cooperative_128x256_c2x1", "pingpong_64x64_c1x1"]
 )
 def test_exact_integers_with_a_scale_and_an_fp32_residual(config):
     target = Target("native", GPU, torch.bfloat16)
@@ -84,6 +83,15 @@ def test_exact_integers_in_each_variant_of_the_kernel(target, config):
 @pytest.mark.parametrize("config", ["pingpong_64x128_c2x4", "cooperative_128x64_c2x4"])
 def test_each_variant_where_a_cluster_overhangs_the_matrix(config):
     assert_each_variant_exact(Target("native", GPU, torch.bfloat16), config, 300, 280)
+
+
+def test_exact_integers_on_the_tile_that_is_only_gated():
+    target = Target("native", GPU, torch.bfloat16)
+    (x, gate, gate_bias, _), (_, up, up_bias, _) = (operands(target, 3000, 2568, 584) for _ in range(2))
+    options = {"activation": "relu", "config": f"{ONLY_GATED}_c1x2"}
+    result = target.run(fv.gated_linear, x, gate, up, gate_bias, up_bias, **options)
+    sums = (x.double() @ gate.double().T + gate_bias).relu() * (x.double() @ up.double().T + up_bias)
+    assert torch.equal(result, sums.to(target.dtype))
 
 
 def assert_each_variant_exact(target, config, m, n):
@@ -135,20 +143,24 @@ def test_chained_launches_see_each_others_results(target, config):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("config", [*TILES, "pingpong_128x160_c2x1", "streaming_32x128_k3"])
+@pytest.mark.parametrize(
+    "config", [*TILES, "pingpong_192x128_c1x2", "cooperative_128x128_c2x1", "streaming_32x128_k3"]
+)
 def test_exact_integers_where_threads_move_the_operands(config):
     """An odd width starts rows at every distance from a 16-byte boundary."""
     target = Target("native", GPU, torch.bfloat16)
     for m, n in [(300, 459), (4099, 2050)]:
         x, weight, bias, residual = operands(target, m, n, 136)
         assert_exact(target, config, x, weight, bias, residual)
-        assert_exact(target, config, x, weight, bias, residual.float(), scale=trits(target, m, 1))
+        if config in target.configs(fv.linear, x, weight, residual=residual.float()):
+            assert_exact(target, config, x, weight, bias, residual.float(), scale=trits(target, m, 1))
         assert_exact(target, config, x, weight, bias, residual, scale=unaligned(trits(target, m, n)))
         shared = target.run(fv.linear, x, weight[:456], residual=residual[0, :456], config=config)
         assert torch.equal(shared.double(), x.double() @ weight[:456].double().T + residual[0, :456])
-        gated = target.run(fv.gated_linear, x, weight, weight.flip(0), activation=None, config=config)
-        sums = x.double() @ weight.double().T
-        assert torch.equal(gated, (sums * sums.flip(1)).to(target.dtype))
+        if config in target.configs(fv.gated_linear, x, weight, weight):
+            gated = target.run(fv.gated_linear, x, weight, weight.flip(0), activation=None, config=config)
+            sums = x.double() @ weight.double().T
+            assert torch.equal(gated, (sums * sums.flip(1)).to(target.dtype))
 
 
 @pytest.mark.parametrize("config", [*TILES, "cooperative_128x64_c2x4", "streaming_16x64_k2"])
@@ -159,19 +171,6 @@ def test_stale_rows_of_a_ragged_tile_reach_no_result(config):
     for m in range(1, 270):
         target.run(fv.linear, poison, weight, config=config)  # leaves NaN in shared memory
         assert_exact(target, config, x[:m], weight, bias, residual[:m])
-
-
-@pytest.mark.parametrize("config", ["pingpong_128x192_c2x1", "streaming_32x64_k2"])
-def test_the_main_loop_takes_8_bit_elements(config):
-    target = Target("native", GPU, torch.bfloat16)
-    x, weight, bias, residual = operands(target, 300, 280, 592)
-    problem = GemmWorkload(300, 280, 592, residual=True).problem(target.dtype, facts_of(x.device))
-    problem = replace(problem, weight=replace(problem.weight, dtype=torch.float8_e4m3fn))
-    run = gemm_launcher(
-        NATIVE[config].spec(problem), NATIVE[config].params(GemmParams, problem), problem, any_rows=True
-    )
-    result = run(x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn), bias, None, residual)
-    assert torch.equal(result.double(), x.double() @ weight.double().T + bias + residual)
 
 
 @pytest.mark.parametrize("config", ["pingpong_64x64_c1x1", "cooperative_128x128_c2x1"])

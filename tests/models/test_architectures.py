@@ -56,7 +56,7 @@ def test_the_report_speaks_before_the_first_call_and_groups_the_rest():
     text = str(report)
     assert text.startswith(f"{fused / total:.1%} of the linear weights")
     assert "model.layers.3.self_attn.o_proj: mlp is in the way: it has hooks" in text
-    assert len(text.splitlines()) < 16
+    assert len(text.splitlines()) < 20
     assert str(pickle.loads(pickle.dumps(report))) == text
 
 

@@ -70,8 +70,9 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
     monkeypatch.setitem(plan_cache.explained, threading.get_ident(), plans)
     if make is checkpoints.by_compressed_tensors:
         model.ct_decompress_hook.remove()
-    assert not fv.optimize(model, force=True).skipped
+    report = fv.optimize(model, force=True)
     result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
+    assert not report.skipped
     with_residual = ("fp8_linear", True)
     assert seen == [("_qkv_linear", False), with_residual, ("fp8_gated_linear", False), with_residual]
     assert stored_addresses(model) == addresses
@@ -137,7 +138,10 @@ def test_unlike_gate_and_up_weights_are_multiplied_apart(make_up, calls):
     model, x = Gated(torchao_layer(), make_up(), block_layer()).eval(), torch.randn(5, 256).bfloat16()
     fv.optimize(model, force=True)
     result = model(x)
-    assert [op for op, _, _ in calls] == ["fp8_linear"] * (3 if make_up is block_layer else 2)
+    assert sorted(op for op, _, _ in calls) == [
+        *["fp8_linear"] * 2,
+        "fp8_" * (make_up is block_layer) + "linear",
+    ]
     assert relative_error(result, Gated.forward(model, x).double()) < 0.05
 
 

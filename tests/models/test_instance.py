@@ -187,10 +187,12 @@ def test_export_still_sees_a_branch_on_the_length():
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "enable_grad"])
-def test_torchs_encoder_layer_keeps_what_its_fast_path_ignores(mode):
+def test_torchs_encoder_layer_keeps_what_its_fast_path_ignores(mode, calls):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
     plain, x = copy.deepcopy(layer), torch.randn(2, 5, 32)
     fv.optimize(layer, force=True)
+    layer(x)
+    assert sum("residual" in given for _, _, given in calls) == 2
     layer.activation = plain.activation = torch.tanh
     with getattr(torch, mode)():
         torch.testing.assert_close(layer(x), plain(x), **CLOSE)

@@ -176,7 +176,6 @@ def leaves_no_grad(self, x):
         (packed, ["silu", "up_weight"]),
         (changes_input_if_asked, ["gelu"]),
         (spelled_out, ["silu"]),
-        (leaves_no_grad, ["residual"]),
         *[
             (each, [])
             for each in (
@@ -189,6 +188,7 @@ def leaves_no_grad(self, x):
                 asks_for_the_type,
                 scale_would_be_rounded,
                 packed_and_changed,
+                leaves_no_grad,
             )
         ],
     ],

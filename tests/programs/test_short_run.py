@@ -45,6 +45,8 @@ def rewrites_in(count, entry, text=""):
 @pytest.mark.parametrize("entry", ["optimize", "backend"])
 def test_programs_agree_with_their_plain_selves_and_are_fused(entry, fragment):
     count, *fused = RUNS.get(fragment, (3, "linear"))
+    if entry == "optimize" and fragment in ("in_a_mode", "caught"):  # it leaves a `with` or a `try` alone
+        fused = []
     assert {*fused} <= rewrites_in(count, entry, f"# {fragment}\n")
 
 
