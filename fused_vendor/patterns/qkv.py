@@ -259,6 +259,8 @@ def find(node: Node) -> QkvMatch | None:
     if not is_tensor(x):
         return None
     products = sorted(_products_on(source_of(x)), key=lambda each: each.node)
+    if any(each.scheme not in (None, "tensor", "row") for each in products):  # no kernel takes the others
+        return None
     if [each.node for each in products] == [node]:
         return _packed(products[0])
     products = [each for each in products if heads_of(each)]

@@ -195,7 +195,10 @@ def _learned(node: Node) -> Effect:
         return Effect(aliases=(0,) if tensors_of(node) else ()) if is_part else _opaque(node)
     if not tensors_of(node) and spelling_of(node) != "setitem":
         is_given_tensors = any(map(tensors_of, inputs))
-        if isinstance(value, (*_NUMBERS, torch.Size)) or (home in _PYTHON and not is_given_tensors):
+        # Several numbers are an answer too, such as a shape or a GPU's capability.
+        answers = value if isinstance(value, tuple) and value else (value,)
+        is_answer = isinstance(value, torch.Size) or all(isinstance(each, _NUMBERS) for each in answers)
+        if is_answer or (home in _PYTHON and not is_given_tensors):
             return Effect() if spelling_of(node) or not is_given_tensors else _opaque(node)
         if not (spelling_of(node) and isinstance(value, (tuple, list))):
             # Entering autocast, no_grad or another stream gives no value. Running it would do so here.

@@ -357,3 +357,10 @@ def test_writes_to_inputs_are_told(function, writes):
 
     torch.compile(lambda x: function(x), backend=look, fullgraph=True)(torch.randn(3, 4))
     assert found == [writes]
+
+
+def test_asking_for_a_gpus_capability_is_no_barrier():
+    """transformers' experts ask on a GPU, and Dynamo keeps the call in the graph."""
+    question = torch.fx.Graph().call_function(torch.cuda.get_device_capability, (torch.device("cuda", 0),))
+    question.meta["example_value"] = (9, 0)
+    assert effects.effect_of(question) == type(effects.effect_of(question))()

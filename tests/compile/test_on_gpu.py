@@ -8,7 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fused_vendor.compile import backend
 from fused_vendor.core.device import facts_of
 from tests.compile import zoo
-from tests.compile.support import reported, rewritten
+from tests.compile.support import only_rewritten, reported, rewritten
+from tests.fp8.support import relative_error
+from tests.models.test_experts import build as build_mixture
 from tests.support import GPU
 
 pytestmark = pytest.mark.gpu
@@ -111,3 +113,13 @@ def test_rewrites_that_need_a_large_batch(family, settings, expected):
         ours = torch.compile(model, backend=backend, fullgraph=True)(**inputs)[0]
     assert expected in rewritten(outcomes)
     assert (ours - exact).norm() <= 1.1 * (eager - exact).norm()
+
+
+@torch.no_grad()
+def test_transformers_experts_are_found_on_a_gpu():
+    """Their code takes other branches there."""
+    block = build_mixture("qwen3_moe").to(GPU, torch.bfloat16).model.layers[0].mlp
+    x = torch.randn(2, 5, zoo.WIDTH, device=GPU, dtype=torch.bfloat16)
+    ours, outcomes = only_rewritten(block)
+    assert relative_error(ours(x), block(x).double()) < 0.02
+    assert rewritten(outcomes)["moe + silu"] == 1, outcomes
