@@ -36,7 +36,7 @@ HEADLINE_MODELS = (
     "gpt2",
     "llama-4-layers-prefill",
     "llama-4-layers-decode",
-    "llama-4-layers-decode-fp8",
+    "flux-4-blocks-fp8",
     "qwen3-4-layers-decode",
     "qwen3-moe-4-layers-prefill",
     "qwen3-moe-4-layers-decode",
