@@ -115,7 +115,7 @@ def test_steps_join_a_bare_call_of_our_own_linear(function, what, scheme, reques
     ours, outcomes = only_rewritten(function)
     torch.testing.assert_close(ours(x, weight), function(x, weight), rtol=1e-4, atol=1e-4)
     is_left = what is None or (scheme == "block" and "inside a block" in request.node.name)
-    if scheme == "block" and what.startswith("qkv"):  # no kernel takes those scales
+    if scheme in ("block", "group") and "qkv" in str(what):  # no kernel takes those scales
         assert not any("qkv" in each for each in rewritten(outcomes))
     else:
         assert rewritten(outcomes) == ({} if is_left else {"fp8_" * bool(scheme) + what: 1})
