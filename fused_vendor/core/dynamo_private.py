@@ -32,6 +32,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fused_vendor.core.torch_private import FAKE_TENSOR_LOGGER, function_mode_count
+
 _SETTINGS = {
     "specialize_float": True,  # a float is a setting, and a change of one is traced again
     "automatic_dynamic_shapes": True,
@@ -121,7 +123,7 @@ def _package(module_name: str | None) -> str:
 @contextlib.contextmanager
 def _as_in_eager(aware: Collection[str], trusted: Collection[str]) -> Iterator[None]:
     """Only `aware` packages learn that they are traced, and only `trusted` ones lose an `lru_cache`."""
-    wrapper, logger = WrapperUserFunctionVariable, logging.getLogger("torch._subclasses.fake_tensor")
+    wrapper, logger = WrapperUserFunctionVariable, logging.getLogger(FAKE_TENSOR_LOGGER)
     call_wrapped, has = wrapper.call_function, PythonModuleVariable.call_obj_hasattr
 
     def state() -> dict[Any, Any]:
@@ -213,7 +215,7 @@ def trace(
 def unobserved() -> Iterator[None]:
     """Keeps the modes, such as those of `torch.export`, from seeing a trace being made or tested."""
     with contextlib.ExitStack() as stack:
-        while overrides._len_torch_function_stack():  # type: ignore[attr-defined]
+        while function_mode_count():
             stack.enter_context(overrides._pop_mode_temporarily())
         stack.enter_context(_disable_current_modes())
         yield

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fused_vendor.integrations.verdicts import class_of
 from fused_vendor.models.blocks import BlockFusion
 from fused_vendor.models.patching import Forward
 
@@ -29,12 +30,7 @@ def _both_paths_agree(layer: Any) -> bool:
     function, cls = _FAST_ACTIVATIONS[layer.activation_relu_or_gelu]
     is_as_noted = type(layer.activation) is cls and getattr(layer.activation, "approximate", "none") == "none"
     children = [(getattr(layer, name), cls) for name, cls in _CHILDREN.items()]
-    are_torchs = all(
-        [
-            getattr(type(each), "_unfused_class", type(each)) is cls and not each.training
-            for each, cls in children
-        ]
-    )
+    are_torchs = all([class_of(each) is cls and not each.training for each, cls in children])
     return (layer.activation is function or is_as_noted) and are_torchs
 
 
