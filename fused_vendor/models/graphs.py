@@ -47,8 +47,10 @@ def _direct(op: Op[Any]) -> Callable[..., Any]:
 def as_function(module: GraphModule) -> Callable[..., Any]:
     for node in [*module.graph.nodes]:
         if name := our_op(node):
-            is_hashable = not any(isinstance(each, list) for each in node.args)
-            node.target = _direct(torch_ops.DEFINED[name]) if is_hashable else node.target
+            # The registered operator makes lists hashable, and checks what an op overwrites for overlaps.
+            op = torch_ops.DEFINED[name]
+            if not (op.overwrites or any(isinstance(each, list) for each in node.args)):
+                node.target = _direct(op)
         elif name_of(node) == "dropout" and is_identity(node):
             node.replace_all_uses_with(argument(node))
             module.graph.erase_node(node)
