@@ -101,10 +101,13 @@ def test_reason_codes_keep_their_spelling(promised):
     assert not set(promised["reasons"]) - constants
 
 
-def test_calls_still_take_their_configurations(release, promised):
+@pytest.mark.parametrize(
+    "on_opencl", [False, pytest.param(True, marks=pytest.mark.opencl)], ids=["cuda", "opencl"]
+)
+def test_calls_still_take_their_configurations(release, promised, on_opencl):
     """But for the first release's native tiles, some of which are gone. Later records hold the others."""
     refused, may_be_gone = [], ("pingpong_", "cooperative_") * (release.name == "release-0.1.0")
-    for call in promised["configurations"]:
+    for call in [each for each in promised["configurations"] if (each["backend"] == "opencl") == on_opencl]:
         implementation, problem = probes.implementation_and_problem(call)
         names = [n for n in call["names"] if call["backend"] != "native" or not n.startswith(may_be_gone)]
         taken = (
