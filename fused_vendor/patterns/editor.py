@@ -139,6 +139,8 @@ class Editor:
 
     def op(self, op: Op[Any], *arguments: Any) -> Node:
         """One of our ops, from its tensors and then its options."""
+        if self.needs_grad:  # it keeps them all for the backward pass, so a later write must not reach them
+            arguments = tuple(self.call("clone", each) if is_tensor(each) else each for each in arguments)
         return self.call(getattr(getattr(torch.ops, NAMESPACE), op.name).default, *arguments, "auto", None)
 
     def repeat(self, view: Node, on: Node) -> Node:

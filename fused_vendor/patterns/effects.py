@@ -78,10 +78,6 @@ def is_ever_overwritten(values: Collection[Node]) -> bool:
     )
 
 
-def is_overwritten_later(values: Collection[Node], place: Node) -> bool:
-    return any(is_overwritten(each, values) for each in _between(place, place.graph.output_node()))
-
-
 def is_write_seen(write: Node) -> bool:
     """Whether anything could tell that it happened, other than through its own result."""
     memory = memory_of(writes_of(write))

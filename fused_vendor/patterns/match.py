@@ -142,11 +142,7 @@ class Match(ABC):
         }
         if inside - {self.dtype, torch.float32, torch.float64}:
             return "a value inside it is rounded to a narrower dtype"
-        if reason := self.why_shared() or self.why_writes_forbid():
-            return reason
-        if value_of(self.root).requires_grad and effects.is_overwritten_later(self.inputs, self.root):
-            return "the op keeps an operand for the backward pass, and that is changed in place later"
-        return None
+        return self.why_shared() or self.why_writes_forbid()
 
 
 def _made_from(node: Node) -> list[Node]:

@@ -244,6 +244,39 @@ def test_a_residual_may_change_before_the_backward_pass():
     torch.testing.assert_close(gradient(only_rewritten(function)[0]), gradient(function))
 
 
+def returns_its_residual(x, w, r):
+    return F.linear(x, w) + (residual := r * 2), residual
+
+
+@pytest.mark.parametrize(
+    ("function", "trained", "written"),
+    [
+        (lambda x, w: F.linear(x.transpose(0, 1), w).relu(), "w", "x"),
+        (lambda x, w: F.linear(x, w).relu(), "w", "w"),
+        (lambda x, w, b: F.linear(x, w, b).relu(), "w", "b"),
+        (lambda x, w, r: F.linear(x, w) + r, "w", "r"),
+        (lambda x, w, r: F.linear(x, w) + r, "r", "x"),
+        (returns_its_residual, "w", "result"),
+        (lambda x, g: x * (x.square().mean(-1, True) + 1e-6).rsqrt() * g, "g", "x"),
+        (lambda q, k, v, mask: attends(q, k, v, masked=lambda s: s + mask), "q", "mask"),
+        (lambda q, k, v: attends(q * 0.5, k, v), "k", "q"),
+    ],
+)
+def test_the_caller_may_overwrite_what_torch_does_not_keep_for_gradients(function, trained, written):
+    def gradient(each):
+        given = dict(zip(inspect.signature(function).parameters, arguments_of(function), strict=True))
+        given[trained].requires_grad_()
+        result = each(**given)
+        if written == "result":
+            result, given["result"] = result
+        given[written].detach().neg_()
+        return torch.autograd.grad(result.sin().sum(), given[trained])
+
+    ours, outcomes = only_rewritten(function)
+    torch.testing.assert_close(gradient(ours), gradient(function), rtol=1e-4, atol=1e-4)
+    assert rewritten(outcomes) and not reasons(outcomes)
+
+
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_rows_whose_number_depends_on_data():
     def function(rows, square):
