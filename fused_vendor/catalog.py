@@ -11,8 +11,6 @@ from fused_vendor.core.op import OPS
 
 __all__ = ["Kernel", "kernels", "operators"]
 
-PACKAGE = KERNEL_ROOT  # each kernel's file lies under it
-
 
 @dataclass(frozen=True)
 class Kernel:
@@ -41,4 +39,4 @@ def kernels(op: str, backend: str) -> list[Kernel]:
     names: dict[str, list[str]] = {}
     for file, name in implementation.entries:
         names.setdefault(file, []).append(name)
-    return [Kernel(PACKAGE / file, tuple(each)) for file, each in names.items()]
+    return [Kernel(KERNEL_ROOT / file, tuple(each)) for file, each in names.items()]

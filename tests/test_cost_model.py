@@ -57,9 +57,7 @@ def weights(workloads):
 
 
 def test_no_validation_weight_is_fitted_on():
-    large = [
-        each for each in HELD_OUT.values() if gemm_cost.is_power_limited(each.problem(collect.DTYPE, H100))
-    ]
+    large = [each for each in HELD_OUT.values() if gemm_cost.reaches_power_limit(each.m, each.n, each.k)]
     assert not weights(timings_file.read(score.BRIEF_FILE)) & weights(HELD_OUT.values())
     assert not weights(timings_file.read(score.SUSTAINED_FILE)) & weights(large)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from fused_vendor.backends.native import gemm_choice
-from fused_vendor.backends.native.gemm_cost import is_power_limited
+from fused_vendor.backends.native.gemm_cost import reaches_power_limit
 from fused_vendor.cli import console
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.core.problems.gemm import GemmProblem
@@ -36,7 +36,7 @@ def stored(path: Path, *, held_out: bool) -> Timings:
 def groups(*, held_out: bool) -> dict[str, Timings]:
     """Large shapes are chosen for sustained load, so their brief timings are scored apart."""
     brief = stored(BRIEF_FILE, held_out=held_out)
-    large = {each: times for each, times in brief.items() if is_power_limited(problem_of(each))}
+    large = {each: times for each, times in brief.items() if reaches_power_limit(each.m, each.n, each.k)}
     return {
         "below the power limit": {each: times for each, times in brief.items() if each not in large},
         "large, timed briefly": large,

@@ -7,10 +7,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
-from fused_vendor.backends.native.gemm_cost import is_power_limited
-from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.backends.native.gemm_cost import reaches_power_limit
 from fused_vendor.tools.workloads import GemmWorkload
 
 from ..suites import GEMM_WORKLOADS
@@ -89,9 +86,7 @@ def sustained_workloads() -> list[GemmWorkload]:
 
 def _power_limited(workloads: list[GemmWorkload]) -> list[GemmWorkload]:
     return [
-        each
-        for each in workloads
-        if is_power_limited(each.problem(torch.bfloat16, KNOWN_GPUS["sm_90"])) and not each.fp32_residual
+        each for each in workloads if reaches_power_limit(each.m, each.n, each.k) and not each.fp32_residual
     ]
 
 

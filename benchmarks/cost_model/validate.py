@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fused_vendor.backends import BACKENDS
-from fused_vendor.backends.native.gemm_cost import is_power_limited
+from fused_vendor.backends.native.gemm_cost import reaches_power_limit
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
 from fused_vendor.cli.parser import Parser, user_path
@@ -40,7 +40,7 @@ def compare(
     heat = tuner.measure(workload, dtype, device, field, HEAT)
     leaders = {chosen, *list(heat)[:FINALISTS]}
     finalists = [(each, config) for each, config in field if (each.backend, config) in leaders]
-    schedule = SUSTAINED if is_power_limited(workload.problem(dtype, device)) else FINAL
+    schedule = SUSTAINED if reaches_power_limit(workload.m, workload.n, workload.k) else FINAL
     final = tuner.measure(workload, dtype, device, finalists, schedule)
     best = next(iter(final))
     return {

@@ -9,6 +9,7 @@ from typing import Any
 
 from fused_vendor import catalog, extras
 from fused_vendor.backends import BACKENDS
+from fused_vendor.build.sources import KERNEL_ROOT
 from fused_vendor.tools import coverage
 
 from ..result_file import Results, fastest, over_yardstick
@@ -40,7 +41,7 @@ def _add_registry(graph: Graph) -> None:
             statuses = {hardware: coverage.status(op, backend, hardware) for hardware in coverage.HARDWARE}
             graph.link(owner, "IMPLEMENTS", graph.node("Op", op), **statuses)
             for kernel in catalog.kernels(op, backend) if backend != "torch" else ():
-                file = kernel.file.relative_to(catalog.PACKAGE).as_posix()
+                file = kernel.file.relative_to(KERNEL_ROOT).as_posix()
                 if f"Kernel:{file}" not in graph.nodes:
                     graph.link(owner, "HAS", graph.node("Kernel", file))
                 graph.link(

@@ -120,3 +120,18 @@ def gemm_launcher(
         device_index=problem.device.index,
         workspace_bytes=workspace_bytes,
     )
+
+
+def decline_scaled_sums(problem: GemmProblem, *weight_schemes: str) -> Decline | None:
+    """The limits of NVIDIA's libraries on quantised operands, whose scales they apply to finished sums."""
+    if not problem.device.is_hopper:
+        return Decline("unsupported_operand", "it takes quantised operands only on a Hopper GPU")
+    if not (problem.x_scale and problem.weight_scale):
+        return Decline("unsupported_operand", "it does not quantise x: pass fv.quantize(x, 'row')")
+    if problem.x_scheme != "row" or problem.weight_scheme not in weight_schemes:
+        return Decline("unsupported_operand", f"its scales must be per {' or per '.join(weight_schemes)}")
+    if problem.dtype.itemsize != 2 or {problem.x_scale.dtype, problem.weight_scale.dtype} != {torch.float32}:
+        return Decline("unsupported_dtype", "its scales must be float32, and stand for 16-bit values")
+    if problem.k % 16 or problem.weight_format.transposed or not problem.has_aligned_inputs:
+        return Decline("unaligned", "rows must be contiguous, and a multiple of 16 bytes long")
+    return None

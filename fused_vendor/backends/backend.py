@@ -36,7 +36,7 @@ class Backend:
 
     def missing_tool(self) -> Decline | None:
         if (missing := build.missing_tool(self.build_needs or ())) and not build.has_prebuilt():
-            return Decline(missing.reason, missing.message)
+            return Decline(*missing.args)
         return None
 
     def runs_on_cpu_if_named(self) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import platform
 import posixpath
-import re
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import torch
 
 from fused_vendor.build import toolchain
-from fused_vendor.build.sources import KERNEL_ROOT
+from fused_vendor.build.sources import KERNEL_ROOT, read_behind
 from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
 from fused_vendor.core.activations import ACTIVATIONS
 
@@ -44,30 +43,6 @@ DEPENDENCY_FLAGS = {
 }
 LINK_FLAGS = ("-Llib", "-Wl,--as-needed", "-s")
 
-_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
-
-
-def _read_sources(source: str) -> dict[str, bytes]:
-    """`source` and the project's headers that it includes, directly or not, by their path under cpp/."""
-
-    def exists(name: str) -> bool:
-        return not name.startswith(("/", "../")) and (SOURCE_ROOT / name).is_file()
-
-    pending = [posixpath.normpath(source)]
-    if not exists(pending[0]):
-        raise BuildError("source_not_found", f"{source} is not a file under {SOURCE_ROOT}.")
-    files: dict[str, bytes] = {}
-    while pending:
-        name = pending.pop()
-        if name in files:
-            continue
-        files[name] = (SOURCE_ROOT / name).read_bytes()
-        for included in _INCLUDE.findall(files[name]):
-            places = (posixpath.dirname(name), "")
-            candidates = (posixpath.normpath(posixpath.join(place, included.decode())) for place in places)
-            pending.extend(filter(exists, candidates))
-    return files
-
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
@@ -82,7 +57,9 @@ class Recipe:
 
     @classmethod
     def of(cls, spec: BuildSpec) -> Recipe:
-        return cls(spec, _read_sources(spec.source))
+        if not (files := read_behind(SOURCE_ROOT, posixpath.normpath(spec.source))):
+            raise BuildError("source_not_found", f"{spec.source} is not a file under {SOURCE_ROOT}.")
+        return cls(spec, files)
 
     @property
     def compile_flags(self) -> list[str]:

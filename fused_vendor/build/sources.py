@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from posixpath import dirname, join, normpath
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -11,19 +12,24 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # has links to them there. An unpacked zip or sdist has them only beside the package.
 KERNEL_ROOT = _PACKAGE if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent
 
-_INCLUDE = re.compile(r'^\s*#\s*include\s*"(.+?)"', re.MULTILINE)
-_IMPORT = re.compile(r"^from fused_vendor\.triton_kernels\.(\w+) import", re.MULTILINE)
+_USE = re.compile(rb'^(?:\s*#\s*include\s*["<]|from fused_vendor\.triton_kernels\.)([\w./-]+)', re.MULTILINE)
+
+
+def read_behind(folder: Path, file: str) -> dict[str, bytes]:
+    """A kernel's file and all in `folder` that it includes or imports, directly or not, by path."""
+    files, pending = {}, [file]
+    for name in pending:  # the list grows on the way
+        if name not in files and not name.startswith(("/", "../")) and (folder / name).is_file():
+            files[name] = (folder / name).read_bytes()
+            for used in map(bytes.decode, _USE.findall(files[name])):
+                pending += [used, f"{used}.py", normpath(join(dirname(name), used))]
+    return files
 
 
 def files_behind(file: str) -> set[str]:
-    """A kernel's file and all that it includes or imports, directly or not. Paths start at KERNEL_ROOT."""
-    found = [file]
-    for each in found:  # the list grows on the way
-        text = (KERNEL_ROOT / each).read_text(encoding="utf-8")
-        used = [f"cpp/{name}" for name in _INCLUDE.findall(text)]
-        used += [f"triton_kernels/{name}.py" for name in _IMPORT.findall(text)]
-        found += [name for name in used if name not in found and (KERNEL_ROOT / name).is_file()]
-    return set(found)
+    """Their names, as paths from KERNEL_ROOT."""
+    folder, _, name = file.partition("/")
+    return {f"{folder}/{each}" for each in read_behind(KERNEL_ROOT / folder, name)}
 
 
 def source_version(files: Iterable[str]) -> str:

@@ -35,7 +35,6 @@ class BuildError(RuntimeError):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(reason, message)
         self.reason = reason
-        self.message = message
 
     def __str__(self) -> str:
-        return self.message
+        return self.args[1]

@@ -105,18 +105,15 @@ def find_toolkit() -> Toolkit:
     One that can build only some of the kernels is taken only if there is no better.
     """
     major, advice = torch_cuda_major(), _toolkit_advice()
-    old = mismatch = None
+    others = []
     for toolkit in filter(None, map(_identify, _nvcc_candidates())):
-        if toolkit.version.split(".")[0] != major:
-            mismatch = mismatch or toolkit
-        elif toolkit.builds_every_kernel:
+        if toolkit.version.startswith(f"{major}.") and toolkit.builds_every_kernel:
             return toolkit
-        else:
-            old = old or toolkit
-    if old:
-        return old
-    if mismatch:
-        found = f"nvcc in {mismatch.home} is {mismatch.version}, but torch uses CUDA {torch.version.cuda}"
+        others.append(toolkit)
+    if old := [each for each in others if each.version.startswith(f"{major}.")]:
+        return old[0]
+    if others:
+        found = f"nvcc in {others[0].home} is {others[0].version}, but torch uses CUDA {torch.version.cuda}"
         raise BuildError("nvcc_version_mismatch", f"{found}. {advice}")
     raise BuildError("nvcc_not_found", f"nvcc was not found. {advice}")
 

@@ -22,6 +22,7 @@ from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
+Call = tuple[Op[Any], Sample]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,42 +37,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload_arguments(parser, required=False)
 
 
-def _every_gemm(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
-    forms: tuple[dict[str, Any], ...] = ({}, {"gated": True}, {"fp32_residual": True})
-    weights: tuple[dict[str, Any], ...] = (
-        {},
-        {"transposed_weight": True},
-        {"scheme": "row"},
-        {"scheme": "block"},
-    )
+def _every_product(dtype: torch.dtype) -> Iterator[Call]:
+    """Each form of GEMM and of `moe` that has builds of its own."""
+    make = tensor_maker(dtype, "meta")
+    forms: list[dict[str, Any]] = [{}, {"gated": True}, {"fp32_residual": True}]
+    weights: list[dict[str, Any]] = [{}, {"transposed_weight": True}, {"scheme": "row"}, {"scheme": "block"}]
     for form, weight in itertools.product(forms, weights):
         workload = GemmWorkload(4096, 4096, 4096, None, **form, **weight)
-        problem = workload.problem(dtype, device)
-        if (gemm := workload.op.implementation(backend)) and not gemm.decline(problem):
-            yield from (spec for config in gemm.configs(problem) for spec in gemm.builds(problem, config))
+        yield workload.op, workload.sample(make)
+    x, experts = make(1, 128), (make(2, 256, 128), make(2, 128, 128))
+    quantized, routing = [quantize(each, "row") for each in experts], (make(1, 1).long(), make(1, 1))
+    yield MOE, Sample("", (x, *experts, *routing))
+    yield MOE.in_format[DEFAULT_FORMAT], Sample("", (x, *quantized, *routing))
 
 
-def _every_moe(backend: str, dtype: torch.dtype, device: DeviceFacts) -> Iterator[build.BuildSpec]:
-    make = tensor_maker(dtype, "meta")
-    weights, routing = (make(2, 256, 128), make(2, 128, 128)), (make(1, 1).long(), make(1, 1))
-    for op, stored in (
-        (MOE, weights),
-        (MOE.in_format[DEFAULT_FORMAT], [quantize(each, "row") for each in weights]),
-    ):
-        problem = problem_of(op, Sample("", (make(1, 128), *stored, *routing)), device)
-        if experts := op.implementation(backend):
-            yield from (
-                spec for config in experts.configs(problem) for spec in experts.builds(problem, config)
-            )
-
-
-def _row_samples(op: Op[Any], dtype: torch.dtype) -> Iterator[Sample]:
+def _row_calls(dtype: torch.dtype) -> Iterator[Call]:
     """Calls for which `auto` takes the native row kernels: wide ones, or any where Triton cannot build."""
     for width in (4096, 50257):  # rows that are aligned, and rows that are not
         x = torch.empty(2, width, dtype=dtype, device="meta")
-        for mask in (None, x > 0, x):
+        for op, mask in itertools.product(OPS.values(), (None, x > 0, x)):
             operands = {"x": x, "residual": x, "weight": x[0], "bias": x[0], "mask": mask}
-            yield Sample("", tuple(operands[name] for name in op.tensor_names))
+            if isinstance(op, RowOp) and op.implementation("native"):
+                yield op, Sample("", tuple(operands[name] for name in op.tensor_names))
 
 
 def specs_for(
@@ -80,19 +67,15 @@ def specs_for(
     """With no workloads, the back end's usual kernels."""
     if KERNEL_BACKENDS[backend].unsupported_device(device):
         return
-    problems = [(each.op, each.problem(dtype, device)) for each in workloads or [HEADLINE]]
-    if not workloads and KERNEL_BACKENDS[backend].builds_every_config:
-        yield from _every_gemm(backend, dtype, device)
-        yield from _every_moe(backend, dtype, device)
+    calls = [(each.op, each.sample(tensor_maker(dtype, "meta"))) for each in workloads or [HEADLINE]]
+    if takes_all := not workloads and KERNEL_BACKENDS[backend].builds_every_config:
+        calls += [*_every_product(dtype), *_row_calls(dtype)]
         yield from KERNEL_BACKENDS[backend].helper_builds
-        row_ops: list[Op[Any]] = [
-            op for op in OPS.values() if isinstance(op, RowOp) and op.implementation(backend)
-        ]
-        for op in row_ops:
-            problems += [(op, problem_of(op, sample, device)) for sample in _row_samples(op, dtype)]
-    for op, problem in problems:
-        if (implementation := op.implementation(backend)) and not implementation.decline(problem):
-            yield from implementation.builds(problem, implementation.default_config(problem))
+    for op, sample in calls:
+        problem = problem_of(op, sample, device)
+        if (kernels := op.implementation(backend)) and not kernels.decline(problem):
+            for config in kernels.configs(problem) if takes_all else [kernels.default_config(problem)]:
+                yield from kernels.builds(problem, config)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -23,13 +23,6 @@ class ChecksValues(ABC):
         """A function of the tensors, to run before every launch. It may synchronise."""
 
 
-class WritesOut(ABC):
-    """The op's caller may give it the tensor to write to."""
-
-    @abstractmethod
-    def out_dtype(self, tensors: Tensors, options: Options) -> torch.dtype: ...
-
-
 class DeclaresResults:
     """Tracers learn the results' shapes from `results`, and need not trace the reference."""
 

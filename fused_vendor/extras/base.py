@@ -23,6 +23,7 @@ class TensorOp(Op[TensorProblem], DeclaresResults):
         named = zip(self.tensor_names, tensors, strict=True)
         return TensorProblem(
             device,
+            self.name,
             {name: Strided.of(tensor) for name, tensor in named if tensor is not None},
             {entry.split()[-1]: value for entry, value in zip(self.option_schema, options, strict=True)},
             self.results(*tensors, *options),

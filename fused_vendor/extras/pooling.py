@@ -29,6 +29,7 @@ def _window(size: Any, stride: Any, padding: Any, ceil_mode: Any) -> Options:
 
 class Pool(TensorOp):
     tensor_names = ("input",)
+    implementations = (TritonPool(),)
 
     def result_shape(self, x: Tensor, *options: Any) -> list[int]:
         size, stride, padding, ceil_mode = options[:4]
@@ -62,7 +63,6 @@ class Pool(TensorOp):
 class MaxPool(Pool):
     name = "max_pool2d"
     option_schema = (*WINDOW_SCHEMA, "int[] dilation")
-    implementations = (TritonPool(takes_max=True),)
 
     def reference(self, x: Tensor, *options: Any) -> Tensor:
         size, stride, padding, ceil_mode, dilation = options
@@ -76,7 +76,6 @@ class MaxPool(Pool):
 class AvgPool(Pool):
     name = "avg_pool2d"
     option_schema = (*WINDOW_SCHEMA, "bool count_include_pad", "int? divisor_override")
-    implementations = (TritonPool(takes_max=False),)
 
     def reference(self, x: Tensor, *options: Any) -> Tensor:
         return in_order(F.avg_pool2d(x, *options), result_order(x, 2))

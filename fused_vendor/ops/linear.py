@@ -19,14 +19,13 @@ from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.problems.gemm import GemmProblem, tf32_is_allowed
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.schemes import along_k
-from fused_vendor.core.traits import WritesOut
 from fused_vendor.ops.arguments import bias_vector, may_broadcast
 from fused_vendor.ops.common import add_residual, rounded
 from fused_vendor.ops.weighted import WeightedOp
 from fused_vendor.runtime import dispatch, torch_ops
 
 
-class Linear(WeightedOp[GemmProblem], WritesOut):
+class Linear(WeightedOp[GemmProblem]):
     name = "linear"
     tensor_names = ("x", "weight", "bias", "output_scale", "residual")
     weight_names = ("weight",)

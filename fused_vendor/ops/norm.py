@@ -29,6 +29,8 @@ def _rms_eps(eps: Any) -> float:
 
 
 class Norm(RowOp, CopiesOperands):
+    implementations = (TritonNorm(), NativeNorm())
+
     def __init__(self, *, centred: bool, adds: bool) -> None:
         self.centred = centred
         self.adds = adds
@@ -38,10 +40,6 @@ class Norm(RowOp, CopiesOperands):
         self.outputs = 1 + adds
         self.kept_output = 1 if adds else None
         self.row_tensors = (0, 1) if adds else (0,)
-        self.implementations = (
-            TritonNorm(centred=centred, adds=adds),
-            NativeNorm(centred=centred, adds=adds),
-        )
 
     def _in_full(self, arguments: tuple[Any, ...]) -> list[Any]:
         """x, residual, weight, bias, eps and activation, with None for those that this form lacks."""
@@ -78,8 +76,8 @@ class Norm(RowOp, CopiesOperands):
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RowProblem:
         x, residual, weight, bias, eps, activation = self._in_full((*tensors, *options))
-        vectors = {"weight": vector_layout(weight), "bias": vector_layout(bias)}
-        return row_problem(device, x, residual, **vectors, activation=activation, eps=float(eps))
+        fields = {"weight": vector_layout(weight), "bias": vector_layout(bias), "centred": self.centred}
+        return row_problem(device, x, residual, **fields, activation=activation, eps=float(eps))
 
     def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
         x, _, weight, bias, eps, activation = self._in_full((*call.tensors, *call.options))

@@ -49,7 +49,7 @@ class NormedLinear(PrivateOp[NormedGemmProblem], CopiesOperands):
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> NormedGemmProblem:
         product, (centred, eps) = LINEAR.describe(device, tensors[:_OF_PRODUCT], (None,)), options
         vectors = filter(None, map(vector_layout, tensors[_OF_PRODUCT:]))
-        return NormedGemmProblem(product, centred, eps, tuple(vectors))
+        return NormedGemmProblem(device, product.dtype, product, centred, eps, tuple(vectors))
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         x, weight, (bias, scale, *vectors) = make(3, 150, 136), make(768, 136, scale=0.1), make(4, 768)

@@ -122,6 +122,8 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
         products = [op.describe(device, *call) for op, *call in given.products(dtype)]
         shape = (*given.x.shape[:-1], head_size)
         return QkvProblem(
+            device,
+            products[0].dtype,
             tuple(products),
             head_size,
             eps,

@@ -55,8 +55,8 @@ class Rotary(PrivateOp[RotaryProblem], DeclaresResults, HasFamilies):
         return [Output(x.shape, x.dtype, order_for(x.stride()))]
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RotaryProblem:
-        x, cos, sin = [Strided.of(each).with_dims(4) for each in tensors]
-        return RotaryProblem(device, x, cos, sin, options[0])
+        named = {name: Strided.of(t).with_dims(4) for name, t in zip(self.tensor_names, tensors, strict=True)}
+        return RotaryProblem(device, self.name, named, {"interleaved": options[0]}, self.results(*tensors))
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         """Contiguous rows of one width. The sizes are the bucket, x's shape and each tensor's strides."""

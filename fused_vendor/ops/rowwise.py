@@ -7,22 +7,22 @@ from torch import Tensor
 
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import FamiliesByRows
-from fused_vendor.core.problems.rows import RowProblem, describe_rows
+from fused_vendor.core.layouts import alignment_of, broadcast_strides, leading_levels
+from fused_vendor.core.problems.rows import RowOperand, RowProblem
 from fused_vendor.core.traits import OpWithBackwardKernel
 
 
-class _ScalarProblem(RowProblem):
-    """A tensor with no dimensions is one row of one element."""
-
-    @property
-    def width(self) -> int:
-        return 1
-
-
 def row_problem(device: DeviceFacts, x: Tensor, other: Tensor | None, **fields: Any) -> RowProblem:
-    if x.dim() == 0:
-        return _ScalarProblem(device, (), *describe_rows(x[None], other), **fields)
-    return RowProblem(device, tuple(x.shape), *describe_rows(x, other), **fields)
+    tensors, shape = [x] if other is None else [x, other], x.shape or (1,)  # a scalar is one row of one
+    strides = [broadcast_strides(tensor, shape) for tensor in tensors]
+    # One row is described as many are, so that it needs no kernel of its own.
+    levels = leading_levels(shape, *strides) or [(1, *[shape[-1]] * len(tensors))]
+    sizes, *row_strides = zip(*levels, strict=True)
+    first, *second = [
+        RowOperand(tensor.dtype, alignment_of(tensor), own[-1] if shape[-1] > 1 else 1, of_rows)
+        for tensor, own, of_rows in zip(tensors, strides, row_strides, strict=True)
+    ]
+    return RowProblem(device, tuple(x.shape), sizes, first, second[0] if second else None, **fields)
 
 
 class RowOp(OpWithBackwardKernel[RowProblem], FamiliesByRows):

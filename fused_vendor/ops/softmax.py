@@ -26,7 +26,7 @@ class MaskedSoftmax(RowOp):
     option_schema = ("float scale",)
     kept_output = 0
     row_tensors = (0, 1)
-    implementations = (TritonSoftmax(log=False), NativeSoftmax(log=False))
+    implementations = (TritonSoftmax(), NativeSoftmax())
 
     def check(self, x: Tensor, mask: Tensor | None, scale: float) -> None:
         checks.check_tensor("x", x, checks.DTYPES)
@@ -68,7 +68,7 @@ class LogSoftmax(RowOp):
     name = "log_softmax"
     tensor_names = ("x",)
     kept_output = 0
-    implementations = (TritonSoftmax(log=True), NativeSoftmax(log=True))
+    implementations = (TritonSoftmax(), NativeSoftmax())
 
     def check(self, x: Tensor) -> None:
         checks.check_tensor("x", x, checks.DTYPES)
@@ -77,7 +77,7 @@ class LogSoftmax(RowOp):
         return x.log_softmax(-1)
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> RowProblem:
-        return row_problem(device, tensors[0], None)
+        return row_problem(device, tensors[0], None, log=True)
 
     def gradients(self, call: Backward) -> Sequence[Tensor | None] | None:
         if call.kept.dim() == 0 or not gradients.can_run(call.kept, call.backend):

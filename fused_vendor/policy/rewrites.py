@@ -215,7 +215,7 @@ def why_not_here(match: Match) -> str | None:
     if isinstance(match, (LinearMatch, GatedMatch)) and (missing := _NATIVE.missing_tool()):
         return f"our GEMM cannot be built: {missing.message}"
     if isinstance(match, (QkvMatch, QuantizingMatch, FoldingMatch)) and (no_tool := build.missing_tool()):
-        return f"its kernel is built for each model: {no_tool.message}"
+        return f"its kernel is built for each model: {no_tool}"
     return None
 
 

@@ -13,21 +13,13 @@ from torch import Tensor
 
 from fused_vendor.backends import BACKENDS
 from fused_vendor.build import BuildError
-from fused_vendor.core import aliasing, checks
+from fused_vendor.core import aliasing, checks, traits
 from fused_vendor.core.contexts import relaxed_capture
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import is_scattered, packed, row_levels
 from fused_vendor.core.op import Launch, Op, Options, Rewrite, Sizes, Tensors, Variant, rewritten
 from fused_vendor.core.reasons import BackendError, Decline
 from fused_vendor.core.torch_private import is_stream_capturing
-from fused_vendor.core.traits import (
-    ChainedOp,
-    ChecksValues,
-    CopiesOperands,
-    FusedInTorch,
-    WritesOut,
-    in_torch,
-)
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named, require_usable
 from fused_vendor.runtime.tuning import store
 
@@ -62,8 +54,8 @@ def check_call(op: Op[Any], tensors: Tensors, options: Options, backend: Any, co
     op.check(*tensors, *options)
     if out is None:
         return
-    assert isinstance(op, WritesOut)
-    x, dtype = tensors[0], op.out_dtype(tensors, options)
+    assert isinstance(op, traits.DeclaresResults)
+    x, dtype = tensors[0], op.results(*tensors, *options)[0].dtype
     if isinstance(out, torch.Tensor) and out.dtype != dtype:
         raise TypeError(f"out must have dtype {checks.dtype_name(dtype)}, got {checks.dtype_name(out.dtype)}")
     checks.check_operand("out", out, x, dtype)
@@ -83,7 +75,7 @@ def make_plan(
     if out is not None:
         check_out_alone(out)
     plan = _plan_call(op, tensors, options, backend, config, out)
-    if not isinstance(op, ChecksValues) or (check_values := op.value_check(options)) is None:
+    if not isinstance(op, traits.ChecksValues) or (check_values := op.value_check(options)) is None:
         return plan
 
     def run(*tensors: Any) -> Any:
@@ -116,7 +108,7 @@ def _plan_call(
         launch = Launch(fallback().launch.run, "none", 0, "the result is empty")
         return Plan(launch, "torch" if backend == "auto" else backend, problem.bucket())
 
-    planner: Callable[..., Plan] = _plan_stages if isinstance(op, ChainedOp) else _plan_problem
+    planner: Callable[..., Plan] = _plan_stages if isinstance(op, traits.ChainedOp) else _plan_problem
     plan = planner(op, problem, fallback, backend, config)
     if plan.backend == "torch" or not (rewrites or copies_out):
         return plan
@@ -164,11 +156,10 @@ def _first_that_runs(op: Op[Any], problem: Any, fallback: Fallback, backend: str
             continue
         try:
             return replace(_prepared(problem, outcome), passed_over=passed_over)
-        except BackendError as error:
+        except (BackendError, BuildError) as error:
             passed_over[name] = Decline(*error.args)
-        except BuildError as error:
-            passed_over[name] = Decline(error.reason, error.message)
-            _warn_once(name, passed_over[name])
+            if isinstance(error, BuildError):
+                _warn_once(name, passed_over[name])
     return replace(fallback(), passed_over=passed_over)
 
 
@@ -180,7 +171,7 @@ def stage_configs(config: str | None, stages: int) -> list[str | None]:
 
 
 def _plan_stages(
-    op: ChainedOp[Any], problem: Any, fallback: Fallback, backend: str, config: str | None
+    op: traits.ChainedOp[Any], problem: Any, fallback: Fallback, backend: str, config: str | None
 ) -> Plan:
     """A chain's backend, kernel and config are those of its stages, joined by "+" where they differ."""
     stages = op.stages(problem)
@@ -250,11 +241,11 @@ def _torch_launch(op: Op[Any], tensors: Tensors, options: Options, out: Tensor |
         and not each.is_contiguous()
         and is_scattered(each.shape, each.stride(), each.dtype)
     }
-    function = in_torch(op)
+    function = traits.in_torch(op)
     launch = Launch(lambda *given: function(*given, *options), "torch", None)
     if copies:
         launch = replace(launch.after(copies, "an operand's strides need a copy"), launches=None)
-    elif isinstance(op, FusedInTorch) and (shortcut := op.shortcut(tensors, options)):
+    elif isinstance(op, traits.FusedInTorch) and (shortcut := op.shortcut(tensors, options)):
         launch = replace(launch, run=shortcut)
     run = _capturable(launch.run) if on_nvidia else launch.run
     return replace(launch, run=run if out is None else _into_last(run))
@@ -275,7 +266,7 @@ def _capturable(run: Callable[..., Any]) -> Callable[..., Any]:
 def rewrites_of(op: Op[Any], tensors: Tensors, options: Options) -> dict[int, Rewrite]:
     # A lazily negated view stores the opposite of its values.
     negated = {i: torch.clone for i, tensor in enumerate(tensors) if tensor is not None and tensor.is_neg()}
-    return {**negated, **(op.rewrites(tensors, options) if isinstance(op, CopiesOperands) else {})}
+    return {**negated, **(op.rewrites(tensors, options) if isinstance(op, traits.CopiesOperands) else {})}
 
 
 def _into_last(run: Callable[..., Any]) -> Callable[..., Any]:

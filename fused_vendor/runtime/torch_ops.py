@@ -177,17 +177,11 @@ def autocast(op: Op[Any], tensors: Tensors) -> Tensors:
     )
 
 
-def _needs_plain_torch() -> bool:
-    """Forward-mode AD and torch.func transforms cannot see through a registered op."""
-    if torch.compiler.is_compiling():
-        return False
-    return is_forward_ad() or is_transforming()
-
-
 def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> Any:
     """Runs the registered operator on checked arguments, or plain torch where that operator will not do."""
     may_take_torch = backend in ("auto", "torch")
-    if _needs_plain_torch():
+    # Forward-mode AD and torch.func transforms cannot see through a registered op.
+    if not torch.compiler.is_compiling() and (is_forward_ad() or is_transforming()):
         if not may_take_torch:
             raise BackendError(
                 "transformed", f"backend {backend!r} cannot run under torch.func or forward-mode AD"

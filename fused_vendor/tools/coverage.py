@@ -43,12 +43,11 @@ def version_of(op: str, backend: str) -> str:
 
 
 def status(op: str, backend: str, hardware: str) -> str:
-    if backend not in _backends(op) or KERNEL_BACKENDS[backend].unsupported_device(HARDWARE[hardware]):
+    kernels, device = operators()[op].implementation(backend), HARDWARE[hardware]
+    if kernels is None or KERNEL_BACKENDS[backend].unsupported_device(device):
         return REFERENCE
-    if HARDWARE[hardware].kind == "cpu" and KERNEL_BACKENDS[backend].is_automatic:
-        return REFERENCE  # Triton's interpreter is only for tests
-    implementation = operators()[op].implementation(backend)
-    if implementation and implementation.needs_hopper and not HARDWARE[hardware].is_hopper:
+    is_interpreted = device.kind == "cpu" and KERNEL_BACKENDS[backend].is_automatic  # only for tests
+    if is_interpreted or (kernels.needs_hopper and not device.is_hopper):
         return REFERENCE
     recorded = _runs().get(hardware, {}).get(op, {}).get(backend)
     return RAN if recorded == version_of(op, backend) else COMPILES

@@ -11,8 +11,8 @@ import torch
 from benchmarks import moe_cases
 from fused_vendor import build
 from fused_vendor.backends.cublaslt.gemm import CublasLtParams
-from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Params
-from fused_vendor.backends.cutlass.gemm import CutlassParams
+from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Gemm
+from fused_vendor.backends.cutlass.gemm import CutlassGemm
 from fused_vendor.backends.native.gemm_configs import TILED
 from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.backends.native.rows import RowParams
@@ -124,12 +124,12 @@ def test_native_experts(name):
 
 @pytest.mark.parametrize("config", ["pingpong_128x192_c2x1", "sm80_128x128"])
 def test_cutlass(config):
-    assert_clean(dict.fromkeys(specs_of(FULL, "cutlass", config), CutlassParams))
+    assert_clean(dict.fromkeys(specs_of(FULL, "cutlass", config), CutlassGemm.params))
 
 
 def test_cutlass_in_fp8():
     specs = specs_of(replace(FULL, scheme="row"), "cutlass", "cooperative_128x128_c2x1")
-    assert_clean(dict.fromkeys(specs, CutlassFp8Params))
+    assert_clean(dict.fromkeys(specs, CutlassFp8Gemm.params))
 
 
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100"])

@@ -5,7 +5,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.backends.triton import launch
-from fused_vendor.backends.triton.fp8_gemm import CONFIGS, Quantizer
+from fused_vendor.backends.triton.fp8_gemm import CONFIGS, quantizer
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.op import Sample, operators
@@ -20,7 +20,7 @@ NARROW, WIDE = "pointer_64x64x128_s3", "wide_64x64x128_s3"
 def kernel_quantize(x, scheme):
     weight = fv.quantize(x.new_ones(1, x.shape[-1]), scheme)
     problem = problem_of(operators()["fp8_linear"], Sample("", (x, weight)), facts_of(x.device))
-    data, scale = launch.bind(Quantizer(problem).call(), problem.device)(x)
+    data, scale = launch.bind(quantizer(problem)(problem.m), problem.device)(x)
     return data[:, : x.shape[-1]], scale
 
 

@@ -16,7 +16,6 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends.abi import GemmParams, Operand, fields, gemm_defines, gemm_launcher
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout, is_scattered
@@ -171,14 +170,12 @@ class CublasLtGemm(GemmImplementation):
     )
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:
-        if problem.k == 0:
-            return Decline("empty_reduction", "K must be at least 1")
         if 1 in (problem.n, problem.k):
             return Decline("unsupported_shape", "with an N or K of 1, cuBLASLt is less accurate than torch")
         for layout, rows in ((problem.x, problem.m), (problem.weight, problem.n)):
             if not (layout.is_row_major(problem.k) or layout.transposed().is_row_major(rows)):
                 return Decline("unsupported_strides", "x and the weight must be row-major or column-major")
-        return decline_extents(problem.m, problem.n, problem.k)
+        return None
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
         return [f"heuristic{rank}_m{with_most_rows(problem).m}" for rank in range(HEURISTICS)]

@@ -7,13 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from fused_vendor.backends.abi import (
-    GemmParams,
-    decline_for_tensor_cores,
-    fields,
-    gemm_defines,
-    gemm_launcher,
-)
+from fused_vendor.backends import abi
 from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.build import BuildSpec
 from fused_vendor.core.activations import ACTIVATIONS
@@ -26,10 +20,6 @@ from fused_vendor.core.reasons import Decline
 MAX_GRID_YZ = 65535
 # An epilogue that nothing hides takes as long as this much more K.
 EPILOGUE_AS_DEPTH = 320
-
-
-class CutlassParams(GemmParams):
-    _fields_ = fields(ctypes.c_int64, "batches")
 
 
 @dataclass(frozen=True)
@@ -87,11 +77,11 @@ class CutlassGemm(GemmImplementation):
         ("cpp/cutlass_fused/gemm_sm90.cu", "Kernel"),
         ("cpp/cutlass_fused/gemm_sm80.cu", "Kernel"),
     )
-    params: ClassVar[type[CutlassParams]] = CutlassParams
+    params: ClassVar[Any] = abi.extended(abi.GemmParams, ("batches", ctypes.c_int64))
     table: ClassVar[dict[str, Config]] = CONFIGS
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:
-        if decline := decline_for_tensor_cores(problem):
+        if decline := abi.decline_for_tensor_cores(problem):
             return decline
         if problem.k % 8:
             return Decline("unaligned", "K must be a multiple of 8")
@@ -105,7 +95,7 @@ class CutlassGemm(GemmImplementation):
                 return problem.device.is_hopper
             return max(problem.m // problem.batch_rows, math.ceil(problem.n / config.tile_n)) <= MAX_GRID_YZ
 
-        return [name for name, config in CONFIGS.items() if suits(config)]
+        return [name for name, config in self.table.items() if suits(config)]
 
     def default_config(self, problem: GemmProblem) -> str:
         if not problem.device.is_hopper:
@@ -131,16 +121,9 @@ class CutlassGemm(GemmImplementation):
             "fp32": problem.has_fp32_out,
         }
         weight = problem.weight_format
-        name = "_".join(
-            [
-                "cutlass",
-                config,
-                dtype_name(problem.dtype),
-                *([weight.name] if weight.name else weight.words),
-                *filter(features.get, features),
-            ]
-        )
-        macros = gemm_defines(
+        stored_as = [weight.name] if weight.name else weight.words
+        words = ["cutlass", config, dtype_name(problem.dtype), *stored_as, *filter(features.get, features)]
+        macros = abi.gemm_defines(
             dtype=problem.dtype,
             **({weight.name: True} if weight.name else {}),
             out_dtype=problem.out.dtype,
@@ -155,7 +138,7 @@ class CutlassGemm(GemmImplementation):
             cluster_n=chosen.cluster_n,
         )
         source, arch = ("gemm_sm80.cu", "sm_80") if chosen.schedule == "sm80" else ("gemm_sm90.cu", "sm_90a")
-        return [BuildSpec(name, f"cutlass_fused/{source}", arch, macros, needs=("cutlass",))]
+        return [BuildSpec("_".join(words), f"cutlass_fused/{source}", arch, macros, needs=("cutlass",))]
 
     def variant_of(self, problem: GemmProblem, config: str | None) -> Variant | None:
         # Every tile's height is a multiple of 64.
@@ -174,5 +157,5 @@ class CutlassGemm(GemmImplementation):
         kernel = "cutlass_sm80_evt" if self.table[config].schedule == "sm80" else "cutlass_sm90_evt"
         (spec,) = self.builds(problem, config)
         any_rows = batches == 1 and not problem.x_scale  # with one row, that scale's stride is not known
-        launch = Launch(gemm_launcher(spec, params, problem, any_rows=any_rows), kernel)
+        launch = Launch(abi.gemm_launcher(spec, params, problem, any_rows=any_rows), kernel)
         return launch.at_any_size() if any_rows else launch

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_quantize import ENTRY, Quantizer, after_quantizing, with_fp8_x
 from fused_vendor.backends.native.gemm import NativeGemm
@@ -40,11 +39,9 @@ class NativeFp8Gemm(NativeGemm):
             return Decline("unsupported_dtype", "both weights' FP8 scales must have the same dtype")
         if x_scale and x_scale.batch_rows:
             return Decline("unsupported_strides", "the rows of x's FP8 scale must be evenly spaced")
-        if problem.k == 0:
-            return Decline("empty_reduction", "K must be at least 1")
         if problem.weight_format.transposed or not with_fp8_x(problem).has_aligned_inputs:
             return Decline("unaligned", "rows of FP8 values must be contiguous and 16-byte aligned")
-        return decline_extents(problem.m, problem.n, problem.k)
+        return None
 
     def builds(self, problem: GemmProblem, config: str) -> Sequence[BuildSpec]:
         product = as_multiplied(problem, CONFIGS[config])

@@ -154,10 +154,6 @@ def reaches_power_limit(m: np.ndarray | int, n: int, k: int) -> np.ndarray:
     return np.logical_and(m >= 512, m >= 4e9 / np.maximum(1, n * k))
 
 
-def is_power_limited(problem: GemmProblem) -> bool:
-    return bool(reaches_power_limit(problem.m, problem.n, problem.k))
-
-
 def resident_blocks(layer: Layer, cluster_size: np.ndarray) -> np.ndarray:
     """How many blocks run at once, at one to an SM."""
     return np.round(layer.sm_count * np.where(cluster_size > 2, LARGE_CLUSTER_FILL, 1))

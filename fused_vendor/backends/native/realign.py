@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fused_vendor import build
-from fused_vendor.backends.abi import fields
+from fused_vendor.backends.abi import extended, fields
 from fused_vendor.core.layouts import VECTOR_BYTES, Layout, dense_layout
 from fused_vendor.core.op import Launch
 from fused_vendor.core.problems.gemm import GemmProblem
@@ -30,10 +30,6 @@ class Matrix(ctypes.Structure):
         *fields(ctypes.c_int32, "lines", "length"),
         *fields(ctypes.c_int64, "line_stride", "element_stride"),
     )
-
-
-class RealignParams(ctypes.Structure):
-    _fields_ = fields(Matrix, *OPERANDS)
 
 
 def _padded(layout: Layout, cols: int) -> Layout:
@@ -79,7 +75,7 @@ def with_copies(launch: Launch, problem: GemmProblem, aligned: GemmProblem) -> L
     }
     copy = build.launcher(
         COPY_SPEC,
-        RealignParams(**matrices),
+        extended(ctypes.Structure, *fields(Matrix, *OPERANDS))(**matrices),
         inputs=[f"{name}.source" for name in names],
         outputs={f"{name}.target": (shape, problem.dtype) for name, shape in shapes.items()},
         rows="x.lines" if "x" in names else None,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -75,11 +74,8 @@ def _is_aligned(problem: RowProblem) -> bool:
 class NativeRows(Implementation[RowProblem]):
     backend = "native"
     kernel: str
-    inputs: tuple[str, ...]  # the field of RowParams that each of the op's tensors goes to
-
-    @abstractmethod
-    def held_dtype(self, problem: RowProblem) -> torch.dtype:
-        """What the row is kept as between the two passes."""
+    inputs: Callable[[RowProblem], Sequence[str]]  # the field of RowParams that each tensor goes to
+    held_dtype: Callable[[RowProblem], torch.dtype]  # what the row is kept as between the two passes
 
     def outputs(self, problem: RowProblem) -> dict[str, torch.dtype]:
         return {"out": problem.dtype}
@@ -128,7 +124,7 @@ class NativeRows(Implementation[RowProblem]):
         run = build.launcher(
             self.builds(problem, config)[0],
             params,
-            inputs=self.inputs,
+            inputs=self.inputs(problem),
             outputs={name: (shape, dtype) for name, dtype in self.outputs(problem).items()},
             rows="rows" if shape else None,
             device_index=problem.device.index,
@@ -149,23 +145,21 @@ class NativeNorm(NativeRows):
     kernel = "cluster_norm"
     entries = (("cpp/native_fused/rows/norm.cu", kernel),)
 
-    def __init__(self, *, centred: bool, adds: bool) -> None:
-        self.centred = centred
-        self.adds = adds
-        self.inputs = ("x", *["other"] * adds, "weight", *["bias"] * centred)
+    def inputs(self, problem: RowProblem) -> Sequence[str]:
+        return "x", *["other"] * bool(problem.other), "weight", *["bias"] * problem.centred
 
     def held_dtype(self, problem: RowProblem) -> torch.dtype:
         return problem.sum_dtype
 
     def outputs(self, problem: RowProblem) -> dict[str, torch.dtype]:
-        return super().outputs(problem) | ({"sums": problem.sum_dtype} if self.adds else {})
+        return super().outputs(problem) | ({"sums": problem.sum_dtype} if problem.other else {})
 
     def builds(self, problem: RowProblem, config: str) -> Sequence[build.BuildSpec]:
         spec = _spec(
             "norm",
             aligned=_is_aligned(problem),
-            centred=self.centred,
-            has_residual=self.adds,
+            centred=problem.centred,
+            has_residual=problem.other is not None,
             dtype=problem.dtype,
             sum_dtype=problem.sum_dtype,
             weight_dtype=(problem.weight or problem.x).dtype,
@@ -178,9 +172,8 @@ class NativeSoftmax(NativeRows):
     kernel = "cluster_softmax"
     entries = (("cpp/native_fused/rows/softmax.cu", kernel),)
 
-    def __init__(self, *, log: bool) -> None:
-        self.log = log
-        self.inputs = ("x",) if log else ("x", "other")
+    def inputs(self, problem: RowProblem) -> Sequence[str]:
+        return ("x",) if problem.log else ("x", "other")
 
     def holds_x(self, problem: RowProblem) -> bool:
         additive = problem.other is not None and problem.other.dtype != torch.bool
@@ -194,7 +187,7 @@ class NativeSoftmax(NativeRows):
         spec = _spec(
             "softmax",
             aligned=_is_aligned(problem),
-            log=self.log,
+            log=problem.log,
             dtype=problem.dtype,
             holds_x=self.holds_x(problem),
             has_mask=mask is not None,

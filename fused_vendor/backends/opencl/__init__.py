@@ -23,12 +23,10 @@ class OpenCL(Backend):
             "linear": OpenCLLinear(),
             **dict.fromkeys(("matmul", "bmm"), OpenCLMatmul()),
             **dict.fromkeys(("conv1d", "conv2d"), OpenCLConv()),
-            "max_pool2d": OpenCLPool(takes_max=True),
-            "avg_pool2d": OpenCLPool(takes_max=False),
+            **dict.fromkeys(("max_pool2d", "avg_pool2d"), OpenCLPool()),
+            **dict.fromkeys(("masked_softmax", "log_softmax"), OpenCLSoftmax()),
             "bias_act": OpenCLBiasAct(),
             "layer_norm": OpenCLLayerNorm(),
-            "masked_softmax": OpenCLSoftmax(log=False),
-            "log_softmax": OpenCLSoftmax(log=True),
         }
 
     def obstacle(self, device: DeviceFacts, *, named: bool = False) -> Decline | None:

@@ -41,6 +41,7 @@ def _gemm_call(
 class OpenCLLinear(GemmImplementation, OpenCLImplementation[GemmProblem]):
     entries = (GEMM,)
     operands = (*LINEAR_INPUTS, "out")
+    takes_empty_k = True
     decline_known = OpenCLImplementation.decline
 
     def configs_on(self, problem: GemmProblem, limits: Limits) -> Sequence[str]:

@@ -1,8 +1,7 @@
 """`bias_act`, `layer_norm` and the softmaxes."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fused_vendor.backends.opencl.calls import KernelCall, OpenCLImplementation, Scalar, entry
@@ -44,10 +43,7 @@ def _operand(problem: RowProblem, operand: RowOperand | None) -> Operand | None:
 
 class OpenCLRows(OpenCLImplementation[RowProblem]):
     operand_names: tuple[str, ...]  # the fields of the problem that the kernel takes, in order
-
-    @abstractmethod
-    def scalars(self, problem: RowProblem) -> Sequence[Scalar]:
-        """Those that follow the numbers of rows and columns."""
+    scalars: Callable[[RowProblem], Sequence[Scalar]]  # those that follow the numbers of rows and columns
 
     def groups(self, problem: RowProblem, shape: Shape, held: int) -> int:
         return math.ceil(problem.rows / shape.rows)
@@ -141,8 +137,5 @@ class OpenCLSoftmax(OpenCLRows):
     entries = (entry("softmax", "softmax"),)
     operand_names = ("x", "other")
 
-    def __init__(self, *, log: bool) -> None:
-        self.log = log
-
     def scalars(self, problem: RowProblem) -> Sequence[Scalar]:
-        return float(problem.scale), int(self.log)
+        return float(problem.scale), int(problem.log)

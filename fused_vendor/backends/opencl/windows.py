@@ -101,9 +101,6 @@ class OpenCLConv(OpenCLImplementation[TensorProblem]):
 class OpenCLPool(OpenCLImplementation[TensorProblem]):
     entries = (POOL,)
 
-    def __init__(self, *, takes_max: bool) -> None:
-        self.takes_max = takes_max
-
     def configs_on(self, problem: TensorProblem, limits: Limits) -> Sequence[str]:
         return _direct_configs(limits)
 
@@ -111,16 +108,11 @@ class OpenCLPool(OpenCLImplementation[TensorProblem]):
         images, result, options = problem.first.with_dims(4), problem.results[0], problem.options
         x = Operand.of(problem.dtype, _image_dims(images, images.shape))
         out = Operand.of(problem.dtype, [(math.prod(result.shape), 1)])
-        window = (
-            options["kernel_size"],
-            options["stride"],
-            options["padding"],
-            options.get("dilation", (1, 1)),
-        )
-        windows, reach = _windows(x, x.shape[1], (1, *result.shape)[-4:], *window)
+        window = [options[name] for name in ("kernel_size", "stride", "padding")]
+        dilation = options.get("dilation", (1, 1))
+        windows, reach = _windows(x, x.shape[1], (1, *result.shape)[-4:], *window, dilation)
+        takes_max, items = int(problem.op == "max_pool2d"), _direct_items(config)
         averaging = int(options.get("count_include_pad", False)), float(options.get("divisor_override") or 0)
-        scalars = (windows, out.count, _is_channels_last(problem), int(self.takes_max), *averaging)
-        items = _direct_items(config)
-        return KernelCall(
-            POOL, {"PACK": 1}, math.ceil(out.count / items), items, [x], out, result, scalars, reach
-        )
+        scalars = (windows, out.count, _is_channels_last(problem), takes_max, *averaging)
+        groups = math.ceil(out.count / items)
+        return KernelCall(POOL, {"PACK": 1}, groups, items, [x], out, result, scalars, reach)

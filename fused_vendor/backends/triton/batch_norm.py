@@ -10,20 +10,13 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton import tensors
-from fused_vendor.backends.triton.calls import KernelCall
-from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
+from fused_vendor.backends.triton.calls import KernelCall, entries_in, extent
+from fused_vendor.backends.triton.launch import Run, activation_constants
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.backends.triton.tensors import (
-    TritonTensors,
-    entries_in,
-    extent,
-    strides,
-)
+from fused_vendor.backends.triton.tensors import TritonTensors, strides
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.core.reasons import Decline
 
 RUNNING, AFFINE = ("running_mean", "running_var"), ("weight", "bias")
 MERGE_TILE = Tile(512, 4, 4)  # its rows are the most spans there can be
@@ -37,9 +30,8 @@ def _stride(problem: TensorProblem, name: str) -> Any:
 class TritonBatchNorm(TritonTensors):
     entries = entries_in("batch_norm", "batch_norm", "span_moments", "batch_moments")
 
-    def decline(self, problem: TensorProblem) -> Decline | None:
-        sizes = tensors.matrix_shape(problem.first.shape)
-        return decline_erf(problem.options["activation"], problem.dtype) or decline_extents(*sizes)
+    def counts(self, problem: TensorProblem) -> Sequence[int]:
+        return tensors.matrix_shape(problem.first.shape)
 
     def tile(self, problem: TensorProblem) -> Tile:
         return tensors.position_tile(problem.first, 2048)

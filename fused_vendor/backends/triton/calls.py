@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +69,15 @@ class Integer:
         return cls(value, math.gcd(value, 16), bits)
 
 
+def extent(size: int) -> Integer:
+    """A size that is passed at run time. The compiler learns which power of two, up to 16, divides it."""
+    return Integer.aligned(size, bits=32)
+
+
+def entries_in(module: str, *kernels: str) -> tuple[tuple[str, str], ...]:
+    return tuple((f"triton_kernels/{module}.py", kernel) for kernel in kernels)
+
+
 def stride_arguments(*strides: int) -> tuple[Any, ...]:
     """A unit stride is compiled in, which allows vector loads."""
     return tuple(1 if stride == 1 else Integer.aligned(stride) for stride in strides)
@@ -108,6 +117,12 @@ class KernelCall:
         """Those scalars as plain numbers."""
         return [_value_of(self.scalars[name]) for name in names]
 
+    def sizes(self) -> tuple[Any, ...]:
+        """The programs, the `varying` scalars, each descriptor's shape and strides, and each output's."""
+        extents = [(each.shape, each.strides) for each in self.tensors if isinstance(each, Descriptor)]
+        outputs = [(tuple(each.shape), each.strides, each.dtype) for each in self.outputs]
+        return self.programs, self.values(self.varying), extents, outputs
+
     def signature(self) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
         """For the compiler: the arguments' types, the constants, and what each number is a multiple of."""
         arguments = self.arguments()
@@ -119,6 +134,19 @@ class KernelCall:
                 attributes[path] = [["tt.divisibility", multiple]]
         types = dict(zip(self.function().arg_names, map(_type_of, arguments), strict=True))
         return types, constants, attributes
+
+
+Caller = Callable[..., KernelCall]
+
+
+def caller(module: str, kernel: str, programs: int, device: DeviceFacts, **options: Any) -> Caller:
+    """As Triton's `kernel[grid]`, a function of the kernel's arguments. Layouts become pointers."""
+
+    def call(*inputs: Any, outputs: Sequence[Output], varying: tuple[str, ...] = (), **scalars: Any) -> Any:
+        tensors = [t if isinstance(t, Descriptor) else Pointer.to(t, device) for t in (*inputs, *outputs)]
+        return KernelCall(module, kernel, programs, tensors, outputs, scalars, options, varying)
+
+    return call
 
 
 def _leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

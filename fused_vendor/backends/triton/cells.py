@@ -4,17 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.block_cost import BlockCost
-from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
+from fused_vendor.backends.triton.calls import Integer, KernelCall, entries_in, extent, stride_arguments
 from fused_vendor.backends.triton.gemm import Config, matrix_strides
-from fused_vendor.backends.triton.tensors import (
-    TritonTensors,
-    entries_in,
-    extent,
-)
+from fused_vendor.backends.triton.tensors import TritonTensors
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.core.reasons import Decline
 
 # Fitted on 46 cells.
 COSTS = {
@@ -39,8 +33,8 @@ class TritonCell(TritonTensors):
     def _matrix_shape(self, problem: TensorProblem) -> tuple[int, int]:
         return math.prod(problem.first.shape[:-1]), problem.operands["w_hh"].shape[0]
 
-    def decline(self, problem: TensorProblem) -> Decline | None:
-        return decline_extents(*self._matrix_shape(problem), problem.first.shape[-1])
+    def counts(self, problem: TensorProblem) -> Sequence[int]:
+        return *self._matrix_shape(problem), problem.first.shape[-1]
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
         return [name for name, config in CONFIGS.items() if config.suits_dtype(problem.dtype, problem.device)]

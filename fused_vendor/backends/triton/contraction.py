@@ -5,7 +5,7 @@ from typing import Any
 
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton import gemm
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
+from fused_vendor.backends.triton.calls import Integer, KernelCall, caller, extent
 from fused_vendor.backends.triton.launch import TritonImplementation
 from fused_vendor.core.problems.contraction import ContractionProblem, Dim
 from fused_vendor.core.reasons import Decline
@@ -43,11 +43,10 @@ class TritonContraction(TritonImplementation[ContractionProblem]):
             "depths": _levels(problem.depths),
             "depth_count": Integer(problem.depth, bits=32) if problem.depths else 1,
             "m": (Integer.aligned if 1 in (a.row_stride, out.row_stride) else Integer)(m, bits=32),
-            "n": Integer.aligned(n, bits=32),
-            "k": Integer.aligned(k, bits=32),
+            "n": extent(n),
+            "k": extent(k),
             "TRANSPOSED": b.row_stride == 1 and b.col_stride != 1,
             **chosen.constants(problem.dtype, problem.tf32, problem.device),
         }
-        tensors = [Pointer.to(each) for each in (a, b, out)]
-        programs = problem.batch * chosen.tiles(m, n)
-        return [KernelCall(KERNEL, KERNEL, programs, tensors, [problem.out], scalars, chosen.options)]
+        call = caller(KERNEL, KERNEL, problem.batch * chosen.tiles(m, n), problem.device, **chosen.options)
+        return [call(a, b, outputs=[problem.out], **scalars)]

@@ -8,23 +8,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton import tensors
 from fused_vendor.backends.triton.block_cost import BlockCost
-from fused_vendor.backends.triton.calls import KernelCall, stride_arguments
+from fused_vendor.backends.triton.calls import KernelCall, entries_in, extent, stride_arguments
 from fused_vendor.backends.triton.gemm import Config, matrix_strides
-from fused_vendor.backends.triton.launch import Run, activation_constants, decline_erf
+from fused_vendor.backends.triton.launch import Run, activation_constants
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.backends.triton.tensors import (
-    TritonTensors,
-    entries_in,
-    extent,
-    extents,
-)
+from fused_vendor.backends.triton.tensors import TritonTensors, extents
 from fused_vendor.core.layouts import Output, Strided, channels_last_order, has_matrix_form, vector_layout
 from fused_vendor.core.problems.convolution import Convolution
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.core.reasons import Decline
 
 # Fitted on 145 convolutions. The last block is for 16 filters or fewer.
 BLOCKS = {
@@ -79,13 +72,11 @@ def _innermost_first(tensor: Strided) -> tuple[Any, ...]:
 class TritonConv(TritonTensors):
     entries = entries_in("conv", "conv", "to_channels_last")
 
-    def decline(self, problem: TensorProblem) -> Decline | None:
+    def counts(self, problem: TensorProblem) -> Sequence[int]:
         conv = Convolution(problem)
         positions = conv.x.shape[0] * math.prod(conv.x.shape[2:])
         programs = conv.groups * CONFIGS[self.configs(problem)[-1]].tiles(conv.m, conv.filters)
-        return decline_erf(problem.options["activation"], problem.dtype) or decline_extents(
-            conv.m, conv.k, positions, programs, conv.groups * (conv.filters + 256)
-        )
+        return conv.m, conv.k, positions, programs, conv.groups * (conv.filters + 256)
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
         can_stage = bool(_worth_staging(Convolution(problem)))

@@ -5,14 +5,14 @@ quantise such an x in a launch of its own, and then multiply in FP8 if the GPU c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer
+from fused_vendor.backends.triton.calls import Integer, KernelCall, caller, extent
 from fused_vendor.backends.triton.gemm import Config, TritonGemm, largest_that_fills, matrix_strides
 from fused_vendor.backends.triton.launch import Run
 from fused_vendor.core.formats.fp8 import FP8
@@ -20,7 +20,6 @@ from fused_vendor.core.layouts import VECTOR_BYTES, Output, dense_layout
 from fused_vendor.core.op import Resize, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.gemm import SCALE_OPERANDS, GemmProblem
-from fused_vendor.core.reasons import Decline
 from fused_vendor.core.schemes import SPAN, spans
 
 # Up to this many rows, reading the weights takes the time, so quantising x would only add a launch.
@@ -76,55 +75,39 @@ def with_fp8_x(problem: GemmProblem) -> GemmProblem:
     )
 
 
-class Quantizer:
-    """How the kernel `quantize_rows` divides the x of a problem."""
+def quantizer(problem: GemmProblem) -> Callable[[int], KernelCall]:
+    """The call that quantises the problem's x, for any number of rows."""
+    quantized, by_group = with_fp8_x(problem), problem.x_scheme == "group"
+    results = [*filter(None, (quantized.x, quantized.x_scale))]
+    cols = SPAN if by_group else min(power_of_two_at_least(problem.k), PIECE_ELEMENTS)
+    rows, across = min(PIECE_ELEMENTS // cols, 32), spans(problem.k) if by_group else 1
+    scalars = {
+        "strides": tuple(map(matrix_strides, (problem.x, *results))),
+        "k": extent(problem.k),
+        "BY_GROUP": by_group,
+        "IN_PIECES": not by_group and problem.k > cols,
+        "HAS_FP8": problem.device.has_fp8,
+        "ROWS": rows,
+        "COLS": cols,
+    }
 
-    def __init__(self, problem: GemmProblem) -> None:
-        quantized = with_fp8_x(problem)
-        assert quantized.x_scale
-        self.problem, self.results = problem, (quantized.x, quantized.x_scale)
-        self.by_group = problem.x_scheme == "group"
-        self.cols = SPAN if self.by_group else min(power_of_two_at_least(problem.k), PIECE_ELEMENTS)
-        self.rows = min(PIECE_ELEMENTS // self.cols, 32)
+    def of_rows(m: int) -> KernelCall:
+        call = caller("fp8", "quantize_rows", math.ceil(m / rows) * across, problem.device, num_warps=4)
+        outputs = [Output((m, each.row_stride), each.dtype) for each in results]
+        return call(problem.x, outputs=outputs, varying=("m",), m=Integer(m, bits=32), **scalars)
 
-    def programs(self, m: int) -> int:
-        return math.ceil(m / self.rows) * (spans(self.problem.k) if self.by_group else 1)
-
-    def outputs(self, m: int) -> list[Output]:
-        return [Output((m, each.row_stride), each.dtype) for each in self.results]
-
-    def call(self) -> KernelCall:
-        problem, matrices = self.problem, (self.problem.x, *self.results)
-        scalars = {
-            "strides": tuple(map(matrix_strides, matrices)),
-            "m": Integer(problem.m, bits=32),
-            "k": Integer.aligned(problem.k, bits=32),
-            "BY_GROUP": self.by_group,
-            "IN_PIECES": not self.by_group and problem.k > self.cols,
-            "HAS_FP8": problem.device.has_fp8,
-            "ROWS": self.rows,
-            "COLS": self.cols,
-        }
-        tensors = [Pointer.to(each, problem.device) for each in matrices]
-        programs, outputs = self.programs(problem.m), self.outputs(problem.m)
-        return KernelCall(
-            "fp8", "quantize_rows", programs, tensors, outputs, scalars, {"num_warps": 4}, ("m",)
-        )
+    return of_rows
 
 
 class TritonFp8Gemm(TritonGemm):
     format = "fp8"
     operands = (*TritonGemm.operands, *SCALE_OPERANDS)
     table = CONFIGS
+    takes_empty_k = False
 
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
         self.entries = (("triton_kernels/fp8_gemm.py", kernel), ("triton_kernels/fp8.py", "quantize_rows"))
-
-    def decline_known(self, problem: GemmProblem) -> Decline | None:
-        if problem.k == 0:
-            return Decline("empty_reduction", "K must be at least 1")
-        return super().decline_known(problem)
 
     def default_config(self, problem: GemmProblem) -> str:
         configs = [CONFIGS[name] for name in self.configs(problem)]
@@ -134,7 +117,7 @@ class TritonFp8Gemm(TritonGemm):
 
     def kernel_calls(self, problem: GemmProblem, config: str) -> Sequence[KernelCall]:
         chosen = CONFIGS[config]
-        quantizing = [] if chosen.is_wide or problem.x_scale else [Quantizer(problem).call()]
+        quantizing = [] if chosen.is_wide or problem.x_scale else [quantizer(problem)(problem.m)]
         problem = with_fp8_x(problem) if quantizing else problem
         constants = {
             "HAS_FP8": problem.device.has_fp8,
@@ -158,12 +141,10 @@ class TritonFp8Gemm(TritonGemm):
         product = super().resizer(problem, config, runs[-1:])
         if len(runs) == 1:
             return product
-        quantizer = Quantizer(problem)
+        of_rows = quantizer(problem)
 
         def resized(sizes: Sizes, tensors: Tensors) -> Run:
-            m = sizes[1]
-            outputs = [(each.shape, each.strides, each.dtype) for each in quantizer.outputs(m)]
-            quantize = partial(runs[0].func, quantizer.programs(m), [m], [], outputs)
+            quantize = partial(runs[0].func, *of_rows(sizes[1]).sizes())
             return self.join(problem, config, [quantize, product(sizes, tensors)])
 
         return resized

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.gemm import GemmImplementation
 from fused_vendor.backends.triton.calls import (
     Descriptor,
     Integer,
     KernelCall,
     Pointer,
+    extent,
     stride_arguments,
 )
 from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
@@ -119,15 +119,14 @@ def largest_that_fills(
 class TritonGemm(TritonImplementation[GemmProblem], GemmImplementation):
     operands: ClassVar[Any] = ("x", "weight", "out", "bias", "up_weight", "up_bias", "scale", "residual")
     table: ClassVar[Mapping[str, Config]] = CONFIGS
+    takes_empty_k = True
 
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
         self.entries = (("triton_kernels/gemm.py", kernel),)
 
     def decline_known(self, problem: GemmProblem) -> Decline | None:
-        return decline_erf(problem.activation, problem.dtype) or decline_extents(
-            problem.m, problem.n, problem.k
-        )
+        return decline_erf(problem.activation, problem.dtype)
 
     def configs(self, problem: GemmProblem) -> Sequence[str]:
         return [name for name, config in self.table.items() if config.suits(problem)]
@@ -175,8 +174,8 @@ class TritonGemm(TritonImplementation[GemmProblem], GemmImplementation):
         scalars = {
             "strides": tuple(matrix_strides(getattr(problem, name)) for name in (*unscaled, "out", *scales)),
             "m": Integer(m, bits=32),
-            "n": Integer.aligned(n, bits=32),
-            "k": Integer.aligned(k, bits=32),
+            "n": extent(n),
+            "k": extent(k),
             **activation_constants(problem.activation, problem.dtype, problem.device),
             **constants,
             **{"BLOCK_M": block_m, "BLOCK_N": block_n, "BAND": BAND_ROWS // block_m},

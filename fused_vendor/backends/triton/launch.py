@@ -93,8 +93,7 @@ def _allocator(device: DeviceFacts) -> Callable[..., torch.Tensor]:
 def bind(call: KernelCall, device: DeviceFacts) -> functools.partial[Any]:
     """A callable that takes the kernel's input tensors, then optionally its outputs.
 
-    Its `func` serves other sizes. Before the tensors, that takes the number of programs, the `varying`
-    scalars, each descriptor's shape and strides, and each output's shape, strides and dtype.
+    Its `func` serves other sizes, and takes a call's `sizes()` before the tensors.
     """
     interpreted, function = device.kind == "cpu", call.function()
     descriptors = {i: each for i, each in enumerate(call.tensors) if isinstance(each, Descriptor)}
@@ -120,18 +119,13 @@ def bind(call: KernelCall, device: DeviceFacts) -> functools.partial[Any]:
         launch(programs, arrange([*arguments, *varying, *scalars]))
         return tensors[inputs] if count - inputs == 1 else tensors[inputs:]
 
-    extents = [(each.shape, each.strides) for each in descriptors.values()]
-    outputs = [(tuple(each.shape), each.strides, each.dtype) for each in call.outputs]
-    return functools.partial(run, call.programs, call.values(call.varying), extents, outputs)
+    return functools.partial(run, *call.sizes())
 
 
 def decline_erf(activation: str | None, dtype: torch.dtype) -> Decline | None:
     """Only fp32 needs Triton's own erf: 16-bit kernels use a polynomial."""
-    if (
-        activation == "gelu"
-        and dtype == torch.float32
-        and not hasattr(importlib.import_module("triton.language"), "erf")
-    ):
+    needs_erf = activation == "gelu" and dtype == torch.float32
+    if needs_erf and not hasattr(importlib.import_module("triton.language"), "erf"):
         return Decline("triton_erf_unavailable", "the installed Triton has no erf")
     return None
 

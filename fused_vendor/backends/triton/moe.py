@@ -14,11 +14,13 @@ import torch
 
 from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton.calls import (
+    Caller,
     Descriptor,
     Integer,
     KernelCall,
-    Pointer,
+    caller,
     dependent_launch,
+    entries_in,
     stride_arguments,
 )
 from fused_vendor.backends.triton.gemm import BAND_ROWS, dot_precision, matrix_strides
@@ -51,39 +53,20 @@ def _ids_in_registers(problem: MoeProblem) -> int | None:
     return None if sorting_launches(problem) else 16 if problem.pairs <= 16 else UNSORTED_PAIRS
 
 
-def _call(
-    problem: MoeProblem,
-    kernel: str,
-    programs: int,
-    inputs: Sequence[Any],
-    outputs: Sequence[Output],
-    options: dict[str, Any],
-    sizes: dict[str, int],
-    **scalars: Any,
-) -> KernelCall:
+def _caller(problem: MoeProblem, kernel: str, programs: int, sizes: dict[str, int], **options: int) -> Caller:
     """`sizes` are the scalars that follow the number of tokens."""
+    module = "moe_grouping" if kernel.endswith("_pairs") else "moe"
     dependent = dependent_launch(problem.device)
-    scalars |= {
-        "id_strides": matrix_strides(problem.expert_ids),
-        "EXPERTS": problem.experts,
-        "TOP_K": problem.top_k,
-        "WIDTH": problem.width,
-        "INNER": problem.inner,
-        "DEPENDENT": bool(dependent),
-        **{name: Integer(size, bits=32) for name, size in sizes.items()},
-    }
-    return KernelCall(
-        "moe_grouping" if kernel.endswith("_pairs") else "moe",
-        kernel,
-        programs,
-        [
-            each if isinstance(each, Descriptor) else Pointer.to(each, problem.device)
-            for each in (*inputs, *outputs)
-        ],
-        outputs,
-        scalars,
-        options | dependent,
+    return partial(
+        caller(module, kernel, programs, problem.device, **options, **dependent),
         varying=tuple(sizes),
+        id_strides=matrix_strides(problem.expert_ids),
+        EXPERTS=problem.experts,
+        TOP_K=problem.top_k,
+        WIDTH=problem.width,
+        INNER=problem.inner,
+        DEPENDENT=bool(dependent),
+        **{name: Integer(size, bits=32) for name, size in sizes.items()},
     )
 
 
@@ -92,29 +75,14 @@ def sorting_calls(problem: MoeProblem, tile_rows: int) -> list[KernelCall]:
     span = ceil(problem.pairs / (MAX_STRETCHES * SORT_BLOCK)) * SORT_BLOCK
     stretches, tile_count = ceil(problem.pairs / span), problem.most_tiles(tile_rows)
     bins = max(32, power_of_two_at_least(problem.experts))
-    sizes, options = {"pair_count": problem.pairs, "span": span}, {"num_warps": 8}
+    sizes = {"pair_count": problem.pairs, "span": span}
     counts = Output((stretches, bins), torch.int32) if problem.pairs > UNCOUNTED_PAIRS else None
-    sort = _call(
-        problem,
-        "sort_pairs",
-        stretches,
-        [problem.expert_ids, counts],
-        [Output((problem.pairs,), torch.int32), Output((tile_count, 4), torch.int32)],
-        options,
-        sizes | {"tile_count": tile_count},
-        BINS=bins,
-        BLOCK=SORT_BLOCK,
-        ALL_PAIRS=UNCOUNTED_PAIRS,
-        TILE_ROWS=tile_rows,
-        BAND=BAND_ROWS // tile_rows,
-    )
-    if counts is None:
-        return [sort]
-    inputs = [problem.expert_ids]
-    return [
-        _call(problem, "count_pairs", stretches, inputs, [counts], options, sizes, BINS=bins, BLOCK=512),
-        sort,
-    ]
+    tables = [Output((problem.pairs,), torch.int32), Output((tile_count, 4), torch.int32)]
+    tiling = {"ALL_PAIRS": UNCOUNTED_PAIRS, "TILE_ROWS": tile_rows, "BAND": BAND_ROWS // tile_rows}
+    count = _caller(problem, "count_pairs", stretches, sizes, num_warps=8)
+    sort = _caller(problem, "sort_pairs", stretches, sizes | {"tile_count": tile_count}, num_warps=8)
+    calls = [count(problem.expert_ids, outputs=[counts], BINS=bins, BLOCK=512)] if counts else []
+    return [*calls, sort(problem.expert_ids, counts, outputs=tables, BINS=bins, BLOCK=SORT_BLOCK, **tiling)]
 
 
 def _scaling(problem: MoeProblem, weight: Strided, scale: Strided | None, depth: int) -> dict[str, Any]:
@@ -133,17 +101,9 @@ def _product_calls(problem: MoeProblem, config: Config, tables: Sequence[Output 
     hidden = Output((problem.pairs, problem.inner), problem.dtype)
     is_sorted = config.loads == "tma" and tables[0] is not None
 
-    def product(
-        kernel: str,
-        block: Block,
-        x: Any,
-        weight: Strided,
-        scale: Any,
-        parts: int,
-        out: Output,
-        **scalars: Any,
-    ) -> KernelCall:
-        """The weight is `parts` matrices, one below the other, and a tile takes the same rows of each."""
+    def product(kernel: str, block: Block, x: Any, name: str, parts: int, out: Output, **scalars: Any) -> Any:
+        """The named weight is `parts` matrices, one below the other. A tile takes the same rows of each."""
+        weight, scale = getattr(problem, name), getattr(problem, f"{name}_scale")
         n, k = out.shape[1], weight.shape[2]
         block_n, block_k = block.cols // parts, block.depth * 2 // problem.dtype.itemsize
         operand: Strided | Descriptor = weight
@@ -153,14 +113,10 @@ def _product_calls(problem: MoeProblem, config: Config, tables: Sequence[Output 
             operand = Descriptor(weight.dtype, shape, strides, (1, parts, block_n, block_k))
             if x is hidden and is_sorted:
                 x = Descriptor(x.dtype, tuple(x.shape), x.strides, (config.rows, block_k))
-        return _call(
-            problem,
-            kernel,
-            problem.most_tiles(config.rows) * ceil(n / block_n),
-            [x, operand, scale, problem.expert_ids, *tables],
-            [out],
-            {"num_warps": block.warps, "num_stages": block.stages},
-            {"pair_count": problem.pairs},
+        programs, sizes = problem.most_tiles(config.rows) * ceil(n / block_n), {"pair_count": problem.pairs}
+        return _caller(problem, kernel, programs, sizes, num_warps=block.warps, num_stages=block.stages)(
+            *(x, operand, scale, problem.expert_ids, *tables),
+            outputs=[out],
             PRECISION=dot_precision(problem.tf32, problem.device),
             ALL_PAIRS=_ids_in_registers(problem),
             BLOCK_M=config.rows,
@@ -171,13 +127,11 @@ def _product_calls(problem: MoeProblem, config: Config, tables: Sequence[Output 
 
     gating = activation_constants(problem.activation, problem.dtype, problem.device)
     gating |= {"x_strides": matrix_strides(problem.x), "SORTED": is_sorted}
-    up = product(
-        "experts_up", config.up, problem.x, problem.gate_up, problem.gate_up_scale, 2, hidden, **gating
-    )
+    up = product("experts_up", config.up, problem.x, "gate_up", 2, hidden, **gating)
     if config.down is None:
         return [up, _down_and_sum(problem, hidden, config.token_cols)]
     pair_rows = Output((problem.pairs, problem.width), problem.dtype)
-    down = product("experts_down", config.down, hidden, problem.down, problem.down_scale, 1, pair_rows)
+    down = product("experts_down", config.down, hidden, "down", 1, pair_rows)
     return [up, down, _sum_experts(problem, pair_rows)]
 
 
@@ -185,18 +139,12 @@ def _choices_at_once(problem: MoeProblem) -> int:
     return min(MAX_CHOICES, power_of_two_at_least(problem.top_k))
 
 
-def _last_call(
-    problem: MoeProblem, kernel: str, rows: int, cols: int, *inputs: Any, **scalars: Any
-) -> KernelCall:
+def _last_call(problem: MoeProblem, kernel: str, rows: int, cols: int, *inputs: Any, **scalars: Any) -> Any:
     """It applies the router's weights and the residual, to tiles of `rows` tokens."""
-    return _call(
-        problem,
-        kernel,
-        ceil(problem.tokens / rows) * ceil(problem.width / cols),
-        [*inputs, problem.expert_ids, problem.expert_weights, problem.residual],
-        [Output(problem.out_shape, problem.out_dtype)],
-        {"num_warps": 4, "num_stages": 1},
-        {"token_count": problem.tokens},
+    programs = ceil(problem.tokens / rows) * ceil(problem.width / cols)
+    return _caller(problem, kernel, programs, {"token_count": problem.tokens}, num_warps=4, num_stages=1)(
+        *(*inputs, problem.expert_ids, problem.expert_weights, problem.residual),
+        outputs=[Output(problem.out_shape, problem.out_dtype)],
         share_strides=matrix_strides(problem.expert_weights),
         residual_strides=matrix_strides(problem.residual),
         ROWS=rows,
@@ -223,11 +171,8 @@ def _with_tokens(problem: MoeProblem, sizes: Sizes) -> MoeProblem:
 
 
 class TritonMoe(TritonImplementation[MoeProblem]):
-    entries = (
-        *[("triton_kernels/moe_grouping.py", name) for name in ("count_pairs", "sort_pairs")],
-        *[("triton_kernels/moe.py", name) for name in ("experts_up", "experts_down")],
-        *[("triton_kernels/moe.py", name) for name in ("sum_experts", "down_and_sum")],
-    )
+    entries = entries_in("moe_grouping", "count_pairs", "sort_pairs")
+    entries += entries_in("moe", "experts_up", "experts_down", "sum_experts", "down_and_sum")
 
     def decline(self, problem: MoeProblem) -> Decline | None:
         if problem.experts > MAX_EXPERTS:
@@ -265,16 +210,8 @@ class TritonMoe(TritonImplementation[MoeProblem]):
         sorting = runs[: sorting_launches(problem)]
         project_up, *project_down, add_up = runs[len(sorting) :]
 
-        def run(
-            x: Any,
-            gate_up: Any,
-            down: Any,
-            ids: Any,
-            weights: Any,
-            residual: Any,
-            up_scale: Any = None,
-            down_scale: Any = None,
-        ) -> Any:
+        def run(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, residual: Any, *scales: Any) -> Any:
+            up_scale, down_scale = scales or (None, None)
             tables = sorting[-1](ids, sorting[0](ids) if sorting[1:] else None) if sorting else (None, None)
             rows = project_up(x, gate_up, up_scale, ids, *tables)
             if not project_down:
@@ -285,13 +222,9 @@ class TritonMoe(TritonImplementation[MoeProblem]):
         return run
 
     def resizer(self, problem: MoeProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
-        def fitted(run: partial[Any], call: KernelCall) -> Run:
-            extents = [(each.shape, each.strides) for each in call.tensors if isinstance(each, Descriptor)]
-            outputs = [(tuple(each.shape), each.strides, each.dtype) for each in call.outputs]
-            return partial(run.func, call.programs, call.values(call.varying), extents, outputs)
-
         def resized(sizes: Sizes, _: Tensors) -> Run:
             calls = self.kernel_calls(_with_tokens(problem, sizes), config)
-            return self.join(problem, config, [fitted(*pair) for pair in zip(runs, calls, strict=True)])
+            fitted = [partial(run.func, *call.sizes()) for run, call in zip(runs, calls, strict=True)]
+            return self.join(problem, config, fitted)
 
         return resized

@@ -3,18 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.triton import tensors
-from fused_vendor.backends.triton.calls import KernelCall, stride_arguments
+from fused_vendor.backends.triton.calls import KernelCall, entries_in, stride_arguments
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.backends.triton.tensors import (
-    TritonTensors,
-    entries_in,
-    extents,
-)
+from fused_vendor.backends.triton.tensors import TritonTensors, extents
 from fused_vendor.core.layouts import Strided
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.core.reasons import Decline
 
 MAX_UNROLLED_LOADS = 16
 
@@ -33,12 +27,9 @@ def _phases(problem: TensorProblem) -> int:
 class TritonPool(TritonTensors):
     entries = entries_in("pool", "pool")
 
-    def __init__(self, *, takes_max: bool) -> None:
-        self.takes_max = takes_max
-
-    def decline(self, problem: TensorProblem) -> Decline | None:
+    def counts(self, problem: TensorProblem) -> Sequence[int]:
         x, out = _batched(problem)
-        return decline_extents(*x.shape, math.prod(out.shape) // out.shape[1] * _phases(problem))
+        return *x.shape, math.prod(out.shape) // out.shape[1] * _phases(problem)
 
     def tile(self, problem: TensorProblem) -> Tile:
         _, out = _batched(problem)
@@ -54,7 +45,7 @@ class TritonPool(TritonTensors):
             sizes=extents(*x.shape[2:]),
             out_sizes=extents(*out.shape[2:]),
             divisor=None if divisor is None else float(divisor),
-            MAX=self.takes_max,
+            MAX=problem.op == "max_pool2d",
             SIZE=size,
             STEP=options["stride"],
             PADDING=padding,

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, dependent_launch
+from fused_vendor.backends.triton.calls import Integer, KernelCall, caller, dependent_launch
 from fused_vendor.backends.triton.launch import Run, TritonImplementation
-from fused_vendor.core.layouts import Output, dense_strides
+from fused_vendor.core.layouts import dense_strides
 from fused_vendor.core.op import Resize, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.rotary import RotaryProblem, order_for, row_multiple
@@ -19,14 +19,14 @@ WIDEST = 1024
 
 
 def _block_rows(problem: RotaryProblem) -> int:
-    return BLOCK_ELEMENTS // power_of_two_at_least(problem.x.shape[3])
+    return BLOCK_ELEMENTS // power_of_two_at_least(problem.first.shape[3])
 
 
 class TritonRotary(TritonImplementation[RotaryProblem]):
     entries = (("triton_kernels/rotary.py", "rotary"),)
 
     def decline(self, problem: RotaryProblem) -> Decline | None:
-        if problem.x.shape[3] > WIDEST:
+        if problem.first.shape[3] > WIDEST:
             return Decline("too_wide", f"the head size must be at most {WIDEST}")
         return decline_extents(problem.rows)
 
@@ -34,33 +34,27 @@ class TritonRotary(TritonImplementation[RotaryProblem]):
         return ["rows"]
 
     def kernel_calls(self, problem: RotaryProblem, config: str) -> Sequence[KernelCall]:
-        x, order, operands = problem.x, order_for(problem.x.strides), (problem.x, problem.cos, problem.sin)
+        x, order, operands = problem.first, order_for(problem.first.strides), problem.operands.values()
         steps = [each.broadcast(x.shape) for each in operands]
-        out = Output(x.shape, x.dtype, order)
         dependent, multiple = dependent_launch(problem.device), row_multiple(x.shape[3], steps)
-        scalars = {
-            "row_strides": tuple(tuple(Integer(each[dim], multiple) for dim in order[:3]) for each in steps),
-            "col_strides": tuple(each[3] for each in steps),
-            "sizes": tuple(Integer(x.shape[dim], bits=32) for dim in order[:3]),
-            "WIDTH": x.shape[3],
-            "INTERLEAVED": problem.interleaved,
-            "DEPENDENT": bool(dependent),
-            "ROWS": _block_rows(problem),
-            "COLS": power_of_two_at_least(x.shape[3]),
-        }
-        programs, tensors = (
-            math.ceil(problem.rows / _block_rows(problem)),
-            [*map(Pointer.to, operands), Pointer.to(out)],
+        programs = math.ceil(problem.rows / _block_rows(problem))
+        call = caller("rotary", "rotary", programs, problem.device, num_warps=4, **dependent)(
+            *operands,
+            outputs=problem.results,
+            varying=("row_strides", "sizes"),
+            row_strides=tuple(tuple(Integer(each[dim], multiple) for dim in order[:3]) for each in steps),
+            col_strides=tuple(each[3] for each in steps),
+            sizes=tuple(Integer(x.shape[dim], bits=32) for dim in order[:3]),
+            WIDTH=x.shape[3],
+            INTERLEAVED=problem.options["interleaved"],
+            DEPENDENT=bool(dependent),
+            ROWS=_block_rows(problem),
+            COLS=power_of_two_at_least(x.shape[3]),
         )
-        options = {"num_warps": 4} | dependent
-        return [
-            KernelCall(
-                "rotary", "rotary", programs, tensors, [out], scalars, options, ("row_strides", "sizes")
-            )
-        ]
+        return [call]
 
     def resizer(self, problem: RotaryProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
-        order, block_rows, run = order_for(problem.x.strides), _block_rows(problem), runs[0].func
+        order, block_rows, run = order_for(problem.first.strides), _block_rows(problem), runs[0].func
 
         def resized(sizes: Sizes, _: Tensors) -> Run:
             _, shape, steps = sizes

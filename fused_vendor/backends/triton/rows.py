@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, dependent_launch
+from fused_vendor.backends.triton.calls import Integer, KernelCall, caller, dependent_launch, extent
 from fused_vendor.backends.triton.launch import Run, TritonImplementation, activation_constants, decline_erf
 from fused_vendor.core.layouts import Layout, Output, dense_strides
 from fused_vendor.core.op import Resize, Sizes, Tensors
@@ -91,20 +91,15 @@ class TritonRows(TritonImplementation[RowProblem]):
         return list(dict.fromkeys([self.default_config(problem), *[tile.name for tile in tiles]]))
 
     def call(
-        self,
-        kernel: str,
-        problem: RowProblem,
-        config: str,
-        inputs: Sequence[RowOperand | Layout | None],
-        outputs: Sequence[torch.dtype],
-        **scalars: Any,
+        self, kernel: str, problem: RowProblem, config: str, inputs: Any, dtypes: Any, **scalars: Any
     ) -> Sequence[KernelCall]:
+        """From the layouts of the kernel's inputs, and the dtypes of its outputs."""
         tile = Tile.named(config)
         chunks = math.ceil(problem.width / tile.cols)
         dependent = dependent_launch(problem.device)
         scalars |= {
             "row_count": Integer(problem.rows, bits=32),
-            "width": Integer.aligned(problem.width, bits=32),
+            "width": extent(problem.width),
             "sizes": tuple(Integer(size, bits=32) for size in problem.row_sizes[:-1]),
             "x_strides": _strides(problem.x),
             "other_strides": _strides(problem.other),
@@ -118,18 +113,10 @@ class TritonRows(TritonImplementation[RowProblem]):
             "COLS": tile.cols,
             "CHUNKS": chunks if chunks <= MAX_CHUNKS and problem.width <= MAX_ROW_IN_REGISTERS else None,
         }
-        tiles_per_row = 1 if self.holds_rows else chunks
-        call = KernelCall(
-            kernel,
-            kernel,
-            programs=math.ceil(problem.rows / tile.rows) * tiles_per_row,
-            tensors=[*map(Pointer.to, inputs), *map(Pointer, outputs)],
-            outputs=[Output(problem.shape, dtype) for dtype in outputs],
-            scalars=scalars,
-            options={"num_warps": tile.warps} | dependent,
-            varying=("row_count",),
-        )
-        return [call]
+        programs = math.ceil(problem.rows / tile.rows) * (1 if self.holds_rows else chunks)
+        call = caller(kernel, kernel, programs, problem.device, num_warps=tile.warps, **dependent)
+        outputs = [Output(problem.shape, dtype) for dtype in dtypes]
+        return [call(*inputs, outputs=outputs, varying=("row_count",), **scalars)]
 
     def resizer(self, problem: RowProblem, config: str, runs: Sequence[partial[Any]]) -> Resize | None:
         tile, width, run = Tile.named(config), problem.width, runs[0].func
@@ -164,25 +151,19 @@ class TritonBiasAct(TritonRows):
 class TritonNorm(TritonRows):
     entries = (("triton_kernels/norm.py", "norm"),)
 
-    def __init__(self, *, centred: bool, adds: bool) -> None:
-        self.centred = centred
-        self.adds = adds
-
     def kernel_calls(self, problem: RowProblem, config: str) -> Sequence[KernelCall]:
-        inputs = [problem.x, *[problem.other] * self.adds, problem.weight, *[problem.bias] * self.centred]
-        outputs = [problem.dtype, problem.sum_dtype][: 1 + self.adds]
-        absent = ["residual", "sums"] * (not self.adds) + ["bias"] * (not self.centred)
-        flags = {"CENTRED": self.centred, "REFINED": problem.sum_dtype == torch.float32}
+        adds, centred = problem.other is not None, problem.centred
+        inputs = [problem.x, *[problem.other] * adds, problem.weight, *[problem.bias] * centred]
+        outputs = [problem.dtype, problem.sum_dtype][: 1 + adds]
+        absent = ["residual", "sums"] * (not adds) + ["bias"] * (not centred)
+        flags = {"CENTRED": centred, "REFINED": problem.sum_dtype == torch.float32}
         return self.call("norm", problem, config, inputs, outputs, **flags, **dict.fromkeys(absent))
 
 
 class TritonSoftmax(TritonRows):
     entries = (("triton_kernels/softmax.py", "softmax"),)
 
-    def __init__(self, *, log: bool) -> None:
-        self.log = log
-
     def kernel_calls(self, problem: RowProblem, config: str) -> Sequence[KernelCall]:
-        if self.log:
+        if problem.log:
             return self.call("softmax", problem, config, [problem.x], [problem.dtype], LOG=True, mask=None)
         return self.call("softmax", problem, config, [problem.x, problem.other], [problem.dtype], LOG=False)

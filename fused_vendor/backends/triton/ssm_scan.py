@@ -11,19 +11,11 @@ from typing import Any
 
 import torch
 
-from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall, stride_arguments
+from fused_vendor.backends.triton.calls import Integer, KernelCall, entries_in, extent, stride_arguments
 from fused_vendor.backends.triton.launch import Run
-from fused_vendor.backends.triton.tensors import (
-    TritonTensors,
-    coefficients,
-    entries_in,
-    extent,
-    strides,
-)
+from fused_vendor.backends.triton.tensors import TritonTensors, coefficients, strides
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.core.reasons import Decline
 
 KERNELS = ("ssm_scan", "summarise_spans")
 COEFFICIENTS = ("decay", "input_gain", "state_bias", "output_gain", "gate")
@@ -68,9 +60,9 @@ def _initial_strides(problem: TensorProblem) -> tuple[Any, ...] | None:
 class TritonScan(TritonTensors):
     entries = entries_in("ssm_scan", *KERNELS)
 
-    def decline(self, problem: TensorProblem) -> Decline | None:
+    def counts(self, problem: TensorProblem) -> Sequence[int]:
         batch, length, channels = problem.first.shape
-        return decline_extents(batch * channels, length)
+        return batch * channels, length
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
         return list(CONFIGS)

@@ -6,30 +6,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fused_vendor.backends.triton.calls import Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.backend import decline_extents
+from fused_vendor.backends.triton.calls import (
+    Caller,
+    Integer,
+    caller,
+    extent,
+    stride_arguments,
+)
 from fused_vendor.backends.triton.gemm import matrix_strides
-from fused_vendor.backends.triton.launch import TritonImplementation
+from fused_vendor.backends.triton.launch import TritonImplementation, decline_erf
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.core.layouts import Layout, Output, Strided
+from fused_vendor.core.layouts import Layout, Strided
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.tensors import TensorProblem
-
-# The name of one of the op's tensors, an earlier kernel's output, or any other tensor. None if it is absent.
-Input = str | Output | Strided | None
-
-
-def entries_in(module: str, *kernels: str) -> tuple[tuple[str, str], ...]:
-    return tuple((f"triton_kernels/{module}.py", kernel) for kernel in kernels)
+from fused_vendor.core.reasons import Decline
 
 
 def strides(problem: TensorProblem, name: str, shape: Sequence[int] | None = None) -> tuple[Any, ...] | None:
     operand = problem.operands.get(name)
     return stride_arguments(*operand.broadcast(shape or operand.shape)) if operand else None
-
-
-def extent(size: int) -> Integer:
-    """A size that is passed at run time. The compiler learns which power of two, up to 16, divides it."""
-    return Integer.aligned(size, bits=32)
 
 
 def extents(*sizes: int) -> tuple[Integer, ...]:
@@ -76,31 +72,29 @@ def tile_count(tile: Tile, rows: int, cols: int) -> int:
 class TritonTensors(TritonImplementation[TensorProblem]):
     """Unless a subclass says more, its one configuration is a Tile."""
 
-    def tile(self, problem: TensorProblem) -> Tile:
-        raise NotImplementedError
+    tile: Callable[[TensorProblem], Tile]
+    counts: Callable[[TensorProblem], Sequence[int]]  # the numbers that its kernels hold in 32 bits
+
+    def decline(self, problem: TensorProblem) -> Decline | None:
+        activation = problem.options.get("activation")
+        return decline_erf(activation, problem.dtype) or decline_extents(*self.counts(problem))
 
     def configs(self, problem: TensorProblem) -> Sequence[str]:
         return [self.tile(problem).name]
 
-    def launch(
-        self, problem: TensorProblem, kernel: str, programs: int, options: dict[str, Any] | Tile
-    ) -> Callable[..., KernelCall]:
-        """As Triton's `kernel[grid]`, this gives a function of the kernel's arguments."""
+    def launch(self, problem: TensorProblem, kernel: str, programs: int, options: Tile | Any) -> Caller:
+        """A `caller` that also takes the op's tensors by name, and whose outputs are the op's by default."""
         (module,) = [Path(file).stem for file, name in self.entries if name == kernel]
-        block = {}
+        defaults: dict[str, Any] = {"outputs": problem.results}
         if isinstance(options, Tile):
-            block, options = {"ROWS": options.rows, "COLS": options.cols}, {"num_warps": options.warps}
+            defaults |= {"ROWS": options.rows, "COLS": options.cols}
+            options = {"num_warps": options.warps}
+        call = partial(caller(module, kernel, programs, problem.device, **options), **defaults)
+        return lambda *inputs, **scalars: call(
+            *[problem.operands.get(each) if isinstance(each, str) else each for each in inputs], **scalars
+        )
 
-        def call(*inputs: Input, outputs: Sequence[Output] = problem.results, **scalars: Any) -> KernelCall:
-            tensors = [problem.operands.get(each) if isinstance(each, str) else each for each in inputs]
-            pointers = [Pointer.to(each) for each in (*tensors, *outputs)]
-            return KernelCall(module, kernel, programs, pointers, outputs, block | scalars, options)
-
-        return call
-
-    def matrix_launch(
-        self, problem: TensorProblem, kernel: str, tile: Tile, shape: Sequence[int]
-    ) -> Callable[..., KernelCall]:
+    def matrix_launch(self, problem: TensorProblem, kernel: str, tile: Tile, shape: Sequence[int]) -> Caller:
         """With a program for each tile of a tensor of this shape, taken as m positions by n channels."""
         m, n = matrix_shape(shape)
         return partial(self.launch(problem, kernel, tile_count(tile, m, n), tile), m=extent(m), n=extent(n))

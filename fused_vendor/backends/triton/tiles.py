@@ -1,28 +1,19 @@
 """The tile ops and the fusion gate."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.triton.calls import Integer, KernelCall
+from fused_vendor.backends.triton.calls import Caller, Integer, KernelCall, entries_in
 from fused_vendor.backends.triton.launch import Run
 from fused_vendor.backends.triton.rows import Tile
-from fused_vendor.backends.triton.tensors import (
-    TritonTensors,
-    coefficients,
-    entries_in,
-    extents,
-    strides,
-    tile_count,
-)
+from fused_vendor.backends.triton.tensors import TritonTensors, coefficients, extents, strides, tile_count
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.core.problems.tensors import TensorProblem
-from fused_vendor.core.reasons import Decline
 
 GATE_COEFFICIENTS = ("boundary_weight", "uncertainty_weight", "bias")
 WINNERS_BLOCK = 1024
@@ -40,17 +31,17 @@ def _count(problem: TensorProblem) -> int:
 
 
 class TritonMap(TritonTensors):
-    def decline(self, problem: TensorProblem) -> Decline | None:
+    def counts(self, problem: TensorProblem) -> Sequence[int]:
         batch, channels, height, width = problem.first.shape
         elements = channels * _tile_size(problem) ** 2
-        return decline_extents(batch * max(channels, height, _count(problem)), height * width, elements)
+        return batch * max(channels, height, _count(problem)), height * width, elements
 
     def tile(self, problem: TensorProblem) -> Tile:
         """Channels by pixels."""
         rows = min(8, power_of_two_at_least(problem.first.shape[1]))
         return Tile(rows, min(1024, 4096 // rows), 4)
 
-    def map_launch(self, problem: TensorProblem, kernel: str, config: str) -> Callable[..., KernelCall]:
+    def map_launch(self, problem: TensorProblem, kernel: str, config: str) -> Caller:
         tile, (batch, channels, height, width) = Tile.named(config), problem.first.shape
         launch = self.launch(problem, kernel, batch * tile_count(tile, channels, height * width), tile)
         return partial(launch, sizes=extents(channels, height, width), T=_tile_size(problem))

@@ -169,18 +169,12 @@ class MlpProblem:
 class NormedGemmProblem:
     """A product, and a norm of each row of its result."""
 
+    device: DeviceFacts
+    dtype: torch.dtype
     product: GemmProblem
     centred: bool  # LayerNorm, as against RMSNorm
     eps: float
     vectors: tuple[Layout, ...]  # the norm's weight and bias, as far as it has them
-
-    @property
-    def device(self) -> DeviceFacts:
-        return self.product.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.product.dtype
 
     def bucket(self) -> str:
         return self.product.bucket()

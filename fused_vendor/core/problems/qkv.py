@@ -11,6 +11,8 @@ from fused_vendor.core.problems.gemm import GemmProblem
 
 @dataclass(frozen=True)
 class QkvProblem:
+    device: DeviceFacts
+    dtype: torch.dtype
     products: tuple[GemmProblem, ...]  # of q, k and v, on the same x
     head_size: int
     eps: float
@@ -19,14 +21,6 @@ class QkvProblem:
     tables: tuple[Layout, ...]  # the cosines and sines, or none
     caches: tuple[Strided, ...]  # of k and v, as [batch, head, slot, feature], or none
     position: Strided | None
-
-    @property
-    def device(self) -> DeviceFacts:
-        return self.products[0].device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.products[0].dtype
 
     def as_one_product(self, tile_cols: int) -> GemmProblem:
         """The three side by side, each starting on a new tile."""

@@ -2,12 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
-
-from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import Strided
+from fused_vendor.core.problems.tensors import TensorProblem
 
 
 def order_for(strides: Sequence[int]) -> tuple[int, ...]:
@@ -20,23 +16,12 @@ def row_multiple(width: int, steps: Sequence[Sequence[int]]) -> int:
     return math.gcd(16, width, *steps[0][:3], *steps[1][:3], *steps[2][:3])
 
 
-@dataclass(frozen=True)
-class RotaryProblem:
-    """Each tensor has four dimensions, of which the last is a head's features."""
-
-    device: DeviceFacts
-    x: Strided
-    cos: Strided
-    sin: Strided
-    interleaved: bool
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.x.dtype
+class RotaryProblem(TensorProblem):
+    """x, cos and sin each have four dimensions, of which the last is a head's features."""
 
     @property
     def rows(self) -> int:
-        return math.prod(self.x.shape[:3])
+        return math.prod(self.first.shape[:3])
 
     def bucket(self) -> str:
-        return f"{2 ** self.rows.bit_length()}x{self.x.shape[3]}"
+        return f"{2 ** self.rows.bit_length()}x{self.first.shape[3]}"

@@ -7,7 +7,7 @@ import torch
 
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.layouts import Layout, alignment_of, broadcast_strides, leading_levels
+from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems import power_of_two_at_least
 
 
@@ -31,6 +31,8 @@ class RowProblem:
     activation: str | None = None
     eps: float = 0.0
     scale: float = 1.0
+    centred: bool = False  # LayerNorm, as against RMSNorm
+    log: bool = False  # of a softmax
 
     @property
     def rows(self) -> int:
@@ -38,7 +40,7 @@ class RowProblem:
 
     @property
     def width(self) -> int:
-        return self.shape[-1]
+        return self.shape[-1] if self.shape else 1
 
     @property
     def dtype(self) -> torch.dtype:
@@ -53,19 +55,3 @@ class RowProblem:
         other = f"with-{dtype_name(self.other.dtype)}" if self.other else None
         shape = f"{power_of_two_at_least(self.rows)}x{self.width}"
         return ",".join(filter(None, [shape, self.activation, other]))
-
-
-def describe_rows(
-    x: torch.Tensor, other: torch.Tensor | None
-) -> tuple[tuple[int, ...], RowOperand, RowOperand | None]:
-    """The row sizes, x and the other operand of a RowProblem."""
-    tensors = [x] if other is None else [x, other]
-    strides = [broadcast_strides(tensor, x.shape) for tensor in tensors]
-    # One row is described as many are, so that it needs no kernel of its own.
-    levels = leading_levels(x.shape, *strides) or [(1, *[x.shape[-1]] * len(tensors))]
-    sizes, *row_strides = zip(*levels, strict=True)
-    operands = [
-        RowOperand(tensor.dtype, alignment_of(tensor), own[-1] if x.shape[-1] > 1 else 1, of_rows)
-        for tensor, own, of_rows in zip(tensors, strides, row_strides, strict=True)
-    ]
-    return sizes, operands[0], None if other is None else operands[1]

@@ -1,4 +1,4 @@
-"""The problem that the ops in extras/ pose: their arguments and results, without the data."""
+"""The problem that ops on whole tensors pose: their arguments and results, without the data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,11 @@ from fused_vendor.core.problems import power_of_two_at_least
 @dataclass(frozen=True)
 class TensorProblem:
     device: DeviceFacts
+    op: str
     operands: Mapping[str, Strided]  # those that were given, in the op's order
     options: Mapping[str, Any]
     results: Sequence[Output]
-    tf32: bool
+    tf32: bool = False
 
     @property
     def first(self) -> Strided:

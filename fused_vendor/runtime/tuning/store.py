@@ -5,6 +5,7 @@ import json
 import os
 import re
 import warnings
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -101,13 +102,6 @@ def _loaded(path: Path, device: DeviceFacts) -> dict[Key, Entry]:
         return {}
 
 
-def _is_refused(op: Op[Any], problem: Any, backend: str, config: str) -> bool:
-    implementation = op.implementation(backend)
-    if implementation is None or implementation.decline(problem):
-        return False
-    return not implementation.accepts(problem, config)
-
-
 def has_entries(op: Op[Any], device: DeviceFacts) -> bool:
     is_gpu = device.kind in ("cuda", "hip")
     return is_gpu and any(name == op.name for name, *_ in _loaded(path_for(device), device))
@@ -122,15 +116,13 @@ def lookup(op: Op[Any], problem: Any) -> dict[str, str]:
     if not entries or not (entry := entries.get(key_of(op, problem))):
         return {}
     configs: dict[str, str] = {}
-    for place in entry["ranking"]:
-        if op.implementation(place["backend"]):
-            configs.setdefault(place["backend"], place["config"])
-    # A back end judges a configuration only for a given problem, so `read` cannot tell.
-    refused = [
-        f"{backend} has no configuration {config!r} for this call, and takes its default"
-        for backend, config in configs.items()
-        if _is_refused(op, problem, backend, config)
-    ]
+    refused = []
+    for backend, config in map(itemgetter("backend", "config"), entry["ranking"]):
+        if backend not in configs and (kernels := op.implementation(backend)):
+            configs[backend] = config
+            # A back end judges a configuration only for a given problem, so `read` cannot tell.
+            if not (kernels.decline(problem) or kernels.accepts(problem, config)):
+                refused += [f"{backend} has no configuration {config!r} for this call, and takes its default"]
     if refused:
         _warn_once(f"{_describe(path, entry)}: {'; '.join(refused)}")
     return configs
