@@ -12,7 +12,7 @@ from fused_vendor.build import BuildError, cache_dir, toolchain
 SOURCES = Path(__file__).parent / "cpp"
 RUNTIME = "libcudaemulator.so"
 # The version on each symbol keeps a library from binding to the real runtime, which torch has loaded.
-RUNTIME_FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,--default-symver")
+RUNTIME_FLAGS = ("-O1", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,--default-symver")
 
 
 def _run(command, folder):

@@ -95,13 +95,13 @@ class Library:
         return Library(Recipe(spec, files))
 
     def launch(self, params, tensors, *, workspace_bytes=0, sm_count=132, schedule="late"):
-        """Calls fv_launch on a ctypes structure, or on its address. It may touch only `tensors`."""
-        if isinstance(params, ctypes.Structure):
-            assert ctypes.sizeof(params) == self.fv_params_bytes(), "the structure differs from the kernel's"
-            params = ctypes.byref(params)
+        """Calls fv_launch on a ctypes structure. It may touch only `tensors`."""
+        assert ctypes.sizeof(params) == self.fv_params_bytes(), "the structure differs from the kernel's"
         workspace = poisoned([workspace_bytes])
         _prepare([*tensors, workspace], sm_count, schedule)
-        error = self._host.fv_launch(params, workspace.data_ptr() if workspace_bytes else None, None)
+        error = self._host.fv_launch(
+            ctypes.byref(params), workspace.data_ptr() if workspace_bytes else None, None
+        )
         _raise_fault()
         if error:
             raise RuntimeError(f"{self.name}: {error.decode()}")

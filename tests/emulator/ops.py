@@ -1,7 +1,9 @@
 """Makes the public ops plan for a Hopper, and launch on the emulator."""
 
 import contextlib
+import copy
 import ctypes
+import functools
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,41 +16,43 @@ from fused_vendor.backends.backend import Backend
 from fused_vendor.build import loader
 from fused_vendor.core import device
 from fused_vendor.runtime import plan_cache
-from tests.emulator.library import Library, poisoned
+from tests.emulator.library import POISON, Library
 
 LAUNCH_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 3)
 
 
+@functools.cache
+def _binding():
+    return loader._import_binding(*build.ensure([build.BINDING]))
+
+
 class EmulatedLauncher:
-    """The real binding fills in the parameters, and then calls back here instead of the library."""
+    """The real binding allocates the outputs and fills in the parameters, which the emulator then gets."""
 
-    def __init__(self, settings, spec, params, *, inputs, outputs, **options):
-        self.settings, self.library = settings, Library.of(spec)
-        self.inputs, self.outputs = inputs, outputs
-        self.workspace_bytes = options.get("workspace_bytes", 0)
-        self.callback = LAUNCH_FUNCTION(self._launch)
+    def __init__(self, settings, spec, params, **options):
+        self.library = Library.of(spec)
+        self.settings = settings | {"workspace_bytes": options.get("workspace_bytes", 0)}
+        self.filled = filled = ctypes.create_string_buffer(ctypes.sizeof(params))
+        self.callback = LAUNCH_FUNCTION(
+            lambda params, *_: ctypes.memmove(filled, params, len(filled)) and None
+        )
         stand_in = SimpleNamespace(fv_params_bytes=self.library.fv_params_bytes, fv_launch=self.callback)
-        binding = loader._import_binding(*build.ensure([build.BINDING]))
-        with mock.patch.multiple(loader, _load=lambda _: (stand_in, binding), loaded_binding=None):
-            self.bound = loader.launcher(spec, params, inputs=inputs, outputs=outputs, **options)
+        with mock.patch.object(loader, "_load", lambda _: (stand_in, _binding())):
+            self.bound = loader.launcher(spec, params, **options)
 
-    def _launch(self, params, _workspace, _stream):
-        try:
-            self.library.launch(params, self.tensors, workspace_bytes=self.workspace_bytes, **self.settings)
-        except BaseException as error:  # it cannot pass through the binding
-            self.error = error
+    def refitted(self, *args, **kwargs):
+        other = copy.copy(self)
+        other.bound = loader.refitted(self.bound, *args, **kwargs)
+        return other
 
     def __call__(self, *given):
-        arguments = [*given, *[None] * (len(self.inputs) + len(self.outputs) - len(given))]
-        for position, (shape, dtype) in enumerate(self.outputs.values(), len(self.inputs)):
-            if arguments[position] is None:
-                arguments[position] = poisoned(
-                    (*given[0].shape[:-1], *shape[1:]) if ... in shape else shape, dtype
-                )
-        self.tensors, self.error = [each for each in arguments if isinstance(each, torch.Tensor)], None
-        result = self.bound(*arguments)
-        if self.error:
-            raise self.error
+        result = self.bound(*given)
+        outputs = result if isinstance(result, tuple) else (result,)
+        for output in outputs:
+            if not any(output is each for each in given):
+                output.untyped_storage().fill_(POISON)
+        tensors = [each for each in (*given, *outputs) if each is not None]
+        self.library.launch(self.filled, tensors, **self.settings)
         return result
 
 
@@ -74,7 +78,7 @@ def emulated(*, sm_count=132, schedule="late"):
                 module.facts_of = new
 
     with (
-        mock.patch.object(build, "launcher", launcher),
+        mock.patch.multiple(build, launcher=launcher, refitted=EmulatedLauncher.refitted, create=True),
         mock.patch.object(Backend, "obstacle", only_native),
         mock.patch.object(device.DeviceFacts, "torch_device", torch.device("cpu")),
     ):

@@ -94,7 +94,8 @@ inline Action decode_register_count(Opcode& op, Instruction& in) {
 
 // Unless the schedule is early, the previous kernel ends only when no warp can go on without that.
 inline Action decode_dependency(Opcode& op, Instruction&) {
-  if (op.choose({"launch_dependents", "wait"}) == 0) return do_nothing;
+  if (op.choose({"launch_dependents", "wait"}) == 0)
+    return [](Warp& w, Mask) { return let_next_kernel_start(*w.grid, *w.block), kNext; };
   return [](Warp& w, Mask) {
     Cluster& cluster = *w.block->cluster;
     cluster.awaits_previous_kernel = true;

@@ -81,7 +81,7 @@ inline void fill_special(Warp& w, const std::string& name, Row& row) {
   IS("%lanemask_gt", ~((2u << lane) - 1));
   IS("%lanemask_ge", ~((1u << lane) - 1));
   IS("%dynamic_smem_size", grid.shared_bytes);
-  IS("%nsmid", grid.sm_count);
+  IS("%nsmid", grid.call.sm_count);
   IS("WARP_SZ", 32);
 #undef IS
   fault("the emulator does not know the register %s", name.c_str());

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "program.h"
+#include "call.h"
 
 using Row = uint64_t[32];  // a register, in every lane
 constexpr Mask kAllLanes = ~0u;
@@ -123,6 +123,7 @@ struct Block {
   std::vector<Warp> warps;
   int live_warps = 0, free_registers = 0;
   uint32_t fences = 1;
+  bool has_let_next_kernel_start = false;
 };
 
 struct Cluster {
@@ -141,15 +142,6 @@ struct Transfer {
   std::function<void()> land;
 };
 
-enum Schedule { kLate, kEarly, kRandom };
-
-struct Settings {
-  int sm_count = 132;
-  Schedule schedule = kLate;
-  uint64_t seed = 0;
-  std::vector<Range> memory;  // what the call may touch
-};
-
 struct Launch {
   uint32_t blocks[3], threads[3], cluster[3] = {1, 1, 1};
   int shared_bytes = 0;
@@ -159,17 +151,21 @@ struct Launch {
   int cluster_blocks() const { return cluster[0] * cluster[1] * cluster[2]; }
 };
 
-struct Grid : Settings, Launch {
+struct Grid : Launch {
+  Call& call;
+  const Schedule schedule;
   const Kernel* kernel;
   std::vector<uint8_t> parameters;
   std::vector<Transfer> transfers;
   uint64_t changes = 0;  // counts all that another warp could notice
+  // Whether some block holds the next kernel back until the previous one has ended.
+  bool keeps_order = false;
 
   std::string place_of(int pc) const { return kernel->module->place_of(kernel->code[pc]); }
 
   uint64_t random(uint64_t bound) {
-    seed = seed * 6364136223846793005 + 1442695040888963407;
-    return (seed >> 33) % bound;
+    call.seed = call.seed * 6364136223846793005 + 1442695040888963407;
+    return (call.seed >> 33) % bound;
   }
 
   bool lands_at_once() { return schedule == kEarly || (schedule == kRandom && random(4) == 0); }
@@ -192,4 +188,10 @@ inline uint64_t uniform(Warp& warp, Mask lanes, int reg, uint64_t bits = 0xfffff
   for (int lane : Lanes{lanes})
     if ((warp[reg][lane] & bits) != value) fault("the lanes of a warp disagree on an operand");
   return value;
+}
+
+// By griddepcontrol.launch_dependents, or by exiting.
+inline void let_next_kernel_start(Grid& grid, Block& block) {
+  grid.keeps_order |= !block.has_let_next_kernel_start && block.cluster->has_previous_kernel_ended;
+  block.has_let_next_kernel_start = true;
 }

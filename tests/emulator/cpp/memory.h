@@ -1,6 +1,8 @@
 // Turns a kernel's addresses into the host's, with every check on the way.
 #pragma once
 
+#include <cstring>
+
 #include "machine.h"
 
 enum Space { kGeneric, kGlobal, kShared, kClusterShared, kLocal, kParam };
@@ -26,17 +28,32 @@ inline void check_alignment(const char* space, uint64_t address, int bytes) {
   if (address & (bytes - 1)) fault("misaligned %s address: %#lx is no multiple of %d", space, address, bytes);
 }
 
+inline const char* verb_of(Access access) { return access == kRead ? "read" : "write"; }
+
+// Before griddepcontrol.wait, only what no unfinished kernel writes may be touched.
+inline void note_access(Warp& warp, Tensor& tensor, uint64_t offset, uint64_t bytes, Access access) {
+  const Call& call = warp.grid->call;
+  for (uint64_t i = 0; i < bytes && !warp.block->cluster->has_previous_kernel_ended; ++i) {
+    const int writer = tensor.writers.empty() ? 0 : tensor.writers[offset + i];
+    if (writer >= call.first_unfinished && writer != call.launch)
+      fault("global %s before griddepcontrol.wait, of memory that an earlier kernel may still write",
+            verb_of(access));
+  }
+  if (access == kRead || tensor.bytes > kLargestFollowed) return;
+  tensor.writers.resize(tensor.bytes);
+  memset(&tensor.writers[offset], call.launch, bytes);
+}
+
 inline uint8_t* global_at(Warp& warp, uint64_t address, uint64_t bytes, Access access) {
-  const char* verb = access == kRead ? "read" : "write";
-  if (!warp.block->cluster->has_previous_kernel_ended)
-    fault("global %s before griddepcontrol.wait, while the previous kernel may still run", verb);
+  const char* verb = verb_of(access);
   const Range* nearest = nullptr;
   const auto distance = [&](const Range& range) {
     return address < range.start ? range.start - address : address + bytes - range.start - range.bytes;
   };
-  for (const Range& range : warp.grid->memory) {
+  for (Tensor& range : warp.grid->call.tensors) {
     if (address - range.start < range.bytes && bytes <= range.start + range.bytes - address)
-      return reinterpret_cast<uint8_t*>(address);
+      return note_access(warp, range, address - range.start, bytes, access),
+             reinterpret_cast<uint8_t*>(address);
     if (!nearest || distance(range) < distance(*nearest)) nearest = &range;
   }
   if (!nearest) fault("global %s out of bounds: the call has no tensors", verb);

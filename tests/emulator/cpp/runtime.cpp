@@ -9,7 +9,7 @@
 
 namespace {
 
-Settings settings;
+Call call;
 std::string first_fault;
 Module* latest_module;
 std::map<const void*, Kernel*> kernels;  // by the address of the host's stub
@@ -43,19 +43,20 @@ Launch launch_of(const Kernel& kernel, const cudaLaunchConfig_t& config) {
 }
 
 cudaError_t run(Kernel& kernel, const cudaLaunchConfig_t& config, void** arguments) try {
-  Grid grid = {settings, launch_of(kernel, config), &kernel};
+  Grid grid = {launch_of(kernel, config), call, call.schedule, &kernel};
   check_launch(kernel, grid);
   const uint64_t blocks = uint64_t(grid.blocks[0]) * grid.blocks[1] * grid.blocks[2];
   if (grid.is_cooperative &&
-      blocks > uint64_t(resident_clusters(kernel, grid, grid.sm_count)) * grid.cluster_blocks())
+      blocks > uint64_t(resident_clusters(kernel, grid, call.sm_count)) * grid.cluster_blocks())
     return cudaErrorCooperativeLaunchTooLarge;
   decode(kernel);
-  grid.memory.insert(grid.memory.end(), kernel.module->variables.begin(), kernel.module->variables.end());
+  for (const Range& variable : kernel.module->variables) call.tensors.push_back({variable});
   grid.parameters.resize(round_up(kernel.parameter_bytes, 16));
   for (const Parameter& each : kernel.parameters)
     memcpy(&grid.parameters[each.offset], *arguments++, each.bytes);
-  ++launches;
+  ++launches, ++call.launch;
   Scheduler(grid).run();
+  if (grid.keeps_order) call.first_unfinished = call.launch;
   return cudaSuccess;
 } catch (Fault& failure) {
   failure.message += "\n  in the kernel " + kernel.name + "\n  of " + kernel.module->path;
@@ -83,7 +84,8 @@ void emulator_read_module(const char* path, const char* ptx) {
 
 // `memory` holds a start and a size for each tensor.
 void emulator_prepare(int sm_count, Schedule schedule, uint64_t seed, const Range* memory, int count) {
-  settings = {sm_count, schedule, seed, {memory, memory + count}};
+  call = {sm_count, schedule, seed};
+  for (int i = 0; i < count; ++i) call.tensors.push_back({memory[i]});
 }
 
 // For PTX that has no host code: launches the only kernel of the latest module.
@@ -156,7 +158,7 @@ cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute attribute, 
 cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* stub,
                                            const cudaLaunchConfig_t* config) {
   const Kernel& kernel = *kernels.at(stub);
-  return *clusters = resident_clusters(kernel, launch_of(kernel, *config), settings.sm_count), cudaSuccess;
+  return *clusters = resident_clusters(kernel, launch_of(kernel, *config), call.sm_count), cudaSuccess;
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* stub, int threads,
@@ -165,20 +167,20 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 }
 
 // Libraries remember a device's occupancy, so each count of SMs is a device of its own.
-cudaError_t cudaGetDevice(int* device) { return *device = settings.sm_count, cudaSuccess; }
+cudaError_t cudaGetDevice(int* device) { return *device = call.sm_count, cudaSuccess; }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return guarded([&] {
     if (attribute != cudaDevAttrMultiProcessorCount && attribute != cudaDevAttrMaxSharedMemoryPerBlockOptin)
       fault("the emulator does not know the device attribute %d", attribute);
-    *value = attribute == cudaDevAttrMultiProcessorCount ? settings.sm_count : kMostSharedBytes;
+    *value = attribute == cudaDevAttrMultiProcessorCount ? call.sm_count : kMostSharedBytes;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
   return guarded([&] {
-    for (const Range& range : settings.memory)
+    for (const Range& range : call.tensors)
       if (uint64_t(data) >= range.start && uint64_t(data) + bytes <= range.start + range.bytes)
         return memset(data, value, bytes), cudaSuccess;
     fault("global write out of bounds: cudaMemsetAsync of %zu bytes", bytes);

@@ -13,7 +13,7 @@ class Scheduler {
   explicit Scheduler(Grid& grid)
       : grid_(grid),
         count_(uint64_t(grid.blocks[0]) * grid.blocks[1] * grid.blocks[2] / grid.cluster_blocks()),
-        resident_(resident_clusters(*grid.kernel, grid, grid.sm_count)) {}
+        resident_(resident_clusters(*grid.kernel, grid, grid.call.sm_count)) {}
 
   ~Scheduler() {
     for (Row* registers : all_registers_) free(registers);

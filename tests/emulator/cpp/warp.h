@@ -43,7 +43,7 @@ inline void exit_lanes(Warp& w, Mask lanes) {
   for (Strand& strand : w.strands) strand.is_parked = false;
   if ((w.alive &= ~lanes) != 0) return;
   block.free_registers += w.register_count;
-  if (--block.live_warps == 0) end_block(block);
+  if (--block.live_warps == 0) let_next_kernel_start(*w.grid, block), end_block(block);
   for (NamedBarrier& barrier : block.barriers) open_if_full(block, barrier);
 }
 
