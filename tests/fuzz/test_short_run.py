@@ -91,7 +91,7 @@ def changing_its_input(x):
     ],
 )
 def test_a_planted_fault_is_found(faulty, message, monkeypatch):
-    monkeypatch.setattr("fused_vendor.runtime.planning.in_torch", lambda _: faulty)
+    monkeypatch.setattr("fused_vendor.core.traits.in_torch", lambda _: faulty)
     assert message in failures("log_softmax", "torch", "cpu")
 
 
