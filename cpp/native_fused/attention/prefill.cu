@@ -1,0 +1,119 @@
+// Attention for many queries: a persistent kernel with one producer warp and up to three consumer warpgroups.
+//
+// A small launch may come before it in the chain: one that summarises a mask, or one that plans the order.
+
+#include "native_fused/attention/prefill_consumer.cuh"
+#include "native_fused/attention/prefill_loader.cuh"
+#include "native_fused/attention/prefill_mask.cuh"
+
+namespace fv::attention::prefill {
+
+__global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  Header& header = *reinterpret_cast<Header*>(shared);
+  const int warp = warp_index();
+  if (elect_one()) {
+    if (warp == 1) {
+      const Rings rings = Rings::after(header);
+      rings.queries.init(1, 4 * kGroups);
+      rings.keys.init(1, 4 * kGroups);
+      rings.values.init(1, 4 * kGroups);
+      Mbarrier::publish_inits();
+    } else if (warp == 2) {
+      prefetch_tensor_map(args.q_map);
+      prefetch_tensor_map(args.k_map);
+      prefetch_tensor_map(args.v_map);
+    }
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (warp < Warps::kProducerWarps) {
+    Warps::become_producer();
+    if (warp == 0) {
+      Loader(args, header).run();
+    } else {
+      constexpr int kIdle = 32 * (Warps::kProducerWarps - 1);
+      clear_padding(args.params, blockIdx.x * kIdle + threadIdx.x - 32, gridDim.x * kIdle);
+    }
+  } else {
+    Warps::become_consumer();
+    Consumer(args, header, warp - Warps::kProducerWarps).run();
+  }
+}
+
+inline int greatest_common_divisor(int a, int b) { return b == 0 ? a : greatest_common_divisor(b, a % b); }
+
+// Hands out the workspace. attention_prefill.py adds up the same parts.
+struct Workspace {
+  char* start;
+  int64_t bytes, used = 0;
+
+  template <class Item>
+  Item* take(int64_t count) {
+    Item* items = reinterpret_cast<Item*>(start + used);
+    used += count * sizeof(Item);
+    if (used > bytes) fail("%s", "the workspace is too small");
+    return items;
+  }
+};
+
+MaskSummary summary_for(const Params& params, int run, Workspace& workspace) {
+  const Mask& mask = params.mask;
+  MaskSummary summary = {};
+  summary.batches = mask.batch_stride ? params.sequences : 1;
+  summary.heads = mask.head_stride ? params.heads : 1;
+  summary.rows = mask.row_stride ? params.query_rows : 1;
+  summary.tiles = parts_of(summary.rows, run);
+  summary.blocks = parts_of(params.key_rows, kKeys);
+  const int64_t blocks = int64_t{summary.batches} * summary.heads * summary.blocks;
+  summary.bits = workspace.take<Bits>(blocks * summary.rows * 4);
+  summary.coverages = workspace.take<Coverage>(blocks * summary.tiles);
+  return summary;
+}
+
+// There must be a sequence, a head, and a row of queries and of keys.
+void launch(const PrefillParams& params, void*, cudaStream_t stream) {
+  constexpr bool kIsDense = kLayout == Layout::dense, kIsPaged = kLayout == Layout::paged;
+  Arguments args = {};
+  args.params = params;
+  args.pack = params.pack, args.run = kRows / params.pack;
+  args.box_keys = kIsPaged ? greatest_common_divisor(params.key_rows, kKeys) : kKeys;
+  args.to_logit = params.softcap != 0 ? params.softcap : params.scale;
+  args.to_exponent = args.to_logit * kLog2E;
+  if (params.softcap != 0) args.to_tanh_exponent = 2 * kLog2E * params.scale / params.softcap;
+
+  const int batches = kIsDense ? params.sequences : 1;
+  const Extents keys = {kIsPaged ? params.pages : batches, params.key_rows, params.key_heads, params.width};
+  args.q_map =
+      make_box_map(params.q, {batches, params.query_rows, params.heads, params.width}, args.run, args.pack);
+  args.k_map = make_box_map(params.k, keys, args.box_keys, 1);
+  args.v_map = make_box_map(params.v, keys, args.box_keys, 1);
+
+  const int64_t runs = kIsDense ? params.sequences * ceil_div(params.query_rows, args.run)
+                                : params.query_rows / args.run + lesser(params.sequences, params.query_rows);
+  const int64_t tiles = runs * (params.heads / params.pack);
+  if (tiles > 2 * kUnbounded) fail("%s", "the problem needs more than 2^30 tiles");
+  args.most_runs = runs;
+  const int blocks = lesser(tiles, params.sm_count);
+
+  Workspace workspace = {static_cast<char*>(params.workspace), params.workspace_bytes};
+  const bool is_even = params.left == kUnbounded && params.right == kUnbounded;
+  const bool is_one_band = int64_t{params.sequences} * params.key_heads <= band_of(params.key_rows);
+  if (kIsDense && params.mask.data != nullptr) {
+    args.tickets = workspace.take<Tickets>(1);
+    const MaskSummary& mask = args.mask = summary_for(params, args.run, workspace);
+    const dim3 steps = grid_of(int64_t{mask.batches} * mask.heads * mask.tiles * mask.blocks);
+    DependentLaunch(steps, 32 * kMaskWarps, 1, 0, stream)(summarize_mask, args);
+  } else if (!kIsDense || !(is_even || is_one_band || tiles == blocks)) {
+    args.tickets = workspace.take<Tickets>(1);
+    if (!kIsDense) args.plan = workspace.take<PlannedRun>(runs);
+    DependentLaunch(1, kPlanThreads, 1, 0, stream)(plan_prefill, args);
+  }
+  allow_shared_bytes<attend_prefill>(kSharedBytes);
+  DependentLaunch(blocks, Warps::kThreads, 1, kSharedBytes, stream)(attend_prefill, args);
+}
+
+}  // namespace fv::attention::prefill
+
+FV_DEFINE_LIBRARY(fv::attention::prefill::PrefillParams, fv::attention::prefill::launch)

@@ -1,0 +1,60 @@
+// One pass over a boolean mask, of any length, strides and alignment. It says for each step whether the mask
+// hides all of it, some or none, and turns the bytes into bits in the order of a consumer's logits.
+#pragma once
+
+#include "native_fused/attention/prefill_config.cuh"
+
+namespace fv::attention::prefill {
+
+constexpr int kMaskWarps = 8;
+constexpr int kMaskRowsAtOnce = 4;  // for each warp, to keep enough loads in flight
+
+// A block for each step of each of the mask's matrices. It also sets the schedule's counter.
+__global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_constant__ Arguments args) {
+  const Mask& mask = args.params.mask;
+  const MaskSummary& summary = args.mask;
+  const int block = blockIdx.x % summary.blocks, tile = blockIdx.x / summary.blocks % summary.tiles;
+  const int matrix = blockIdx.x / summary.blocks / summary.tiles;
+  const uint8_t* bytes =
+      mask.data + matrix / summary.heads * mask.batch_stride + matrix % summary.heads * mask.head_stride;
+  Bits* bits = summary.bits + summary.bits_of(matrix) + int64_t{block} * summary.rows * 4;
+  const int lane = lane_index(), end = min(summary.rows, (tile + 1) * args.run);
+  const int keys = min(kKeys, args.params.key_rows - block * kKeys);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (blockIdx.x == 0 && threadIdx.x == 0) *args.tickets = {};
+
+  bool shows = false, hides = false;
+  for (int first = tile * args.run + warp_index() * kMaskRowsAtOnce; first < end;
+       first += kMaskWarps * kMaskRowsAtOnce) {
+    // Lane i reads, for each of a quad's four lanes, the key of that one's i-th logit.
+    constexpr int kWords = sizeof(Bits) / 4;
+    uint8_t values[kMaskRowsAtOnce][4 * kWords];
+#pragma unroll
+    for (int row = 0; row < kMaskRowsAtOnce; ++row) {
+#pragma unroll
+      for (int word = 0; word < 4 * kWords; ++word) {
+        const int key = word % kWords * 128 + lane / 2 * 8 + word / kWords * 2 + lane % 2;
+        // Beyond the mask's end, its last value again changes no verdict. The step's edge hides those keys.
+        values[row][word] = bytes[min(first + row, end - 1) * mask.row_stride +
+                                  (block * kKeys + min(key, keys - 1)) * mask.key_stride];
+      }
+    }
+    uint32_t own = 0;
+#pragma unroll
+    for (int i = 0; i < kMaskRowsAtOnce * 4 * kWords; ++i) {
+      const uint32_t word = __ballot_sync(~0u, values[i / (4 * kWords)][i % (4 * kWords)]);
+      shows |= word != 0;
+      hides |= word != ~0u;
+      if (lane == i) own = word;
+    }
+    if (lane < min(kMaskRowsAtOnce, end - first) * 4 * kWords)
+      reinterpret_cast<uint32_t*>(bits + int64_t{first} * 4)[lane] = own;
+  }
+  shows = __syncthreads_or(shows);
+  hides = __syncthreads_or(hides);
+  if (threadIdx.x == 0)
+    summary.coverages[blockIdx.x] = !shows ? Coverage::kHidden : hides ? Coverage::kMixed : Coverage::kShown;
+}
+
+}  // namespace fv::attention::prefill
