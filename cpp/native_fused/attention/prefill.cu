@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __gri
   if (elect_one()) {
     if (warp == 1) {
       const Rings rings = Rings::after(header);
-      rings.queries.init(1, 4 * kGroups);
-      rings.keys.init(1, 4 * kGroups);
-      rings.values.init(1, 4 * kGroups);
+      rings.queries.init(1, kConsumerWarps);
+      rings.keys.init(1, kConsumerWarps);
+      rings.values.init(1, kConsumerWarps);
       Mbarrier::publish_inits();
     } else if (warp == 2) {
       prefetch_tensor_map(args.q_map);
@@ -78,6 +78,7 @@ void launch(const PrefillParams& params, void*, cudaStream_t stream) {
   Arguments args = {};
   args.params = params;
   args.pack = params.pack, args.run = kRows / params.pack;
+  args.packs_of_key_head = params.heads / params.key_heads / params.pack;
   args.box_keys = kIsPaged ? greatest_common_divisor(params.key_rows, kKeys) : kKeys;
   args.to_logit = params.softcap != 0 ? params.softcap : params.scale;
   args.to_exponent = args.to_logit * kLog2E;
@@ -94,20 +95,28 @@ void launch(const PrefillParams& params, void*, cudaStream_t stream) {
                                 : params.query_rows / args.run + lesser(params.sequences, params.query_rows);
   const int64_t tiles = runs * (params.heads / params.pack);
   if (tiles > 2 * kUnbounded) fail("%s", "the problem needs more than 2^30 tiles");
-  args.most_runs = runs;
-  const int blocks = lesser(tiles, params.sm_count);
+  const int steps = most_steps(args, lesser(params.key_rows, params.query_rows + params.right));
+  args.dense_parts = kIsDense ? parts_for(steps, tiles * steps, params.sm_count) : 1;
+  args.most_runs = runs * args.dense_parts;
+  const int blocks =
+      lesser(lesser(tiles, params.sm_count) * (kIsDense ? args.dense_parts : kMostParts), params.sm_count);
 
   Workspace workspace = {static_cast<char*>(params.workspace), params.workspace_bytes};
+  if (!kIsDense || args.dense_parts > 1) {
+    args.parts = workspace.take<Part>(params.sm_count);
+    args.ended = workspace.take<int>(params.sm_count * kConsumerWarps);
+  }
+  const bool has_mask = kIsDense && params.mask.data != nullptr;
   const bool is_even = params.left == kUnbounded && params.right == kUnbounded;
   const bool is_one_band = int64_t{params.sequences} * params.key_heads <= band_of(params.key_rows);
-  if (kIsDense && params.mask.data != nullptr) {
+  if (!kIsDense || has_mask || args.parts || !(is_even || is_one_band || tiles == blocks))
     args.tickets = workspace.take<Tickets>(1);
+  if (has_mask) {
     const MaskSummary& mask = args.mask = summary_for(params, args.run, workspace);
-    const dim3 steps = grid_of(int64_t{mask.batches} * mask.heads * mask.tiles * mask.blocks);
-    DependentLaunch(steps, 32 * kMaskWarps, 1, 0, stream)(summarize_mask, args);
-  } else if (!kIsDense || !(is_even || is_one_band || tiles == blocks)) {
-    args.tickets = workspace.take<Tickets>(1);
-    if (!kIsDense) args.plan = workspace.take<PlannedRun>(runs);
+    const dim3 grid = grid_of(int64_t{mask.batches} * mask.heads * mask.tiles * mask.blocks);
+    DependentLaunch(grid, 32 * kMaskWarps, 1, 0, stream)(summarize_mask, args);
+  } else if (args.tickets) {
+    if (!kIsDense) args.plan = workspace.take<PlannedRun>(runs + params.sm_count);
     DependentLaunch(1, kPlanThreads, 1, 0, stream)(plan_prefill, args);
   }
   allow_shared_bytes<attend_prefill>(kSharedBytes);

@@ -15,6 +15,7 @@
 namespace fv::attention::prefill {
 
 constexpr int kGroups = FV_GROUPS;  // of consumers
+constexpr int kConsumerWarps = 4 * kGroups;
 constexpr int kRows = kMmaM * kGroups;
 constexpr int kKeys = kMmaN;
 constexpr int kWidth = FV_WIDTH;  // at least a head's; the rest is filled with zeros
@@ -56,10 +57,18 @@ struct MaskSummary {
   }
 };
 
-// The plan has one of these for each run of queries. `first_run` is where its sequence's runs start in it.
+// The plan has one of these for each part of each run of queries. All of a sequence's are the same.
 struct alignas(16) PlannedRun {
   Sequence sequence;
-  int first_run;
+  int first_run;          // where the sequence starts in the plan
+  int parts, first_slot;  // how many each of its tiles has, and where they start in the workspace
+};
+
+// See prefill_parts.cuh.
+struct Part {
+  struct OfWarp {
+    float4 sums[kWidth / 8][32], rows[32];
+  } warps[kConsumerWarps];
 };
 
 struct alignas(16) Tickets {
@@ -72,9 +81,12 @@ struct Arguments {
   MaskSummary mask;
   Tickets* tickets;  // null if the blocks take the tiles in a fixed order
   PlannedRun* plan;
-  int most_runs;
+  Part* parts;  // a slot for each SM, or null if no tile is cut
+  int* ended;   // for each slot and warp: how many parts of the tile that starts there
+  int most_runs, dense_parts;
   int pack, run;  // a tile's heads, and its queries in each
-  int box_keys;   // how many keys one copy brings
+  int packs_of_key_head;
+  int box_keys;  // how many keys one copy brings
   // Factors for a product of a query and a key, or with a softcap, the first two for its tanh.
   float to_logit, to_exponent, to_tanh_exponent;
 };
@@ -83,6 +95,7 @@ struct Arguments {
 struct alignas(16) TileNote {
   int64_t out, bits;  // as offsets, since a pointer that was in shared memory might point anywhere
   int first_query, queries, first_head;
+  int part, parts, first_slot;
 };
 
 // And of a step. Query i of the run sees the block's keys from first + i up to, but without, end + i.

@@ -6,14 +6,14 @@
 // products.
 #pragma once
 
-#include "native_fused/attention/prefill_output.cuh"
+#include "native_fused/attention/prefill_parts.cuh"
 
 namespace fv::attention::prefill {
 
 class Consumer {
  public:
   __device__ Consumer(const Arguments& args, Header& header, int warp)
-      : args_(args), header_(header), rings_(Rings::after(header)), group_(warp / 4) {
+      : args_(args), header_(header), rings_(Rings::after(header)), warp_(warp), group_(warp / 4) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t index = warp * 16 + row * 8 + lane_index() / 4;
@@ -71,8 +71,6 @@ class Consumer {
  private:
   using Weights = uint32_t[kKeys / 16][4];
 
-  static __device__ __forceinline__ RowSum no_keys() { return {minus_infinity(), 0}; }
-
   // What is worked out from this is not hoisted out of the loop, where it would hold registers.
   __device__ __forceinline__ RowPlace place_of(int row) const {
     uint32_t bytes;
@@ -120,16 +118,19 @@ class Consumer {
   }
 
   __device__ __forceinline__ void end_softmax(float (&factors)[2]) {
+    const TileNote& tile = tile_note(tiles_ - 1);
+    if (tile.parts > 1) store_row_sums(args_, tile, warp_, rows_);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      factors[row] = final_factor(args_, tile_note(tiles_ - 1), rows_[row], place_of(row));
+      factors[row] = final_factor(args_, tile, rows_[row], place_of(row));
       rows_[row] = no_keys();
     }
   }
 
   __device__ __forceinline__ void start_logits(Logits& logits) const {
-    const auto queries =
-        MmaOperand<false>::at(rings_.queries.address(query_position_) + group_ * kSquareBytes, 0);
+    uint32_t own_queries = rings_.queries.address(query_position_) + group_ * kSquareBytes;
+    asm volatile("" : "+r"(own_queries));  // or else each slice's address would keep a register
+    const auto queries = MmaOperand<false>::at(own_queries, 0);
     const auto keys = MmaOperand<false>::at(rings_.keys.address(key_position_), 0);
     mma_begin();
     mma_afresh<T>(logits, queries, keys);
@@ -188,14 +189,22 @@ class Consumer {
     release(rings_.values, value_position_);
   }
 
-  __device__ __forceinline__ void write(const Sums& sums, const float (&factors)[2], uint32_t tile) const {
-    write_result(args_, tile_note(tile), sums, factors, {place_of(0), place_of(1)});
+  __device__ __forceinline__ void write(Sums& sums, float (&factors)[2], uint32_t index) const {
+    const TileNote& tile = tile_note(index);
+    if (__any_sync(~0u, tile.parts > 1)) {
+      if (!store_sums(args_, tile, warp_, sums)) return;
+      RowSum rows[2];
+      merge_parts(args_, tile, warp_, sums, rows);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) factors[row] = final_factor(args_, tile, rows[row], place_of(row));
+    }
+    write_result(args_, tile, sums, factors, {place_of(0), place_of(1)});
   }
 
   const Arguments& args_;
   Header& header_;
   const Rings rings_;
-  const int group_;
+  const int warp_, group_;
   uint32_t places_ = 0;  // both rows', to save registers
   RingPosition query_position_, key_position_, value_position_;
   uint32_t tiles_ = 0;  // how many have begun

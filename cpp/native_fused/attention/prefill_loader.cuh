@@ -33,23 +33,35 @@ class Loader {
     const Span queries = {first_query, min(args_.run, sequence.queries.count - first_query)};
     const Span rows = {sequence.queries.first + first_query, queries.count};
     const Span seen = sequence.keys_seen(params, queries);
-    const bool has_mask = kLayout == Layout::dense && args_.mask.bits != nullptr;
+    bool has_mask = kLayout == Layout::dense && args_.mask.bits != nullptr;
     const int64_t matrix = has_mask ? args_.mask.matrix(sequence.index, tile.first_head) : 0;
     const Coverage* coverages = has_mask ? args_.mask.coverages_of(matrix, tile.run) : nullptr;
 
     // Blocks start at the first key that is seen, or where a mask's block or a page's box does.
     const int grain = has_mask ? kKeys : kLayout == Layout::paged ? args_.box_keys : 1;
-    const int start = seen.first - seen.first % grain, end = seen.first + seen.count;
+    int start = seen.first - seen.first % grain, end = seen.first + seen.count;
     int blocks = seen.count > 0 ? parts_of(end - start, kKeys) : 0;
     if (has_mask) blocks = up_to_last_shown(coverages + start / kKeys, blocks);
-    if (blocks == 0)
-      return clear_results(params, sequence.batch(), rows, {tile.first_head, args_.pack}, lane_index(), 32);
+    if (tile.parts > 1) {
+      const int before = uint32_t(blocks) * tile.part / tile.parts;
+      start += before * kKeys;
+      blocks = uint32_t(blocks) * (tile.part + 1) / tile.parts - before;
+      if (has_mask) blocks = up_to_last_shown(coverages + start / kKeys, blocks);
+    }
+    // A tile that sees nothing still needs its result, and gets a step of no keys.
+    if (blocks == 0) start = end = 0, blocks = 1, has_mask = false;
 
     rings_.queries.wait_until_empty(query_position_);
     if (elect_one()) {
       header_.tiles[tiles_ % kTileNotes] = {
           params.out.at(sequence.batch(), rows.first, tile.first_head) - params.out.data,
-          args_.mask.bits_of(matrix), first_query, queries.count, tile.first_head};
+          args_.mask.bits_of(matrix),
+          first_query,
+          queries.count,
+          tile.first_head,
+          tile.part,
+          tile.parts,
+          tile.first_slot};
       const Mbarrier full = rings_.queries.full[query_position_.stage];
       full.arrive_expecting(args_.run * args_.pack * kSlabs * kRowBytes);
       load_box<kQuerySlabBytes>(rings_.queries.address(query_position_), args_.q_map, args_.run,
@@ -59,7 +71,7 @@ class Loader {
     ++tiles_;
 
     const int own = sequence.own_key(first_query), last_key = start + (blocks - 1) * kKeys;
-    const int key_head = tile.first_head / (params.heads / params.key_heads);
+    const int key_head = uint32_t(tile.first_head) / (args_.pack * args_.packs_of_key_head);
 #pragma unroll 1
     for (int key = start; key <= last_key; key += kKeys) {
       const int block = key / kKeys;
@@ -91,7 +103,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_values() {
-    if (waiting_.rows.count > 0) load_block(rings_.values, value_position_, args_.v_map, waiting_, [] {});
+    if (waiting_.rows.count >= 0) load_block(rings_.values, value_position_, args_.v_map, waiting_, [] {});
   }
 
   template <class WriteNote>
@@ -132,7 +144,7 @@ class Loader {
   const Rings rings_;
   RingPosition query_position_, key_position_, value_position_;
   uint32_t tiles_ = 0;
-  Block waiting_ = {};  // whose values are still to be loaded
+  Block waiting_ = {0, 0, {0, -1}};  // whose values are still to be loaded; at first none
 };
 
 }  // namespace fv::attention::prefill

@@ -2,14 +2,14 @@
 // hides all of it, some or none, and turns the bytes into bits in the order of a consumer's logits.
 #pragma once
 
-#include "native_fused/attention/prefill_config.cuh"
+#include "native_fused/attention/prefill_plan.cuh"
 
 namespace fv::attention::prefill {
 
 constexpr int kMaskWarps = 8;
 constexpr int kMaskRowsAtOnce = 4;  // for each warp, to keep enough loads in flight
 
-// A block for each step of each of the mask's matrices. It also sets the schedule's counter.
+// A block for each step of each of the mask's matrices. It also sets the counters.
 __global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_constant__ Arguments args) {
   const Mask& mask = args.params.mask;
   const MaskSummary& summary = args.mask;
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_c
   const int keys = min(kKeys, args.params.key_rows - block * kKeys);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (blockIdx.x == 0 && threadIdx.x == 0) *args.tickets = {};
+  if (blockIdx.x == 0) clear_counters(args);
 
   bool shows = false, hides = false;
   for (int first = tile * args.run + warp_index() * kMaskRowsAtOnce; first < end;

@@ -22,6 +22,7 @@ __host__ __device__ __forceinline__ int band_of(int keys) {
 struct Tile {
   Sequence sequence;
   int run, first_head;
+  int part, parts, first_slot;
 };
 
 struct Scheduler {
@@ -31,26 +32,33 @@ struct Scheduler {
   // A whole warp calls this. False when no tile is left.
   __device__ __forceinline__ bool next(Tile& tile) {
     const Params& params = args.params;
-    const int packs = params.heads / args.pack, ticket = next_ticket();
+    const int packs = params.key_heads * args.packs_of_key_head, ticket = next_ticket();
     int all_packs = packs, number = ticket;
     if constexpr (kLayout == Layout::dense) {
       if (ticket >= args.most_runs * packs) return false;
       tile.sequence = Sequence::at(params, 0);
+      tile.parts = args.dense_parts, tile.first_slot = 0;
       all_packs *= params.sequences;
     } else {
       if (ticket >= args.tickets->runs * packs) return false;
       const PlannedRun planned = args.plan[ticket / packs];
       tile.sequence = planned.sequence;
+      tile.parts = planned.parts, tile.first_slot = planned.first_slot;
       number -= planned.first_run * packs;
     }
+    tile.part = 0;
+    if (tile.parts > 1) {
+      tile.part = number % tile.parts;
+      tile.first_slot += number - tile.part;
+      number /= tile.parts;
+    }
     // Counted from the end, so that a band that is not full comes first.
-    const int runs = parts_of(tile.sequence.queries.count, args.run),
-              from_end = all_packs * runs - 1 - number;
-    const int packs_of_key_head = packs / params.key_heads;
-    const int band =
-        min(band_of(tile.sequence.keys.count), all_packs / packs_of_key_head) * packs_of_key_head;
-    const int first_pack = from_end / (band * runs) * band, in_band = from_end - first_pack * runs;
-    const int band_packs = min(band, all_packs - first_pack), pack = first_pack + in_band % band_packs;
+    const int runs = parts_of(tile.sequence.queries.count, args.run);
+    const uint32_t from_end = all_packs * runs - 1 - number;
+    const int band_heads = min(band_of(tile.sequence.keys.count), all_packs / args.packs_of_key_head);
+    const uint32_t band = band_heads * args.packs_of_key_head;
+    const uint32_t first_pack = from_end / (band * runs) * band, in_band = from_end - first_pack * runs;
+    const uint32_t band_packs = min(band, all_packs - first_pack), pack = first_pack + in_band % band_packs;
     tile.run = in_band / band_packs;
     tile.first_head = pack % packs * args.pack;
     if constexpr (kLayout == Layout::dense) tile.sequence.index = pack / packs;
@@ -66,50 +74,5 @@ struct Scheduler {
     return gridDim.x + __shfl_sync(~0u, drawn, 0);
   }
 };
-
-constexpr int kPlanThreads = 256;
-
-// One block. It sets the counter and lists the runs of packed sequences, sorted by the bits in their count of
-// keys. The order among equals is left to chance, since a tile's result does not depend on it.
-__global__ void __launch_bounds__(kPlanThreads) plan_prefill(const __grid_constant__ Arguments args) {
-  __shared__ uint32_t runs_of_class[33];
-  const Params& params = args.params;
-  if (threadIdx.x < 33) runs_of_class[threadIdx.x] = 0;
-  __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (threadIdx.x == 0) *args.tickets = {};
-  if constexpr (kLayout == Layout::dense) return;
-
-  const auto for_each_sequence = [&](auto&& body) {
-    for (int index = threadIdx.x; index < params.sequences; index += kPlanThreads) {
-      const Sequence sequence = Sequence::at(params, index);
-      if (sequence.queries.count > params.few_queries)
-        body(sequence, parts_of(sequence.queries.count, args.run),
-             &runs_of_class[__clz(sequence.keys.count)]);
-    }
-  };
-  // Only offsets that go backwards can make more runs than the plan holds. Then none is listed.
-  bool overflows = false;
-  for_each_sequence([&](const Sequence&, int runs, uint32_t* count) {
-    overflows |= atomicAdd(count, runs) + runs > args.most_runs;
-  });
-  if (__syncthreads_or(overflows)) return;
-  if (threadIdx.x == 0) {
-    int64_t all = 0;
-    for (uint32_t& count : runs_of_class) {
-      const uint32_t own = count;
-      count = all;
-      all += own;
-    }
-    overflows = all > args.most_runs;
-    if (!overflows) args.tickets->runs = all;
-  }
-  if (__syncthreads_or(overflows)) return;
-  for_each_sequence([&](const Sequence& sequence, int runs, uint32_t* start) {
-    const int first = atomicAdd(start, runs);
-    for (int run = first; run < first + runs; ++run) args.plan[run] = {sequence, first};
-  });
-}
 
 }  // namespace fv::attention::prefill

@@ -43,6 +43,8 @@ struct RowSum {
   float largest, sum;  // the sum is this thread's part, and its weights are relative to the largest logit
 };
 
+__device__ __forceinline__ RowSum no_keys() { return {minus_infinity(), 0}; }
+
 // Before any key is seen, weights are relative to 0, since -inf less -inf is NaN.
 __device__ __forceinline__ float base_of(float largest) { return largest == minus_infinity() ? 0 : largest; }
 

@@ -11,7 +11,7 @@ from fused_vendor.core.checks import dtype_name
 ENTRIES = (
     ("cpp/native_fused/attention/prefill.cu", "attend_prefill"),
     ("cpp/native_fused/attention/prefill_mask.cuh", "summarize_mask"),
-    ("cpp/native_fused/attention/prefill_schedule.cuh", "plan_prefill"),
+    ("cpp/native_fused/attention/prefill_plan.cuh", "plan_prefill"),
 )
 WIDTHS = (32, 64, 80, 96, 128, 192, 256)  # a head is filled up to the next of these
 MAX_SOFTCAP = 1024  # the error of the kernel's tanh grows with the cap
@@ -19,6 +19,7 @@ STAGE_BYTES = 226 * 1024
 MAX_STAGES = 3
 MAX_PACK = 16
 MAX_UNUSED_ROWS = 0.03
+SHORTEST_PART = 8  # in blocks of keys
 TICKET_BYTES, PLANNED_RUN_BYTES = 16, 32
 
 
@@ -48,6 +49,12 @@ class PrefillTiles:
         return max(
             each for each in sizes if group % each == 0 and self.rows % each <= MAX_UNUSED_ROWS * self.rows
         )
+
+    def parts_bytes(self, width: int, sm_count: int, keys: int | None = None) -> int:
+        """More workspace, for tiles that are cut into parts. Only dense sequences have `keys`."""
+        is_short = keys is not None and -(-keys // self.keys) < 2 * SHORTEST_PART
+        warp_bytes = 64 * built_width(width) + 32 * 16 + 4
+        return 0 if is_short else sm_count * (self.rows // 16 * warp_bytes + PLANNED_RUN_BYTES)
 
     def plan_bytes(self, pack: int, query_rows: int, sequences: int) -> int:
         """The workspace for packed or paged sequences."""
