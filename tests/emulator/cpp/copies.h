@@ -36,6 +36,7 @@ inline Action decode_thread_copy(Opcode& op, const Instruction& in) {
   if (op.take("mbarrier") && op.take("arrive")) return decode_arrival_after_copies(op, in);
   if (const int what = op.choose({"commit_group", "wait_all", "wait_group"}); what >= 0) {
     return [=, &in](Warp& w, Mask lanes) {
+      if (what > 0 && is_delayed(w)) return kBlocked;
       for (int i : Lanes{lanes}) {
         Thread& thread = w.threads[i];
         thread.copy_groups += what < 2;
@@ -110,6 +111,7 @@ inline void write_target(BulkStore& store) {
 
 inline Action decode_store_wait(Opcode& op, const Instruction& in) {
   return [only_reads = op.take("read"), left = in.reg(0)](Warp& w, Mask lanes) {
+    if (is_delayed(w)) return kBlocked;
     for (BulkStore& store : w.stores) {
       if (!(lanes >> store.lane & 1) ||
           store.group + w[left][store.lane] > w.threads[store.lane].store_groups)

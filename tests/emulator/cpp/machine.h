@@ -88,6 +88,7 @@ struct Warp {
   int64_t barrier_phase = -1;  // of the named barrier that it waits at
   int polled_pc = -1;          // the latest poll that failed, and its mbarrier, for messages
   uint32_t awaited_mbarrier = 0;
+  enum { kRunning, kDelayed, kReleased } delay = kRunning;
   int register_count = 0, polls = 0, slowness = 0;
   uint64_t steps = 0, changes_seen = 0;
 
@@ -180,6 +181,13 @@ struct Grid : Launch {
 inline Outcome after_poll(Warp& warp) {
   if (warp.changes_seen != warp.grid->changes) warp.changes_seen = warp.grid->changes, warp.polls = 0;
   return ++warp.polls > 64 ? kPolled : kNext;
+}
+
+// For a wait on the warp's own asynchronous work: whether that goes on, until no other warp can.
+inline bool is_delayed(Warp& warp) {
+  if (warp.delay == Warp::kRunning && !warp.grid->lands_at_once()) warp.delay = Warp::kDelayed;
+  if (warp.delay == Warp::kReleased) warp.delay = Warp::kRunning;
+  return warp.delay == Warp::kDelayed;
 }
 
 // An operand that all lanes must agree on.

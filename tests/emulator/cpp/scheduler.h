@@ -106,6 +106,8 @@ class Scheduler {
         grid_.transfers[i].barrier == barrier ? land(i) : void(++i);
       return true;
     }
+    for (Warp* w : live_warps())
+      if (w->delay == Warp::kDelayed) return w->delay = Warp::kReleased, true;
     for (const auto& cluster : running_)
       if (cluster->awaits_previous_kernel && !cluster->has_previous_kernel_ended)
         return cluster->has_previous_kernel_ended = true;

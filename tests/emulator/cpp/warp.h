@@ -4,7 +4,7 @@
 
 #include "decoder.h"
 
-constexpr uint64_t kMostSteps = 20'000'000;
+constexpr uint64_t kMostSteps = 10'000'000;
 
 inline std::string name_of(const Warp& w) {
   return text("block (%u, %u, %u), warp %d", w.block->id[0], w.block->id[1], w.block->id[2], w.index);

@@ -98,6 +98,8 @@ inline Outcome wait_for_products(Warp& w, uint32_t left) {
   Warp* const group = &w.block->warps[w.index / 4 * 4];
   for (int i = 0; i < 4; ++i)
     if (group[i].committed_groups < last) return kBlocked;
+  if (!w.products.empty() && w.products[0].group <= last && is_delayed(w)) return kBlocked;
+  w.delay = Warp::kRunning;
   for (int i = 0; i < 4; ++i) {
     std::vector<Product>& products = group[i].products;
     auto product = products.begin();
