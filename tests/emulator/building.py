@@ -66,4 +66,4 @@ def library(recipe):
         _run([*compiler, "-shared", "-Wl,--no-undefined", "variant.o", runtime(), "-o", "variant.so"], folder)
         return ["variant.so", "variant.ptx"]
 
-    return _cached(recipe.spec.name, (recipe.cache_name, flags), make)
+    return _cached(recipe.spec.name, (recipe.portable_name, toolchain.find_toolkit().version, flags), make)
