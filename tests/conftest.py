@@ -1,6 +1,7 @@
 import functools
 import gc
 import importlib.util
+import logging
 import os
 from pathlib import Path
 
@@ -39,6 +40,9 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and torch in the workers and in the tests' own processes
     torch.backends.cudnn.allow_tf32 = False  # or eager's own error would excuse a large one
+    # pytest listens to each logger that does not propagate, and for a listener torch prints every graph.
+    logging.getLogger("torch.__trace").propagate = True
+    gc.set_threshold(50_000, 20, 100)  # at the default, collecting takes a twelfth of the time of tracing
 
 
 @pytest.hookimpl(wrapper=True)

@@ -121,6 +121,10 @@ def targets(backends, dtypes=DTYPES, *, interpreted=True, without_fp32=(), openc
     return params
 
 
+def thorough(*values):
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
 def on_gemm_targets(dtypes=(torch.bfloat16,), backends=GEMM_BACKENDS, **options):
     chosen = targets(backends, dtypes, without_fp32=("native", "cutlass"), **options)
     return pytest.mark.parametrize("target", chosen)

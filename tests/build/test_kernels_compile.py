@@ -20,10 +20,9 @@ from fused_vendor.core.op import OPS
 from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
-from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
-from tests.support import H100, sample_of
+from tests.support import H100, sample_of, thorough
 
 pytestmark = pytest.mark.compile
 TRIVIAL_SPILL_BYTES = 64
@@ -57,6 +56,7 @@ def specs_of(workload, backend, config, device=H100):
     return workload.op.implementation(backend).builds(workload.problem(torch.bfloat16, device), config)
 
 
+@pytest.mark.thorough
 def test_every_plain_native_gemm():
     problem = FULL.problem(torch.bfloat16, H100)
     assert_clean(builds(FULL, "native", FULL.op.implementation("native").configs(problem)))
@@ -127,18 +127,20 @@ def test_cutlass(config):
     assert_clean(dict.fromkeys(specs_of(FULL, "cutlass", config), CutlassGemm.params))
 
 
+@pytest.mark.thorough
 def test_cutlass_in_fp8():
     specs = specs_of(replace(FULL, scheme="row"), "cutlass", "cooperative_128x128_c2x1")
     assert_clean(dict.fromkeys(specs, CutlassFp8Gemm.params))
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("gpu", ["sm_90", *thorough("sm_80", "sm_100")])
 def test_cublaslt(gpu):
     assert_clean(dict.fromkeys(specs_of(FULL, "cublaslt", "", HARDWARE[gpu]), CublasLtParams))
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, op in OPS.items() if isinstance(op, RowOp) and name != "bias_act"]
+    "name",
+    ["add_layer_norm", "masked_softmax", *thorough("layer_norm", "rms_norm", "add_rms_norm", "log_softmax")],
 )
 def test_native_rows(name):
     op = OPS[name]

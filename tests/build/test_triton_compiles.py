@@ -10,7 +10,7 @@ from fused_vendor.core.quantized import quantize
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
-from tests.support import H100, run_python
+from tests.support import H100, run_python, thorough
 
 TARGETS = {
     "sm_80": ("cuda", 80, 32),
@@ -123,7 +123,7 @@ def in_new_process(function, *arguments):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("gpu", [name for name, device in HARDWARE.items() if device.sm_count])
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_80", *thorough("sm_100", "gfx942")])
 def test_each_kernel_compiles_and_fits_in_shared_memory(gpu):
     assert int(in_new_process(compile_all, gpu)[-1]) > len(OPS)
 

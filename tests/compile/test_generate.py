@@ -1,4 +1,4 @@
-"""A real Llama, on padded batches."""
+"""The first layers of a real Llama, on padded batches."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ from fused_vendor.compile import backend
 from tests.compile.support import QUICK, compiled, reported, rewritten
 from tests.support import pretrained
 
-NAME, LAYERS = "HuggingFaceTB/SmolLM2-135M", 30
+NAME, LAYERS = "HuggingFaceTB/SmolLM2-135M", 3  # each of its 30 layers would be traced alike
 TEXTS = ["The fastest way to multiply two matrices is", "Hello", "A kernel that reads its input once will"]
 LAYER = {
     "attention + grouped heads": 1,
@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.download, pytest.mark.xdist_group("smollm")]
 
 @pytest.fixture(scope="module")
 def model():
-    return pretrained(hf.AutoModelForCausalLM, NAME, dtype=torch.float32)
+    return pretrained(hf.AutoModelForCausalLM, NAME, dtype=torch.float32, num_hidden_layers=LAYERS)
 
 
 @pytest.fixture(scope="module")
