@@ -108,11 +108,21 @@ def test_memory_that_was_never_written_is_nan():
     assert all(poisoned([3], dtype).isnan().all() for dtype in (torch.float16, torch.bfloat16, torch.float32))
 
 
-def test_the_schedules_differ_on_a_missing_barrier():
-    body = "@first st.shared.u32 [base], 7; {} ld.shared.u32 x, [base];"
-    results = [run(body.format(""), threads=64, schedule=each)[-1].item() for each in ("late", "early")]
-    assert results == [7, -1]
-    assert all((run(body.format("bar.sync 0;"), threads=64, schedule=each) == 7).all() for each in SCHEDULES)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_missing_barrier_is_a_race_in_any_order(schedule):
+    body = "@first st.shared.u32 [base], 7; {} ld.shared.u32 x, [base]; {} @first st.shared.u32 [base], 8;"
+    assert (run(body.format("bar.sync 0;", "bar.sync 0;"), threads=64, schedule=schedule) == 7).all()
+    for barriers in (("", "bar.sync 0;"), ("bar.sync 0;", "")):
+        with pytest.raises(KernelFault, match="race: no barrier orders"):
+            run(body.format(*barriers), threads=64, schedule=schedule)
+
+
+def test_the_late_and_early_schedules_run_blocks_in_opposite_orders():
+    body = "@first atom.global.add.u32 x, [data+4], 1; @!first ret;"
+    tickets = [
+        run(body, torch.zeros(96, dtype=torch.int32), schedule=each)[::32] for each in ("late", "early")
+    ]
+    assert [each.tolist() for each in tickets] == [[0, 1, 2], [2, 1, 0]]
 
 
 def test_a_seed_decides_the_order_of_warps():

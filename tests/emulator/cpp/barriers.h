@@ -6,11 +6,13 @@
 inline void open_if_full(const Block& block, NamedBarrier& barrier) {
   if (barrier.arrived == 0 || barrier.arrived < (barrier.expected ? barrier.expected : 32 * block.live_warps))
     return;
-  barrier = {0, 0, barrier.phase + 1, 0, 0, barrier.votes, barrier.voters};
+  barrier = {0, 0, barrier.phase + 1, 0, 0, barrier.votes, barrier.voters, barrier.handover};
+  barrier.handover.end_phase();
 }
 
 inline void open_if_full(Cluster& cluster) {
-  if (cluster.arrived > 0 && cluster.arrived == cluster.live_threads) cluster.arrived = 0, ++cluster.phase;
+  if (cluster.arrived > 0 && cluster.arrived == cluster.live_threads)
+    cluster.arrived = 0, ++cluster.phase, cluster.handover.end_phase();
 }
 
 inline Action decode_cluster_barrier(Opcode& op, Instruction& in) {
@@ -27,6 +29,7 @@ inline Action decode_cluster_barrier(Opcode& op, Instruction& in) {
     }
     for (int i : Lanes{lanes})
       w.threads[i].has_arrived_in_cluster = !waits, w.threads[i].cluster_phase = cluster.phase;
+    waits ? w.clock.learn(cluster.handover.published) : w.arrive_at(cluster.handover);
     if (!waits) cluster.arrived += __builtin_popcount(lanes);
     open_if_full(cluster);
     ++w.grid->changes;
@@ -59,6 +62,7 @@ inline Action decode_barrier(Opcode& op, Instruction& in) {
       if (waits) w.barrier_phase = barrier.phase;
       barrier.expected = expected;
       barrier.arrived += 32;
+      w.arrive_at(barrier.handover);
       for (int i : Lanes{reduces ? lanes : 0})
         ++barrier.voters,
             barrier.votes += (w[in.operands.back().registers[0]][i] & 1) != in.operands.back().is_negated;
@@ -68,6 +72,7 @@ inline Action decode_barrier(Opcode& op, Instruction& in) {
     }
     if (w.barrier_phase == barrier.phase) return kBlocked;
     w.barrier_phase = -1;
+    w.clock.learn(barrier.handover.published);
     const int votes = barrier.last_votes;
     for (int i : Lanes{reduces ? lanes : 0})
       w[in.reg(0)][i] = reduction == 0 ? votes : reduction == 1 ? votes == barrier.last_voters : votes > 0;

@@ -95,6 +95,9 @@ inline void start_warp(Grid& grid, Block& block, int index, Row* registers) {
   w.grid = &grid, w.block = &block, w.index = index, w.registers = registers;
   w.alive = lanes >= 32 ? kAllLanes : (1u << lanes) - 1;
   w.strands = {{0, w.alive}};
+  w.index_in_cluster = block.rank * block.warps.size() + index;
+  w.clock.times.resize(grid.cluster_blocks() * block.warps.size());
+  w.clock.times[w.index_in_cluster] = 1;
   w.local.assign(32 * round_up(kernel.local_bytes, 16), kPoison);
   w.register_count =
       std::min(256, 65536 / (round_up(kernel.most_threads, 128) * std::max(1, kernel.least_blocks)) / 8 * 8);

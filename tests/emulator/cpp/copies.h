@@ -17,12 +17,25 @@ inline void land_copies(Warp& w, Thread& thread, size_t count, uint32_t group = 
     land(*w.block, thread.copies[i].piece);
 }
 
+// What lands at a thread's wait counts as written by it there, so other warps need a barrier after that.
+inline void await_copies(Warp& w, Thread& thread, uint32_t group) {
+  const size_t first = std::max(thread.landed_copies, thread.announced_copies);
+  land_copies(w, thread, thread.copies.size(), group);
+  for (size_t i = first; i < thread.landed_copies; ++i) {
+    const Piece& piece = thread.copies[i].piece;
+    for (int at = 0; at < piece.bytes; at += 4)
+      note_visit(w, w.block->words[(piece.shared + at) / 4], 15, kWrite);
+  }
+}
+
 inline Action decode_arrival_after_copies(Opcode& op, const Instruction& in) {
   const bool is_counted = op.take("noinc");
   return [=, &in, space = op.take_space()](Warp& w, Mask lanes) {
     for (int i : Lanes{lanes}) {
       Mbarrier& barrier = mbarrier_at(mbarrier_place(w, i, space, in.operands[0]));
       barrier.pending += !is_counted;
+      w.threads[i].announced_copies = w.threads[i].copies.size();
+      w.arrive_at(barrier.handover);
       w.grid->start(w, barrier, [&w, &barrier, i, count = w.threads[i].copies.size()] {
         land_copies(w, w.threads[i], count);
         count_on(barrier, 1, 0);
@@ -41,8 +54,7 @@ inline Action decode_thread_copy(Opcode& op, const Instruction& in) {
         Thread& thread = w.threads[i];
         thread.copy_groups += what < 2;
         const uint32_t left = what == 2 ? w[in.reg(0)][i] : 0;
-        if (what > 0 && thread.copy_groups > left)
-          land_copies(w, thread, thread.copies.size(), thread.copy_groups - left);
+        if (what > 0 && thread.copy_groups > left) await_copies(w, thread, thread.copy_groups - left);
       }
       return kNext;
     };

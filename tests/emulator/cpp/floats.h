@@ -11,6 +11,10 @@ inline double lesser(double a, double b) {
 }
 inline double greater(double a, double b) { return -lesser(-a, -b); }
 
+inline double largest_magnitude(double a, double b) {
+  return std::copysign(greater(std::fabs(a), std::fabs(b)), std::signbit(a) != std::signbit(b) ? -1 : 1);
+}
+
 inline FloatFunction float_function(Opcode& op) {
 #define IS(opcode, result) \
   if (op.name == opcode) return [](double a, double b, double c) -> double { return result; }
@@ -23,6 +27,10 @@ inline FloatFunction float_function(Opcode& op) {
   IS("neg", -a);
   IS("abs", std::fabs(a));
   IS("copysign", std::copysign(b, a));
+  if (op.name == "max" && op.take("xorsign") && op.take("abs")) {
+    IS("max" && op.take("NaN"), a != a || b != b ? NAN : largest_magnitude(a, b));
+    IS("max", largest_magnitude(a, b));
+  }
   IS("min" && op.take("NaN"), a != a || b != b ? NAN : lesser(a, b));
   IS("max" && op.take("NaN"), a != a || b != b ? NAN : greater(a, b));
   IS("min", lesser(a, b));

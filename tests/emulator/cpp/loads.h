@@ -3,10 +3,12 @@
 
 #include "floats.h"
 
-inline Action decode_load_or_store(Opcode& op, const Instruction& in) {
+inline Action decode_load_or_store(Opcode& op, Instruction& in) {
   const Access access = op.name == "st" ? kWrite : kRead;
   const Space space = op.take_space();
-  const bool may_poll = op.take_ordering() && access == kRead;
+  const bool is_volatile = op.take("volatile");
+  in.is_racing = op.take_ordering();
+  const bool may_poll = (is_volatile || in.is_racing) && access == kRead;
   op.choose({"v2", "v4"});
   const Type type = op.types.at(0);
   const Operand &address = in.operands.at(access == kRead), &values = in.operands.at(access == kWrite);
@@ -65,7 +67,8 @@ struct Combiner {
   }
 };
 
-inline Action decode_atomic(Opcode& op, const Instruction& in) {
+inline Action decode_atomic(Opcode& op, Instruction& in) {
+  in.is_racing = true;
   const Space space = op.take_space();
   op.take_ordering(), op.take("noftz"), op.choose({"v2", "v4"});
   const Combiner combine(op);

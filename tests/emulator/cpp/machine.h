@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "call.h"
+#include "clocks.h"
 
 using Row = uint64_t[32];  // a register, in every lane
 constexpr Mask kAllLanes = ~0u;
@@ -64,7 +65,7 @@ struct Claim {
 
 struct Thread {
   std::vector<ThreadCopy> copies;
-  size_t landed_copies = 0;
+  size_t landed_copies = 0, announced_copies = 0;  // the latter are counted on an mbarrier
   uint32_t copy_groups = 0, store_groups = 0, cluster_phase = 0;
   bool has_arrived_in_cluster = false;
 };
@@ -72,13 +73,15 @@ struct Thread {
 struct Warp {
   Grid* grid;
   Block* block;
-  int index;
+  int index, index_in_cluster;
   Row* registers;
   Mask alive;
   std::vector<Strand> strands;  // in the order of their pc
   std::vector<uint8_t> local;
   Thread threads[32];
   std::vector<BulkStore> stores;
+  Clock clock;
+  bool is_racing = false;  // whether the running instruction says that it may meet another warp's
 
   std::vector<Product> products;
   std::vector<Claim> claims;
@@ -93,25 +96,33 @@ struct Warp {
   uint64_t steps = 0, changes_seen = 0;
 
   Row& operator[](int reg) { return registers[reg]; }
+
+  void arrive_at(Handover& handover) {
+    handover.gathered.learn(clock);
+    ++clock.times[index_in_cluster];
+  }
 };
 
 struct Mbarrier {
   int expected, pending, bytes = 0;
   uint32_t phase = 0;
   bool is_awaited = false;
+  Handover handover;
 };
 
 struct NamedBarrier {
   int arrived = 0, expected = 0;  // in threads; none expected means the whole block
   int64_t phase = 0;
   int votes = 0, voters = 0, last_votes = 0, last_voters = 0;
+  Handover handover;
 };
 
 // What is under way at four bytes of shared memory.
 struct WordState {
   uint16_t readers, writers;
-  int user;         // the pc of the latest of them
-  uint32_t fences;  // the block's count when a thread last wrote here
+  int user;               // the pc of the latest of them
+  uint32_t fences;        // the block's count when a thread last wrote here
+  Visit write, reads[2];  // by threads: the latest, and those of the latest two warps
 };
 
 struct Block {
@@ -132,6 +143,7 @@ struct Cluster {
   std::vector<Block> blocks;
   int live_threads = 0, arrived = 0;
   uint32_t phase = 0;
+  Handover handover, by_atomics;
   bool has_previous_kernel_ended = false, awaits_previous_kernel = false;
 };
 

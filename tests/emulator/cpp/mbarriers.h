@@ -28,8 +28,9 @@ inline void count_on(Mbarrier& barrier, int arrivals, int bytes) {
   barrier.pending -= arrivals;
   barrier.bytes += bytes;
   if (std::abs(barrier.bytes) > kMostCounted) fault("an mbarrier cannot count %d bytes", barrier.bytes);
-  if (barrier.pending == 0 && barrier.bytes == 0)
-    barrier = {barrier.expected, barrier.expected, 0, barrier.phase + 1};
+  if (barrier.pending != 0 || barrier.bytes != 0) return;
+  barrier.pending = barrier.expected, ++barrier.phase, barrier.is_awaited = false;
+  barrier.handover.end_phase();
 }
 
 inline Action decode_mbarrier_wait(Opcode& op, const Instruction& in, Space space) {
@@ -42,6 +43,7 @@ inline Action decode_mbarrier_wait(Opcode& op, const Instruction& in, Space spac
       if (by_parity && uint32_t(w[phase][i]) > 1)
         fault("a parity must be 0 or 1, got %u", uint32_t(w[phase][i]));
       w[out][i] = (barrier.phase ^ w[phase][i]) & 1;
+      if (w[out][i]) w.clock.learn(barrier.handover.published);
       if (!w[out][i]) barrier.is_awaited = true, w.awaited_mbarrier = place.offset, outcome = kPolled;
     }
     return outcome;
@@ -69,7 +71,7 @@ inline Action decode_mbarrier(Opcode& op, const Instruction& in) {
       }
       Mbarrier& barrier = mbarrier_at(place);
       const int arrivals = !arrives ? 0 : expects ? 1 : count;
-      if (arrives) w[in.reg(0)][i] = barrier.phase;
+      if (arrives) w[in.reg(0)][i] = barrier.phase, w.arrive_at(barrier.handover);
       if (what == kDrop) barrier.expected -= arrivals;
       if (what == kInvalidate) memset(place.data(), kPoison, 8);
       count_on(barrier, arrivals, expects ? count : what == kComplete ? -count : 0);

@@ -30,10 +30,13 @@ inline void check_alignment(const char* space, uint64_t address, int bytes) {
 
 inline const char* verb_of(Access access) { return access == kRead ? "read" : "write"; }
 
-// Before griddepcontrol.wait, only what no unfinished kernel writes may be touched.
+// Before griddepcontrol.wait, only what no unfinished kernel writes may be touched, or a load must say that
+// it races.
 inline void note_access(Warp& warp, Tensor& tensor, uint64_t offset, uint64_t bytes, Access access) {
   const Call& call = warp.grid->call;
-  for (uint64_t i = 0; i < bytes && !warp.block->cluster->has_previous_kernel_ended; ++i) {
+  const bool is_early =
+      !warp.block->cluster->has_previous_kernel_ended && !(warp.is_racing && access == kRead);
+  for (uint64_t i = 0; is_early && i < bytes; ++i) {
     const int writer = tensor.writers.empty() ? 0 : tensor.writers[offset + i];
     if (writer >= call.first_unfinished && writer != call.launch)
       fault("global %s before griddepcontrol.wait, of memory that an earlier kernel may still write",
@@ -96,6 +99,25 @@ inline void check_unused(const Grid& grid, SharedPlace place, const WordState& w
         grid.place_of(word.user).c_str());
 }
 
+// Two writes are no race here, since they often write the same.
+inline void check_order(Warp& warp, SharedPlace place, const WordState& word, int bytes, Access access) {
+  const auto check = [&](const Visit& visit) {
+    if (!(visit.bytes & bytes) || warp.clock.follows(visit)) return;
+    const int warps = warp.block->warps.size();
+    fault("race: no barrier orders this %s of shared memory at offset %u after warp %d of rank %d, in %s",
+          verb_of(access), place.offset - kReservedShared, visit.warp % warps, visit.warp / warps,
+          warp.grid->place_of(visit.pc).c_str());
+  };
+  access == kRead ? check(word.write) : (check(word.reads[0]), check(word.reads[1]));
+}
+
+inline void note_visit(Warp& warp, WordState& word, int bytes, Access access) {
+  const int own = warp.index_in_cluster;
+  if (access == kRead && word.reads[0].warp != own) word.reads[1] = word.reads[0];
+  (access == kRead ? word.reads[0] : word.write) = {uint16_t(own), uint16_t(bytes), warp.clock.times[own],
+                                                    warp.pc};
+}
+
 // An asynchronous operation holds its shared memory from its start until a wait has shown its end.
 inline void hold(Warp& warp, SharedPlace place, int bytes, Access access) {
   for (WordState *word = place.begin(), *end = word + bytes / 4; word < end; ++word) {
@@ -103,7 +125,8 @@ inline void hold(Warp& warp, SharedPlace place, int bytes, Access access) {
     if (access == kRead && word->fences == place.block->fences)
       fault("shared memory at offset %u was written by a thread, and no fence.proxy.async has followed",
             place.offset - kReservedShared);
-    if (access == kWrite) word->fences = 0;
+    check_order(warp, place, *word, 15, access);
+    if (access == kWrite) word->fences = 0, word->write = {};
     ++(access == kRead ? word->readers : word->writers);
     word->user = warp.pc;
   }
@@ -122,9 +145,14 @@ inline uint8_t* memory_at(Warp& warp, int lane, Space space, uint64_t address, i
     return check_alignment("global", address, bytes), global_at(warp, address, bytes, access);
   if (space == kShared || space == kClusterShared) {
     const SharedPlace place = shared_place(warp, space, address, bytes, bytes);
+    const int touched = bytes >= 4 ? 15 : ((1 << bytes) - 1) << address % 4;
+    if (Handover& handover = warp.block->cluster->by_atomics; warp.is_racing)
+      warp.arrive_at(handover), warp.clock.learn(handover.gathered);
     for (WordState *word = place.begin(), *end = word + (bytes + 3) / 4; word < end; ++word) {
       check_unused(*warp.grid, place, *word, access);
       if (access == kWrite) word->fences = place.block->fences;
+      if (!warp.is_racing)
+        check_order(warp, place, *word, touched, access), note_visit(warp, *word, touched, access);
     }
     return place.data();
   }

@@ -46,7 +46,7 @@ struct Opcode {
     for (size_t i = modifiers.size(); i-- > 0;)
       if (modifiers[i].rfind("L1::", 0) == 0 || modifiers[i].rfind("L2::", 0) == 0)
         modifiers.erase(modifiers.begin() + i);
-    return choose({"volatile", "cv", "relaxed", "acquire", "release", "acq_rel"}) >= 0;
+    return choose({"cv", "relaxed", "acquire", "release", "acq_rel"}) >= 0;
   }
 
   // Reads a modifier such as m16n8k16.

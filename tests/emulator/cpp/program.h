@@ -40,7 +40,7 @@ struct Instruction {
   // The decoder fills in the rest.
   enum Role { kPlain, kMove, kProduct, kBranch, kExit, kWarpSync } role = kPlain;
   Action action;
-  bool needs_whole_warp = false;
+  bool needs_whole_warp = false, is_racing = false;
   int members = -1;  // or else the register that names the lanes which must arrive together
 
   int reg(int operand, int element = 0) const { return operands.at(operand).registers.at(element); }

@@ -71,7 +71,7 @@ inline bool pass_warp_sync(Warp& w, Mask missing) {
 // Runs the strand's instruction, and puts its lanes back where they go next.
 inline Outcome step(Warp& w, Strand strand) {
   const Instruction& in = w.grid->kernel->code[w.pc = strand.pc];
-  w.lane = -1;
+  w.lane = -1, w.is_racing = in.is_racing;
   Mask active = strand.lanes;
   for (int i : Lanes{in.guard < 0 ? 0 : active})
     active ^= Mask((w[in.guard][i] & 1) == in.is_guard_negated) << i;
