@@ -12,6 +12,7 @@ from fused_vendor.ops.linear import linear
 from fused_vendor.ops.mlp import mlp
 from fused_vendor.ops.moe import moe
 from fused_vendor.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fused_vendor.ops.packed_attention import paged_attention, varlen_attention
 from fused_vendor.ops.softmax import log_softmax, masked_softmax
 from fused_vendor.runtime.dispatch import KernelRunResult, explain
 
@@ -39,8 +40,10 @@ __all__ = [
     "mlp",
     "moe",
     "optimize",
+    "paged_attention",
     "quantize",
     "restore",
     "rms_norm",
+    "varlen_attention",
     "warm_up",
 ]

@@ -28,7 +28,7 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 GEMM_BACKENDS = ("native", "cutlass", "cublaslt", "triton")
 ROW_BACKENDS = ("triton", "native")
 # Their arguments are not rows of features, so they share other tests than the rest.
-SHAPED_OPS = ("attention", "moe", *extras.__all__)
+SHAPED_OPS = ("attention", "varlen_attention", "paged_attention", "moe", *extras.__all__)
 
 
 @dataclass(frozen=True)

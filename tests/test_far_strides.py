@@ -67,7 +67,7 @@ def test_each_dimension_of_attention(backend, dtype, dim):
     ]
     for count in (3, 4):
         expected = OPS["attention"].reference(
-            *[each.double() for each in operands[:3]], None, count == 4, None
+            *[each.double() for each in operands[:3]], None, None, count == 4, None
         )
         for position in range(count):
             given = operands[:count]

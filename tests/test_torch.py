@@ -10,6 +10,7 @@ import fused_vendor as fv
 from fused_vendor.core.op import OPS
 from fused_vendor.runtime import dispatch
 from fused_vendor.runtime.dispatch import bind
+from fused_vendor.runtime.torch_ops import operator_arguments
 from fused_vendor.tools.accuracy import as_tuple
 from fused_vendor.tools.workloads import tensor_maker
 from tests.support import GPU, run_python
@@ -71,9 +72,8 @@ def test_out_refuses_to_drop_gradients():
 def test_opcheck(op, device):
     tensors, options = bound_samples(op, device)[1]
     registered = getattr(torch.ops.fused_vendor, op.name)
-    assert set(torch.library.opcheck(registered, (*leaves(tensors), *options, "auto", None)).values()) == {
-        "SUCCESS"
-    }
+    arguments = operator_arguments(op, tuple(leaves(tensors)), options, "auto", None)
+    assert set(torch.library.opcheck(registered, arguments).values()) == {"SUCCESS"}
 
 
 @devices

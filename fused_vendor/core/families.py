@@ -13,8 +13,8 @@ from math import gcd, prod
 from operator import mul
 from typing import Any
 
-from fused_vendor.core.op import Sizes, Tensors
-from fused_vendor.core.problems import MAX_EXTENT
+from fused_vendor.core.op import Options, Sizes, Tensors
+from fused_vendor.core.problems import MAX_EXTENT, power_of_two_at_least
 from fused_vendor.core.problems.attention import is_regular
 from fused_vendor.core.problems.gemm import rows_bucket
 
@@ -32,6 +32,16 @@ NEAR_ELEMENTS = 2**29
 
 class HasFamilies:
     """An op whose plans can serve other sizes."""
+
+    hints: tuple[str, ...] = ()  # its first options, if they are sizes that have no effect on the result
+
+    def with_rounded_hints(self, options: Options) -> Options:
+        """Planning sees only these, so few values of a hint need a plan of their own."""
+        for name, size in zip(self.hints, options, strict=False):
+            if size < 0:
+                raise ValueError(f"{name} must be at least 0, got {size}")
+        count = len(self.hints)
+        return (*map(power_of_two_at_least, options[:count]), *options[count:])
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         """The key of the call's family and its sizes, if it has one. The arguments are unchecked."""
@@ -100,7 +110,7 @@ def by_lengths(signatures: Signatures) -> Member | None:
 
     The sizes are the bucket, B, the two lengths, and the strides of q, k, v and the mask.
     """
-    q, k, v, mask = signatures
+    q, k, v, mask, sinks = signatures
     if not (q and k and v and len(q[0]) == len(k[0]) == len(v[0]) == 4):
         return None
     (batch, heads, queries, width), (_, k_heads, keys, v_width) = q[0], v[0]
@@ -135,7 +145,7 @@ def by_lengths(signatures: Signatures) -> Member | None:
         if is_regular(batch, queries, keys) or reach >= 2 * NEAR_ELEMENTS or batch >= 2**16:
             return None  # only here can the sizes decide between SDPA and Triton
     key = (
-        (heads, k_heads, width, v_width, q[2:], k[2:], v[2:], mask),
+        (heads, k_heads, width, v_width, q[2:], k[2:], v[2:], mask, sinks),
         (queries == 1, steps[1] < steps[2]),  # these settle the order of the result's dimensions
         # Kernels are compiled for what each stride is a multiple of, the result's too.
         (multiple == 16 and v_width % 16 == 0)
@@ -143,3 +153,36 @@ def by_lengths(signatures: Signatures) -> Member | None:
     )
     bucket = ((batch * heads - 1).bit_length(), (queries - 1).bit_length(), (keys - 1).bit_length())
     return key, (bucket, batch, queries, keys, q[1], k[1], v[1], strides)
+
+
+def by_sequences(signatures: Signatures) -> Member | None:
+    """For attention on packed sequences with aligned rows. The signatures are in `paged_attention`'s order.
+
+    The sizes are the bucket, the tokens, the sequences, k's rows or pages, the table's width, and the strides
+    of q, k, v and the table. With no table, its width is 0 and its strides are None.
+    """
+    q, k, v, table, q_offsets, k_lengths, sinks = signatures
+    if not (q and k and v and q_offsets and k_lengths):
+        return None
+    if not (len(q[0]) == 3 and len(k[0]) == len(v[0]) == 3 + bool(table) and len(q_offsets[0]) == 1):
+        return None
+    (tokens, heads, width), (rows, *k_shape), (v_rows, *v_shape) = q[0], k[0], v[0]
+    sequences, columns, strides, keys = q_offsets[0][0] - 1, 0, None, rows
+    if table:
+        if len(table[0]) != 2 or table[0][0] != sequences or table[1][1] != 1:
+            return None
+        columns, strides, table = table[0][1], table[1], table[2:]
+        keys = columns * k_shape[0]
+    if not (
+        v_rows == rows > 0 < sequences
+        and tokens > 0 < keys
+        and k_lengths[0] == (sequences + (not table),)
+        and q_offsets[1] == k_lengths[1] == (1,)
+        and (tokens + sequences) * heads + keys + rows <= MAX_EXTENT // 64
+        and q[1][2] == k[1][-1] == v[1][-1] == 1
+        and gcd(*q[1][:2], *k[1][:-1], *v[1][:-1]) % 8 == 0
+    ):
+        return None
+    key = (heads, width, *k_shape, *v_shape, q[2:], k[2:], v[2:], table, q_offsets[2:], k_lengths[2:], sinks)
+    bucket = ((tokens - 1).bit_length(), (sequences - 1).bit_length(), (keys - 1).bit_length())
+    return key, (bucket, tokens, sequences, rows, columns, q[1], k[1], v[1], strides)

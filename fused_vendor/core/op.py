@@ -133,6 +133,9 @@ class Op(ABC, Generic[P]):
     function: Callable[..., Any]
     tensor_names: tuple[str, ...]
     option_schema: tuple[str, ...] = ()  # as torch.library writes them, such as "float eps"
+    # How many of the last tensors, and of the last options, come last in the operator, and default to None.
+    # Exported programs call an operator by position, so that is the only way in which it can grow.
+    trailing: tuple[int, int] = (0, 0)
     autocast_names: tuple[str, ...] = ()  # the tensors that autocast casts to its dtype
     overwrites: tuple[str, ...] = ()  # the tensors that it changes. Such an op has no gradients.
     outputs: int = 1

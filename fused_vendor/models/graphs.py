@@ -38,6 +38,8 @@ def _direct(op: Op[Any]) -> Callable[..., Any]:
     count = len(op.tensor_names)
 
     def call(*arguments: Any) -> Any:
+        if op.trailing != (0, 0):
+            return dispatch.call(op, *torch_ops.own_arguments(op, arguments)[:2], "auto", None)
         return dispatch.call(op, arguments[:count], arguments[count:-2], "auto", None)
 
     call.__name__ = call.__qualname__ = op.name

@@ -57,9 +57,9 @@ def _on_every_cache(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Ite
 
 
 def _at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:
-    is_attention = op is ATTENTION and all(each is None or each.dim() == 4 for each in tensors)
+    is_attention = op is ATTENTION and all(each is None or each.dim() == 4 for each in tensors[:4])
     if is_attention and tensors[0].shape[2] == 1:
-        yield from _on_every_cache(*tensors)
+        yield from ((*each, *tensors[4:]) for each in _on_every_cache(*tensors[:4]))
     leading, by_rows = tensors[0].shape[:-1], op.row_tensors if isinstance(op, FamiliesByRows) else ()
 
     def resized(tensor: Tensor, sizes: Sequence[int]) -> Tensor:

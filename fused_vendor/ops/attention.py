@@ -15,13 +15,11 @@ from fused_vendor.core.families import HasFamilies, Member, Signatures, by_lengt
 from fused_vendor.core.layouts import VECTOR_BYTES, Output, Strided, alignment_of, dense_strides, in_order
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.attention import MAX_SDPA_GRID, AttentionProblem
-from fused_vendor.core.problems.gemm import tf32_is_allowed
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults, FusedInTorch
 from fused_vendor.ops import attention_operands as forms
-from fused_vendor.ops.arguments import flag, number
 from fused_vendor.ops.attention_operands import broadcast, in_four_dims, leading_shapes
-from fused_vendor.ops.common import widened
-from fused_vendor.ops.softmax import MASKED_SOFTMAX
+from fused_vendor.ops.attention_scoring import SCHEMA, Scoring, Window, check_sinks, scoring_options
+from fused_vendor.ops.common import contiguous_rows, widened
 from fused_vendor.runtime import dispatch
 
 
@@ -31,15 +29,15 @@ def _result_order(q: Tensor) -> tuple[int, ...]:
     return (0, 2, 1, 3) if is_interleaved else tuple(range(q.dim()))
 
 
-def _scale_of(q: Tensor, scale: float | None) -> float:
-    return torch.sym_max(1, q.shape[-1]) ** -0.5 if scale is None else scale
-
-
-def _with_future_masked(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
-    past = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+def _with_band(mask: Tensor | None, q: Tensor, k: Tensor, scoring: Scoring) -> Tensor | None:
+    """The mask, with causality and the window in it."""
+    if not scoring.is_banded:
+        return mask
+    queries, keys = (torch.arange(each.shape[-2], device=q.device) for each in (q, k))
+    band = scoring.band(queries[:, None], keys)
     if mask is None:
-        return past
-    return mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
+        return band
+    return mask & band if mask.dtype == torch.bool else torch.where(band, mask, -math.inf)
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -64,13 +62,14 @@ def _suits_sdpa(q: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) 
 
 class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTorch, HasFamilies):
     name = "attention"
-    tensor_names = ("q", "k", "v", "mask")
-    option_schema = ("bool causal", "float? scale")
+    tensor_names = ("q", "k", "v", "mask", "sinks")
+    option_schema = SCHEMA
+    trailing = (1, 3)
     autocast_names = ("q", "k", "v")
     implementations = (TritonAttention(),)
 
     def check(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, *options: Any
     ) -> None:
         checks.check_tensor("q", q, checks.DTYPES)
         checks.check_operand("k", k, q)
@@ -81,30 +80,36 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
         checks.check_shape("v", v, (*v.shape[:-2], k.shape[-2], v.shape[-1]))
         logits = (*leading_shapes(q, k, v)[0], q.shape[-2], k.shape[-2])
         checks.check_broadcast("mask", mask, q, logits, torch.bool, torch.float32)
-        if scale is not None:
-            checks.check_number("scale", scale)
+        check_sinks(sinks, q, logits[-3] if len(logits) > 3 else 1)
+        Scoring(*options).check()
 
     def reference(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, *options: Any
     ) -> Tensor:
         q, k, v = broadcast(q, k, v)
         if q.dim() > 3 and k.shape[-3] != q.shape[-3]:
             k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
-        mask = _with_future_masked(mask, q, k) if causal else mask
-        weights = MASKED_SOFTMAX.reference(widened(q) @ widened(k).mT, mask, _scale_of(q, scale))
+        scoring = Scoring(*options)
+        if sinks is not None:
+            sinks = sinks[:, None, None] if q.dim() > 3 else sinks
+        mask = _with_band(mask, q, k, scoring)
+        weights = scoring.weights(widened(q) @ widened(k).mT, q.shape[-1], mask, sinks)
         return in_order(weights.to(v.dtype) @ v, _result_order(q))
 
     def in_torch(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, *options: Any
     ) -> Tensor:
         q, k, v = broadcast(q, k, v)
-        if not _suits_sdpa(q, v, mask, scale):
-            return self.reference(q, k, v, mask, causal, scale)
+        scoring = Scoring(*options)
+        causal, scale = scoring.causal, scoring.scale
+        if sinks is not None or scoring.softcap is not None or not _suits_sdpa(q, v, mask, scale):
+            return self.reference(q, k, v, mask, sinks, *options)
         operands = [_aligned(in_four_dims(each)) for each in (q, k, v)]
         is_grouped = bool(operands[0].shape[1] != operands[1].shape[1])
         sees_nothing = None
+        if mask is not None or scoring.has_window:
+            mask = _with_band(mask, q, k, scoring)
         if mask is not None:
-            mask = _with_future_masked(mask, q, k) if causal else mask
             mask = mask[(None,) * (q.dim() - mask.dim())]
             mask = in_four_dims(mask.expand(*q.shape[:-3], -1, -1, -1) if q.dim() > 4 else mask)
             sees_nothing = ~mask.any(-1, keepdim=True)  # SDPA does not promise zeros there
@@ -120,7 +125,9 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
 
     def shortcut(self, tensors: Tensors, options: Options) -> Callable[..., Tensor] | None:
         """The usual call needs no more than SDPA itself, and finding that out costs as much as SDPA."""
-        (q, k, v, mask), (causal, scale) = tensors, options
+        (q, k, v, mask, sinks), (causal, scale, *beyond_sdpa) = tensors, options
+        if any(each is not None for each in (sinks, *beyond_sdpa)):
+            return None
         is_ready = all(_is_aligned(each) and alignment_of(each) == VECTOR_BYTES for each in (q, k, v))
         is_ready &= (q.shape[:-2], k.shape[:-2]) == leading_shapes(q, k, v) and k.shape[:-2] == v.shape[:-2]
         if not (is_ready and q.dim() == 4 and mask is None and _suits_sdpa(q, v, mask, scale)):
@@ -128,7 +135,7 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
         order, is_grouped = _result_order(q), q.shape[1] != k.shape[1]
         strides = dense_strides(self.result_shape(*tensors), order)
 
-        def run(q: Tensor, k: Tensor, v: Tensor, _: None) -> Tensor:
+        def run(q: Tensor, k: Tensor, v: Tensor, *_: None) -> Tensor:
             result = F.scaled_dot_product_attention(
                 q, k, v, is_causal=causal, scale=scale, enable_gqa=is_grouped
             )
@@ -146,7 +153,7 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
         return by_lengths(signatures)
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        return forms.batch_copies(tensors)
+        return forms.batch_copies(tensors[:4]) | contiguous_rows(tensors, 4)
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> AttentionProblem:
         (q, k, v), mask = broadcast(*tensors[:3]), tensors[3]
@@ -159,9 +166,7 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
             mask=None if mask is None else Strided.of(in_four_dims(mask.expand(logits))),
             out_shape=self.result_shape(*tensors),
             out_order=_result_order(q),
-            causal=options[0],
-            scale=float(_scale_of(q, options[1])),
-            tf32=tf32_is_allowed(q.dtype),
+            **Scoring(*options).fields(q, tensors[4]),
         )
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
@@ -176,6 +181,8 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
         yield Sample("additive", (*inputs(40, 80), make(2, 40, 80, scale=2)), {"scale": -0.2})
         yield Sample("no_heads", (make(3, 40, 24), make(3, 50, 24), make(3, 50, 72), make(3, 1, 50).float()))
         yield Sample("long_keys", (make(1, 4, 1, 32), *make(2, 1, 2, 1100, 32), make(1100) > 0))
+        yield Sample("window", inputs(150, 140, 32), {"window": (70, 3), "softcap": 2.0})
+        yield Sample("sinks", inputs(70, 90, 32, 1), {"causal": True, "window": (9, None), "sinks": make(2)})
         yield Sample("packed", tuple(make(2, 70, 3, 3, 32).permute(2, 0, 3, 1, 4)), {"causal": True})
 
 
@@ -191,6 +198,9 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     backend: str = "auto",
     config: str | None = None,
 ) -> Tensor:
@@ -199,9 +209,13 @@ def attention(
     Leading dimensions broadcast, and k and v may have fewer heads than q, and another length. A boolean mask
     keeps where it is True, and a float mask is added. torch's `causal_upper_left` and `causal_lower_right`
     are masks too. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
+
+    With `window=(left, right)`, query i sees the keys from i - left to i + right, and None means no limit.
+    With `softcap=c`, a scaled logit x becomes c * tanh(x / c) before any mask. `sinks` is [H]: one more logit
+    for each head, whose value is zero.
     """
-    causal = flag("causal", causal)
+    options = scoring_options(causal, scale, window, softcap)
     if mask is not None and type(mask) is not Tensor and checks.is_causal_bias(mask):
-        mask, causal = forms.from_causal_bias(mask, q, k, causal)
-    options = causal, None if scale is None else number("scale", scale)
-    return dispatch.call(ATTENTION, (q, k, v, mask), options, backend, config)
+        mask, causal = forms.from_causal_bias(mask, q, k, options[0])
+        options = (causal, *options[1:])
+    return dispatch.call(ATTENTION, (q, k, v, mask, sinks), options, backend, config)

@@ -36,6 +36,15 @@ def dense_copies(tensors: Tensors, limits: dict[int, tuple[Sequence[int], int]])
     }
 
 
+def contiguous_rows(tensors: Tensors, first: int) -> dict[int, Rewrite]:
+    """Rewrites for the small tensors from that position on, where kernels take no stride along a row."""
+    return {
+        position: torch.Tensor.contiguous
+        for position, tensor in enumerate(tensors)
+        if position >= first and tensor is not None and tensor.stride(-1) != 1 and tensor.shape[-1] > 1
+    }
+
+
 def residual_rewrite(tensors: Tensors, position: int) -> dict[int, Rewrite]:
     """Kernels take the residual in the result's dtype, which a tensor with no dimensions does not set."""
     residual, dtype = tensors[position], tensors[0].dtype

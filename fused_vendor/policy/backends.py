@@ -77,6 +77,7 @@ def _attention(op: Op[Any], problem: AttentionProblem) -> Sequence[str]:
     sdpa_is_faster = (
         problem.device.kind == "cuda"
         and problem.mask is None
+        and problem.is_sdpa
         and not _is_slow_in_cudnn(problem)
         and problem.has_aligned_inputs
         and not any(each.is_scattered for each in (problem.q, problem.k, problem.v))
@@ -162,6 +163,7 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     "linear": _linear,
     "gated_linear": _gated_linear,
     "attention": _attention,
+    **dict.fromkeys(("varlen_attention", "paged_attention"), lambda op, problem: ("triton",)),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), _rows),
     **dict.fromkeys(("masked_softmax", "log_softmax"), _rows),
     **dict.fromkeys(("matmul", "bmm", "einsum"), _contraction),

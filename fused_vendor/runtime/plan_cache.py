@@ -104,7 +104,12 @@ def _signatures(operands: Tensors) -> tuple[Any, ...]:
 def _new_entry(settings: tuple[Any, ...], tensors: Tensors, out: Tensor | None, signatures: Any) -> Entry:
     op, options, backend, config, _, _ = settings
     operands = tensors if out is None else (*tensors, out)
-    member = op.family(operands, [*signatures]) if isinstance(op, HasFamilies) else None
+    member = None
+    if isinstance(op, HasFamilies):
+        if op.hints:
+            options = op.with_rounded_hints(options)
+            settings = (op, options, *settings[2:])
+        member = op.family(operands, [*signatures])
     family, sizes = ((settings, member[0]), member[1]) if member else (None, ())
     if family and (entry := _resized(op, operands, options, family, sizes)):
         return entry

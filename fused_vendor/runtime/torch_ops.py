@@ -29,29 +29,47 @@ _PACKAGE = Path(__file__).parents[1]
 DEFINED: dict[str, Op[Any]] = {}  # by name, the private ops too
 
 
+def operator_arguments(op: Op[Any], tensors: Tensors, options: Options, *choice: Any) -> tuple[Any, ...]:
+    """In the order of the registered operator. `choice` is the back end and the configuration."""
+    first, second = len(tensors) - op.trailing[0], len(options) - op.trailing[1]
+    return (*tensors[:first], *options[:second], *choice, *tensors[first:], *options[second:])
+
+
+def own_arguments(op: Op[Any], arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Any, Any]:
+    """Undoes `operator_arguments`. torch leaves out the last arguments if they are their defaults."""
+    (tensors, options), count = op.trailing, len(op.tensor_names)
+    end = count - tensors + len(op.option_schema) - options
+    backend, config, *rest = (*arguments[end:], *[None] * (tensors + options))
+    own = (*arguments[count - tensors : end], *rest[tensors : tensors + options])
+    return (*arguments[: count - tensors], *rest[:tensors]), _options(own), backend, config
+
+
 def define(op: Op[Any]) -> None:
     DEFINED[op.name] = op
     name = f"{NAMESPACE}::{op.name}"
-    count = len(op.tensor_names)
     marks = {tensor: f"(a{i}!)" for i, tensor in enumerate(op.overwrites)}
-    parameters = [f"Tensor{marks.get(tensor, '?')} {tensor}" for tensor in op.tensor_names]
-    parameters += [*op.option_schema, "str backend", "str? config"]
+    declared = tuple(f"Tensor{marks.get(tensor, '?')} {tensor}" for tensor in op.tensor_names)
+    parameters = [*operator_arguments(op, declared, op.option_schema, "str backend", "str? config")]
+    required = len(parameters) - sum(op.trailing)
+    parameters[required:] = [f"{each}=None" for each in parameters[required:]]
     results = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
     kept_output = op.kept_output if isinstance(op, OpWithBackwardKernel) else None
     constant_outputs = op.constant_outputs if isinstance(op, DeclaresResults) else ()
     written = [op.tensor_names.index(name) for name in op.overwrites]
 
     def real(*arguments: Any) -> Any:
+        tensors, options, backend, config = own_arguments(op, arguments)
         # A result that autograd took for a view could not be changed in place.
         with disable_autocast(), disable_view_tracking():
-            if written and _overlap(arguments[:count], written):
-                return _in_order(op, arguments[:count], _options(arguments[count:-2]), arguments[-2])
-            return plan_cache.run(op, arguments[:count], _options(arguments[count:-2]), *arguments[-2:])
+            if written and _overlap(tensors, written):
+                return _in_order(op, tensors, options, backend)
+            return plan_cache.run(op, tensors, options, backend, config)
 
     def fake(*arguments: Any) -> Any:
         keep_inductor_from_printing_inputs(NAMESPACE)  # every way into Inductor comes by here
         _key_compile_caches(op)
-        arguments = (*arguments[:count], *_options(arguments[count:-2]))
+        tensors, options, _, _ = own_arguments(op, arguments)
+        arguments = (*tensors, *options)
         op.check(*arguments)
         with _without_autocast(arguments[0]):
             results = fake_results(op, *arguments)
@@ -59,13 +77,13 @@ def define(op: Op[Any]) -> None:
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = (output,) if op.outputs == 1 else output
-        ctx.save_for_backward(*inputs[:count], None if kept_output is None else outputs[kept_output])
+        tensors, ctx.options, ctx.backend, _ = own_arguments(op, inputs)
+        ctx.save_for_backward(*tensors, None if kept_output is None else outputs[kept_output])
         ctx.mark_non_differentiable(*[outputs[i] for i in constant_outputs])
-        ctx.options, ctx.backend = _options(inputs[count:-2]), inputs[-2]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *tensors, kept = ctx.saved_tensors
-        needed = ctx.needs_input_grad[:count]
+        needed = tuple(map(bool, own_arguments(op, ctx.needs_input_grad)[0]))
         found = None
         # Grad mode here means a second derivative, which a backward kernel cannot give.
         if isinstance(op, OpWithBackwardKernel) and not torch.is_grad_enabled():
@@ -73,7 +91,8 @@ def define(op: Op[Any]) -> None:
         if found is None:
             found = _gradients(op, tuple(tensors), ctx.options, needed, grads)
         found = [each if need else None for each, need in zip(found, needed, strict=True)]
-        return (*found, *[None] * (len(parameters) - count))
+        ordered = operator_arguments(op, tuple(found), (None,) * len(ctx.options), None, None)
+        return ordered[: len(ctx.needs_input_grad)]
 
     torch.library.define(name, f"({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(name, "default", real)
@@ -190,7 +209,8 @@ def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: 
     elif may_take_torch and any([redefines_functions(tensor) for tensor in tensors]):
         function = in_torch(op)
     else:
-        return getattr(getattr(torch.ops, NAMESPACE), op.name)(*tensors, *options, backend, config)
+        arguments = operator_arguments(op, tensors, options, backend, config)
+        return getattr(getattr(torch.ops, NAMESPACE), op.name)(*arguments)
     if isinstance(op, ChecksValues) and (check_values := op.value_check(options)):
         check_values(*tensors)
     with _without_autocast(tensors[0]):

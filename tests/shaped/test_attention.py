@@ -9,7 +9,9 @@ from fused_vendor.core.op import OPS
 from fused_vendor.tools import accuracy
 from tests.support import HALF_DTYPES, on_triton
 
-REFERENCE = OPS["attention"].reference
+
+def reference(q, k, v, mask, causal, scale):
+    return OPS["attention"].reference(q, k, v, mask, None, causal, scale)
 
 
 def operands(target, queries, keys, width=64, heads=2, k_heads=2):
@@ -23,7 +25,7 @@ def test_the_reference_has_sdpas_conventions(queries, keys, kind):
     bias = torch.randn(6, queries, keys).double()
     mask = {"boolean": bias > -1, "additive": bias}.get(kind)
     expected = F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
-    torch.testing.assert_close(REFERENCE(q, k, v, mask, kind == "causal", None), expected)
+    torch.testing.assert_close(reference(q, k, v, mask, kind == "causal", None), expected)
 
 
 @on_triton()
@@ -87,7 +89,7 @@ def test_a_head_size_over_256_is_left_to_torch(target):
     q, k, v = operands(target, 20, 20, 264)
     target.check_or_decline({"triton": "too_wide"}, fv.attention, q, k, v)
     torch.testing.assert_close(
-        fv.attention(q, k, v), REFERENCE(q, k, v, None, False, None), rtol=0, atol=2**-5
+        fv.attention(q, k, v), reference(q, k, v, None, False, None), rtol=0, atol=2**-5
     )
 
 
@@ -110,7 +112,7 @@ def test_it_is_as_accurate_as_sdpas_flash_kernel(target):
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         flash = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     yardstick = accuracy.Yardstick(
-        accuracy.in_fp64(REFERENCE, (q, k, v, None, True, None)), flash, target.dtype
+        accuracy.in_fp64(reference, (q, k, v, None, True, None)), flash, target.dtype
     )
     assert yardstick.violation(target.run(fv.attention, q, k, v, causal=True)) is None
 
@@ -129,7 +131,7 @@ def test_masked_rows(target, backend):
         slack = 1e-6 * (backend == "torch" and target.dtype == torch.float32)
         torch.testing.assert_close(result[:, :, 1], v[:, :, 170], rtol=slack, atol=0)
     mask = target.full((3, 200), lowest).masked_fill(keep, 0)
-    expected = REFERENCE(q.float(), k.float(), v.float(), mask.float(), False, None)
+    expected = reference(q.float(), k.float(), v.float(), mask.float(), False, None)
     torch.testing.assert_close(
         fv.attention(q, k, v, mask, backend=backend).float(), expected, rtol=0, atol=2**-6
     )
@@ -152,7 +154,7 @@ def test_few_queries_split_long_keys(target, queries, keys):
         assert result[0, 0].eq(0).all()
         assert torch.equal(result[0, 1], v[0, -1])
     lowest = target.full(keep.shape, torch.finfo(target.dtype).min).masked_fill(keep, 0)
-    expected = REFERENCE(q.float(), k.float(), v.float(), lowest.float(), False, None)
+    expected = reference(q.float(), k.float(), v.float(), lowest.float(), False, None)
     torch.testing.assert_close(
         target.run(fv.attention, q, k, v, lowest).float(), expected, rtol=0, atol=2**-6
     )
@@ -204,7 +206,7 @@ def test_memory_is_linear_in_the_length(target):
     before = torch.cuda.memory_allocated()
     result = target.run(fv.attention, q, k, v, causal=True)
     assert torch.cuda.max_memory_allocated() - before == result.nbytes
-    expected = REFERENCE(q[:, :, -1:], k, v, None, False, None)
+    expected = reference(q[:, :, -1:], k, v, None, False, None)
     torch.testing.assert_close(result[:, :, -1:], expected, rtol=0, atol=2**-11)
 
 
@@ -223,6 +225,6 @@ def test_16_bit_gradients(target, masked):
     )
     seed = target.make(*inputs[0].shape)
     target.run(fv.attention, *ours, mask, causal=True).backward(seed)
-    REFERENCE(*exact, mask, True, None).backward(seed.double())
+    reference(*exact, mask, True, None).backward(seed.double())
     for got, wanted in zip(ours, exact, strict=True):
         assert (got.grad - wanted.grad).norm() <= torch.finfo(target.dtype).eps * wanted.grad.norm()
