@@ -21,7 +21,7 @@ from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
 from fused_vendor.tools import accuracy, timing, tuner
 from fused_vendor.tools.workloads import problem_of, tensor_maker
 
-from . import fp8_peers, moe_peers, peers
+from . import attention_peers, fp8_peers, moe_peers, peers
 from .cases import Case
 from .opencl import clblast, steps
 
@@ -31,6 +31,7 @@ PEER_SLACK = 2.0
 LONG_ROUNDS_FROM_FLOPS = 2e9
 CPU_PEERS = ("eager", "torch._addmm_activation", clblast.NAME)
 OWN_PEERS: dict[str, dict[str, Any]] = {
+    **attention_peers.FINDERS,
     "moe": moe_peers.FINDERS,
     "fp8_moe": {},
     **dict.fromkeys(("fp8_linear", "fp8_gated_linear"), fp8_peers.FINDERS),

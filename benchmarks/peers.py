@@ -7,24 +7,16 @@ from __future__ import annotations
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fused_vendor import extras
 from fused_vendor.core.op import Op
 from fused_vendor.core.traits import in_torch
 
 Function = Callable[..., Any]
-SDPA_BACKENDS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 MAX_COMPILED_SCAN = 4096
 
 
@@ -60,21 +52,6 @@ def addmm_activation(op: Op[Any], *arguments: Any) -> Function:
     def run(x: Any, weight: Any, bias: Any, scale: None, residual: Any, activation: str) -> torch.Tensor:
         return _plus(torch._addmm_activation(bias, x, weight.T, use_gelu=activation == gelu), residual)
 
-    return run
-
-
-def sdpa(backend: SDPBackend, op: Op[Any], *arguments: Any) -> Function:
-    def run(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> torch.Tensor:
-        options = {"is_causal": causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-        with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, mask, **options)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # one for each back end that was ruled out
-        try:
-            run(*arguments)
-        except RuntimeError as error:
-            raise Unavailable("it has no kernel for these arguments") from error
     return run
 
 
@@ -126,8 +103,6 @@ def liger(op: Op[Any], *arguments: Any) -> Function:
 
 def finders_for(op: Op[Any], *, autotune: bool) -> dict[str, Callable[..., Function]]:
     """The peers that have something like this op, by the name that reports give them."""
-    if op.name == "attention":
-        return {f"SDPA {name}": functools.partial(sdpa, backend) for name, backend in SDPA_BACKENDS.items()}
     finders: dict[str, tuple[Callable[..., Function], bool]] = {
         "eager": (eager, True),
         "torch.compile": (compiled, True),

@@ -171,7 +171,7 @@ def _against_torch(name: str, rival: str) -> str:
                 "yardstick µs": f"{yardstick['p50_us']:.1f} {yardstick['path']}",
                 "triton": f"**{_ratio(case, 'triton')}**",
                 rival: _ratio(case, rival),
-                "best peer": f"{over_yardstick(case, peer):.2f} {peer['path']}",
+                "best peer": peer and f"{over_yardstick(case, peer):.2f} {peer['path']}",
                 "auto": f"{_ratio(case, 'auto')} {_row(case, 'auto')['backend']}",
             }
         )

@@ -75,7 +75,7 @@ SUITES: dict[str, list[Case]] = {
         _FP8[0],
         _MLP,
         *[row_case(op, *shapes[0]) for op, shapes in ROW_SHAPES.items()],
-        attention_cases.CASES[0],
+        *attention_cases.DEFAULT_CASES,
         moe_cases.CASES[1],
     ],
     "gemm": [*_GEMM.values(), _MLP],
@@ -95,7 +95,7 @@ SMALL_CASES = [
     gemm_case("small-fp8", replace(headline_form(32, 128, 256), scheme="block")),
     mlp_case("small-mlp", 64, 128, 256),
     *[row_case(op, 64, 256) for op in ROW_SHAPES],
-    attention_cases.SMALL_CASE,
+    *attention_cases.SMALL_CASES,
     *moe_cases.SMALL_CASES,
     *extras_cases.SMALL_CASES,
 ]

@@ -6,18 +6,28 @@ Where there are too few blocks to fill the GPU, each program takes one `span` of
 [batch * head, query, span, feature + 2] in fp32: the sums, their total weight and the peak. `merge_spans`
 joins those.
 
-With a SEARCH_STEP, a program first finds the range of keys that its boolean mask shows, and reads only those.
-That skips the empty slots of a static cache, padding, and all that lies outside a sliding window.
+There are two ways to avoid what a boolean mask hides. With a SEARCH_STEP, a program first finds the range of
+keys that its mask shows, which suits a decode step. With `lists`, `list_blocks` has gone through the mask
+once for all the heads that share it. A program then takes only the listed blocks, and reads the mask only for
+those that it hides a part of.
 """
 
 import triton
 import triton.language as tl
 
+from fused_vendor.triton_kernels.attention_steps import (
+    LOG2_E,
+    add_values,
+    band_of,
+    in_window,
+    logits_of,
+    share_of_keys,
+    weigh,
+    with_sink,
+)
 from fused_vendor.triton_kernels.gemm import load_block, store_block, tile_corner
 from fused_vendor.triton_kernels.rows import follow_previous_kernel
 from fused_vendor.triton_kernels.softmax import MASKED, finite
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -39,23 +49,24 @@ def load_positions(
 
 @triton.jit
 def attend(
-    sums, total, peak, queries, k, v, mask, strides, batch, head, row, start, end, q_length, k_length, scale,
-    EDGE: tl.constexpr, CAUSAL: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
-    PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, BLOCK_N: tl.constexpr,
+    sums, total, peak, queries, k, v, mask, listed, strides, batch, head, row, start, end, q_length, k_length,
+    scale, softcap, window, EDGE: tl.constexpr, CAUSAL: tl.constexpr, FOLDED: tl.constexpr,
+    MASK_ROWS: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Takes in the keys from `start` to `end`. Only at the EDGE can some be absent or in the future.
+    """Takes in the keys from `start` to `end`, counted along the `listed` blocks if there are any.
 
-    If FOLDED, the logits and `peak` stay unscaled, and the scale joins the exponent's factor. Either way the
-    peak is subtracted first. In one multiply-add with the scale, a large peak's rounding error would be left.
+    Only at the EDGE can some be absent, in the future or outside the window.
     """
     rate = scale * LOG2_E if FOLDED else LOG2_E
     rows = row + tl.arange(0, sums.shape[0])[:, None]
-    for col in range(start, end, BLOCK_N):
-        col = tl.multiple_of(col, BLOCK_N)
+    for step in range(start, end, BLOCK_N):
+        if listed is None:
+            col = tl.multiple_of(step, BLOCK_N)
+        else:
+            col = tl.load(listed + step // BLOCK_N) * BLOCK_N
         keys = load_positions(k, strides[1], batch, head, col, k_length, WIDTH, BLOCK_N, queries.shape[1])
-        logits = tl.dot(queries, keys.T, input_precision=PRECISION)
-        if not FOLDED:
-            logits = tl.fma(logits, scale, 0.0)  # a plain product could be fused with the subtraction
+        logits = logits_of(queries, keys, scale, softcap, FOLDED, PRECISION)
         if mask is not None:
             along = (strides[3][2], strides[3][3])
             given = load_block(mask, along, row, col, q_length, k_length, MASK_ROWS, BLOCK_N)
@@ -68,17 +79,12 @@ def attend(
             visible = cols < k_length
             if CAUSAL:
                 visible = visible & (cols <= rows)
+            if window is not None:
+                visible = visible & in_window(rows, cols, window)
             logits = tl.where(visible, logits, MASKED)
-        top = tl.maximum(peak, tl.max(logits, 1))
-        weights = tl.exp2((logits - finite(top)[:, None]) * rate)
-        fading = tl.exp2((peak - finite(top)) * rate)
-        total = total * fading + tl.sum(weights, 1)
-        peak = top
+        weights, fading, total, peak = weigh(logits, total, peak, rate)
         values = load_positions(v, strides[2], batch, head, col, k_length, V_WIDTH, BLOCK_N, sums.shape[1])
-        if values.dtype == tl.float32:  # one chain of additions through all the keys would lose too much
-            sums = tl.fma(sums, fading[:, None], tl.dot(weights, values, input_precision=PRECISION))
-        else:
-            sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None])
+        sums = add_values(sums, fading, weights, values, PRECISION)
     return sums, total, peak
 
 
@@ -103,24 +109,48 @@ def visible_keys(mask, strides, row, q_length, k_length, ROWS: tl.constexpr, STE
 
 
 @triton.jit
-def share_of_keys(first, end, k_length, part, parts, BLOCK_N: tl.constexpr):
-    """The bounds, in whole blocks, of one of `parts` equal shares of the keys from `first` to `end`."""
-    low, high = first // BLOCK_N, tl.where(first < end, tl.cdiv(end, BLOCK_N), 0)
-    blocks = tl.cdiv(tl.maximum(high - low, 0), parts)
-    low += part * blocks
-    high = tl.minimum(high, low + blocks)
-    has_keys, end = low < high, tl.minimum(high * BLOCK_N, k_length)
-    return tl.where(has_keys, low * BLOCK_N, 0), tl.where(has_keys, end, 0)
+def list_blocks(
+    mask, lists, strides, heads, row_blocks, q_length, k_length, window,
+    MASK_ROWS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCKS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """A program takes a block of queries, and lists the blocks of keys that they see in whole, and in part.
+
+    `lists` is [batch, head, block of queries, 2, 1 + blocks of keys], and each list starts with its length.
+    """
+    index, row = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks * BLOCK_M
+    room = 1 + tl.cdiv(k_length, BLOCK_N)
+    lists += tl.program_id(0).to(tl.int64) * 2 * room
+    mask = head_of(mask, strides, index // heads, index % heads)
+    last = tl.minimum(row + BLOCK_M, q_length) - 1
+    low, inner, edge, high = band_of(row, last, k_length, window, BLOCK_N)
+    size = tl.minimum(last + 1 - row, MASK_ROWS) * BLOCK_N
+    wholes, partials = 0, 0
+    follow_previous_kernel(DEPENDENT)
+    for first in range(low // BLOCK_N, tl.where(low < high, tl.cdiv(high, BLOCK_N), 0), BLOCKS):
+        along, blocks = (strides[2], strides[3]), first + tl.arange(0, BLOCKS)
+        given = load_block(mask, along, row, first * BLOCK_N, q_length, k_length, MASK_ROWS, BLOCKS * BLOCK_N)
+        seen = tl.sum(tl.sum(given.to(tl.int32), 0).reshape(BLOCKS, BLOCK_N), 1)
+        is_whole = (seen == size) & (blocks * BLOCK_N >= inner) & ((blocks + 1) * BLOCK_N <= edge)
+        is_partial = (seen > 0) & (blocks * BLOCK_N < high) & ~is_whole
+        tl.store(lists + wholes + tl.cumsum(is_whole.to(tl.int32), 0), blocks, is_whole)
+        tl.store(lists + room + partials + tl.cumsum(is_partial.to(tl.int32), 0), blocks, is_partial)
+        wholes += tl.sum(is_whole.to(tl.int32))
+        partials += tl.sum(is_partial.to(tl.int32))
+    tl.store(lists, wholes)
+    tl.store(lists + room, partials)
 
 
 @triton.jit
 def attention(
-    q, k, v, mask, out, strides, batches, heads, group, q_length, k_length, span, scale,
-    CAUSAL: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr, MASK_ROWS: tl.constexpr,
-    PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, COLS: tl.constexpr,
-    V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr,
-    SEARCH_STEP: tl.constexpr, DEPENDENT: tl.constexpr,
+    q, k, v, mask, sinks, lists, out, strides, sink_strides, list_strides, batches, heads, group, q_length,
+    k_length, span, scale, softcap, window,
+    CAUSAL: tl.constexpr, HAS_LEFT: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr,
+    MASK_ROWS: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
+    COLS: tl.constexpr, V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BAND: tl.constexpr, SEARCH_STEP: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
+    """A `window` has causality in it, and then CAUSAL is off. `sink_strides` are a head's and a query's."""
     block, start, end, part, spans = tl.program_id(0), 0, k_length, 0, 1
     if span is not None:
         spans = tl.cdiv(k_length, span)
@@ -142,22 +172,43 @@ def attention(
     sums = tl.zeros((BLOCK_M, V_COLS), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     peak = tl.full((BLOCK_M,), MASKED, tl.float32)
-    if CAUSAL:
-        end = tl.minimum(k_length, row + BLOCK_M)
-        edge = tl.minimum(k_length, row) // BLOCK_N * BLOCK_N
-    else:
-        edge = end // BLOCK_N * BLOCK_N
-    sums, total, peak = attend(
-        sums, total, peak, queries, k, v, mask, strides, batch, head // group, row, start, edge,
-        q_length, k_length, scale, False, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
-    )  # fmt: skip
-    if CAUSAL or RAGGED:
+    if lists is not None:
+        lists = head_of(lists, list_strides, batch, head) + (row // BLOCK_M).to(tl.int64) * list_strides[2]
+        partials = lists + 1 + tl.cdiv(k_length, BLOCK_N)
         sums, total, peak = attend(
-            sums, total, peak, queries, k, v, mask, strides, batch, head // group, row, edge, end,
-            q_length, k_length, scale, True, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
+            sums, total, peak, queries, k, v, None, lists + 1, strides, batch, head // group, row, 0,
+            tl.load(lists) * BLOCK_N, q_length, k_length, scale, softcap, window, False, CAUSAL, FOLDED,
+            MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
         )  # fmt: skip
+        sums, total, peak = attend(
+            sums, total, peak, queries, k, v, mask, partials + 1, strides, batch, head // group, row, 0,
+            tl.load(partials) * BLOCK_N, q_length, k_length, scale, softcap, window,
+            CAUSAL or window is not None, CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
+        )  # fmt: skip
+    else:
+        inner = start
+        if window is not None:
+            last = tl.minimum(row + BLOCK_M, q_length) - 1
+            start, inner, edge, end = band_of(row, last, k_length, window, BLOCK_N)
+            start = tl.where(start < end, start // BLOCK_N * BLOCK_N, end)
+        elif CAUSAL:
+            end = tl.minimum(k_length, row + BLOCK_M)
+            edge = tl.minimum(k_length, row) // BLOCK_N * BLOCK_N
+        else:
+            edge = end // BLOCK_N * BLOCK_N
+        bounds = (start, inner, edge, end)
+        for stage in tl.static_range(0 if HAS_LEFT else 1, 3 if RAGGED else 2):
+            sums, total, peak = attend(
+                sums, total, peak, queries, k, v, mask, None, strides, batch, head // group, row,
+                bounds[stage], bounds[stage + 1], q_length, k_length, scale, softcap, window, stage != 1,
+                CAUSAL, FOLDED, MASK_ROWS, PRECISION, WIDTH, V_WIDTH, BLOCK_N,
+            )  # fmt: skip
 
     if span is None:
+        if sinks is not None:
+            rows = row + tl.arange(0, BLOCK_M)
+            sink = tl.load(sinks + head * sink_strides[0] + rows * sink_strides[1], rows < q_length, 0.0)
+            total = with_sink(total, peak, sink, scale, FOLDED)
         result = tl.where(total[:, None] == 0, 0.0, sums * (1.0 / total)[:, None])
         matrix = head_of(out, strides[4], batch, head)
         store_block(matrix, (strides[4][2], strides[4][3]), row, 0, q_length, V_WIDTH, result)
@@ -171,7 +222,7 @@ def attention(
 
 @triton.jit
 def merge_spans(
-    parts, out, strides, heads, q_length, spans, scale,
+    parts, sinks, out, strides, sink_strides, heads, q_length, spans, scale,
     FOLDED: tl.constexpr, V_WIDTH: tl.constexpr, V_COLS: tl.constexpr, SPANS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -187,6 +238,9 @@ def merge_spans(
     peaks = tl.load(parts + part * (V_WIDTH + 2) + V_WIDTH + 1, part < spans, MASKED)
     fading = tl.exp2((peaks - finite(tl.max(peaks))) * (scale * LOG2_E if FOLDED else LOG2_E))
     total = tl.sum(totals * fading)
+    if sinks is not None:
+        sink = tl.load(sinks + index % heads * sink_strides[0] + row * sink_strides[1])
+        total = with_sink(total, tl.max(peaks), sink, scale, FOLDED)
     result = tl.where(total == 0, 0.0, tl.sum(sums * fading, 0) * (1.0 / total))
     matrix = head_of(out, strides, index // heads, index % heads)
     store_block(matrix, (strides[2], strides[3]), row, 0, q_length, V_WIDTH, result[None, :])

@@ -93,7 +93,7 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
         if sinks is not None:
             sinks = sinks[:, None, None] if q.dim() > 3 else sinks
         mask = _with_band(mask, q, k, scoring)
-        weights = scoring.weights(widened(q) @ widened(k).mT, q.shape[-1], mask, sinks)
+        weights, _ = scoring.weights(scoring.logits(widened(q) @ widened(k).mT, q.shape[-1]), mask, sinks)
         return in_order(weights.to(v.dtype) @ v, _result_order(q))
 
     def in_torch(

@@ -95,14 +95,17 @@ class Scoring:
         band = keys <= own + right
         return band if self.left is None else band & (keys >= own - self.left)
 
-    def weights(self, products: Tensor, width: int, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
-        """`sinks` broadcasts to one column of the products."""
+    def logits(self, products: Tensor, width: int) -> Tensor:
         logits = products * self.scale_for(width)
-        if self.softcap is not None:
-            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+    @staticmethod
+    def weights(logits: Tensor, mask: Tensor | None, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Those of the keys, and the sink's. `sinks` broadcasts to one column of the logits."""
         if sinks is None:
-            return MASKED_SOFTMAX.reference(logits, mask, 1.0)
+            return MASKED_SOFTMAX.reference(logits, mask, 1.0), None
         if mask is not None:
             logits = torch.where(mask, logits, -math.inf) if mask.dtype == torch.bool else logits + mask
         column = sinks.to(logits.dtype).clamp(max=torch.finfo(logits.dtype).max).expand(*logits.shape[:-1], 1)
-        return MASKED_SOFTMAX.reference(torch.cat([logits, column], -1), None, 1.0)[..., :-1]
+        weights = MASKED_SOFTMAX.reference(torch.cat([logits, column], -1), None, 1.0)
+        return weights[..., :-1], weights[..., -1:]

@@ -1,24 +1,33 @@
 """Attention on sequences that are packed end to end, whose keys are packed too or lie in a paged cache."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_vendor.backends.triton.packed_attention import TritonPackedAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import HasFamilies, Member, Signatures, by_sequences
 from fused_vendor.core.layouts import Output, Strided
-from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
+from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.attention import PackedAttentionProblem
-from fused_vendor.core.traits import CopiesOperands, DeclaresResults, FusedInTorch
+from fused_vendor.core.torch_private import disable_autocast
+from fused_vendor.core.traits import (
+    Backward,
+    CopiesOperands,
+    DeclaresResults,
+    FusedInTorch,
+    OpWithBackwardKernel,
+)
 from fused_vendor.ops.arguments import integer
 from fused_vendor.ops.attention_scoring import SCHEMA, Scoring, Window, check_sinks, scoring_options
 from fused_vendor.ops.common import contiguous_rows
-from fused_vendor.ops.packed_attention_reference import Keys, attend
+from fused_vendor.ops.packed_attention_reference import Operands, attend, gradients
 from fused_vendor.runtime import dispatch
+from fused_vendor.runtime.torch_ops import NAMESPACE
 
 
 def _check_indices(name: str, tensor: Tensor, q: Tensor, form: str) -> None:
@@ -40,18 +49,37 @@ def _ints(like: Tensor, values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=like.device)
 
 
-class PackedAttention(Op[PackedAttentionProblem], CopiesOperands, DeclaresResults, FusedInTorch, HasFamilies):
-    """Its first tensors are q, k and v. The last are cu_seqlens_q, the keys' offsets or lengths, and sinks."""
+def _operands(tensors: Tensors) -> Operands:
+    return Operands(*tensors) if len(tensors) == 7 else Operands(*(*tensors[:3], None, *tensors[3:]))
 
+
+def _gradients(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    with disable_autocast():
+        return gradients(grad, Operands(*arguments[:7]), Scoring(*arguments[7:]))
+
+
+def _traced_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    shapes = (q.shape, k.shape, v.shape, q.shape[1:2])
+    return tuple(grad.new_empty(shape, dtype=torch.float32) for shape in shapes)
+
+
+# As an operator, its loop stays out of compiled graphs, which would otherwise hold for few sizes.
+BACKWARD = f"{NAMESPACE}::packed_attention_backward"
+_PARAMETERS = ("Tensor grad", *[f"Tensor? {name}" for name in Operands._fields], *SCHEMA)
+torch.library.define(BACKWARD, f"({', '.join(_PARAMETERS)}) -> (Tensor, Tensor, Tensor, Tensor)")
+torch.library.impl(BACKWARD, "default", _gradients)
+torch.library.register_fake(BACKWARD, _traced_gradients)
+
+
+class PackedAttention(
+    OpWithBackwardKernel[PackedAttentionProblem], CopiesOperands, DeclaresResults, FusedInTorch, HasFamilies
+):
     key_form: str
-    implementations = ()
+    implementations = (TritonPackedAttention(),)
 
     @abstractmethod
     def check_keys(self, sequences: int, *tensors: Any) -> None:
         """Checks the tensors that say where the keys are."""
-
-    @abstractmethod
-    def keys(self, *tensors: Any) -> Keys: ...
 
     def _split(self, arguments: tuple[Any, ...]) -> tuple[Tensors, Scoring]:
         count = len(self.tensor_names)
@@ -78,17 +106,19 @@ class PackedAttention(Op[PackedAttentionProblem], CopiesOperands, DeclaresResult
         check_sinks(sinks, q, q.shape[1])
         scoring.check()
 
-    def _attend(self, arguments: tuple[Any, ...], is_eager: bool) -> Tensor:
-        tensors, scoring = self._split(arguments)
-        q, k, v = tensors[:3]
-        return attend(q, k, v, tensors[-3], self.keys(*tensors), tensors[-1], scoring, is_eager)
-
     def reference(self, *arguments: Any) -> Tensor:
-        return self._attend(arguments, False)
+        tensors, scoring = self._split(arguments)
+        return attend(_operands(tensors), scoring, False)
 
     def in_torch(self, *arguments: Any) -> Tensor:
-        offsets = arguments[len(self.tensor_names) - 3]
-        return self._attend(arguments, type(offsets) is Tensor and not torch.compiler.is_compiling())
+        tensors, scoring = self._split(arguments)
+        can_read = type(tensors[-2]) is Tensor and tensors[-2].is_cpu and not torch.compiler.is_compiling()
+        return attend(_operands(tensors), scoring, can_read)
+
+    def gradients(self, call: Backward) -> Sequence[Tensor | None]:
+        arguments = (call.grads[0], *_operands(call.tensors), *call.options[len(self.hints) :])
+        *of_operands, of_sinks = torch.ops.fused_vendor.packed_attention_backward(*arguments)
+        return *of_operands, *[None] * (len(call.tensors) - 4), of_sinks
 
     def results(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Output]:
         return [Output((q.shape[0], q.shape[1], v.shape[-1]), q.dtype)]
@@ -123,9 +153,6 @@ class VarlenAttention(PackedAttention):
         _check_indices("cu_seqlens_k", tensors[4], tensors[0], "sequences + 1")
         checks.check_shape("cu_seqlens_k", tensors[4], (sequences + 1,))
 
-    def keys(self, *tensors: Any) -> Keys:
-        return Keys.packed(tensors[1], tensors[4])
-
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         signatures.insert(3, None)
         return by_sequences(signatures)
@@ -158,9 +185,6 @@ class PagedAttention(PackedAttention):
         checks.check_shape("block_table", table, (sequences, table.shape[1]))
         _check_indices("seqlens_k", lengths, q, "sequences")
         checks.check_shape("seqlens_k", lengths, (sequences,))
-
-    def keys(self, *tensors: Any) -> Keys:
-        return Keys.paged(tensors[1], tensors[3], tensors[5])
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         return by_sequences(signatures)

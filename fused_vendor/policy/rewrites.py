@@ -16,7 +16,7 @@ from fused_vendor.backends.native import normed_gemm
 from fused_vendor.backends.native.fp8_quantize import WIDEST_NORM
 from fused_vendor.backends.native.gemm_configs import MOST_FP8_TOKENS
 from fused_vendor.backends.native.qkv import HEAD_SIZES
-from fused_vendor.backends.triton.attention import MAX_HEAD_SIZE
+from fused_vendor.backends.triton.attention_configs import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.torch_private import assume_constant_result, is_autocasting

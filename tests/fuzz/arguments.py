@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.accuracy import as_tuple
+from tests.fuzz.attention import with_sequences
 from tests.fuzz.fp8 import with_quantized
 from tests.fuzz.operands import Operand
 
@@ -66,6 +67,10 @@ class Walk:
     def run(self):
         """The arguments and the results' meta tensors, or None if the call has grown too costly."""
         changes = [self.resize] * 3 + [self.resize_some, self.rescale, self.borrow, self.refit, self.vary] * 2
+        if "cu_seqlens_q" in self.arguments:
+            changes.append(
+                lambda: with_sequences(self.arguments, self.rng.choice([1, 2, 3, self.new_size()]))
+            )
         # Faults hide in combinations of options, such as a stride with padding, so most options get a turn.
         steps = [functools.partial(self.vary, name) for name in self.arguments if self.rng.random() < 0.7]
         for step in steps + self.rng.choices(changes, k=self.rng.choice(CHANGES)):

@@ -22,6 +22,7 @@ from fused_vendor.runtime.dispatch import bind
 from fused_vendor.runtime.torch_ops import fake_results
 from fused_vendor.tools import accuracy
 from tests.fp8.support import tensor_core_product
+from tests.fuzz import attention
 from tests.fuzz.calls import Case, draw
 from tests.fuzz.fp8 import ALL_OPS, with_quantized
 from tests.fuzz.opencl_guards import guarded_buffers
@@ -131,6 +132,11 @@ class Trial:
         for each in self.inputs:
             if each not in indices:
                 each.fill(each.operand.values(value_range, each is self.inputs[0], self.generator))
+        if "cu_seqlens_q" in self.arguments:
+            for each in indices:
+                name = next(name for name, tensor in self.arguments.items() if tensor is each.tensor)
+                each.fill(attention.draw_integers(name, self.arguments, self.rng))
+            return True
         tensors, options = bind(self.op, **self.arguments)
         check_values = isinstance(self.op, ChecksValues) and self.op.value_check(options)
         # Only the op knows how far its indices may go, so they shrink until it agrees.

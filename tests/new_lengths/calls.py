@@ -40,6 +40,18 @@ def decode(make, b, s, mask=None):
     return fv.attention, (make(b, 8, 1, 64), *make(2, b, 2, 2100, 64)[:, :, :, :s], mask), {}
 
 
+def packed(make, b, s, queries, page=None, **options):
+    """b sequences, each with s keys. q, k and v are parts of wider tensors, as an engine has them."""
+    q = make(b * queries, 6, 64)[:, :4]
+    steps = torch.arange(b + 1, dtype=torch.int32, device=q.device)
+    if page is None:
+        arguments = (q, *make(b * s, 2, 2, 64).unbind(1), steps * queries, steps * s, queries, s)
+        return fv.varlen_attention, arguments, options
+    table = torch.arange(b * -(-s // page), dtype=torch.int32, device=q.device).view(b, -1)
+    caches = make(table.numel(), 2, page, 2, 64).unbind(1)
+    return fv.paged_attention, (q, *caches, table, steps * queries, steps.new_full((b,), s), queries), options
+
+
 # Each makes a call from a tensor maker, a batch size, a length and a width.
 LINEARS = {
     "bias": linear,
@@ -82,6 +94,15 @@ ATTENTIONS = {
     "decode": lambda make, b, s, w: decode(make, b, s),
     "padded_decode": lambda make, b, s, w: decode(make, b, s, make(b, 1, 1, s) > -1),
     "biased_decode": lambda make, b, s, w: decode(make, b, s, make(8, 1, s)),
+}
+SHAPED_ATTENTIONS = {
+    "listed": lambda make, b, s, w: (
+        fv.attention,
+        (*qkv(make, b, s), make(b, 1, s, s) > 0),
+        {"window": (70, 0), "softcap": 5.0, "sinks": make(4)},
+    ),
+    "varlen": lambda make, b, s, w: packed(make, b, s, s, causal=True),
+    "paged": lambda make, b, s, w: packed(make, b, s, 1, 16, sinks=make(4)),
 }
 CALLS = LINEARS | OTHER_GEMMS | ROWS | OTHER_ROWS | ATTENTIONS
 FP8_CALLS = {

@@ -30,6 +30,7 @@ from tests.new_lengths.calls import (
     HALF,
     PRIVATE_CALLS,
     ROTARY_CALLS,
+    SHAPED_ATTENTIONS,
     plans_made,
     random_sizes,
 )
@@ -101,6 +102,8 @@ def gpu(monkeypatch):
 
     def used_strides(named):
         """Planning gives a dimension of one element the stride 0, and resizing leaves it as it is."""
+        if "row_blocks" in named:  # a mask's, which resizing gives as planning does
+            return named["strides"]
         if "k_length" not in named:
             return named["strides"][1] * (named["heads"] > 1), named["strides"][2] * (named["q_length"] > 1)
         of_q = (named["batches"], named["heads"], named["q_length"], 2)
@@ -129,7 +132,7 @@ def gpu(monkeypatch):
 
 def on_meta(name, size, dtype=HALF):
     """With no arithmetic, which is slow on meta tensors."""
-    call = (CALLS | FP8_CALLS | PRIVATE_CALLS)[name]
+    call = (CALLS | FP8_CALLS | PRIVATE_CALLS | SHAPED_ATTENTIONS)[name]
     return call(lambda *shape, scale=1: torch.empty(shape, dtype=dtype, device="meta"), *size, 768)
 
 
@@ -166,6 +169,21 @@ def test_a_resized_plan_is_the_one_that_planning_gives(gpu, name, dtype):
 def test_so_it_is_in_fp8(gpu, name):
     plans = assert_like_fresh_plans(gpu, name, random_sizes(80))
     assert plans < 50 or name == "fp8_last_token"  # Triton plans for each stride
+
+
+@pytest.mark.parametrize("name", SHAPED_ATTENTIONS)
+def test_so_it_is_for_windows_and_packed_sequences(gpu, name):
+    assert assert_like_fresh_plans(gpu, name, random_sizes(60)) < 45
+
+
+@pytest.mark.parametrize("name", ["varlen", "paged"])
+def test_packed_attention_compiles_nothing_after_its_first_call(gpu, name):
+    ready = None
+    for size in [(1, 1), *random_sizes(100, batches=300, longest=40_000)]:
+        function, args, kwargs = on_meta(name, size)
+        function(*args, **kwargs)
+        ready = ready or set(gpu.kernels)
+    assert gpu.kernels == ready and len(ready) == 2
 
 
 @pytest.mark.parametrize("name", PRIVATE_CALLS)
@@ -294,7 +312,7 @@ def _changes(tensor):
         yield torch.cat([tensor, tensor], dim)
 
 
-@pytest.mark.parametrize("name", [*CALLS, "qkv_into_slots", "rotary"])
+@pytest.mark.parametrize("name", [*CALLS, "qkv_into_slots", "rotary", "varlen", "paged"])
 def test_an_altered_call_fares_the_same_after_good_ones(gpu, name):
     """Most of these are bad, and must raise as if nothing had been cached."""
 

@@ -16,6 +16,7 @@ from tests.new_lengths.calls import (
     HALF,
     LINEARS,
     ROWS,
+    SHAPED_ATTENTIONS,
     plans_made,
     random_sizes,
 )
@@ -31,9 +32,11 @@ def check_sweep(target, name):
         sizes, width = [*sizes, (1, 30), (1, 17), *random_sizes(24, batches=4, longest=1300)], 128
     elif name == "decode":
         sizes = [(1, 600), (1, 610)]  # which split the keys
+    elif name == "varlen":
+        sizes = [(2, 9), (1, 11)]  # whose hints round to the same
     elif name == "last_token":
         sizes.append((4, 9))  # Triton plans for each row stride, so only a new batch size shares a plan
-    calls = [CALLS[name](target.make, *size, width) for size in sizes]
+    calls = [(CALLS | SHAPED_ATTENTIONS)[name](target.make, *size, width) for size in sizes]
     before = plans_made()
     results = []
     for function, args, kwargs in calls:
@@ -76,7 +79,7 @@ def test_row_ops_at_new_lengths(target, name):
 
 
 @on_triton()
-@pytest.mark.parametrize("name", ["bias_act", *ATTENTIONS])
+@pytest.mark.parametrize("name", ["bias_act", *ATTENTIONS, *SHAPED_ATTENTIONS])
 def test_triton_ops_at_new_lengths(target, name):
     check_sweep(target, name)
 
