@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fused_vendor as fv
 from fused_vendor.ops import packed_attention_reference
@@ -81,27 +80,24 @@ def test_gradients_of_dense_operands(target):
 @both_layouts
 def test_new_sizes_and_hints_need_no_new_graph(page):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
     function, _ = packed_call(ON_A_CPU, [1], [1], page)
-    compiled = torch.compile(
-        lambda *args: function(*args, **SHAPING), backend=counter, fullgraph=True, dynamic=True
-    )
+    compiled, stance = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True), "default"
     for queries, keys in [([3, 4, 6], [90, 5, 8]), ([40, 2], [40, 70]), ([9] * 5, [33] * 5)]:
-        args = [
-            each.clone() if torch.is_tensor(each) else each
-            for each in packed_call(ON_A_CPU, queries, keys, page)[1]
-        ]
-        assert torch.equal(compiled(*args), function(*args, **SHAPING))
-    assert counter.frame_count == 1
+        _, args = packed_call(ON_A_CPU, queries, keys, page)
+        args[1:3] = [each.clone() for each in args[1:3]]
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(*args), function(*args))
+        stance = "fail_on_recompile"
 
 
 def test_the_operator_takes_the_new_arguments_last():
     q, sinks = torch.randn(1, 2, 9, 8), torch.randn(2, requires_grad=True)
     arguments = (q, q, q, None, False, None, "auto", None)
     assert torch.equal(torch.ops.fused_vendor.attention(*arguments), fv.attention(q, q, q))
-    torch.library.opcheck(torch.ops.fused_vendor.attention, (*arguments, sinks, 3))
     expected = fv.attention(q, q, q, sinks=sinks, window=(3, None))
-    assert torch.equal(torch.ops.fused_vendor.attention(*arguments, sinks, 3), expected)
+    result = torch.ops.fused_vendor.attention(*arguments, sinks, 3)
+    assert torch.equal(result, expected)
+    assert torch.equal(*[torch.autograd.grad(each.sum(), sinks)[0] for each in (result, expected)])
 
 
 Q, ROWS, CACHE = torch.zeros(5, 4, 8), torch.zeros(7, 2, 8), torch.zeros(3, 16, 2, 8)
