@@ -86,8 +86,8 @@ def _unpacked_sdpa(q: Any, k: Any, v: Any, queries: Sequence[int], keys: Sequenc
         calls = [[each[None] for each in part] for part in parts]
     calls = [[each.transpose(1, 2) for each in call] for call in calls]
     return lambda: [
-        F.scaled_dot_product_attention(*call, is_causal=call[0].shape[2] == call[1].shape[2], enable_gqa=True)
-        for call in calls
+        F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] == k.shape[2], enable_gqa=True)
+        for q, k, v in calls
     ]
 
 

@@ -50,7 +50,7 @@ def _ints(like: Tensor, values: Any) -> Tensor:
 
 
 def _operands(tensors: Tensors) -> Operands:
-    return Operands(*tensors) if len(tensors) == 7 else Operands(*(*tensors[:3], None, *tensors[3:]))
+    return Operands._make(tensors if len(tensors) == 7 else (*tensors[:3], None, *tensors[3:]))
 
 
 def _gradients(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

@@ -38,10 +38,12 @@ def operator_arguments(op: Op[Any], tensors: Tensors, options: Options, *choice:
 def own_arguments(op: Op[Any], arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Any, Any]:
     """Undoes `operator_arguments`. torch leaves out the last arguments if they are their defaults."""
     (tensors, options), count = op.trailing, len(op.tensor_names)
+    if not (tensors or options):
+        return arguments[:count], _options(arguments[count:-2]), arguments[-2], arguments[-1]
     end = count - tensors + len(op.option_schema) - options
-    backend, config, *rest = (*arguments[end:], *[None] * (tensors + options))
-    own = (*arguments[count - tensors : end], *rest[tensors : tensors + options])
-    return (*arguments[: count - tensors], *rest[:tensors]), _options(own), backend, config
+    rest = arguments[end + 2 :] + (None,) * (tensors + options)
+    own = _options(arguments[count - tensors : end] + rest[tensors : tensors + options])
+    return arguments[: count - tensors] + rest[:tensors], own, arguments[end], arguments[end + 1]
 
 
 def define(op: Op[Any]) -> None:

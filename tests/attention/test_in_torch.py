@@ -9,7 +9,7 @@ import fused_vendor as fv
 from fused_vendor.ops import packed_attention_reference
 from tests.attention import oracle
 from tests.attention.support import KERNELS, both_layouts, judge, on_every_backend, packed_call
-from tests.support import GPU, Target, targets
+from tests.support import GPU, ROOT, Target, targets
 
 ON_A_CPU = Target("torch", "cpu", torch.float32)
 SHAPING = {"causal": True, "window": (20, None), "softcap": 2.0}
@@ -88,6 +88,14 @@ def test_new_sizes_and_hints_need_no_new_graph(page):
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(*args), function(*args))
         stance = "fail_on_recompile"
+
+
+def test_the_examples_in_the_docs_run():
+    _, *examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.DOTALL)
+    names = {}
+    for example, tokens in zip(examples, (300, 6), strict=True):
+        exec(example, names)
+        assert names["out"].shape == (tokens, 8, 64) and names["out"].isfinite().all()
 
 
 def test_the_operator_takes_the_new_arguments_last():

@@ -192,7 +192,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         scalars = shared | {
             "strides": tuple(strides),
             "sink_strides": problem.sinks and shared["sink_strides"],
-            "list_strides": list_sizes and tuple(map(Integer, list_sizes[:3])),
+            "list_strides": tuple(Integer(each) for each in list_sizes[:3]) if list_sizes else None,
             "batches": Integer(batch, bits=32),
             "group": Integer(heads // k_heads, bits=32),
             "span": span and Integer.aligned(span, bits=32),
@@ -280,11 +280,11 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
                 return self.join(
                     problem, config, (first, partial(runs[1].func, programs, varying, extents, outputs))
                 )
-            attend = runs[0].func, programs, (strides, None, batch, queries, keys, span), extents
+            attend = programs, (strides, None, batch, queries, keys, span), extents
             if not span:
-                return self.join(problem, config, (partial(*attend, outputs),))
+                return self.join(problem, config, (partial(runs[0].func, *attend, outputs),))
             parts = (batch * heads, queries, spans, v_width + 2)
-            first = partial(*attend, [(parts, dense_strides(parts), torch.float32)])
+            first = partial(runs[0].func, *attend, [(parts, dense_strides(parts), torch.float32)])
             merge = partial(runs[1].func, batch * heads * queries, (out, queries, spans), (), outputs)
             return self.join(problem, config, (first, merge))
 

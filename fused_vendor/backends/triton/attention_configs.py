@@ -102,7 +102,7 @@ def spans_to_fill(sm_count: int, blocks: int, queries: int, keys: int) -> int:
 
 
 def sinks_pointer(problem: AnyAttention) -> Pointer | None:
-    return problem.sinks and Pointer(problem.sinks.dtype, problem.sinks.dtype.itemsize)
+    return Pointer(problem.sinks.dtype, problem.sinks.dtype.itemsize) if problem.sinks else None
 
 
 def merge_call(problem: AnyAttention, parts: Output, out: Output, scalars: dict[str, Any]) -> KernelCall:

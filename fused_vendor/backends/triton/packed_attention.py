@@ -118,7 +118,13 @@ class TritonPackedAttention(TritonImplementation[Problem]):
             programs=_programs(tokens, problem.sequences, problem.k_heads, problem.group, chosen),
             tensors=[
                 *map(Pointer.to, (problem.q, problem.k, problem.v)),
-                *(problem.table and INDICES, INDICES, INDICES, sinks_pointer(problem), Pointer.to(out)),
+                *(
+                    INDICES if problem.table else None,
+                    INDICES,
+                    INDICES,
+                    sinks_pointer(problem),
+                    Pointer.to(out),
+                ),
             ],
             outputs=[parts if chosen.spans > 1 else out],
             scalars=scalars
@@ -175,12 +181,12 @@ class TritonPackedAttention(TritonImplementation[Problem]):
                 varying = q, k, v, table[0], tokens, sequences, rows, columns * page
             else:
                 varying = q, (0, *k), (0, *v), None, tokens, sequences, rows, rows
-            attend = runs[0].func, _programs(tokens, sequences, k_heads, group, chosen), varying, ()
+            attend = _programs(tokens, sequences, k_heads, group, chosen), varying, ()
             out = [((tokens, heads, v_width), out_strides, dtype)]
             if spans == 1:
-                return self.join(problem, config, [partial(*attend, out)])
+                return self.join(problem, config, [partial(runs[0].func, *attend, out)])
             parts = [((tokens * heads, 1, spans, v_width + 2), part_strides, torch.float32)]
             merge = partial(runs[1].func, tokens * heads, runs[1].args[1], (), out)
-            return self.join(problem, config, [partial(*attend, parts), merge])
+            return self.join(problem, config, [partial(runs[0].func, *attend, parts), merge])
 
         return resized
