@@ -18,6 +18,7 @@ TARGETS = {
     "sm_100": ("cuda", 100, 32),
     "gfx942": ("hip", "gfx942", 64),
 }
+PACKED_OPS = ("paged_attention", "varlen_attention")
 
 
 def kernel_call(op, problem):
@@ -32,7 +33,7 @@ def calls_for(device):
         GemmWorkload(4096, 4096, 4096, "silu", gated=True),
     ]
     calls = [kernel_call(each.op, each.problem(torch.bfloat16, device)) for each in workloads]
-    for op in (op for op in (*OPS.values(), ROTARY) if op.name != "mlp"):
+    for op in (op for op in (*OPS.values(), ROTARY) if op.name not in ("mlp", *PACKED_OPS)):
         triton, entries = op.implementation("triton"), {}
         samples = list(op.samples(tensor_maker(torch.bfloat16, "meta")))
         for sample in sorted(samples, key=lambda sample: sample.kwargs.get("activation") != "silu"):
@@ -73,6 +74,16 @@ def skipping_attention_calls_for(device):
     return triton.kernel_calls(problem, triton.default_config(problem))[:1]
 
 
+def packed_attention_calls_for(device):
+    """The two ops share a kernel that is slow to compile, so the untested GPUs get only its smallest tile."""
+    calls = []
+    for op in map(OPS.get, PACKED_OPS[: 1 + device.is_hopper]):
+        problem = problem_of(op, next(op.samples(tensor_maker(torch.bfloat16, "meta"))), device)
+        configs = op.implementation("triton").configs(problem)
+        calls += op.implementation("triton").kernel_calls(problem, configs[0 if device.is_hopper else -1])
+    return calls
+
+
 def backward_calls():
     half, single = Pointer(torch.bfloat16), Pointer(torch.float32)
     pointers = {
@@ -98,6 +109,7 @@ def compile_all(name):
 
     calls, target = calls_for(HARDWARE[name]) + backward_calls(), GPUTarget(*TARGETS[name])
     calls += fp8_calls_for(HARDWARE[name]) + skipping_attention_calls_for(HARDWARE[name])
+    calls += packed_attention_calls_for(HARDWARE[name])
     for call in calls:
         metadata = compile_kernel(call, target).metadata
         assert metadata.shared <= HARDWARE[name].shared_bytes and metadata.enable_fp_fusion, call
