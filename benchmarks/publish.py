@@ -1,6 +1,7 @@
 """Rewrites the tables and charts in the README and docs/ from benchmarks/results/.
 
-A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`.
+A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`. It shows only the cases
+whose kernels' source is still what was measured.
 """
 
 from __future__ import annotations
@@ -17,19 +18,21 @@ from fused_vendor.backends import AUTOMATIC_BACKENDS
 from fused_vendor.cli import console
 from fused_vendor.cli.console import CommandError
 from fused_vendor.cli.parser import Parser
-from fused_vendor.core.files import POSITIVE, TEXT, write_atomically
+from fused_vendor.core.files import OBJECT, POSITIVE, TEXT, write_atomically
 from fused_vendor.tools import coverage
 
-from . import json_lines, plot, report, result_file
+from . import json_lines, plot, provenance, report, result_file
 from .measure_models import OUR_COMPILE
 from .result_file import fastest, over_yardstick, path_named
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "coverage.md")
+DOCS = ROOT / "docs"
+PAGES = (ROOT / "README.md", DOCS / "results.md", DOCS / "coverage.md")
 CHARTS = {"gemm-bfloat16": "gemm.svg", "rows": "rows.svg"}
+NO_FIGURES = "No figures are published for these kernels."
 CHARTED_PATHS = ("auto", "eager", "torch.compile", "torch._addmm_activation", "Liger")
-HEADLINE_CASES = ("headline", "bert-up", "decode-16", "llama-prefill")
+HEADLINE_CASES = ("headline", "headline-fp8-row", "bert-up", "decode-16", "llama-prefill")
 HEADLINE_MODELS = (
     "bert-base",
     "vit-base",
@@ -54,6 +57,24 @@ def _results(name: str) -> result_file.Results:
     return results
 
 
+def _cases(name: str) -> list[Case]:
+    return [*filter(provenance.is_current, _results(name)["cases"])]
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    return report.table(rows) if rows else NO_FIGURES
+
+
+def _setting() -> str:
+    settings = []
+    for path in sorted(RESULTS.glob("*.json")):
+        if _cases(path.stem):
+            results = _results(path.stem)
+            results["versions"].pop("fused_vendor", None)  # the kernels' source is what counts
+            settings.append(report.setting(results))
+    return " ".join(f"Measured on {each}." for each in dict.fromkeys(settings))
+
+
 def _row(case: Case, name: str) -> dict[str, Any]:
     if (row := path_named(case, name)) is None:
         raise CommandError(f"the case {case['name']} ({case['dtype']}) has no path {name}")
@@ -70,8 +91,8 @@ def _best_peer(case: Case) -> dict[str, Any] | None:
     return fastest(case, "peer") if any(row["kind"] == "peer" for row in case["paths"]) else None
 
 
-def _against_peers(name: str, only: tuple[str, ...] = ()) -> str:
-    cases = [case for case in _results(name)["cases"] if not only or case["name"] in only]
+def _against_peers(*names: str, only: tuple[str, ...] = ()) -> str:
+    cases = [case for name in names for case in _cases(name) if not only or case["name"] in only]
     has_eager = any(path_named(case, "eager") for case in cases)
     rows, gains = [], []
     for case in cases:
@@ -89,9 +110,10 @@ def _against_peers(name: str, only: tuple[str, ...] = ()) -> str:
         )
         gains += [peer["p50_us"] / ours["p50_us"]] if peer else []
     if only or not gains:
-        return report.table(rows)
+        return _table(rows)
     gain = statistics.geometric_mean(gains)
-    return f"{report.table(rows)}\n\nIn geometric mean, `auto` is {gain:.2f}× as fast as the best peer."
+    parts = [_table(rows), f"In geometric mean, `auto` is {gain:.2f}× as fast as the best peer."]
+    return "\n\n".join(parts + [f"![Time over the yardstick]({CHARTS[n]})" for n in names if n in CHARTS])
 
 
 def _back_ends() -> str:
@@ -101,9 +123,9 @@ def _back_ends() -> str:
             **{backend: _ratio(case, backend) for backend in AUTOMATIC_BACKENDS},
             "auto's configuration": _row(case, "auto").get("config"),
         }
-        for case in _results("gemm-bfloat16")["cases"]
+        for case in _cases("gemm-bfloat16")
     ]
-    return report.table(rows)
+    return _table(rows)
 
 
 def _mlp() -> str:
@@ -112,14 +134,14 @@ def _mlp() -> str:
         return f"{row['p50_us']:.0f} / {row['p99_us']:.0f}" if row else None
 
     names = ("bare matmul", "eager", "torch.compile", *AUTOMATIC_BACKENDS)
-    cases = _results("mlp")["cases"]
-    return report.table(
-        [{"path": name, **{case["dtype"]: cell(case, name) for case in cases}} for name in names]
+    cases = _cases("mlp")
+    return _table(
+        [{"path": name, **{case["dtype"]: cell(case, name) for case in cases}} for name in names if cases]
     )
 
 
 def _models() -> str:
-    cases = _results("end-to-end")["cases"]
+    cases = _cases("end-to-end")
     ours = [name for name in ("optimize", OUR_COMPILE) if any(path_named(case, name) for case in cases)]
     names = dict.fromkeys(
         ["eager", "torch.compile", *(row["path"] for case in cases for row in case["paths"])]
@@ -140,7 +162,7 @@ def _models() -> str:
             f"peak MiB: {' / '.join(['yardstick', *ours])}": " / ".join(each or "-" for each in peaks),
         }
 
-    return report.table([*map(cells, cases)])
+    return _table([*map(cells, cases)])
 
 
 def _headline_models() -> str:
@@ -152,16 +174,16 @@ def _headline_models() -> str:
             "with our back end, ms": f"{_row(case, OUR_COMPILE)['p50_us'] / 1000:.2f}",
             "speed-up": f"**{1 / over_yardstick(case, _row(case, OUR_COMPILE)):.2f}×**",
         }
-        for case in _results("end-to-end")["cases"]
+        for case in _cases("end-to-end")
         if case["name"] in HEADLINE_MODELS
     ]
-    return report.table(rows)
+    return _table(rows)
 
 
 def _against_torch(name: str, rival: str) -> str:
     """For suites in which `auto` may be torch itself."""
     rows = []
-    for case in _results(name)["cases"]:
+    for case in _cases(name):
         yardstick, peer = fastest(case, "yardstick"), fastest(case, "peer")
         rows.append(
             {
@@ -175,22 +197,22 @@ def _against_torch(name: str, rival: str) -> str:
                 "auto": f"{_ratio(case, 'auto')} {_row(case, 'auto')['backend']}",
             }
         )
-    return report.table(rows)
+    return _table(rows)
 
 
 def _serving() -> str:
     rows = []
-    for case in _results("serving")["cases"]:
+    for case in _cases("serving"):
         ours, eager = fastest(case, "ours"), fastest(case, "yardstick")
         names = {"case": case["name"].removeprefix("serving-"), "with": case["detail"]}
         rows.append({**names, "path": report.label(ours), **report.serving_cells(ours)})
         rows.append({"path": eager["path"], **report.serving_cells(eager), **dict.fromkeys(names, "")})
-    return report.table(rows)
+    return _table(rows)
 
 
 def _cost_model() -> str:
-    schema = {"name": TEXT, "shape": TEXT, "dtype": TEXT, "over_best": POSITIVE}
-    lines = json_lines.read(RESULTS / "cost-model.jsonl", schema)
+    schema = {"name": TEXT, "shape": TEXT, "dtype": TEXT, "over_best": POSITIVE, "sources?": OBJECT}
+    lines = [*filter(provenance.is_current, json_lines.read(RESULTS / "cost-model.jsonl", schema))]
     rows = []
     for dtype in dict.fromkeys(line["dtype"] for line in lines):
         ours = [line for line in lines if line["dtype"] == dtype]
@@ -203,12 +225,12 @@ def _cost_model() -> str:
                 "worst": f"{worst['over_best']:.2f} ({worst['name']}, {worst['shape']})",
             }
         )
-    return report.table(rows)
+    return _table(rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "setting": lambda: f"Measured on {report.setting(_results('gemm-bfloat16'))}.",
-    "headline": functools.partial(_against_peers, "gemm-bfloat16", HEADLINE_CASES),
+    "setting": _setting,
+    "headline": functools.partial(_against_peers, "gemm-bfloat16", "fp8", only=HEADLINE_CASES),
     **{
         name: functools.partial(_against_peers, name)
         for name in ("gemm-bfloat16", "gemm-float16", "rows", "awkward", "fp8", "moe")
@@ -253,9 +275,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for page, text in texts.items():
         write_atomically(page, text)
     for name, file_name in CHARTS.items():
-        results = _results(name)
-        title = f"{results['device']}, {results['cases'][0]['dtype']}"
-        plot.save_chart(ROOT / "docs" / file_name, results["cases"], title, CHARTED_PATHS)
+        if cases := _cases(name):
+            title = f"{_results(name)['device']}, {cases[0]['dtype']}"
+            plot.save_chart(DOCS / file_name, cases, title, CHARTED_PATHS)
+        else:
+            (DOCS / file_name).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

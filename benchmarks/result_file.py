@@ -46,7 +46,7 @@ _PATH = {
 _CASE = {
     **dict.fromkeys(("name", "op", "shape", "detail", "dtype"), TEXT),
     **dict.fromkeys(("flops", "bytes"), AMOUNT),
-    **dict.fromkeys(("skipped", "wrong"), OBJECT),
+    **dict.fromkeys(("skipped", "wrong", "sources?"), OBJECT),
     "paths": [_PATH],
 }
 SCHEMA = {

@@ -23,7 +23,7 @@ from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.tools import memory
 
-from . import plot, report, result_file, serving, signals, suites
+from . import plot, provenance, report, result_file, serving, signals, suites
 from .cases import Case, gemm_case
 from .measure import Settings, build_ahead, measure
 from .measure_models import measure_model
@@ -164,7 +164,8 @@ def _run(
             for number, job in enumerate(jobs, 1):
                 show(f"[{number}/{len(jobs)}] {job[0].name}", sys.stderr)
                 try:
-                    cases.append(memory.run_if_it_fits(functools.partial(_measure, job, settings)))
+                    race = functools.partial(_measure, job, settings)
+                    cases.append(memory.run_if_it_fits(functools.partial(provenance.with_sources, race)))
                 except memory.DoesNotFit as reason:
                     reasons[job] = str(reason)
                     continue

@@ -14,14 +14,26 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from benchmarks import models, moe_peers, peers, publish, report, result_file, run_all, serving, suites
+import fused_vendor as fv
+from benchmarks import (
+    models,
+    moe_peers,
+    peers,
+    provenance,
+    publish,
+    report,
+    result_file,
+    run_all,
+    serving,
+    suites,
+)
 from benchmarks.cost_model import timings_file
 from benchmarks.measure import Settings, measure
 from fused_vendor import extras
 from fused_vendor.cli.console import CommandError
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.op import OPS
-from tests.support import ROOT, SHAPED_OPS
+from tests.support import ROOT, SHAPED_OPS, targets
 
 QUICK = ["--device", "cpu", "--iters", "11", "--warmup", "0"]
 STORED = ROOT / "tests" / "stored" / "benchmark-v1.json"
@@ -301,6 +313,39 @@ def test_publish_changes_no_page_if_one_has_a_mistake(tmp_path, monkeypatch, cap
     assert publish.main([]) == 1
     assert message in capsys.readouterr().err
     assert {page: page.read_text() for page in pages} == pages
+
+
+def test_publish_shows_a_case_for_as_long_as_its_source_is_what_was_measured(tmp_path, monkeypatch):
+    def published(sources):
+        for path in stored:
+            lines = [path.read_text()] if path.suffix == ".json" else path.read_text().splitlines()
+            records = [*map(json.loads, lines)]
+            for case in records[0].get("cases", records):
+                case["sources"] = sources
+            (tmp_path / path.name).write_text("\n".join(map(json.dumps, records)))
+        assert publish.main([]) == 0
+        return page.read_text()
+
+    stored, page = [*publish.RESULTS.iterdir()], tmp_path / "page.md"
+    names = publish.TABLES.keys() - {"setting", "coverage"}
+    page.write_text("".join(f"<!-- table: {name} -->\n<!-- end -->\n" for name in names))
+    for name, value in {"RESULTS": tmp_path, "DOCS": tmp_path, "PAGES": [page]}.items():
+        monkeypatch.setattr(publish, name, value)
+    sources = provenance.sources_of([("layer_norm", "triton")])
+    text = published(sources)
+    assert publish.NO_FIGURES not in text and "(gemm.svg)" in text and (tmp_path / "gemm.svg").exists()
+    for outdated in (None, dict.fromkeys(sources, "another"), {"cpp/removed.cu": "0f3a"}):
+        assert published(outdated).count(publish.NO_FIGURES) == len(names)
+    assert not list(tmp_path.glob("*.svg"))
+
+
+@pytest.mark.parametrize("target", targets(["triton"], [torch.float16]))
+def test_a_case_records_the_sources_of_what_it_called_and_no_others(target):
+    def case(function):
+        return lambda: {"shape": function(target.make(2, 8), backend="triton").shape}
+
+    for function, file in ((fv.layer_norm, "norm.py"), (fv.log_softmax, "softmax.py")) * 2:
+        assert [*provenance.with_sources(case(function))["sources"]] == [f"triton_kernels/{file}"]
 
 
 def test_timings_open_as_windows_saves_them_and_a_bad_line_is_named(tmp_path):

@@ -21,7 +21,7 @@ from fused_vendor.tools import tuner
 from fused_vendor.tools.timing import Schedule
 from fused_vendor.tools.workloads import GemmWorkload
 
-from .. import report
+from .. import provenance, report
 from .collect import SUSTAINED
 from .shapes import HELD_OUT
 
@@ -51,6 +51,7 @@ def compare(
         "best": " ".join(best),
         "best_us": round(final[best], 2),
         "over_best": round(final[chosen] / final[best], 4),
+        "sources": provenance.sources_of({(workload.op.name, each.backend) for each, _ in field}),
     }
 
 
@@ -80,7 +81,7 @@ def main() -> None:
         for (name, dtype), field in fields.items():
             rows.append({"name": name, **compare(HELD_OUT[name], dtype, device, field)})
             print(json.dumps(rows[-1], ensure_ascii=False), file=stream, flush=True)
-    print(report.table(rows))
+    print(report.table([{key: row[key] for key in row if key != "sources"} for row in rows]))
     for name in map(dtype_name, DTYPES):
         print(
             name, f"{statistics.geometric_mean(row['over_best'] for row in rows if row['dtype'] == name):.4f}"

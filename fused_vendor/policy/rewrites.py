@@ -1,7 +1,7 @@
 """Whether a rewrite is faster than the same calls, compiled by Inductor or run as they are.
 
-The rules follow the tables of single ops in docs/results.md. A size that is dynamic counts as what it was in
-the traced call.
+The rules follow the benchmark's times of single ops on an H100. A size that is dynamic counts as what it was
+in the traced call.
 """
 
 import math
