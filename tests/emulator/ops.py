@@ -80,6 +80,7 @@ def emulated(*, sm_count=132, schedule="late"):
     with (
         mock.patch.multiple(build, launcher=launcher, refitted=EmulatedLauncher.refitted, create=True),
         mock.patch.object(Backend, "obstacle", only_native),
+        mock.patch.object(loader, "loaded_binding", loader.loaded_binding),
         mock.patch.object(device.DeviceFacts, "torch_device", torch.device("cpu")),
     ):
         plan_cache.forget_plans()

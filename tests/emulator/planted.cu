@@ -22,6 +22,7 @@ enum class Planted {
   box_beyond_tensor,
   odd_stride,
   too_much_shared,
+  second_does_not_wait,
 };
 
 struct Params {
@@ -88,12 +89,14 @@ __global__ void __launch_bounds__(160) multiply(const __grid_constant__ Argument
 
 void launch(const Params& params, void*, cudaStream_t stream) {
   const auto has = [&](Planted planted) { return params.planted == planted; };
-  const Arguments args = {
-      make_tensor_map(params.x, 64, 128, 128 + has(Planted::odd_stride), 64, 64),
-      make_tensor_map(params.w, 16, 128, 128 + 8 * has(Planted::box_beyond_tensor), 16, 64),
-      make_tensor_map(params.out, 64, 16, 16, 64, 16), params.planted};
-  DependentLaunch(1, 160, 1, has(Planted::too_much_shared) ? 64 * 1024 : sizeof(Shared), stream)(multiply,
-                                                                                                 args);
+  Arguments args = {make_tensor_map(params.x, 64, 128, 128 + has(Planted::odd_stride), 64, 64),
+                    make_tensor_map(params.w, 16, 128, 128 + 8 * has(Planted::box_beyond_tensor), 16, 64),
+                    make_tensor_map(params.out, 64, 16, 16, 64, 16), params.planted};
+  const DependentLaunch start(1, 160, 1, has(Planted::too_much_shared) ? 64 * 1024 : sizeof(Shared), stream);
+  start(multiply, args);
+  // This one may read x and w early, since the first has waited for whoever wrote them.
+  args.planted = Planted::no_dependency_wait;
+  if (has(Planted::second_does_not_wait)) start(multiply, args);
 }
 
 }  // namespace fv

@@ -11,6 +11,7 @@ from tests.emulator import SCHEDULES, KernelFault, Library, emulated
 from tests.emulator.library import poisoned
 from tests.emulator.snippets import run
 
+pytestmark = pytest.mark.compile
 PLANTED = {
     "none": None,
     "no_dependency_wait": "global read before griddepcontrol.wait",
@@ -25,6 +26,7 @@ PLANTED = {
     "box_beyond_tensor": "global read out of bounds",
     "odd_stride": "invalid tensor map: each stride must be a multiple of 16 bytes",
     "too_much_shared": "invalid launch: 65536 bytes of dynamic shared memory",
+    "second_does_not_wait": "global write before griddepcontrol.wait",
 }
 
 

@@ -7,6 +7,7 @@ from tests.emulator import SCHEDULES
 from tests.emulator.snippets import run
 from tests.support import all_values
 
+pytestmark = pytest.mark.compile
 LANES = torch.arange(32, dtype=torch.int32)
 
 

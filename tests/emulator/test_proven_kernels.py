@@ -12,6 +12,7 @@ from tests.emulator import SCHEDULES, emulated, launch_count, run_ptx
 from tests.emulator.library import poisoned
 from tests.support import run_python
 
+pytestmark = pytest.mark.compile
 on_every_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
@@ -45,7 +46,9 @@ def test_moe_is_exact_on_integers(schedule):
     x[:, 4:] = 0  # so that every value on the way fits 8 bits
     ids, weights = torch.rand(40, 4).argsort()[:, :2].contiguous(), integers(40, 2)
     with emulated(sm_count=4, schedule=schedule):
-        result = fv.moe(x, gate_up, down, ids, weights, activation="relu", backend="native")
+        result = fv.moe(
+            x, gate_up, down, ids, weights, activation="relu", backend="native", config="grouped_128x32"
+        )
     gate, up = torch.einsum("tjnk,tk->tjn", gate_up[ids].float(), x.float()).chunk(2, -1)
     expected = torch.einsum("tjnk,tjk,tj->tn", down[ids].float(), gate.relu() * up, weights.float())
     assert torch.equal(result, expected.bfloat16())
