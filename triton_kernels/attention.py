@@ -2,6 +2,9 @@
 
 Tensors are [batch, head, position, feature], as TMA descriptors or pointers. `strides` has an entry for each.
 
+With few queries, those of the STACKED heads that share their keys count as the queries of one head. If each
+has several, the strides of q, the mask and the result end with that number and the stride of a stacked head.
+
 Where there are too few blocks to fill the GPU, each program takes one `span` of the keys. Its `out` is then
 [batch * head, query, span, feature + 2] in fp32: the sums, their total weight and the peak. `merge_spans`
 joins those.
@@ -41,7 +44,7 @@ def load_positions(
 ):
     if isinstance(tensor, tl.tensor):
         matrix = head_of(tensor, strides, batch, head)
-        block = load_block(matrix, (strides[2], strides[3]), first, 0, length, WIDTH, ROWS, COLS)
+        block = load_block(matrix, strides[2:], first, 0, length, WIDTH, ROWS, COLS)
     else:
         block = tensor.load([batch, head, first, 0]).reshape(ROWS, COLS)
     return block
@@ -68,7 +71,7 @@ def attend(
         keys = load_positions(k, strides[1], batch, head, col, k_length, WIDTH, BLOCK_N, queries.shape[1])
         logits = logits_of(queries, keys, scale, softcap, FOLDED, PRECISION)
         if mask is not None:
-            along = (strides[3][2], strides[3][3])
+            along = strides[3][2:]
             given = load_block(mask, along, row, col, q_length, k_length, MASK_ROWS, BLOCK_N)
             if given.dtype == tl.int1:
                 logits = tl.where(given, logits, MASKED)
@@ -128,7 +131,7 @@ def list_blocks(
     wholes, partials = 0, 0
     follow_previous_kernel(DEPENDENT)
     for first in range(low // BLOCK_N, tl.where(low < high, tl.cdiv(high, BLOCK_N), 0), BLOCKS):
-        along, blocks = (strides[2], strides[3]), first + tl.arange(0, BLOCKS)
+        along, blocks = strides[2:], first + tl.arange(0, BLOCKS)
         given = load_block(mask, along, row, first * BLOCK_N, q_length, k_length, MASK_ROWS, BLOCKS * BLOCK_N)
         seen = tl.sum(tl.sum(given.to(tl.int32), 0).reshape(BLOCKS, BLOCK_N), 1)
         is_whole = (seen == size) & (blocks * BLOCK_N >= inner) & ((blocks + 1) * BLOCK_N <= edge)
@@ -143,14 +146,14 @@ def list_blocks(
 
 @triton.jit
 def attention(
-    q, k, v, mask, sinks, lists, out, strides, sink_strides, list_strides, batches, heads, group, q_length,
+    q, k, v, mask, sinks, lists, out, strides, list_strides, batches, heads, group, q_length,
     k_length, span, scale, softcap, window,
     CAUSAL: tl.constexpr, HAS_LEFT: tl.constexpr, RAGGED: tl.constexpr, FOLDED: tl.constexpr,
     MASK_ROWS: tl.constexpr, PRECISION: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     COLS: tl.constexpr, V_COLS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BAND: tl.constexpr, SEARCH_STEP: tl.constexpr, DEPENDENT: tl.constexpr,
+    BAND: tl.constexpr, SEARCH_STEP: tl.constexpr, STACKED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """A `window` has causality in it, and then CAUSAL is off. `sink_strides` are a head's and a query's."""
+    """A `window` has causality in it, and then CAUSAL is off."""
     block, start, end, part, spans = tl.program_id(0), 0, k_length, 0, 1
     if span is not None:
         spans = tl.cdiv(k_length, span)
@@ -165,7 +168,7 @@ def attention(
     if mask is not None:
         mask = head_of(mask, strides[3], batch, head)
     if SEARCH_STEP is not None:
-        along = (strides[3][2], strides[3][3])
+        along = strides[3][2:]
         start, end = visible_keys(mask, along, row, q_length, k_length, MASK_ROWS, SEARCH_STEP)
         start, end = share_of_keys(start, end, k_length, part, spans, BLOCK_N)
 
@@ -207,11 +210,11 @@ def attention(
     if span is None:
         if sinks is not None:
             rows = row + tl.arange(0, BLOCK_M)
-            sink = tl.load(sinks + head * sink_strides[0] + rows * sink_strides[1], rows < q_length, 0.0)
+            sink = tl.load(sinks + head * STACKED + rows // (q_length // STACKED), rows < q_length, 0.0)
             total = with_sink(total, peak, sink, scale, FOLDED)
         result = tl.where(total[:, None] == 0, 0.0, sums * (1.0 / total)[:, None])
         matrix = head_of(out, strides[4], batch, head)
-        store_block(matrix, (strides[4][2], strides[4][3]), row, 0, q_length, V_WIDTH, result)
+        store_block(matrix, strides[4][2:], row, 0, q_length, V_WIDTH, result)
     else:
         steps = (spans * (V_WIDTH + 2), 1)
         parts = out + index.to(tl.int64) * q_length * steps[0] + part * (V_WIDTH + 2)
@@ -222,9 +225,9 @@ def attention(
 
 @triton.jit
 def merge_spans(
-    parts, sinks, out, strides, sink_strides, heads, q_length, spans, scale,
+    parts, sinks, out, strides, heads, q_length, spans, scale,
     FOLDED: tl.constexpr, V_WIDTH: tl.constexpr, V_COLS: tl.constexpr, SPANS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    STACKED: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """A program takes one query."""
     index, row = tl.program_id(0) // q_length, tl.program_id(0) % q_length
@@ -239,8 +242,8 @@ def merge_spans(
     fading = tl.exp2((peaks - finite(tl.max(peaks))) * (scale * LOG2_E if FOLDED else LOG2_E))
     total = tl.sum(totals * fading)
     if sinks is not None:
-        sink = tl.load(sinks + index % heads * sink_strides[0] + row * sink_strides[1])
+        sink = tl.load(sinks + index % heads * STACKED + row // (q_length // STACKED))
         total = with_sink(total, tl.max(peaks), sink, scale, FOLDED)
     result = tl.where(total == 0, 0.0, tl.sum(sums * fading, 0) * (1.0 / total))
     matrix = head_of(out, strides, index // heads, index % heads)
-    store_block(matrix, (strides[2], strides[3]), row, 0, q_length, V_WIDTH, result[None, :])
+    store_block(matrix, strides[2:], row, 0, q_length, V_WIDTH, result[None, :])

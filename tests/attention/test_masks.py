@@ -36,6 +36,19 @@ def test_blocks_outside_a_window_are_not_read(target):
     assert torch.equal(target.run(fv.attention, q, k, v, window=(30, 0))[:, :, 128:], expected[:, :, 128:])
 
 
+@on_kernels()
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask_shape"), [(13, 70, (6, 13)), (3, 600, (6, 1)), (4, 70, (1, 4))]
+)
+def test_a_few_queries_of_heads_that_share_their_keys(target, queries, keys, mask_shape):
+    """Triton stacks them. 6 heads of 13 fill more than a block, and 600 keys are split."""
+    q, k, v = operands(target, queries, keys, heads=6)
+    by_token = q.transpose(1, 2).contiguous().transpose(1, 2)
+    check(target, fv.attention, q, k, v, target.make(*mask_shape, keys) > 0, sinks=target.make(6) + 4)
+    check(target, fv.attention, by_token, k, v, target.make(*mask_shape, keys))
+
+
 @on_kernels(interpreted=False)
 @pytest.mark.parametrize("length", [41, 93, 512, 1530])
 @pytest.mark.parametrize("shape", ["causal", "window", "scattered"])

@@ -101,6 +101,11 @@ SHAPED_ATTENTIONS = {
         (*qkv(make, b, s), make(b, 1, s, s) > 0),
         {"window": (70, 0), "softcap": 5.0, "sinks": make(4)},
     ),
+    "drafted": lambda make, b, s, w: (
+        fv.attention,
+        (heads(make, b, 2 + s % 3 * 8), *qkv(make, b, s, count=2)[1:], make(b, 4, 1, s) > -1),
+        {"sinks": make(4)},
+    ),
     "varlen": lambda make, b, s, w: packed(make, b, s, s, causal=True),
     "paged": lambda make, b, s, w: packed(make, b, s, 1, 16, sinks=make(4)),
 }

@@ -109,7 +109,7 @@ def gpu(monkeypatch):
         of_q = (named["batches"], named["heads"], named["q_length"], 2)
         of_k = (named["batches"], named["heads"] // named["group"], named["k_length"], 2)
         return [
-            strides and [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+            strides and [stride * (size > 1) for size, stride in zip((*shape, 2, 2), strides, strict=False)]
             for shape, strides in zip((of_q, of_k, of_k, of_q, of_q), named["strides"], strict=True)
         ]
 

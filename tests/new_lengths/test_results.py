@@ -32,8 +32,8 @@ def check_sweep(target, name):
         sizes, width = [*sizes, (1, 30), (1, 17), *random_sizes(24, batches=4, longest=1300)], 128
     elif name == "decode":
         sizes = [(1, 600), (1, 610)]  # which split the keys
-    elif name == "varlen":
-        sizes = [(2, 9), (1, 11)]  # whose hints round to the same
+    elif name in ("varlen", "drafted"):
+        sizes = [(2, 9), (1, 13)]  # which share a rounded hint, or have few queries
     elif name == "last_token":
         sizes.append((4, 9))  # Triton plans for each row stride, so only a new batch size shares a plan
     calls = [(CALLS | SHAPED_ATTENTIONS)[name](target.make, *size, width) for size in sizes]

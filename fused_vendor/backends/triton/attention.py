@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,6 +34,8 @@ CAUSAL_BAND = 8
 # How many keys a program searches at a time, in a mask with one row and in one with a row for each query.
 SEARCH_STEPS = (1024, 128)
 LISTING_STEPS = (1024, 256)
+# Up to this many queries, heads that share their keys are stacked into one product.
+FEW_QUERIES = 16
 
 TILES = (
     Config("tma", 64, 128, 4, 2),
@@ -70,6 +72,20 @@ def _suits(config: Config, problem: AttentionProblem) -> bool:
     return config.fits(problem, mask.dtype.itemsize if mask else 0)
 
 
+def _stackable(config: Config, problem: AttentionProblem) -> int:
+    """How many heads are stacked if they have few queries. `with_groups_as_queries` has done that for one."""
+    is_possible = not problem.is_banded and config.sparsity != "list"
+    return problem.q.shape[1] // problem.k.shape[1] if is_possible else 1
+
+
+def _stacked(config: Config, problem: AttentionProblem) -> int:
+    return _stackable(config, problem) if problem.q.shape[2] <= FEW_QUERIES else 1
+
+
+def _stacked_strides(strides: Sequence[int], stacked: int, queries: int) -> tuple[int, ...]:
+    return strides[0], strides[1] * stacked, strides[2], strides[3], queries, strides[1]
+
+
 def _spans(config: Config, problem: AttentionProblem, heads: int, queries: int, keys: int) -> int:
     """`heads` counts those of all batches."""
     if problem.is_banded:
@@ -79,8 +95,10 @@ def _spans(config: Config, problem: AttentionProblem, heads: int, queries: int, 
 
 def _filling(config: Config, problem: AttentionProblem) -> Config:
     """With the keys split so as to give each SM work."""
-    batch, heads, queries, _ = problem.with_groups_as_queries().q.shape
-    return replace(config, spans=_spans(config, problem, batch * heads, queries, problem.k.shape[2]))
+    problem = problem.with_groups_as_queries()
+    (batch, heads, queries, _), stacked = problem.q.shape, _stacked(config, problem)
+    spans = _spans(config, problem, batch * heads // stacked, queries * stacked, problem.k.shape[2])
+    return replace(config, spans=spans)
 
 
 def _split(config: Config, keys: int) -> tuple[int | None, int]:
@@ -134,7 +152,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         chosen = _filling(tile, problem)
         if problem.mask and problem.mask.dtype == torch.bool:
             # A decode step is too short to pay for another launch.
-            is_short = (problem.q.shape[2] == 1 or chosen.spans > 1) and not problem.is_banded
+            is_short = (problem.q.shape[2] <= FEW_QUERIES or chosen.spans > 1) and not problem.is_banded
             chosen = replace(chosen, sparsity="skip" if is_short else "list")
         return chosen.name
 
@@ -143,15 +161,18 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             return None
         regrouped, chosen = problem.with_groups_as_queries(), CONFIGS[config]
         heads, group = regrouped.q.shape[1], problem.q.shape[1] // regrouped.q.shape[1]
-        has_rows = bool(regrouped.mask and regrouped.mask.broadcast(regrouped.mask.shape)[2])
+        steps = regrouped.mask.broadcast(regrouped.mask.shape) if regrouped.mask else (0, 0, 0, 0)
+        stackable = _stackable(replace(chosen, sparsity=None), regrouped)
         # The blocks of keys that this configuration takes, and those that the default can.
         blocks = min(64, chosen.keys), 128 if _takes_more_keys(problem) else chosen.keys
 
         def variant(sizes: Sizes) -> Hashable:
             _, batch, queries, keys, _, _, _, mask = sizes
-            spans = _spans(chosen, problem, batch * heads, queries * group, keys)
-            multiple = mask and _mask_multiple(keys, mask, has_rows)
-            return spans, multiple, keys % blocks[0] == 0, keys % blocks[1] == 0
+            stacked = stackable if (is_few := queries <= FEW_QUERIES) else 1
+            spans = _spans(chosen, problem, batch * heads // stacked, queries * group * stacked, keys)
+            has_rows = steps[2] > 0 or (stacked > 1 and steps[1] > 0)
+            multiple = mask and (is_few, _mask_multiple(keys, mask, has_rows))
+            return stacked, spans, multiple, keys % blocks[0] == 0, keys % blocks[1] == 0
 
         return variant
 
@@ -159,9 +180,11 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         out = Output(problem.out_shape, problem.dtype, problem.out_order)
         all_heads, problem = problem.q.shape[1], problem.with_groups_as_queries()
         chosen, mask = CONFIGS[config], problem.mask
-        batch, heads, q_length, _ = problem.q.shape
+        batch, heads, queries, _ = problem.q.shape
         _, k_heads, k_length, v_width = problem.v.shape
-        result = out.strided.viewed(lambda each: each.view(batch, heads, q_length, v_width))
+        result = out.strided.viewed(lambda each: each.view(*problem.q.shape[:3], v_width))
+        stacked = _stacked(chosen, problem)
+        heads, q_length = heads // stacked, queries * stacked
 
         span, spans = _split(chosen, k_length)
         written = Output((batch * heads, q_length, spans, v_width + 2), torch.float32) if span else out
@@ -173,25 +196,41 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             block = (1, 1, positions, block_cols(tensor.shape[3]))
             return Descriptor(tensor.dtype, tensor.shape, (*strides, 1), block)
 
-        operands = (problem.q, problem.k, problem.v, result)
-        strides: list[Any] = [stride_arguments(*each.broadcast(each.shape)) for each in operands]
+        def row_strides(own: Sequence[int], arguments: Callable[..., tuple[Any, ...]]) -> tuple[Any, ...]:
+            if stacked == 1:
+                return arguments(*own)
+            own = _stacked_strides(own, stacked, queries)
+            return (*arguments(*own[:4]), Integer(queries, bits=32), *arguments(own[5]))
+
+        def mask_arguments(*own: int) -> tuple[Any, ...]:
+            return tuple(1 if step == 1 else Integer(step, multiple) for step in own)
+
+        of_q, of_k, of_v, of_result = (
+            t.broadcast(t.shape) for t in (problem.q, problem.k, problem.v, result)
+        )
         steps = mask.broadcast(mask.shape) if mask else (0, 0, 0, 0)
-        multiple = _mask_multiple(k_length, steps, steps[2] > 0) if mask else 1
-        strides.insert(3, mask and tuple(1 if step == 1 else Integer(step, multiple) for step in steps))
+        has_rows = steps[2] > 0 or (stacked > 1 and steps[1] > 0)
+        multiple = _mask_multiple(k_length, steps, has_rows) if mask else 1
+        strides = (
+            row_strides(of_q, stride_arguments),
+            stride_arguments(*of_k),
+            stride_arguments(*of_v),
+            row_strides(steps, mask_arguments) if mask else None,
+            row_strides(of_result, stride_arguments),
+        )
         lists, list_sizes = None, None
         if chosen.sparsity == "list":
             shape, list_sizes = _lists(chosen, problem.is_banded, (batch, heads, q_length, k_length), steps)
             lists = Output(shape, torch.int32)
         shared = chosen.scalars(problem, bool(mask and mask.dtype.is_floating_point)) | {
-            "sink_strides": (1, 0) if heads == all_heads else (q_length, 1),
+            "STACKED": all_heads // heads,
             "heads": Integer(heads, bits=32),
             "q_length": Integer(q_length, bits=32),
             "k_length": Integer(k_length, multiple, bits=32),
-            "MASK_ROWS": chosen.queries if steps[2] else 1,
+            "MASK_ROWS": chosen.queries if has_rows else 1,
         }
         scalars = shared | {
-            "strides": tuple(strides),
-            "sink_strides": problem.sinks and shared["sink_strides"],
+            "strides": strides,
             "list_strides": tuple(Integer(each) for each in list_sizes[:3]) if list_sizes else None,
             "batches": Integer(batch, bits=32),
             "group": Integer(heads // k_heads, bits=32),
@@ -200,15 +239,16 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             "CAUSAL": problem.causal and not problem.has_window,
             "RAGGED": not lists and (problem.is_banded or k_length % chosen.keys != 0),
             "BAND": CAUSAL_BAND if problem.causal else 1,
-            "SEARCH_STEP": SEARCH_STEPS[steps[2] > 0] if chosen.sparsity == "skip" else None,
+            "SEARCH_STEP": SEARCH_STEPS[has_rows] if chosen.sparsity == "skip" else None,
         }
-        inputs = map(operand, operands[:3], (chosen.queries, chosen.keys, chosen.keys))
         call = KernelCall(
             "attention",
             "attention",
-            programs=problem.blocks(chosen.queries) * spans,
+            programs=batch * heads * -(-q_length // chosen.queries) * spans,
             tensors=[
-                *inputs,
+                operand(problem.q, chosen.queries) if stacked == 1 else Pointer.to(problem.q),
+                operand(problem.k, chosen.keys),
+                operand(problem.v, chosen.keys),
                 Pointer.to(mask),
                 sinks_pointer(problem),
                 Pointer.to(lists),
@@ -220,15 +260,14 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             varying=("strides", "list_strides", "batches", "q_length", "k_length", "span"),
         )
         if span:
-            of_merge = {"strides": strides[4], "sink_strides": scalars["sink_strides"]}
-            return [call, merge_call(problem, written, out, shared | of_merge)]
+            return [call, merge_call(problem, written, out, shared | {"strides": strides[4]})]
         if not (lists and list_sizes):
             return [call]
         of_listing = {
             "strides": strides[3],
             "heads": Integer(list_sizes[3], bits=32),
             "row_blocks": Integer(list_sizes[4], bits=32),
-            "BLOCKS": LISTING_STEPS[steps[2] > 0] // chosen.keys,
+            "BLOCKS": LISTING_STEPS[has_rows] // chosen.keys,
         }
         listing = KernelCall(
             "attention",
@@ -251,10 +290,11 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         return lambda *tensors: second(first(*tensors, None), tensors[4])
 
     def resizer(self, problem: AttentionProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
-        chosen, dtype, heads = CONFIGS[config], problem.dtype, problem.with_groups_as_queries().q.shape[1]
+        chosen, dtype, regrouped = CONFIGS[config], problem.dtype, problem.with_groups_as_queries()
         (_, all_heads, _, width), (_, k_heads, _, v_width) = problem.q.shape, problem.v.shape
-        group, is_interleaved = all_heads // heads, problem.out_order == (0, 2, 1, 3)
-        is_banded = problem.is_banded
+        group, is_interleaved = all_heads // regrouped.q.shape[1], problem.out_order == (0, 2, 1, 3)
+        is_banded, stacked = problem.is_banded, _stacked(chosen, regrouped)
+        heads = all_heads // group // stacked
 
         def resized(sizes: Sizes, _: Tensors) -> Run:
             _, batch, queries, keys, q, k, v, mask = sizes
@@ -264,12 +304,15 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             if group > 1:  # as in with_groups_as_queries
                 queries = group
                 q, mask, out = [each and (each[0], each[1] * group, each[1], 1) for each in (q, mask, out)]
+            elif stacked > 1:
+                q, mask, out = [each and _stacked_strides(each, stacked, queries) for each in (q, mask, out)]
+                queries *= stacked
             span, spans = _split(chosen, keys)
             extents = (
                 ((batch, heads, queries, width), q),
                 ((batch, k_heads, keys, width), k),
                 ((batch, k_heads, keys, v_width), v),
-            )
+            )[stacked > 1 :]  # a stacked q has no descriptor
             programs = batch * heads * -(-queries // chosen.queries) * spans
             strides = (q, k, v, mask, out)
             if chosen.sparsity == "list":

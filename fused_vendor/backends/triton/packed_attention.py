@@ -141,7 +141,7 @@ class TritonPackedAttention(TritonImplementation[Problem]):
         # To the merge, each token is a batch with one query.
         of_merge = {
             "strides": (heads * v_width, v_width, 0, 1),
-            "sink_strides": (1, 0),
+            "STACKED": 1,
             "heads": Integer(heads, bits=32),
             "q_length": 1,
         }
