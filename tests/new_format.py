@@ -149,7 +149,7 @@ def test_mistakes_name_what_would_do():
         return fv.Quantized(w.data, scale, format="uint4", **others)
 
     for call, error, message in [
-        (lambda: fv.quantize(x, "row", format="int3"), ValueError, "format must be one of ('fp8', 'uint4')"),
+        (lambda: fv.quantize(x, "row", format="int3"), ValueError, "format must be one of ('fp8', 'int4', "),
         (
             lambda: fv.quantize(x, "block", format="uint4"),
             ValueError,

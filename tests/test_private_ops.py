@@ -95,7 +95,7 @@ def test_qkv_at_a_real_layers_size(batch, length, in_fp8):
     caches = {name: make(batch, 8, 1000, 128) for name in ("k_cache", "v_cache")}
     position = torch.tensor(250, device=GPU)
     given = Arguments(make(batch, length, 2048), *stored, **steps, **scales, **caches, position=position)
-    check(NATIVE, QKV_LINEAR_INTO_CACHE, (*given, 128, 1e-6, False, None))
+    check(NATIVE, QKV_LINEAR_INTO_CACHE, (*QKV_LINEAR_INTO_CACHE.tensors(given), 128, 1e-6, False, None))
 
 
 @pytest.mark.sanitize

@@ -7,12 +7,14 @@ timing. `down_and_sum` does the work of those two, for a token that shares its e
 
 A weight is a TMA descriptor, or a pointer with strides for (expert, row, column). An FP8 weight is widened as
 it is read, and has a scale with such strides, whose rows serve SCALE_ROWS of its own and whose columns 128.
+A 4-bit weight has a FORMAT, and may also have zero points and an order of its `columns`.
 """
 
 import triton
 import triton.language as tl
 
 from fused_vendor.triton_kernels.activations import activate
+from fused_vendor.triton_kernels.four_bit import add_four_bit_step, load_of_rows
 from fused_vendor.triton_kernels.fp8 import from_fp8
 from fused_vendor.triton_kernels.gemm import accumulate, load_block, no_sums, store_block
 from fused_vendor.triton_kernels.moe_grouping import find_tile
@@ -36,10 +38,33 @@ def load_scales(scale, strides, expert, rows, depth, inside, SCALE_ROWS: tl.cons
 
 
 @triton.jit
+def four_bit_sums(
+    x, x_stride, x_starts, has_token, weight, scale, zeros, columns, strides, expert, rows, has_row,
+    K: tl.constexpr, BLOCK_K: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    """Each expert may have an order of its own, so x is put in that order here."""
+    sums = tl.zeros((rows.shape[0], x_starts.shape[0]), tl.float32)
+    for depth in tl.range(0, K, BLOCK_K, loop_unroll_factor=STEPS):
+        if columns is None:
+            inputs = load_step(x, x_starts, has_token, x_stride, depth, K, BLOCK_K)
+        else:
+            places = depth + tl.arange(0, BLOCK_K)
+            cols = load_of_rows(columns, strides[3], expert, tl.zeros_like(places), places < K, places)
+            inside = has_token[:, None] & ((places < K) & (cols >= 0) & (cols < K))[None, :]
+            inputs = tl.load(x + x_starts[:, None] + cols.to(tl.int64)[None, :] * x_stride, inside, 0.0)
+        sums = add_four_bit_step(
+            sums, inputs, weight, scale, zeros, strides, expert, rows, has_row, depth,
+            FORMAT, K, GROUP, BLOCK_K,
+        )  # fmt: skip
+    return sums.T
+
+
+@triton.jit
 def expert_product(
-    x, x_strides, x_rows, first_row, weight, weight_strides, scale, scale_strides, expert, col,
-    N: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
+    x, x_strides, x_rows, first_row, weight, weight_strides, scale, scale_strides, zeros, columns,
+    other_strides, expert, col, N: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SCALE_ROWS: tl.constexpr,
+    HAS_FP8: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """Those of `x_rows` that are not -1, times an expert's weight, which is PARTS matrices [N, K].
 
@@ -51,23 +76,30 @@ def expert_product(
     weight_rows = j // BLOCK_N * N + col + j % BLOCK_N
     has_row = (col + j % BLOCK_N < N) | (N % BLOCK_N == 0)
     x_starts = x_rows.to(tl.int64) * x_strides[0]
-    weight_starts = expert.to(tl.int64) * weight_strides[0] + weight_rows.to(tl.int64) * weight_strides[1]
-    sums, dropped = no_sums(BLOCK_M, PARTS * BLOCK_N)
-    for depth in range(0, K, BLOCK_K):
-        if isinstance(x, tl.tensor):
-            inputs = load_step(x, x_starts, x_rows >= 0, x_strides[1], depth, K, BLOCK_K)
-        else:
-            inputs = x.load([first_row, depth])  # rows past the tile's last give sums that are never stored
-        if isinstance(weight, tl.tensor):
-            weights = load_step(weight, weight_starts, has_row, weight_strides[2], depth, K, BLOCK_K)
-        else:
-            weights = weight.load([expert, 0, col, depth]).reshape(PARTS * BLOCK_N, BLOCK_K)
-        if scale is None:
-            sums, dropped = accumulate(sums, dropped, inputs, weights.T, PRECISION)
-        else:
-            scales = load_scales(scale, scale_strides, expert, weight_rows, depth, has_row, SCALE_ROWS)
-            widened = from_fp8(weights, inputs.dtype, HAS_FP8)
-            sums += tl.dot(inputs, widened.T, input_precision=PRECISION) * scales[None, :]
+    if FORMAT is not None:
+        sums = four_bit_sums(
+            x, x_strides[1], x_starts, x_rows >= 0, weight, scale, zeros, columns,
+            (weight_strides, scale_strides, other_strides[0], other_strides[1]), expert, weight_rows, has_row,
+            K, BLOCK_K, FORMAT, GROUP, STEPS,
+        )  # fmt: skip
+    else:
+        weight_starts = expert.to(tl.int64) * weight_strides[0] + weight_rows.to(tl.int64) * weight_strides[1]
+        sums, dropped = no_sums(BLOCK_M, PARTS * BLOCK_N)
+        for depth in range(0, K, BLOCK_K):
+            if isinstance(x, tl.tensor):
+                inputs = load_step(x, x_starts, x_rows >= 0, x_strides[1], depth, K, BLOCK_K)
+            else:
+                inputs = x.load([first_row, depth])  # rows past the tile's last give sums that are not kept
+            if isinstance(weight, tl.tensor):
+                weights = load_step(weight, weight_starts, has_row, weight_strides[2], depth, K, BLOCK_K)
+            else:
+                weights = weight.load([expert, 0, col, depth]).reshape(PARTS * BLOCK_N, BLOCK_K)
+            if scale is None:
+                sums, dropped = accumulate(sums, dropped, inputs, weights.T, PRECISION)
+            else:
+                scales = load_scales(scale, scale_strides, expert, weight_rows, depth, has_row, SCALE_ROWS)
+                widened = from_fp8(weights, inputs.dtype, HAS_FP8)
+                sums += tl.dot(inputs, widened.T, input_precision=PRECISION) * scales[None, :]
     return sums
 
 
@@ -80,9 +112,20 @@ def store_rows_at(matrix, rows, col, values, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def add_expert_bias(sums, bias, strides, expert, rows, inside):
+    """`rows` are the weight's, one for each column of the sums."""
+    if bias is not None:
+        offsets = expert.to(tl.int64) * strides[0] + rows.to(tl.int64) * strides[1]
+        sums += tl.load(bias + offsets, inside, 0).to(tl.float32)[None, :]
+    return sums
+
+
+@triton.jit
 def experts_up(
-    x, gate_up, scale, expert_ids, order, tiles, hidden, x_strides, weight_strides, scale_strides,
-    id_strides, pair_count, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
+    x, gate_up, scale, zeros, columns, bias, input_weights, expert_ids, order, tiles, hidden,
+    x_strides, weight_strides, scale_strides, other_strides, bias_strides, share_strides, id_strides,
+    pair_count, limit, up_offset, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, STEPS: tl.constexpr, INTERLEAVED: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, PRECISE: tl.constexpr, PTX: tl.constexpr,
     ALL_PAIRS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -96,19 +139,40 @@ def experts_up(
     if expert < 0:
         return
     col, tokens = column_tile * BLOCK_N, tl.where(pairs >= 0, pairs // TOP_K, -1)
+    # Interleaved rows are read as one matrix that is twice as tall.
+    SPREAD: tl.constexpr = 2 if INTERLEAVED else 1
     sums = expert_product(
-        x, x_strides, tokens, row, gate_up, weight_strides, scale, scale_strides, expert, col,
-        INNER, WIDTH, 2, PRECISION, BLOCK_N, BLOCK_K, SCALE_ROWS, HAS_FP8,
+        x, x_strides, tokens, row, gate_up, weight_strides, scale, scale_strides, zeros, columns,
+        other_strides, expert, 2 * col if INTERLEAVED else col, SPREAD * INNER, WIDTH, 2 // SPREAD,
+        PRECISION, SPREAD * BLOCK_N, BLOCK_K, SCALE_ROWS, HAS_FP8, FORMAT, GROUP, STEPS,
     )  # fmt: skip
-    gate, up = sums.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+    if input_weights is not None:
+        offsets = tokens.to(tl.int64) * share_strides[0] + (pairs % TOP_K).to(tl.int64) * share_strides[1]
+        sums *= tl.load(input_weights + offsets, pairs >= 0, 0).to(tl.float32)[:, None]
+    if INTERLEAVED:
+        gate, up = sums.reshape(BLOCK_M, BLOCK_N, 2).split()
+    else:
+        gate, up = sums.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
+    if bias is not None:
+        cols = col + tl.arange(0, BLOCK_N)
+        gate = add_expert_bias(gate, bias, bias_strides, expert, SPREAD * cols, cols < INNER)
+        up_rows = 2 * cols + 1 if INTERLEAVED else INNER + cols
+        up = add_expert_bias(up, bias, bias_strides, expert, up_rows, cols < INNER)
+    if limit is not None:  # NaN stays NaN
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if up_offset is not None:
+        up += up_offset
     rows = tl.where(pairs >= 0, row + tl.arange(0, BLOCK_M), -1) if SORTED else pairs
     store_rows_at(hidden, rows, col, activate(gate, ACTIVATION, PRECISE, PTX) * up, INNER)
 
 
 @triton.jit
 def experts_down(
-    hidden, down, scale, expert_ids, order, tiles, pair_rows, weight_strides, scale_strides, id_strides,
-    pair_count, SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr,
+    hidden, down, scale, zeros, columns, bias, expert_ids, order, tiles, pair_rows,
+    weight_strides, scale_strides, other_strides, bias_strides, id_strides, pair_count,
+    SCALE_ROWS: tl.constexpr, HAS_FP8: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr,
+    STEPS: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, INNER: tl.constexpr,
     PRECISION: tl.constexpr, ALL_PAIRS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -122,9 +186,13 @@ def experts_down(
         return
     col = column_tile * BLOCK_N
     sums = expert_product(
-        hidden, (INNER, 1), pairs, row, down, weight_strides, scale, scale_strides, expert, col,
-        WIDTH, INNER, 1, PRECISION, BLOCK_N, BLOCK_K, SCALE_ROWS, HAS_FP8,
+        hidden, (INNER, 1), pairs, row, down, weight_strides, scale, scale_strides, zeros, columns,
+        other_strides, expert, col, WIDTH, INNER, 1, PRECISION, BLOCK_N, BLOCK_K, SCALE_ROWS, HAS_FP8,
+        FORMAT, GROUP, STEPS,
     )  # fmt: skip
+    if bias is not None:
+        cols = col + tl.arange(0, BLOCK_N)
+        sums = add_expert_bias(sums, bias, bias_strides, expert, cols, cols < WIDTH)
     store_rows_at(pair_rows, pairs, col, sums, WIDTH)
 
 
@@ -141,10 +209,13 @@ def store_result(total, residual, residual_strides, out, token, col, token_count
 def load_choices(
     expert_ids, id_strides, expert_weights, strides, tokens, choices, inside, EXPERTS: tl.constexpr
 ):
-    """The ids, which of them name an expert, and the router's weights for those."""
+    """The ids, which of them name an expert, and the router's weights for those, unless x has had them."""
     ids = tl.load(expert_ids + tokens * id_strides[0] + choices * id_strides[1], inside, -1)
     is_chosen = (ids >= 0) & (ids < EXPERTS)
-    shares = tl.load(expert_weights + tokens * strides[0] + choices * strides[1], is_chosen, 0)
+    if expert_weights is None:
+        shares = is_chosen
+    else:
+        shares = tl.load(expert_weights + tokens * strides[0] + choices * strides[1], is_chosen, 0)
     return ids, is_chosen, shares.to(tl.float32)
 
 
@@ -181,8 +252,8 @@ def sum_experts(
 
 @triton.jit
 def down_and_sum(
-    hidden, down, scale, expert_ids, expert_weights, residual, out, weight_strides, scale_strides,
-    id_strides, share_strides, residual_strides, token_count, SCALE_ROWS: tl.constexpr,
+    hidden, down, scale, bias, expert_ids, expert_weights, residual, out, weight_strides, scale_strides,
+    bias_strides, id_strides, share_strides, residual_strides, token_count, SCALE_ROWS: tl.constexpr,
     HAS_FP8: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
     INNER: tl.constexpr, COLS: tl.constexpr, CHOICES: tl.constexpr, BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -204,6 +275,10 @@ def down_and_sum(
         weight_rows = down + ids.to(tl.int64) * weight_strides[0] + cols * weight_strides[1]
         # Loaded in the weights' shape, the hidden values reach the threads that need them.
         hidden_rows = tl.broadcast_to(hidden + (token * TOP_K + choices) * INNER, weight_rows.shape)
+        if bias is not None:
+            pointers = bias + ids.to(tl.int64) * bias_strides[0] + cols * bias_strides[1]
+            biases = tl.sum(tl.load(pointers, is_chosen & (cols < WIDTH), 0).to(tl.float32) * shares, 1)
+            sums += tl.where(tl.arange(0, BLOCK_K)[None, :] == 0, biases, 0.0)
         for start in range(0, INNER, BLOCK_K):
             depths = start + tl.arange(0, BLOCK_K)[None, None, :]
             inside = is_chosen & (cols < WIDTH) & (depths < INNER)

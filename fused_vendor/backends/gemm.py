@@ -12,7 +12,7 @@ from fused_vendor.core.reasons import Decline
 class GemmImplementation(Implementation[GemmProblem]):
     # The operands of a GemmProblem that its kernels apply. It declines a problem that has any other.
     operands: ClassVar[tuple[str, ...]]
-    format: ClassVar[str | None] = None  # of the quantised weights that they read
+    format: str | None = None  # of the quantised weights that they read
     takes_empty_k: ClassVar[bool] = False
 
     @final

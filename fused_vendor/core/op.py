@@ -156,6 +156,10 @@ class Op(ABC, Generic[P]):
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """Small calls that between them use every argument."""
 
+    def forms(self) -> list["Op[P]"]:
+        """All the operators behind its public function."""
+        return [self, *self.in_format.values()]
+
     def implementation(self, backend: str) -> Implementation[P] | None:
         return next((each for each in self.implementations if each.backend == backend), None)
 
@@ -165,5 +169,5 @@ OPS: dict[str, Op[Any]] = {}
 
 
 def operators() -> dict[str, Op[Any]]:
-    """By name, each of OPS, and what it becomes in each format."""
-    return OPS | {each.name: each for op in OPS.values() for each in op.in_format.values()}
+    """By name, each of OPS, and then their other forms."""
+    return OPS | {each.name: each for op in OPS.values() for each in op.forms()}

@@ -1,5 +1,7 @@
 """The record that holds a quantised tensor, in any format."""
 
+import inspect
+import json
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, final
 
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_vendor.core import checks, torch_private
-from fused_vendor.core.formats import FORMATS
+from fused_vendor.core.formats import FORMATS, Format
 
 DEFAULT_FORMAT = "fp8"
 
@@ -27,11 +29,20 @@ class Quantized:
     _: KW_ONLY
     format: str = DEFAULT_FORMAT
     zeros: Tensor | None = None  # shaped as the scale is
+    order: Tensor | None = None  # [..., K]: for each column of the codes, which of the values' it is
 
     def __post_init__(self) -> None:
         checks.check_choice("format", self.format, (*FORMATS,))
-        FORMATS[self.format].check(None, self.data, self.scale, self.zeros)
+        FORMATS[self.format].check(None, self.data, self.scale, self.zeros, self.order)
         check_value_dtype(self.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        layout = FORMATS[self.format].layout
+        return vars(self) if layout is None else vars(self) | {"layout": layout}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _check_saved(state.get("format", DEFAULT_FORMAT), state.get("layout"))
+        vars(self).update({name: value for name, value in state.items() if name != "layout"})
 
     @property
     def shape(self) -> torch.Size:
@@ -52,7 +63,15 @@ class Quantized:
         return FORMATS[self.format].dequantize(wide, *parts_of(self)).to(dtype)
 
 
-def parts_of(record: Quantized) -> list[Tensor]:
+def _check_saved(format: str, layout: int | None) -> None:
+    checks.check_choice("a saved weight's format", format, (*FORMATS,))
+    FORMATS[format].check_layout(layout)
+
+
+def parts_of(record: Quantized) -> list[Any]:
+    """As a format's methods take them. Only the zero points before an order can be None."""
+    if record.order is not None:
+        return [record.data, record.scale, record.zeros, record.order]
     return [record.data, record.scale] if record.zeros is None else [record.data, record.scale, record.zeros]
 
 
@@ -69,11 +88,16 @@ def quantize(
         raise ValueError(f"group_size must be one of {chosen.group_sizes} for {format}, got {group_size!r}")
     if tensor.dim() == 0:
         raise ValueError("tensor must have at least one dimension, got a scalar")
-    if tensor.shape[-1] % chosen.packing:
-        raise ValueError(f"tensor must have a multiple of {chosen.packing} columns, got {tensor.shape[-1]}")
+    chosen.check_columns("tensor", tensor.shape[-1])
+    if options and (unknown := options.keys() - (known := _options_of(chosen))):
+        raise TypeError(f"{format} takes the options {['group_size', *known]}, got {min(unknown)!r}")
     most = torch.finfo(tensor.dtype).max
     parts = chosen.quantize(tensor.detach().clamp(-most, most), scheme, group_size, **options)
     return Quantized(parts[0], parts[1], tensor.dtype, format=format, zeros=parts[2] if parts[2:] else None)
+
+
+def _options_of(format: Format) -> list[str]:
+    return [*inspect.signature(format.quantize).parameters][3:]
 
 
 def check_value_dtype(dtype: Any) -> None:
@@ -82,7 +106,12 @@ def check_value_dtype(dtype: Any) -> None:
 
 
 def unchecked(
-    data: Any, scale: Any, dtype: torch.dtype, format: str = DEFAULT_FORMAT, zeros: Any = None
+    data: Any,
+    scale: Any,
+    dtype: torch.dtype,
+    format: str = DEFAULT_FORMAT,
+    zeros: Any = None,
+    order: Any = None,
 ) -> Quantized:
     """Also for tracers, which put other things than tensors in a record, such as marks of dynamic sizes."""
     record = object.__new__(Quantized)
@@ -92,27 +121,45 @@ def unchecked(
     if format != DEFAULT_FORMAT:  # or else the class's own values serve, which saves time on every call
         object.__setattr__(record, "format", format)
         object.__setattr__(record, "zeros", zeros)
+        object.__setattr__(record, "order", order)
     return record
 
 
+def _fields(record: Quantized) -> list[str]:
+    return ["data", "scale", *[name for name in ("zeros", "order") if getattr(record, name) is not None]]
+
+
 def _label(record: Quantized) -> str:
-    """What an exported program stores of a record beside its tensors."""
-    return checks.dtype_name(record.dtype) + f" {record.format}" * (record.format != DEFAULT_FORMAT)
+    """What an exported program stores of a record beside its tensors, such as "float16 int4 1 zeros"."""
+    dtype, format = checks.dtype_name(record.dtype), record.format
+    if format == DEFAULT_FORMAT:
+        return dtype
+    return " ".join([dtype, format, str(FORMATS[format].layout or 0), *_fields(record)[2:]])
 
 
 def _from_parts(parts: Any, label: str) -> Quantized:
-    (data, scale, *zeros), (dtype, _, format) = parts, label.partition(" ")
-    return unchecked(data, scale, getattr(torch, dtype), format or DEFAULT_FORMAT, *zeros)
+    (data, scale, *others), (dtype, *words) = parts, label.split()
+    given = dict(zip(words[2:], others, strict=True))
+    return unchecked(data, scale, getattr(torch, dtype), *words[:1], **given)
+
+
+def _read_label(stored: str) -> str:
+    _, *words = (label := json.loads(stored)).split()
+    if words:
+        _check_saved(words[0], int(words[1]) or None)
+    return label
 
 
 # These let a record be an input or a result of an exported program, and let torch.load open one.
 torch_private.register_pytree_node(
     Quantized,
-    lambda each: (parts_of(each), _label(each)),
+    lambda each: ([getattr(each, name) for name in _fields(each)], _label(each)),
     _from_parts,
     serialized_type_name="fused_vendor.Quantized",
+    to_dumpable_context=json.dumps,
+    from_dumpable_context=_read_label,
     flatten_with_keys_fn=lambda each: (
-        [*zip(map(torch_private.GetAttrKey, ("data", "scale", "zeros")), parts_of(each), strict=False)],
+        [(torch_private.GetAttrKey(name), getattr(each, name)) for name in _fields(each)],
         _label(each),
     ),
 )

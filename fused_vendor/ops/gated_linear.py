@@ -62,16 +62,18 @@ class GatedLinear(WeightedOp[GemmProblem]):
         return replace(gate, up_weight=layout_of(up_weight), up_bias=vector_layout(up_bias), **of_up)
 
     def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
+        k = self.depth(136)
+
         def weight(rows: int = 72) -> Tensor:
-            return make(rows, 136, scale=0.15)
+            return make(rows, k, scale=0.15)
 
         for activation in ACTIVATIONS:
-            arguments = (make(150, 136), weight(), weight(), make(72), make(72))
+            arguments = (make(150, k), weight(), weight(), make(72), make(72))
             yield Sample(str(activation), arguments, {"activation": activation})
-        yield Sample("gate_first", (make(2, 9, 136), *weight(144).chunk(2)))
-        yield Sample("up_first", (make(2, 9, 136), *reversed(weight(144).chunk(2))))
-        yield Sample("interleaved", (make(20, 136), *weight(144).view(72, 2, 136).unbind(1)))
-        yield Sample("kn_weights", (make(140, 136), *make(136, 144, scale=0.15).T.chunk(2), None, make(72)))
+        yield Sample("gate_first", (make(2, 9, k), *weight(144).chunk(2)))
+        yield Sample("up_first", (make(2, 9, k), *reversed(weight(144).chunk(2))))
+        yield Sample("interleaved", (make(20, k), *weight(144).view(72, 2, k).unbind(1)))
+        yield Sample("kn_weights", (make(140, k), *make(k, 144, scale=0.15).T.chunk(2), None, make(72)))
 
 
 GATED_LINEAR = GatedLinear()
@@ -92,7 +94,7 @@ def gated_linear(
     """activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)
 
     Both weights are [N, K]. They may be separate tensors, or the halves of a packed one in either order.
-    Both may be `Quantized` by one scheme, and then x may be too.
+    Both may be `Quantized` by one scheme, and with FP8 x may be too.
     """
     if type(gate_weight) is Quantized:
         op = GATED_LINEAR.in_format[gate_weight.format]

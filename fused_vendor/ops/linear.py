@@ -86,15 +86,15 @@ class Linear(WeightedOp[GemmProblem]):
         }
 
     def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
+        k = self.depth(136)
+
         def inputs(*rows: int) -> tuple[Tensor, Tensor, Tensor]:
-            return make(*rows, 136), make(72, 136, scale=0.15), make(72)
+            return make(*rows, k), make(72, k, scale=0.15), make(72)
 
         yield Sample("plain", inputs(33)[:2])
         for activation in ACTIVATIONS:
             yield Sample(str(activation), inputs(150), {"activation": activation, "residual": make(150, 72)})
-        yield Sample(
-            "kn_weight", (make(40, 136), make(136, 72, scale=0.15).T, make(72)), {"activation": "gelu"}
-        )
+        yield Sample("kn_weight", (make(40, k), make(k, 72, scale=0.15).T, make(72)), {"activation": "gelu"})
         yield Sample("layer_scale", inputs(3, 50), {"output_scale": make(72), "residual": make(3, 50, 72)})
         gate = {"output_scale": make(3, 1, 72), "residual": make(3, 50, 72), "activation": "silu"}
         yield Sample("gate", inputs(3, 50), gate)
@@ -135,7 +135,7 @@ def linear(
     `x` is [..., K] and `weight` is [N, K], possibly a transposed view. `output_scale` and `residual`
     broadcast to the result. An fp32 residual gives an fp32 result, unless it is 0-dimensional, which counts
     as a plain number, as in torch. `out` may be the residual itself. The weight may be `Quantized`, and
-    then x may be too.
+    with FP8 x may be too.
     """
     if type(weight) is Quantized:
         op = LINEAR.in_format[weight.format]

@@ -66,7 +66,7 @@ class Mlp(WeightedOp[MlpProblem], ChainedOp[MlpProblem]):
         up, down = runs
         if not self.format:
             return lambda x, w1, w2, b1, b2, residual: down(up(x, w1, b1, None, None), w2, b2, None, residual)
-        of_w2, no_x_scale = -1 - bool(self.format.zero_dtypes), (None,) * self.takes_quantized_x
+        of_w2, no_x_scale = -len(self.format.kinds), (None,) * self.takes_quantized_x
 
         def run(x: Any, w1: Any, w2: Any, b1: Any, b2: Any, residual: Any, *parts: Any) -> Any:
             hidden = up(x, w1, b1, None, None, *parts[:of_w2])
@@ -81,8 +81,10 @@ class Mlp(WeightedOp[MlpProblem], ChainedOp[MlpProblem]):
         return CHAINS[self.name][1](problem.up, problem.down) if self.name in CHAINS else ()
 
     def plain_samples(self, make: MakeTensor) -> Iterator[Sample]:
+        k, n = self.depth(72), self.depth(136)
+
         def inputs(*rows: int) -> tuple[Tensor, ...]:
-            return make(*rows, 72), make(136, 72, scale=0.2), make(40, 136, scale=0.15), make(136), make(40)
+            return make(*rows, k), make(n, k, scale=0.2), make(40, n, scale=0.15), make(n), make(40)
 
         yield Sample("plain", inputs(20)[:3])
         yield Sample("block", inputs(3, 50), {"activation": "gelu", "residual": make(3, 50, 40)})
@@ -107,8 +109,8 @@ def mlp(
 ) -> Tensor:
     """residual + activation(x @ w1.T + b1) @ w2.T + b2
 
-    `config` is one name for both products, or two joined by "+". Both weights may be `Quantized`, and then x
-    may be too.
+    `config` is one name for both products, or two joined by "+". Both weights may be `Quantized`, and with
+    FP8 x may be too.
     """
     if type(w1) is Quantized:
         op = MLP.in_format[w1.format]

@@ -9,21 +9,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_vendor.backends.decoders import DECODERS
 from fused_vendor.backends.native.qkv import NativeQkv
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import FamiliesByRows, Member, Signatures
+from fused_vendor.core.formats import FORMATS, Format
 from fused_vendor.core.layouts import Output, Strided, layout_of
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.qkv import QkvProblem
-from fused_vendor.core.quantized import DEFAULT_FORMAT
+from fused_vendor.core.quantized import DEFAULT_FORMAT, quantize
 from fused_vendor.core.traits import CopiesOperands, DeclaresResults
 from fused_vendor.ops.common import PrivateOp, dense_copies, widened
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.ops.norm import RMS_NORM
 from fused_vendor.ops.rotary import turned
 
-_ON_SCALED = LINEAR.in_format[DEFAULT_FORMAT]
+SECTIONS = ("q", "k", "v")
+CACHE = ("k_cache", "v_cache", "position")
 
 
 class Arguments(NamedTuple):
@@ -40,42 +43,83 @@ class Arguments(NamedTuple):
     k_norm: Any = None
     cos: Any = None  # these broadcast to [batch, token, head size]
     sin: Any = None
-    x_scale: Any = None  # these are for weights in the default format
+    x_scale: Any = None  # these are for quantised weights
     q_scale: Any = None
     k_scale: Any = None
     v_scale: Any = None
     k_cache: Any = None  # [batch, head, slot, head size]
     v_cache: Any = None
     position: Any = None  # each token's slot, or with no dimensions, the first token's
+    q_zeros: Any = None
+    k_zeros: Any = None
+    v_zeros: Any = None
+    q_order: Any = None
+    k_order: Any = None
+    v_order: Any = None
 
-    def products(self, dtype: torch.dtype | None) -> Iterator[tuple[Op[Any], Tensors, Options]]:
-        for weight, bias, scale in zip(self[1:4], self[4:7], self[12:15], strict=True):
-            if scale is None:
-                yield LINEAR, (self.x, weight, bias, None, None), (None,)
-            else:
-                yield (
-                    _ON_SCALED,
-                    (self.x, weight, bias, None, None, self.x_scale, scale),
-                    (None, dtype),
-                )
+    def with_parts(self, format: Format, parts: Sequence[Sequence[Any]]) -> "Arguments":
+        """From those of each of the three weights."""
+        flat = [part for each in parts for part in each]
+        return self._replace(**dict(zip(format.part_names(*SECTIONS), flat, strict=True)))
 
 
 class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, FamiliesByRows):
-    """Its results are q, k and v, each shaped as a linear layer's. With no steps, the head size is 0."""
+    """Its results are q, k and v, each shaped as a linear layer's. With no steps, the head size is 0.
+
+    One instance takes plain weights and those of the default format. Each other format has its own.
+    """
 
     name = "_qkv_linear"
-    tensor_names: tuple[str, ...] = Arguments._fields[:-3]
+    tensor_names: tuple[str, ...] = Arguments._fields[: Arguments._fields.index("k_cache")]
     option_schema = ("int head_size", "float eps", "bool interleaved", "ScalarType? dtype")
     outputs = 3
-    formats = (None, _ON_SCALED.format)  # of the weights that it takes
-    row_tensors = tuple(map(Arguments._fields.index, ("x", "cos", "sin", "x_scale")))
-    implementations = (NativeQkv(),)
+    implementations: Sequence[Any] = (NativeQkv(),)
     result_shape = LINEAR.result_shape
 
+    def __init__(self, format: Format | None = None) -> None:
+        self.format = format
+        if format is None:
+            self.in_format = {
+                name: self if name == DEFAULT_FORMAT else type(self)(each) for name, each in FORMATS.items()
+            }
+        else:
+            self.name = f"_{format.name}{self.name}"
+            self.implementations = DECODERS.get(f"_{format.name}_qkv_linear", ())
+            self.tensor_names = (
+                *self.tensor_names[: self.tensor_names.index("x_scale")],
+                *format.part_names(*SECTIONS),
+            )
+        self.tensor_names += CACHE * bool(self.overwrites)
+        by_row = ("x", "cos", "sin", "x_scale")
+        self.row_tensors = (*[at for at, name in enumerate(self.tensor_names) if name in by_row],)
+        super().__init__()
+
+    def of(self, format: Format | None) -> Any:
+        return self.in_format[format.name] if format else self
+
+    def named(self, arguments: Sequence[Any]) -> Arguments:
+        return Arguments(**dict(zip(self.tensor_names, arguments, strict=False)))
+
+    def tensors(self, given: Arguments) -> Tensors:
+        return (*[getattr(given, name) for name in self.tensor_names],)
+
+    def products(self, given: Arguments, dtype: Any) -> Iterator[tuple[Op[Any], Tensors, Options]]:
+        for section, weight, bias in zip(SECTIONS, given[1:4], given[4:7], strict=True):
+            tensors = given.x, weight, bias, None, None
+            if self.format:
+                parts = [getattr(given, name) for name in self.format.part_names(section)]
+                yield LINEAR.of(self.format), (*tensors, *parts), (None,)
+            elif (scale := getattr(given, f"{section}_scale")) is None:
+                yield LINEAR, tensors, (None,)
+            else:
+                yield LINEAR.in_format[DEFAULT_FORMAT], (*tensors, given.x_scale, scale), (None, dtype)
+
     def check(self, *arguments: Any) -> None:
-        given, (head_size, eps, _, dtype) = Arguments(*arguments[:-4]), arguments[-4:]
-        for op, tensors, options in given.products(dtype):
+        given, (head_size, eps, _, dtype) = self.named(arguments), arguments[-4:]
+        for op, tensors, options in self.products(given, dtype):
             op.check(*tensors, *options)
+        if dtype is not None and given.x_scale is None:
+            raise ValueError(f"dtype must be None unless x has a scale, got {dtype}")
         checks.check_number("eps", eps, least=0)
         shape, dtypes = (*given.x.shape[:-1], head_size), (dtype or given.x.dtype, torch.float32)
         for first, second in (("q_norm", "k_norm"), ("cos", "sin")):
@@ -92,8 +136,8 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
                 raise ValueError(f"head_size must be even, and divide the weights' rows, got {head_size}")
 
     def reference(self, *arguments: Any) -> Any:
-        given, (head_size, eps, interleaved, dtype) = Arguments(*arguments[:-4]), arguments[-4:]
-        q, k, v = [op.reference(*tensors, *options) for op, tensors, options in given.products(dtype)]
+        given, (head_size, eps, interleaved, dtype) = self.named(arguments), arguments[-4:]
+        q, k, v = [op.reference(*tensors, *options) for op, tensors, options in self.products(given, dtype)]
 
         def by_head(rows: Tensor, norm_weight: Tensor | None) -> Tensor:
             if norm_weight is None and given.cos is None:
@@ -112,14 +156,14 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
         return [Output(self.result_shape(x, each), others[-1] or x.dtype) for each in others[: self.outputs]]
 
     def rewrites(self, tensors: Tensors, options: Options) -> dict[int, Rewrite]:
-        x, (_, cos, sin, _) = tensors[0], self.row_tensors
+        x, (_, cos, sin, *_) = tensors[0], self.row_tensors
         return dense_copies(
             tensors, {0: (x.shape, 1), **dict.fromkeys((cos, sin), ((*x.shape[:-1], options[0]), 2))}
         )
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> QkvProblem:
-        given, (head_size, eps, interleaved, dtype) = Arguments(*tensors), options
-        products = [op.describe(device, *call) for op, *call in given.products(dtype)]
+        given, (head_size, eps, interleaved, dtype) = self.named(tensors), options
+        products = [op.describe(device, *call) for op, *call in self.products(given, dtype)]
         shape = (*given.x.shape[:-1], head_size)
         return QkvProblem(
             device,
@@ -137,9 +181,19 @@ class QkvLinear(PrivateOp[QkvProblem], CopiesOperands, DeclaresResults, Families
         )
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
+        k = LINEAR.of(self.format).depth(136)
+
         def sample(name: str, widths: Sequence[int], *options: Any, **others: Tensor) -> Sample:
-            given = Arguments(make(3, 70, 136), *[make(width, 136, scale=0.1) for width in widths], **others)
-            return Sample(name, (*given[: len(self.tensor_names)], *options, None))
+            x, weights, parts = make(3, 70, k), [make(width, k, scale=0.1) for width in widths], {}
+            if self.format:
+                records = [quantize(each, "group", format=self.format.name) for each in weights]
+                weights = [each.data for each in records]
+                parts = {
+                    f"{section}_scale": each.scale for section, each in zip(SECTIONS, records, strict=True)
+                }
+            return Sample(
+                name, (*self.tensors(Arguments(x, *weights)._replace(**others, **parts)), *options, None)
+            )
 
         yield sample("plain", (200, 72, 136), 0, 0.0, False, q_bias=make(200), v_bias=make(136))
         (cos, sin), norms = make(2, 1, 70, 128), {"q_norm": make(128), "k_norm": make(128)}
@@ -152,13 +206,12 @@ class QkvLinearIntoCache(QkvLinear):
     """It writes k and v into the caches, and returns q. A position outside them is a device-side error."""
 
     name = "_qkv_linear_into_cache"
-    tensor_names = Arguments._fields
     overwrites = ("k_cache", "v_cache")
     outputs = 1
 
     def check(self, *arguments: Any) -> None:
         super().check(*arguments)
-        given, (head_size, _, _, dtype) = Arguments(*arguments[:-4]), arguments[-4:]
+        given, (head_size, _, _, dtype) = self.named(arguments), arguments[-4:]
         checks.check_dims("x", given.x, "B, S, K")
         batch, length, _ = given.x.shape
         for name, weight in (("k_cache", given.k_weight), ("v_cache", given.v_weight)):
@@ -173,7 +226,7 @@ class QkvLinearIntoCache(QkvLinear):
         checks.check_shape("position", given.position, (length,)[: given.position.dim()])
 
     def reference(self, *arguments: Any) -> Tensor:
-        given, (q, *others) = Arguments(*arguments[:-4]), super().reference(*arguments)
+        given, (q, *others) = self.named(arguments), super().reference(*arguments)
         slots = given.position
         if slots.dim() == 0:
             slots = slots + torch.arange(given.x.shape[1], device=slots.device)
@@ -195,10 +248,10 @@ class QkvLinearIntoCache(QkvLinear):
         for sample, position in zip(
             [*super().samples(make)][1:], (torch.tensor(9), torch.arange(70) * 7 % 81), strict=True
         ):
-            given, options = Arguments(*sample.args[:-7]), sample.args[-4:]
+            given, options = self.named(sample.args), sample.args[-4:]
             k_cache, v_cache = make(2, 3, given.k_weight.shape[0] // options[0], 81, options[0])
             given = given._replace(k_cache=k_cache, v_cache=v_cache, position=position.to(k_cache.device))
-            yield Sample(sample.name, (*given, *options))
+            yield Sample(sample.name, (*self.tensors(given), *options))
 
 
 QKV_LINEAR, QKV_LINEAR_INTO_CACHE = QkvLinear(), QkvLinearIntoCache()

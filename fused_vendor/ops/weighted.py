@@ -1,8 +1,8 @@
 """What the ops with weights share. Each has an instance for plain weights, and one for every format.
 
 A format's instance is an operator of its own behind the same public function, so plain calls pay nothing for
-it. Its tensors are the plain op's, with data for the weights, and then the scales and zero points. If x may
-be quantised too, x's scale is the first of those, and a last option gives the dtype that such an x counts as.
+it. Its tensors are the plain op's, with data for the weights, and then their other parts. If x may be
+quantised too, x's scale is the first of those, and a last option gives the dtype that such an x counts as.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,7 +89,7 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
                 tensors[at + count] = bias_vector(bias, x, weight.data)
             tensors.append(weight.scale)
             if format.zero_dtypes:
-                tensors.append(weight.zeros)
+                tensors += (weight.zeros, weight.order) if format.takes_order else (weight.zeros,)
         return tuple(tensors), (activation, dtype) if format.quantizes_x else (activation,)
 
     def mismatch(self, name: str, given: Any) -> TypeError:
@@ -101,7 +101,7 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
         return TypeError(f"{name} must have {first}'s format, {format}, got {given.format}")
 
     def parts(self, tensors: Tensors, weight: str) -> list[Any]:
-        """That weight's scale and zero points, as far as the format has them."""
+        """That weight's scale, zero points and order, as far as the format has them."""
         names = self.format.part_names(weight) if self.format else ()
         return [tensors[self.tensor_names.index(name)] for name in names]
 
@@ -128,9 +128,10 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
         if (x_scale := self.x_scale(arguments)) is not None:
             x = unchecked(x, x_scale, dtype, format)
         for at, name in enumerate(self.weight_names, 1):
-            scale, *zeros = self.parts(arguments, name)
-            weights.append(unchecked(arguments[at], scale, dtype, format, *zeros))
-        return x, *weights, *arguments[1 + len(weights) : self.parts_at], arguments[len(self.tensor_names)]
+            scale, *others = self.parts(arguments, name)
+            weights.append(unchecked(arguments[at], scale, dtype, format, *others))
+        options = arguments[len(self.tensor_names) : len(arguments) - self.takes_quantized_x]
+        return x, *weights, *arguments[1 + len(weights) : self.parts_at], *options
 
     def _check_x(self, x: Any, x_scale: Any, dtype: Any) -> None:
         if self.format is None or x_scale is None:
@@ -183,6 +184,10 @@ class WeightedOp(Op[P], CopiesOperands, DeclaresResults, FamiliesByRows):
         if (at := self.residual_at) is not None and tensors[at] is not None and tensors[at].dtype != dtype:
             rewrites[at] = lambda residual: residual.to(dtype)
         return rewrites
+
+    def depth(self, least: int) -> int:
+        """A K for a sample, which the format can pack."""
+        return least + -least % (self.format.multiple if self.format else 1)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         """A format has the plain op's, with each scheme in turn and at times a quantised x."""

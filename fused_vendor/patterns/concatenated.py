@@ -64,4 +64,6 @@ def find(node: Node) -> ConcatenatedMatch | None:
         return None
     if match.product.x is not joined or match.product.scheme in ("group", "block"):
         return None
+    if match.product.format and match.product.format.packing > 1:  # its rows cannot be cut
+        return None
     return ConcatenatedMatch(match.root, match.product, None, match.scale, match.residual)

@@ -95,13 +95,13 @@ class Product:
         return self.columns.step == 1 and (self.scheme != "block" or self.columns.start % SPAN == 0)
 
     def scale_and_zeros(self, editor: Editor) -> Sequence[Node | None]:
-        """As far as the weight's format has them."""
+        """As far as the weight's format has them. An order follows, which serves all rows."""
         parts = self.parts or ([editor.call(getattr, self.weight, "scale")] if self.format else [])
         if self.cut is None or self.scheme in (None, "tensor"):
             return parts
         span = SPAN if self.scheme == "block" else 1
         rows = slice(self.columns.start // span, -(-self.columns.stop // span))
-        return [each and editor.call(operator.getitem, each, rows) for each in parts]
+        return [*[each and editor.call(operator.getitem, each, rows) for each in parts[:2]], *parts[2:]]
 
     def weight_and_bias(self, editor: Editor) -> tuple[Node, Node | None]:
         """As our ops take them. They are views, so no weight is copied and a later change is seen."""

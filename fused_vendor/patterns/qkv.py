@@ -169,18 +169,17 @@ class QkvMatch(Match):
                 self._table(editor, *each) for each in zip(self.tables, (rotary.cos, rotary.sin), strict=True)
             ]
             given = given._replace(cos=cos, sin=sin)
-        if products[0].format:
-            (q_scale,), (k_scale,), (v_scale,) = [each.scale_and_zeros(editor) for each in products]
-            given = given._replace(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+        if format := products[0].format:
+            given = given.with_parts(format, [each.scale_and_zeros(editor) for each in products])
         return given._replace(k_cache=self.caches[0], v_cache=self.caches[1]) if self.caches else given
 
     def build(self, editor: Editor) -> Node:
-        op = QKV_LINEAR_INTO_CACHE if self.caches else QKV_LINEAR
+        op = (QKV_LINEAR_INTO_CACHE if self.caches else QKV_LINEAR).of(self.q.product.format)
         eps, interleaved = (
             self.q.norm.eps if self.q.norm else 0.0,
             bool(self.q.rotary and self.q.rotary.interleaved),
         )
-        tensors = self._arguments(editor)[: len(op.tensor_names)]
+        tensors = op.tensors(self._arguments(editor))
         return editor.op(op, *tensors, self.k.size * bool(self.steps), eps, interleaved, None)
 
     def commit(self, editor: Editor, result: Node) -> None:
@@ -242,7 +241,7 @@ def _products_on(x: Node) -> Iterator[Product]:
             if is_identity(user):
                 yield from _products_on(user)
             elif (product := product_at(user)) and product.x is x and not product.transposed:
-                yield from [product] * (product.format in QKV_LINEAR.formats)
+                yield from [product] * bool(QKV_LINEAR.of(product.format).implementations)
 
 
 def _packed(product: Product) -> QkvMatch | None:
@@ -259,7 +258,10 @@ def find(node: Node) -> QkvMatch | None:
     if not is_tensor(x):
         return None
     products = sorted(_products_on(source_of(x)), key=lambda each: each.node)
-    if any(each.scheme not in (None, "tensor", "row") for each in products):  # no kernel takes the others
+    # No kernel takes finer scales where x is quantised too.
+    if any(
+        each.scheme in ("group", "block") and each.format and each.format.quantizes_x for each in products
+    ):
         return None
     if [each.node for each in products] == [node]:
         return _packed(products[0])

@@ -26,8 +26,9 @@ SMALL_PRODUCT = 2**30
 
 
 def _as_listed(op: Op[Any], problem: Any) -> Sequence[str]:
-    """With no kernel for a format, two are asked all the same, so that `explain` gives the reason."""
-    return [each.backend for each in op.implementations] or (("native", "triton") if op.format else ())
+    """Two are asked even if they have no kernel for a format, so that `explain` gives the reason."""
+    listed = [each.backend for each in op.implementations]
+    return [*dict.fromkeys(("native", *listed, "triton"))] if op.format else listed
 
 
 def _linear(op: Op[Any], problem: GemmProblem) -> Sequence[str]:

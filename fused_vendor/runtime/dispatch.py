@@ -44,7 +44,7 @@ def register(op: Op[Any]) -> Callable[[Function], Function]:
         offered = [each.implementations().get(op.name) for each in KERNEL_BACKENDS.values()]
         op.implementations = (*op.implementations, *filter(None, offered))
         OPS[op.name] = op
-        for each in (op, *op.in_format.values()):
+        for each in op.forms():
             each.function = function
             torch_ops.define(each)
         return function

@@ -10,7 +10,7 @@ from fused_vendor import catalog
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.build.sources import source_version
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts
-from fused_vendor.core.op import operators
+from fused_vendor.core.op import OPS, operators
 
 RAN, COMPILES, REFERENCE = "ran", "compiles only", "reference only"
 # By hardware, op and back end, the source that passed the parity tests. scripts/validate_gpu.sh writes it.
@@ -66,10 +66,10 @@ def table(backend: str | None = None, *, with_runs: bool = True) -> str:
                 parts.append(kind if backend else f"{kind}: {', '.join(names)}")
         return "; ".join(parts) or REFERENCE
 
-    quantized = sorted(name for name, op in operators().items() if op.format)
+    forms = sorted(operators().keys() - OPS.keys())
     ops = [
         *catalog.operators(backend or "torch"),
-        *[op for op in quantized if backend is None or backend in _backends(op)],
+        *[op for op in forms if backend is None or backend in _backends(op)],
     ]
     rows = [[op, *[cell(op, hardware) for hardware in HARDWARE]] for op in ops]
     return tabulate(rows, ["op", *HARDWARE], "github")

@@ -78,7 +78,7 @@ def test_so_are_q_k_and_v(values, m):
     x, weight = hostile(NATIVE, values, "row", m, 768, 8192)
     scales = dict(zip(("q_scale", "k_scale", "v_scale"), weight.scale.chunk(3), strict=True))
     given = Arguments(x.data, *weight.data.chunk(3), x_scale=x.scale, **scales)
-    results = QKV_LINEAR.call(*given[:-3], 0, 0.0, False, x.dtype, backend="native")
+    results = QKV_LINEAR.call(*QKV_LINEAR.tensors(given), 0, 0.0, False, x.dtype, backend="native")
     assert relative_error(torch.cat(results, -1), exact_product(x, weight)) <= LIMIT
 
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.accuracy import as_tuple
 from tests.fuzz.attention import with_sequences
-from tests.fuzz.fp8 import with_quantized
+from tests.fuzz.fp8 import plain_op_of, with_quantized
 from tests.fuzz.operands import Operand
 
 PRIMES = (2, 3, 5, 7, 11, 13, 31, 47, 61, 107, 193, 251, 509, 769, 1021, 4099, 50257)
@@ -38,7 +38,7 @@ def samples_of(op, dtype):
         return torch.randn(shape, dtype=torch.float64, generator=generator) * scale
 
     found = []
-    for sample in op.samples(make):
+    for sample in op.plain_samples(make) if op.format else op.samples(make):
         bound = inspect.signature(op.function).bind(*sample.args, **sample.kwargs)
         bound.apply_defaults()
         given = {
@@ -58,7 +58,8 @@ def bind_meta(op, arguments):
 
 class Walk:
     def __init__(self, op, dtype, rng, limits, aligned):
-        self.op, self.rng, self.limits, self.aligned = op, rng, limits, aligned
+        self.op, self.rng, self.limits, self.aligned = plain_op_of(op), rng, limits, aligned
+        self.multiple = op.format.multiple if op.format else 1  # of each weight's K
         # With small sizes loops unroll and indices narrow, so the compiler makes quite different code.
         self.is_small = not aligned and rng.random() < 0.5
         self.samples = samples_of(op, dtype)
@@ -93,6 +94,11 @@ class Walk:
         operands = operands_in(arguments)
         if any(math.prod(max(1, size) for size in each.shape) > self.limits.elements for each in operands):
             return False
+        if self.multiple > 1 and not all(
+            arguments[name].shape and arguments[name].shape[-1] % self.multiple == 0
+            for name in self.op.weight_names
+        ):
+            return False
         sizes = [size for each in operands for size in each.shape]
         if 0 in sizes and max(sizes) > 300:  # an empty operand's size says nothing of what lies between
             return False
@@ -107,6 +113,8 @@ class Walk:
         rng = self.rng
         if rng.random() < 0.004:
             return 0
+        if self.multiple > 1 and rng.random() < 0.5:
+            return self.multiple * rng.choice([1, 2, 3, 5, 18, 90, rng.randint(1, 130)])
         if self.is_small and rng.random() < 0.85:
             return rng.choice([1, 2, 3, 3, 3, 4, 5, 5, 6, 7, 9])
         tile = 2 ** rng.randint(3, 9)

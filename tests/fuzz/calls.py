@@ -13,7 +13,7 @@ from fused_vendor.core.op import rewritten
 from fused_vendor.core.traits import stages_of
 from fused_vendor.runtime.planning import rewrites_of
 from tests.fuzz.arguments import Limits, Walk, bind_meta
-from tests.fuzz.fp8 import ALL_OPS, in_fp8, plain_op_of
+from tests.fuzz.fp8 import ALL_OPS, in_format
 from tests.fuzz.operands import Operand
 
 ON_A_GPU = Limits(elements=2**21, flops=2**32)
@@ -63,7 +63,7 @@ def draw(case, device):
     for _ in range(ATTEMPTS):
         dtype = rng.choice(dtypes)
         aligned = rng.random() < (0.8 if case.backend in ("native", "cutlass") else 0.35)
-        walked = Walk(plain_op_of(op), dtype, rng, limits, aligned).run()
+        walked = Walk(op, dtype, rng, limits, aligned).run()
         if walked is None:
             continue
         # Most real calls have dense operands, and no pinned configuration.
@@ -71,7 +71,7 @@ def draw(case, device):
         lay_out = (
             Operand.dense if is_ordinary else functools.partial(Operand.laid_out, rng=rng, aligned=aligned)
         )
-        given = walked[0] if plain_op_of(op) is op else in_fp8(op, walked[0], rng, case.backend)
+        given = in_format(op, walked[0], rng, case.backend)
         arguments = tree_map_only(Operand, lay_out, given)
         out = _draw_out(op, arguments, walked[1][0], rng, aligned)
         tf32 = dtype == torch.float32 and device.kind == "cuda" and rng.random() < 0.2

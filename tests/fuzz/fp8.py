@@ -1,4 +1,4 @@
-"""Makes a call of an FP8 op from one of the 16-bit op that shares its public function."""
+"""Makes a call on quantised weights from one of the 16-bit op that shares its public function."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.core.formats.fp8 import FP8
-from fused_vendor.core.op import OPS, operators
+from fused_vendor.core.op import operators
 from fused_vendor.core.schemes import SCHEMES, scale_shape
 from tests.fuzz.operands import FP8_SPREAD, Operand
 
-ALL_OPS = {name: op for name, op in operators().items() if not op.format or op.format.name == "fp8"}
+ALL_OPS = operators()
 
 
 class Scaled(NamedTuple):
@@ -19,10 +19,13 @@ class Scaled(NamedTuple):
     data: Operand
     scale: Operand
     dtype: torch.dtype
+    format: str = "fp8"
+    zeros: Operand | None = None
+    order: Operand | None = None
 
 
 def plain_op_of(op):
-    return OPS[op.function.__name__]
+    return ALL_OPS[op.name.removeprefix(f"{op.format.name}_")] if op.format else op
 
 
 def in_fp8(op, arguments, rng, backend):
@@ -43,6 +46,38 @@ def in_fp8(op, arguments, rng, backend):
     return arguments | changed
 
 
+def in_four_bits(op, arguments, rng):
+    format, groups = op.format, rng.choice(op.format.group_sizes)
+    scheme, has_zeros = rng.choice([*format.schemes, "group"]), format.zero_dtypes and rng.random() < 0.5
+
+    def packed(operand):
+        *leading, k = operand.shape
+        data, shape = (
+            Operand((*leading, k // 8), torch.int32, domain="codes"),
+            scale_shape(operand.shape, scheme, groups),
+        )
+        if format.name == "mxfp4":
+            scale = Operand(shape, torch.uint8, operand.spread / 3, "exponent")
+        else:
+            dtype = rng.choice([operand.dtype, operand.dtype, *format.scale_dtypes])
+            scale = Operand(shape, dtype, operand.spread / 5, "scale")
+        zeros = Operand(shape, torch.uint8, domain="codes") if has_zeros else None
+        has_order = format.takes_order and rng.random() < 0.3
+        order = Operand((*leading[:-1], k), torch.int32, domain="order") if has_order else None
+        return Scaled(data, scale, operand.dtype, format.name, zeros, order)
+
+    return arguments | {name: packed(arguments[name]) for name in op.weight_names}
+
+
+def in_format(op, arguments, rng, backend):
+    if not op.format:
+        return arguments
+    return in_four_bits(op, arguments, rng) if op.format.bits == 4 else in_fp8(op, arguments, rng, backend)
+
+
 def with_quantized(arguments):
     """Once each Operand has become a tensor."""
-    return {name: fv.Quantized(*each) if type(each) is Scaled else each for name, each in arguments.items()}
+    return {
+        name: fv.Quantized(**each._asdict()) if type(each) is Scaled else each
+        for name, each in arguments.items()
+    }

@@ -20,7 +20,8 @@ class Operand:
     shape: tuple
     dtype: torch.dtype
     spread: float = 1.0
-    # Or "positive", as a variance is, "fraction", as a decay is, or in FP8, "scale".
+    # Or "positive", as a variance is, or "fraction", as a decay is. The parts of a quantised weight have
+    # "scale", "exponent", "codes" and "order".
     domain: str = "real"
     order: tuple = ()  # of the sample's dimensions in memory, outermost first
     strides: tuple | None = None
@@ -81,6 +82,12 @@ class Operand:
         if self.dtype == FP8:
             values = (draw() * FP8_SPREAD).clamp(-FP8_MAX, FP8_MAX)
             return values.abs() if value_range == "one_sign" else values
+        if self.domain == "codes":
+            return torch.randint(-(2**31), 2**31, self.shape, generator=generator, device=generator.device)
+        if self.domain == "order":
+            return draw().argsort()
+        if self.domain == "exponent":
+            return replace(self, domain="scale").values(value_range, is_first, generator).log2().round() + 127
         if self.domain == "scale":  # they differ enough that a wrong one shows
             return (
                 self.spread

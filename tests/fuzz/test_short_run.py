@@ -38,8 +38,11 @@ def case_count(backend):
 
 @pytest.mark.parametrize(("op", "backend", "device"), list(pairs()))
 def test_random_calls(op, backend, device):
-    count = case_count(backend)
+    is_shared = op.startswith(("int4", "mxfp4")) or "extended" in op  # several of these run each kernel
+    count = 1 if is_shared and device == "cpu" else case_count(backend)
     outcomes = (run_case(Case(op, backend, number), device, build_cutlass=True) for number in range(10))
+    if is_shared and backend == "triton":  # a case may have an empty result
+        outcomes = (each for each in outcomes if each.kernels or each.failure)
     # A case can have no valid values, as with more distinct ids than tiles.
     outcomes = list(itertools.islice((each for each in outcomes if each.calls or each.failure), count))
     assert not [f"{each.case}  # {each.failure}; {each.call}" for each in outcomes if each.failure]

@@ -129,6 +129,7 @@ class Trial:
     def fill(self, value_range):
         """Returns whether the op takes the values."""
         indices = [each for each in self.inputs if each.tensor.dtype in (torch.int32, torch.int64)]
+        indices = [each for each in indices if each.operand.domain == "real"]
         for each in self.inputs:
             if each not in indices:
                 each.fill(each.operand.values(value_range, each is self.inputs[0], self.generator))

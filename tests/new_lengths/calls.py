@@ -140,7 +140,7 @@ def projections(make, b, s, w, scheme=None, **steps):
         steps |= {f"{name}_scale": each.scale for name, each in zip("qkv", weights, strict=True)}
     op = QKV_LINEAR_INTO_CACHE if "position" in steps else QKV_LINEAR
     given = Arguments(make(b, s, w), *[each.data for each in weights], **steps)
-    return op.function, (*given[: len(op.tensor_names)], 64, 1e-6, False, None), {}
+    return op.function, (*op.tensors(given), 64, 1e-6, False, None), {}
 
 
 def tables(make, *leading):

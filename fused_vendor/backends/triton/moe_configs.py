@@ -5,6 +5,7 @@ The rule is reasoned from the H100's shared memory and bandwidth, and has not be
 
 from dataclasses import dataclass
 
+from fused_vendor.backends.triton import four_bit
 from fused_vendor.core.problems.moe import MoeProblem
 
 
@@ -26,7 +27,9 @@ class Block:
 class Config:
     """Both products have tiles of `rows` rows, so they share one table of tiles."""
 
-    loads: str  # of the weights and hidden rows: "tma" or "pointer". Tokens are gathered through pointers.
+    loads: (
+        str  # of the weights and hidden rows: "tma", "pointer", or for 4 bits "packed". Tokens are gathered.
+    )
     rows: int
     up: Block
     down: Block | None
@@ -39,10 +42,14 @@ class Config:
 
     def suits(self, problem: MoeProblem) -> bool:
         is_16_bit, blocks = problem.dtype.itemsize == 2, (self.up, self.down or self.up)
+        if problem.is_four_bit != (self.loads == "packed"):
+            return False
         if self.loads == "tma":
             is_plain = is_16_bit and not problem.format
             return problem.device.is_hopper and is_plain and problem.has_aligned_weights
-        if not is_16_bit and any(self.rows * each.cols > 64 * 64 for each in blocks):
+        if not is_16_bit and any(
+            self.rows * each.cols > (1024 if problem.is_four_bit else 4096) for each in blocks
+        ):
             return False  # without tensor cores, a wide tile spills
         shared_bytes = max(each.stages * (self.rows + each.cols) * each.depth * 2 for each in blocks)
         return not problem.device.shared_bytes or shared_bytes < problem.device.shared_bytes
@@ -76,6 +83,10 @@ CONFIGS = {
         ONE_TOKEN,
         Config("pointer", 16, Block(32, 128, 4, 4), None, token_cols=8),
         _both("pointer", 16, 64, 64, 4, 3),
+        *[
+            _both("packed", each.block_m, each.block_n, each.block_k, each.warps, each.stages)
+            for each in four_bit.CONFIGS.values()
+        ],
     )
 }
 SHORT_INNER = 1024

@@ -13,9 +13,10 @@ from fused_vendor.core.schemes import SCHEMES, SPAN, along_k, scale_shape, spans
 
 
 class Format(ABC):
-    """Its *parts* are data, a scale and perhaps zero points, and stand for `(codes - zeros) * scale`.
+    """Its *parts* are data, a scale, and perhaps zero points and an order: `(codes - zeros) * scale`.
 
-    The data holds the codes. It has their shape, [..., N, K], but for packing, which shortens each row.
+    The data holds the codes. It has their shape, [..., N, K], but for packing, which shortens each row. With
+    an order, [..., K], the j-th column of the codes is column `order[j]` of the values.
     """
 
     name: str  # `quantize` takes it, and its operators start with it: NAME_linear
@@ -25,7 +26,11 @@ class Format(ABC):
     group_sizes: tuple[int, ...] = (SPAN,)  # the first is the default
     scale_dtypes: tuple[torch.dtype, ...] = checks.DTYPES
     zero_dtypes: tuple[torch.dtype, ...] = ()  # none if it never has zero points
+    takes_order = False  # only a format with zero points may
     quantizes_x = False  # whether a product rounds x to this format too
+    multiple = 1  # K must be a multiple of this, and of `packing`
+    # The version of its packing, which a saved record names. Its operators never take another.
+    layout: int | None = None
 
     # The parts, from a tensor, a scheme, a group size and any options of the format's own.
     quantize: Callable[..., tuple[Tensor, ...]]
@@ -34,6 +39,19 @@ class Format(ABC):
     def codes(self, data: Tensor) -> Tensor:
         """Unpacked, in any dtype."""
 
+    def factors(self, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        """The numbers that the scales stand for."""
+        return scale.to(dtype)
+
+    def zero_codes(self, zeros: Tensor | None) -> Any:
+        """What is taken from the codes: a tensor, an int or None."""
+        return zeros
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Of the parts that go with the data, as a `Quantized` names them."""
+        return ("scale", *["zeros"] * bool(self.zero_dtypes), *["order"] * self.takes_order)
+
     @property
     def packing(self) -> int:
         """The codes in one element of the data."""
@@ -41,8 +59,18 @@ class Format(ABC):
 
     def part_names(self, *weights: str) -> tuple[str, ...]:
         """Of the tensors that go with the data of these weights, in the order of an operator's arguments."""
-        kinds = ("scale", "zeros") if self.zero_dtypes else ("scale",)
-        return tuple([f"{weight}_{kind}" for weight in weights for kind in kinds])
+        return tuple([f"{weight}_{kind}" for weight in weights for kind in self.kinds])
+
+    def check_columns(self, name: str, k: int) -> None:
+        if k % (multiple := max(self.multiple, self.packing)):
+            raise ValueError(f"{name} must have a multiple of {multiple} columns for {self.name}, got {k}")
+
+    def check_layout(self, layout: Any) -> None:
+        if layout != self.layout:
+            raise ValueError(
+                f"this {self.name} weight was saved in layout {layout}, but this fused_vendor reads only "
+                f"layout {self.layout}. Use the release that saved it, or pack it again from its checkpoint"
+            )
 
     def shape_of(self, data: Tensor) -> torch.Size:
         if self.packing == 1:
@@ -80,12 +108,13 @@ class Format(ABC):
                     return scheme
         raise ValueError(f"{name} must have {self._scales_in_words(shape)}, got {list(scale.shape)}")
 
-    def check(self, owner: str | None, data: Any, scale: Any, zeros: Any = None) -> None:
+    def check(self, owner: str | None, data: Any, scale: Any, zeros: Any = None, order: Any = None) -> None:
         """`owner` is the name of the weight, if the parts are an operator's arguments."""
         name, prefix = (owner, f"{owner}_") if owner else ("data", "")
         checks.check_tensor(name, data, (self.storage,))
         if data.dim() == 0:
             raise ValueError(f"{name} must have at least one dimension, got a scalar")
+        self.check_columns(f"the codes in {name}", self.shape_of(data)[-1])
         try:
             checks.check_tensor(f"{prefix}scale", scale, self.scale_dtypes)
             if scale.device != data.device:
@@ -99,14 +128,26 @@ class Format(ABC):
             checks.check_tensor(f"{prefix}zeros", zeros, self.zero_dtypes)
             checks.check_device(f"{prefix}zeros", zeros, data)
             checks.check_shape(f"{prefix}zeros", zeros, scale.shape)
+        if order is not None:
+            if not self.takes_order:
+                raise ValueError(f"{prefix}order must be None, since {self.name} keeps its columns in order")
+            checks.check_tensor(f"{prefix}order", order, (torch.int32,))
+            checks.check_device(f"{prefix}order", order, data)
+            checks.check_shape(f"{prefix}order", order, (*data.shape[:-2], self.shape_of(data)[-1]))
 
-    def dequantize(self, dtype: torch.dtype, data: Tensor, scale: Tensor, zeros: Any = None) -> Tensor:
+    def dequantize(
+        self, dtype: torch.dtype, data: Tensor, scale: Tensor, zeros: Any = None, order: Any = None
+    ) -> Tensor:
         """The data gets no gradient, since it could not hold one."""
         values = self.codes(data.detach()).to(dtype)
         span = self.group_size(values.shape[-1], scale)
-        if zeros is not None:
-            values = values - spread(zeros.to(dtype), values.shape, span)
-        return values * spread(scale.to(dtype), values.shape, span)
+        if (zeros := self.zero_codes(zeros)) is not None:
+            values = values - (zeros if type(zeros) is int else spread(zeros.to(dtype), values.shape, span))
+        values = values * spread(self.factors(scale, dtype), values.shape, span)
+        if order is None:
+            return values
+        columns = order.long().unsqueeze(-2) if values.dim() > 1 else order.long()
+        return torch.zeros_like(values).scatter_add(-1, columns.expand(values.shape), values)
 
     def product(self, x: Tensor, x_scale: Tensor | None, *weight: Any) -> Tensor:
         """The reference for x @ weight.T, from the weight's parts, in float32.

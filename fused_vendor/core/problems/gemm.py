@@ -10,10 +10,12 @@ from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.formats import Format
 from fused_vendor.core.layouts import Layout
 from fused_vendor.core.problems import power_of_two_at_least
+from fused_vendor.core.schemes import SPAN
 
 # The operands that only quantised matrices have.
 SCALE_OPERANDS = ("x_scale", "weight_scale", "up_weight_scale")
 ZERO_OPERANDS = ("weight_zeros", "up_weight_zeros")
+ORDER_OPERANDS = ("weight_order", "up_weight_order")
 
 
 class WeightFormat(NamedTuple):
@@ -65,6 +67,8 @@ class GemmProblem:
     up_weight_scale: Layout | None = None
     weight_zeros: Layout | None = None
     up_weight_zeros: Layout | None = None
+    weight_order: Layout | None = None  # one row
+    up_weight_order: Layout | None = None
     group_size: int | None = None
     x_scheme: str | None = None  # "row" or "group": how x is quantised, or would be
     weight_scheme: str | None = None  # of both weights
@@ -148,6 +152,9 @@ class GemmProblem:
             "tf32": self.tf32,
             "unaligned": not (self.has_aligned_inputs and self.has_aligned_output),
             f"x{self.x_scheme}": self.x_scale is not None,
+            f"g{self.group_size}": self.weight_scheme == "group" and self.group_size != SPAN,
+            "zeros": self.weight_zeros is not None,
+            "order": self.weight_order is not None,
         }
         shape = f"{rows_bucket(self.m)}x{self.n}x{self.k}"
         present = [str(name) for name, is_present in features.items() if is_present]

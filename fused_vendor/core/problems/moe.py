@@ -33,6 +33,26 @@ class MoeProblem:
     down_scale: Strided | None = None
     gate_up_zeros: Strided | None = None
     down_zeros: Strided | None = None
+    gate_up_order: Strided | None = None  # [experts, 1, columns]
+    down_order: Strided | None = None
+    is_extended: bool = False  # whether its op takes the biases, and the options after them
+    gate_up_bias: Strided | None = None  # [experts, rows]
+    down_bias: Strided | None = None
+    interleaved: bool = False
+    limit: float | None = None
+    up_offset: float = 0.0
+    weights_on_input: bool = False
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The operand that each of the op's tensors is."""
+        biases = ("gate_up_bias", "down_bias") * self.is_extended
+        parts = self.format.part_names("gate_up", "down") if self.format else ()
+        return "x", "gate_up", "down", "expert_ids", "expert_weights", "residual", *biases, *parts
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.format is not None and self.format.bits == 4
 
     @property
     def dtype(self) -> torch.dtype:

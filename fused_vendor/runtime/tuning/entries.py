@@ -22,6 +22,7 @@ GEMM_OPS = ("linear", "gated_linear")  # in any format
 GEMM_FEATURES = (
     *("kn", *SCHEMES, *filter(None, ACTIVATIONS)),
     *("scale", "residual", "fp32out", "tf32", "unaligned", "xrow", "xgroup"),
+    *("g32", "g64", "zeros", "order"),
 )
 
 
