@@ -4,6 +4,7 @@ from fused_vendor.backends import availability
 from fused_vendor.build.sources import KERNEL_ROOT as _KERNEL_ROOT
 from fused_vendor.core.quantized import Quantized, quantize
 from fused_vendor.core.reasons import BackendError
+from fused_vendor.integrations.transformers.loading import load_packed
 from fused_vendor.models import optimize, restore, warm_up
 from fused_vendor.ops.attention import attention
 from fused_vendor.ops.bias_act import bias_act
@@ -35,6 +36,7 @@ __all__ = [
     "gated_linear",
     "layer_norm",
     "linear",
+    "load_packed",
     "log_softmax",
     "masked_softmax",
     "mlp",

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from fused_vendor.integrations.linears import read_linear
+from fused_vendor.integrations.packed import PackedLayer
 from fused_vendor.integrations.transformers.experts import holds_experts, why_not_experts
 from fused_vendor.integrations.verdicts import is_plain
 
@@ -15,6 +16,8 @@ def why_opaque(module: nn.Module) -> str | None:
         return "it has a LoRA adapter"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
+    if isinstance(module, PackedLayer):  # its own code is a call of an op, which a trace shows
+        return None
     if (reading := read_linear(module)) is not None:
         return f"it is quantised, and {reading}" if isinstance(reading, str) else None
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]

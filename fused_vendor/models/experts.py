@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fused_vendor.integrations import run_experts
+from fused_vendor.integrations import run_experts, run_llama4, weighs_inputs
 from fused_vendor.models import graphs
 from fused_vendor.models.blocks import wants_plain_calls
 from fused_vendor.models.patching import Forward, Fusion
@@ -23,9 +23,16 @@ class ExpertsFusion(Fusion):
         return weight is not None and (weight.dtype.itemsize == 1 or is_in_place_to_gain(weight))
 
     def replacement(self, cls: Any) -> Forward:
+        count = 1 if weighs_inputs(cls) else 3
+
         def forward(experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            is_usual = len(args) == 3 and not kwargs and self._applies(experts)
-            result = run_experts(experts, *args) if is_usual else None
+            result: Any = None
+            if len(args) == count and not kwargs and self._applies(experts):
+                result = (
+                    run_llama4(experts, *args)
+                    if count == 1
+                    else run_experts(experts, args[0], args[1], args[2], self.forced)
+                )
             return cls.forward(experts, *args, **kwargs) if result is None else result
 
         return forward

@@ -11,8 +11,20 @@ from fused_vendor.models.encoder_layer import EncoderLayerFusion
 from fused_vendor.models.experts import ExpertsFusion
 from fused_vendor.models.findings import Findings
 from fused_vendor.models.layers import LinearFusion
+from fused_vendor.policy.rewrites import UNMEASURED_EXPERTS
 
 Named = tuple[str, nn.Module]
+
+
+def _why_not_on_moe(layer: nn.Module, force: bool) -> str | None:
+    weighs_inputs = integrations.weighs_inputs(type(layer))
+    if reason := (integrations.why_not_llama4 if weighs_inputs else integrations.why_not_experts)(layer):
+        return reason
+    return (
+        UNMEASURED_EXPERTS
+        if not force and (weighs_inputs or integrations.needs_extended_moe(layer))
+        else None
+    )
 
 
 def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
@@ -20,11 +32,19 @@ def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
     linear, experts = LinearFusion(force, ()), ExpertsFusion(force)
     for name, module in modules:
         if integrations.holds_experts(module):
-            if reason := survey.why_out_of_reach(module) or integrations.why_not_experts(module):
+            # Llama 4's experts do not see the routing, so the layer around them is the one to change.
+            around = dict(modules).get(name.rpartition(".")[0])
+            layer = around if around and integrations.weighs_inputs(type(around)) else module
+            if reason := survey.why_out_of_reach(layer) or _why_not_on_moe(layer, force):
                 found.skipped[name] = reason
             else:
-                patching.patch(module, experts)
-                found.fused[name] = [f"moe with {integrations.activation_of_experts(module)}"]
+                patching.patch(layer, experts)
+                how = (
+                    "weighted inputs"
+                    if layer is not module
+                    else integrations.options_of_experts(module)["activation"]
+                )
+                found.fused[name] = [f"moe with {how}"]
                 found.with_epilogue.add(name)
         elif integrations.takes_quantized_linear(module) and not survey.why_out_of_reach(module):
             patching.patch(module, linear)

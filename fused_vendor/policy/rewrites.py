@@ -50,6 +50,10 @@ NARROWEST = 16
 FEW_QUERIES = 128
 # With a shorter K than this, a product's main loop no longer hides its epilogue.
 SHORTEST_PART = 768
+# For 16-bit experts with biases, an unusual gate or weighted inputs, as gpt-oss and Llama 4 have.
+UNMEASURED_EXPERTS = (
+    "`moe` has only a Triton kernel for such experts, which is not known to be faster: force=True takes it"
+)
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
 _NATIVE = KERNEL_BACKENDS["native"]

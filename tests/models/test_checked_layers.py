@@ -180,7 +180,7 @@ def test_the_check_finds_the_activation_with_no_weights_loaded(name, ours, imple
     with torch.device("meta"):
         layer = future_experts(implementation)
         layer.act_fn = ACT2FN[name]
-        assert integrations.activation_of_experts(layer) == ours
+        assert integrations.options_of_experts(layer)["activation"] == ours
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,6 @@ def test_the_layer_compiles_to_one_op(fuse):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "gate_up_proj_bias"),
         ("mixtral", {"hidden_act": "mish"}, "activation"),
     ],
 )

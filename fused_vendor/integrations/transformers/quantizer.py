@@ -1,0 +1,92 @@
+"""The quantizer through which `load_packed` takes part in `from_pretrained`. Importing this registers it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fused_vendor.integrations.checkpoints import layout_of
+from fused_vendor.integrations.transformers.staging import Staging
+from fused_vendor.integrations.verdicts import Left
+
+METHOD = "fused_vendor"
+
+
+@register_quantization_config(METHOD)
+class PackedConfig(QuantizationConfigMixin):
+    def __init__(self, checkpoint: dict[str, Any], quant_method: Any = METHOD) -> None:
+        self.quant_method, self.checkpoint = quant_method, checkpoint  # the checkpoint's own settings
+
+
+def _paths(model: Any, names: Sequence[str], conversions: Sequence[Any]) -> list[str]:
+    """What the model calls the checkpoint's tensors. One of the two may be the other's base model."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    prefix, children = f"{model.base_model_prefix}.", model._modules
+
+    def path(name: str) -> str:
+        if name.partition(".")[0] in children:
+            return name
+        is_in_base = model.base_model is not model and name.partition(".")[0] in model.base_model._modules
+        return prefix + name if is_in_base else name.removeprefix(prefix)
+
+    return [path(rename_source_key(each, renamings, [])[0]) for each in names]
+
+
+@register_quantizer(METHOD)
+class PackedQuantizer(HfQuantizer):
+    requires_calibration = True  # it takes only checkpoints that are quantised already
+    is_trainable = False
+    is_compileable = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        places = {*map(str, device_map.values())} if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                "packed weights cannot be offloaded: device_map must name only GPUs, or only the CPU"
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
+        self.loading = model, given["checkpoint_files"]
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        """The first moment at which the names of the checkpoint's tensors can be followed."""
+        model, files = vars(self).pop("loading")
+        stored = {
+            name: each for file in files for name, each in load_state_dict(file, map_location="meta").items()
+        }
+        stored = dict(zip(_paths(model, [*stored], conversions), stored.values(), strict=True))
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+
+        def joined_into(source: str) -> tuple[str, int] | None:
+            for each in converters:
+                target, pattern = each.rename_source_key(f"{source}.weight")
+                steps = {type(step).__name__ for step in each.operations}
+                if pattern is not None and steps - {"Concatenate"} == {"MergeModulelist"}:
+                    return target, each.source_patterns.index(pattern)
+            return None
+
+        layout = layout_of(self.quantization_config.checkpoint)  # type: ignore[attr-defined]
+        self.staging = Staging(model, layout, stored, model.dtype)
+        self.staging.plan(joined_into)
+        self.staging.stage()
+        # A converter that would take a packed layer's tensors for plain ones is dropped.
+        ours = {
+            name for path in self.staging.layers for name, _ in model.get_submodule(path).named_buffers(path)
+        }
+        for each in converters:
+            matched = {name for name in stored if each.rename_source_key(name)[1] is not None}
+            if matched & ours:
+                if matched - ours:
+                    raise Left(f"{min(matched - ours)} is not packed, but others like it are")
+                conversions = [other for other in conversions if other is not each]
+        return conversions
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        vars(self).pop("staging").repack()
+        return model

@@ -1,0 +1,210 @@
+"""Puts packed layers into a model that has no weights yet, and repacks what transformers then loads.
+
+Each layer first gets buffers with the checkpoint's own names, shapes and dtypes to be loaded into.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_vendor.core.formats import int4
+from fused_vendor.core.formats.four_bit import CHUNK
+from fused_vendor.core.quantized import Quantized
+from fused_vendor.integrations.checkpoints import Layout
+from fused_vendor.integrations.packed import PackedExperts, PackedLayer, PackedLinear
+from fused_vendor.integrations.transformers import experts, stores_transposed
+from fused_vendor.integrations.verdicts import Left
+
+# For a path that the model lacks, such as one expert's gate: the parameter that transformers would join it
+# into, and the place of its rows there.
+JoinedInto = Callable[[str], tuple[str, int] | None]
+
+
+def _same(orders: Sequence[Any]) -> bool:
+    return all(
+        each is orders[0] or (each is not None and orders[0] is not None and torch.equal(each, orders[0]))
+        for each in orders
+    )
+
+
+def _joined(weights: Sequence[Quantized], as_experts: bool) -> Quantized:
+    """One below the other, or stacked. Where some have zero points or an order, the others get the usual."""
+    join, first = torch.stack if as_experts else torch.cat, weights[0]
+
+    def filled(name: str, usual: Callable[[], Tensor]) -> Tensor | None:
+        parts = [getattr(each, name) for each in weights]
+        return (
+            join([usual() if each is None else each for each in parts])
+            if any(each is not None for each in parts)
+            else None
+        )
+
+    if not (as_experts or _same([each.order for each in weights])):
+        raise ValueError("an expert's gate and up weights must have the same g_idx")
+    in_order = functools.partial(torch.arange, first.shape[-1], dtype=torch.int32, device=first.device)
+    return replace(
+        first,
+        data=join([each.data for each in weights]),
+        scale=join([each.scale for each in weights]),
+        zeros=filled("zeros", lambda: torch.full_like(first.scale, int4.MIDDLE, dtype=torch.uint8)),
+        order=filled("order", in_order) if as_experts else first.order,
+    )
+
+
+def _is_unused(source: str, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether the model lacks it as a head, or the part that it lies in. transformers reports those."""
+    parent = source.rpartition(".")[0]
+    grandparent = modules.get(parent.rpartition(".")[0])
+    return not parent or (parent not in modules and not (grandparent and experts.holds_experts(grandparent)))
+
+
+@dataclass
+class Staged:
+    """One layer of the model, and where the checkpoint has its weights."""
+
+    path: str
+    own: Any  # the model's module
+    # By a weight's name, its stored matrices: each one's path under (expert, place among its rows).
+    sources: dict[str, dict[tuple[int, int], str]] = field(default_factory=dict)
+
+
+class Staging:
+    def __init__(
+        self, model: nn.Module, layout: Layout, stored: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> None:
+        """`stored` has a meta tensor for each of the checkpoint's, by its path in the model."""
+        self.model, self.layout, self.stored, self.dtype = model, layout, stored, dtype
+        self.layers: dict[str, Staged] = {}
+
+    def weights(self) -> list[str]:
+        codes = self.layout.suffixes[0]
+        return [name.removesuffix(codes) for name in self.stored if name.endswith(codes)]
+
+    def plan(self, joined_into: JoinedInto) -> None:
+        """Raises Left if a stored weight has no place."""
+        modules, parameters = dict(self.model.named_modules()), dict(self.model.named_parameters())
+        for source in self.weights():
+            if type(own := modules.get(source)) is nn.Linear or (own and stores_transposed(own)):
+                target, at = f"{source}.weight", (0, 0)
+            elif source in parameters:
+                target, at = source, (0, 0)
+            elif own is None and (found := joined_into(source)) and found[0] in parameters:
+                target, at = found[0], (int(source.split(".")[-2]), found[1])
+            elif own is None and _is_unused(source, modules):
+                continue
+            else:
+                raise Left(f"{source} is quantised, but is neither a plain linear layer nor an expert")
+            path, _, name = target.rpartition(".")
+            self.layers.setdefault(path, Staged(path, modules[path])).sources.setdefault(name, {})[at] = (
+                source
+            )
+        if not self.layers:
+            raise Left("none of its weights is packed")
+        self._require_no_strays(modules, parameters)
+
+    def _require_no_strays(self, modules: Mapping[str, nn.Module], parameters: Mapping[str, Tensor]) -> None:
+        """Such as the scales that AWQ gives some activations. Without them the model would be another."""
+        for name, suffix in itertools.product(self.stored, self.layout.suffixes):
+            owner = name.removesuffix(suffix)
+            if owner != name and owner in modules and owner not in self.layers and name not in parameters:
+                raise Left(f"it has {name}, which belongs to no packed weight")
+
+    def stage(self) -> None:
+        for layer in self.layers.values():
+            packed = self._linear(layer) if "weight" in layer.sources else self._experts(layer)
+            self.model.set_submodule(layer.path, packed)
+            for name, own in layer.own.named_parameters(recurse=False):
+                if name in layer.sources:  # a model's own initialisation may look for it
+                    vars(packed)[name] = own.detach()
+                elif f"{layer.path}.{name}" in self.stored:
+                    packed.register_parameter(name, own)
+                else:
+                    raise ValueError(f"the checkpoint lacks {layer.path}.{name}")
+
+    def _linear(self, layer: Staged) -> PackedLayer:
+        n, k = layer.own.weight.shape[:: -1 if stores_transposed(layer.own) else 1]
+        packed = PackedLinear(k, n)
+        self._add_buffers(packed, layer.path, layer.path, (n, k))
+        if layer.own.bias is None and f"{layer.path}.bias" in self.stored:  # AutoGPTQ stores one of zeros
+            packed.bias = nn.Parameter(torch.empty(n, dtype=self.dtype, device="meta"))
+        return packed
+
+    def _experts(self, layer: Staged) -> PackedLayer:
+        if reason := experts.why_not_experts(layer.own):
+            raise Left(f"{layer.path} is quantised, and {reason}")
+        if layer.sources.keys() != {*experts.WEIGHTS}:
+            raise Left(f"only some of the weights of {layer.path} are quantised")
+        packed = PackedExperts(len(layer.own.down_proj), experts.options_of_experts(layer.own))
+        for name, sources in layer.sources.items():
+            weight = getattr(layer.own, name)
+            count, n, k = (weight.mT if layer.own.is_transposed else weight).shape
+            if sources == {(0, 0): f"{layer.path}.{name}"}:
+                self._add_buffers(packed, layer.path, sources[0, 0], (count, n, k))
+                continue
+            pieces = 1 + (name == "gate_up_proj")
+            if sources.keys() != {(expert, piece) for expert in range(count) for piece in range(pieces)}:
+                raise Left(f"only some of the weights of {layer.path} are quantised")
+            for source in sources.values():
+                self._add_buffers(packed, layer.path, source, (n // pieces, k))
+        return packed
+
+    def _add_buffers(self, packed: nn.Module, path: str, source: str, shape: tuple[int, ...]) -> None:
+        if shape[-1] % CHUNK:
+            raise Left(f"{source} has {shape[-1]} columns, which is no multiple of {CHUNK}")
+        names = [source + each for each in self.layout.suffixes]
+        if missing := [each for each in self.layout.required if source + each not in self.stored]:
+            raise ValueError(f"the checkpoint lacks {source}{missing[0]}")
+        wanted, found = [*shape[:-2], *self.layout.stored_shape(*shape[-2:])], [*self.stored[names[0]].shape]
+        if found != wanted:
+            raise ValueError(f"{names[0]} must have shape {wanted}, got {found}")
+        for name in filter(self.stored.__contains__, names):
+            *between, last = name.removeprefix(f"{path}.").split(".")
+            holder = packed
+            for each in between:
+                holder = holder._modules.setdefault(each, nn.Module())  # type: ignore[assignment]
+            holder.register_buffer(last, self.stored[name])
+
+    def _read(self, source: str) -> Quantized:
+        """It takes the tensors out of the model, so that they are freed. Experts are unpacked one by one."""
+        tensors: list[Any] = []
+        for name in (source + each for each in self.layout.suffixes):
+            path, _, last = name.rpartition(".")
+            tensors.append(self.model.get_submodule(path)._buffers.pop(last, None))
+        try:
+            if tensors[0].dim() == len(self.layout.stored_shape(0, 0)):
+                return self.layout.read(self.dtype, *tensors)
+            return _joined([self.layout.read(self.dtype, *each) for each in zip(*tensors, strict=True)], True)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{source} cannot be read: {error}") from None
+
+    def _weight(self, layer: Staged, sources: Mapping[tuple[int, int], str]) -> Quantized:
+        if "weight" in layer.sources or sources[0, 0].removeprefix(f"{layer.path}.") in layer.sources:
+            return self._read(sources[0, 0])
+        rows: dict[int, list[Quantized]] = {}
+        for (expert, _), source in sorted(sources.items()):
+            rows.setdefault(expert, []).append(self._read(source))
+        return _joined([_joined(rows.pop(expert), False) for expert in [*rows]], True)
+
+    @torch.no_grad()
+    def repack(self) -> None:
+        orders: dict[str, list[Tensor]] = {}
+        for layer in self.layers.values():
+            packed: Any = self.model.get_submodule(layer.path)
+            for name, sources in layer.sources.items():
+                del vars(packed)[name]
+                packed.hold(name, self._weight(layer, sources))
+            packed._modules.clear()
+            for name, bias in [*packed.named_parameters()]:
+                if name.endswith("bias"):
+                    is_needed = getattr(layer.own, name) is not None or bias.any()
+                    setattr(packed, name, nn.Parameter(bias.to(self.dtype), False) if is_needed else None)
+            # q, k and v have equal orders, and with one tensor for them x is put in that order only once.
+            if (order := getattr(packed, "weight_order", None)) is not None:
+                known = orders.setdefault(f"{layer.path.rpartition('.')[0]} on {order.device}", [])
+                packed.weight_order = next((each for each in known if torch.equal(each, order)), order)
+                known.append(packed.weight_order)
