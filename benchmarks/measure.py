@@ -21,19 +21,22 @@ from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
 from fused_vendor.tools import accuracy, timing, tuner
 from fused_vendor.tools.workloads import problem_of, tensor_maker
 
-from . import attention_peers, fp8_peers, moe_peers, peers
+from . import attention_peers, fp8_peers, int4_peers, moe_peers, peers
 from .cases import Case
 from .opencl import clblast, steps
 
 # Peers may round more often than eager does, and did not sign our contract.
 PEER_SLACK = 2.0
+# Those on 4 bits also round the weights, which our reference does not.
+PEER_SLACK_IN_4_BITS = 3.0
 # Smaller calls do not reach the power limit, so they need no long rounds to settle.
 LONG_ROUNDS_FROM_FLOPS = 2e9
 CPU_PEERS = ("eager", "torch._addmm_activation", clblast.NAME)
 OWN_PEERS: dict[str, dict[str, Any]] = {
     **attention_peers.FINDERS,
     "moe": moe_peers.FINDERS,
-    "fp8_moe": {},
+    **{name: {} for name in ("fp8_moe", "extended_moe", "mxfp4_extended_moe", "int4_gated_linear")},
+    "int4_linear": int4_peers.FINDERS,
     **dict.fromkeys(("fp8_linear", "fp8_gated_linear"), fp8_peers.FINDERS),
 }
 
@@ -133,7 +136,8 @@ def _peer_paths(case: Case, calls: list[Any], settings: Settings, skipped: dict[
             if settings.device.kind == "cpu" and name not in CPU_PEERS:
                 raise peers.Unavailable("it is compared on GPUs only")
             function = finder(case.op, *calls[0])
-            function(*calls[0])
+            for call in calls if case.op.name == "int4_linear" else calls[:1]:  # each repacks its weight
+                function(*call)
         except peers.Unavailable as reason:
             skipped[name] = str(reason)
         except Exception as error:  # other libraries refuse a problem in many ways
@@ -148,10 +152,12 @@ def _call_with(function: Callable[..., Any], calls: list[Any], index: int) -> An
     return function(*calls[index])
 
 
-def _checked(path: Path, yardsticks: list[accuracy.Yardstick], wrong: dict[str, str]) -> Path:
+def _checked(
+    path: Path, yardsticks: list[accuracy.Yardstick], wrong: dict[str, str], peer_slack: float
+) -> Path:
     pairs = list(zip(yardsticks, accuracy.as_tuple(path.run(0)), strict=True))
     for yardstick, result in pairs:
-        if violation := yardstick.violation(result, slack=PEER_SLACK if path.kind == "peer" else 1):
+        if violation := yardstick.violation(result, slack=peer_slack if path.kind == "peer" else 1):
             wrong[path.name] = violation
             return path
     worst = max(yardstick.errors(result).worst for yardstick, result in pairs)
@@ -239,7 +245,8 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
         *_our_paths(case, samples, dtype, settings, skipped),
         *_peer_paths(case, calls, settings, skipped),
     ]
-    paths = [_checked(path, yardsticks, wrong) for path in found]
+    slack = PEER_SLACK_IN_4_BITS if op.format and op.format.bits == 4 else PEER_SLACK
+    paths = [_checked(path, yardsticks, wrong, slack) for path in found]
     del yardsticks
     paths = [path for path in paths if path.name not in wrong]
     paths.append(Path(case.yardstick, "yardstick", lambda index: inputs[index][1]()))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from fused_vendor.core.formats import FORMATS
 from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.core.quantized import quantize
-from fused_vendor.ops.moe import MOE
+from fused_vendor.ops.moe import EXTENDED_MOE, MOE
 
 from .cases import BARE_MATMUL, Case, Inputs
 
@@ -18,10 +19,13 @@ class Experts(NamedTuple):
     top_k: int
     width: int
     inner: int
+    is_clamped: bool = False  # with gpt-oss's biases and gate
 
 
 QWEN3 = Experts(128, 8, 2048, 768)  # Qwen3-30B-A3B
 MIXTRAL = Experts(8, 2, 4096, 14336)  # Mixtral-8x7B
+GPT_OSS = Experts(32, 4, 2880, 2880, True)  # gpt-oss-20b
+CLAMPED = {"activation": "quick_gelu", "interleaved": True, "limit": 7.0, "up_offset": 1.0}
 
 
 def routing(tokens: int, experts: Experts, device: torch.device, *, skewed: bool) -> torch.Tensor:
@@ -33,10 +37,17 @@ def routing(tokens: int, experts: Experts, device: torch.device, *, skewed: bool
 
 
 def moe_case(
-    name: str, experts: Experts, tokens: int, *, skewed: bool = False, scheme: str | None = None
+    name: str,
+    experts: Experts,
+    tokens: int,
+    *,
+    skewed: bool = False,
+    scheme: str | None = None,
+    format: str = "fp8",
 ) -> Case:
     """The yardstick spreads the rows evenly over as many experts as uniform routing is expected to hit."""
-    count, top_k, width, inner = experts
+    count, top_k, width, inner, is_clamped = experts
+    op = (EXTENDED_MOE if is_clamped else MOE).of(FORMATS[format] if scheme else None)
     hit = round(count * (1 - (1 - top_k / count) ** tokens))
     rows = round(tokens * top_k / hit)
 
@@ -45,28 +56,29 @@ def moe_case(
         gate_up = make(count, 2 * inner, width, scale=width**-0.5)
         down = make(count, width, inner, scale=inner**-0.5)
         gathered, hidden = make(hit, rows, width), make(hit, rows, inner)
-        weights = [quantize(each, scheme) if scheme else each for each in (gate_up, down)]
-        sample = Sample(name, (x, *weights, routing(tokens, experts, x.device, skewed=skewed), shares))
+        weights = [quantize(each, scheme, format=format) if scheme else each for each in (gate_up, down)]
+        options = (
+            {"gate_up_bias": make(count, 2 * inner), "down_bias": make(count, width), **CLAMPED}
+            if is_clamped
+            else {}
+        )
+        sample = Sample(
+            name, (x, *weights, routing(tokens, experts, x.device, skewed=skewed), shares), options
+        )
         return sample, lambda: (torch.bmm(gathered, gate_up[:hit].mT), torch.bmm(hidden, down[:hit].mT))
 
     def bytes_moved(dtype: torch.dtype) -> int:
-        return (
-            3 * hit * width * inner * (1 if scheme else dtype.itemsize) + 2 * tokens * width * dtype.itemsize
-        )
+        bits = op.format.bits if op.format else 8 * dtype.itemsize
+        return 3 * hit * width * inner * bits // 8 + 2 * tokens * width * dtype.itemsize
 
-    detail = f"{top_k} of {count} experts" + ", skewed routing" * skewed + f", FP8 by {scheme}" * bool(scheme)
+    detail = (
+        f"{top_k} of {count} experts"
+        + ", skewed routing" * skewed
+        + f", {format.upper()} by {scheme}" * bool(scheme)
+    )
     flops = 6 * tokens * top_k * width * inner
     shape = f"{tokens}×{inner}×{width}"
-    return Case(
-        name,
-        MOE.in_format["fp8"] if scheme else MOE,
-        shape,
-        detail,
-        BARE_MATMUL,
-        make_inputs,
-        flops,
-        bytes_moved=bytes_moved,
-    )
+    return Case(name, op, shape, detail, BARE_MATMUL, make_inputs, flops, bytes_moved=bytes_moved)
 
 
 CASES = [

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fused_vendor.tools.workloads import GemmWorkload
 
-from . import attention_cases, extras_cases, moe_cases
+from . import attention_cases, extras_cases, int4_cases, moe_cases
 from .cases import Case, gemm_case, mlp_case, row_case
 
 
@@ -80,6 +80,7 @@ SUITES: dict[str, list[Case]] = {
     ],
     "gemm": [*_GEMM.values(), _MLP],
     "fp8": _FP8,
+    "int4": int4_cases.CASES,
     "mlp": [_MLP],
     "rows": [row_case(op, *shape) for op, shapes in ROW_SHAPES.items() for shape in shapes],
     "awkward": [gemm_case(name, workload) for name, workload in AWKWARD_WORKLOADS.items()],
@@ -97,6 +98,7 @@ SMALL_CASES = [
     *[row_case(op, 64, 256) for op in ROW_SHAPES],
     *attention_cases.SMALL_CASES,
     *moe_cases.SMALL_CASES,
+    *int4_cases.SMALL_CASES,
     *extras_cases.SMALL_CASES,
 ]
 

@@ -3,7 +3,7 @@
 # It fails if a GPU test is skipped. Only the stage `build` works without a GPU.
 #   scripts/validate_gpu.sh OUTPUT_FOLDER [STAGE...]
 set -euo pipefail
-stages=(build tests sanitizer fuzz gemm-bfloat16 gemm-float16 fp8 mlp rows awkward attention moe extras
+stages=(build tests sanitizer fuzz gemm-bfloat16 gemm-float16 fp8 int4 mlp rows awkward attention moe extras
   end-to-end serving cost-model)
 if [[ $# == 0 ]]; then
   echo "usage: $0 OUTPUT_FOLDER [STAGE...], with stages from: ${stages[*]}" >&2

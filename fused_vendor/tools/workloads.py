@@ -40,6 +40,8 @@ class GemmWorkload:
     fp32_residual: bool = False
     scheme: str | None = None  # of the weights, if they are quantised
     format: str = DEFAULT_FORMAT
+    group_size: int | None = None
+    symmetric: bool = True
 
     @property
     def op(self) -> Op[Any]:
@@ -60,6 +62,8 @@ class GemmWorkload:
             "fp32 residual" if self.fp32_residual else "residual": self.residual or self.fp32_residual,
             "[K, N] weight": self.transposed_weight,
             f"{self.format.upper()} by {self.scheme}": self.scheme,
+            f"groups of {self.group_size}": self.group_size,
+            "zero points": not self.symmetric,
         }
         return ", ".join(filter(parts.get, parts)) or "none"
 
@@ -70,7 +74,10 @@ class GemmWorkload:
 
     def sample(self, make: MakeTensor, weight: torch.Tensor | None = None) -> Sample:
         parts = (self.weight(make) if weight is None else weight).chunk(1 + self.gated)
-        weights = [quantize(each, self.scheme, format=self.format) if self.scheme else each for each in parts]
+        how: Any = {"format": self.format, "group_size": self.group_size} | (
+            {} if self.symmetric else {"symmetric": False}
+        )
+        weights = [quantize(each, self.scheme, **how) if self.scheme else each for each in parts]
         biases = [make(self.n) for _ in weights if self.bias]
         options: dict[str, Any] = {"activation": self.activation}
         if self.output_scale:
