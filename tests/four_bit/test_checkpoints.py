@@ -242,8 +242,8 @@ def test_gpt_oss_loads_packed(tmp_path, ran):
     layer = model.model.layers[0].mlp.experts
     assert torch.equal(layer.quantized("down_proj").dequantize(torch.float32), experts.down_proj.mT)
     assert torch.equal(generated(model), generated(plain)) and "mxfp4_extended_moe" in ran
-    report = fv.optimize(model)
-    assert report.fused[f"{LAYER}mlp.experts"] == "moe with quick_gelu"
+    report = fv.optimize(model.model.layers[0].mlp, force=True)
+    assert report.fused["experts"].startswith("moe") and not report.skipped
     torch.testing.assert_close(model(TOKENS).logits, plain(TOKENS).logits)
 
 

@@ -13,6 +13,7 @@ import fused_vendor as fv
 from fused_vendor.core.formats import FORMATS
 from fused_vendor.core.formats.four_bit import pack
 from tests.four_bit.support import ACT_ORDER, E2M1, INT4, MXFP4, REFERENCE, of_kinds
+from tests.support import ROOT
 
 
 def test_layout_1_is_what_a_lane_of_a_tensor_core_takes():
@@ -168,3 +169,9 @@ def test_native_declines_with_a_reason(kind):
     assert fv.explain(fv.linear, x, weight).meta["passed_over"]["native"] == reason
     with pytest.raises(fv.BackendError, match="it has no kernel"):
         fv.linear(x, weight, backend="native")
+
+
+def test_the_pages_examples_run():
+    _, *examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "four-bit.md").read_text(), re.DOTALL)
+    exec("\n".join(examples), names := {})
+    assert torch.equal(names["data"], pack(names["codes"]))

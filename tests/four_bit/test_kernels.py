@@ -24,9 +24,10 @@ from tests.four_bit.support import (
     on_both_back_ends,
     on_triton,
 )
-from tests.support import GPU, RESTRIDES, Target, targets
+from tests.support import GPU, HALF_DTYPES, RESTRIDES, Target, targets
 
 ZEROS = replace(INT4, zeros=True)
+INTERPRETED = ("int4_linear", "mxfp4_gated_linear", "int4_mlp")
 
 
 def every_code(kind, target, k):
@@ -115,12 +116,20 @@ def test_an_infinity_in_x_gives_no_finite_result_and_k_may_be_0(target, kind):
     )
 
 
+def parity_cases():
+    for name in operators():
+        for target in targets(["triton"], HALF_DTYPES, interpreted=name in INTERPRETED):
+            if name.startswith(("int4", "mxfp4", "extended")):
+                yield pytest.param(name, *target.values, id=f"{name}-{target.id}", marks=target.marks)
+
+
 @pytest.mark.sanitize
-@on_triton
-@pytest.mark.parametrize("name", ["int4_linear", "mxfp4_gated_linear", "int4_mlp"])
-def test_every_epilogue(target, name):
+@pytest.mark.parametrize(("name", "target"), list(parity_cases()))
+def test_every_epilogue(name, target, record_property):
     """The interpreter gets a few of each sample's rows."""
     op = operators()[name]
+    if target.device == GPU:
+        record_property("runs", (name, target.backend))
 
     def make(*shape, scale=1.0):
         return target.make(*[5 if size in (50, 70, 140, 150) else size for size in shape], scale=scale)

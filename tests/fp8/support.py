@@ -81,9 +81,9 @@ def tensor_core_product(x, x_scale, weight, weight_scale):
     return total
 
 
-def check(target, function, *args, **kwargs):
+def check(target, function, *args, op=None, **kwargs):
     """Holds a call to the accuracy guarantee for FP8, and makes sure that its inputs are unchanged."""
-    op = op_of(function)
+    op = op or op_of(function)
     tensors, options = bind(op, *args, **kwargs)
     (yardstick,) = accuracy.yardsticks(op.reference, (*tensors, *options))
     inputs = [t for t in tensors if t is not None and t is not kwargs.get("out")]

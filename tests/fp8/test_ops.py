@@ -37,9 +37,9 @@ def test_sample(op, name, target, record_property):
     if target.device == GPU:
         record_property("runs", (op.name, target.backend))
     sample = sample_of(op, name, target.make)
-    is_interpreted_gemm = target.device != GPU and op.name != "fp8_moe"
+    is_interpreted_gemm = target.device != GPU and op.function is not fv.moe
     config = "pointer_128x128x128_s3" if is_interpreted_gemm else None  # the interpreter's fastest
-    check(target, op.function, *sample.args, **sample.kwargs, config=config)
+    check(target, op.function, *sample.args, **sample.kwargs, op=op, config=config)
 
 
 @pytest.mark.parametrize("backend", ["native", "cutlass", "cublaslt"])
