@@ -1,4 +1,4 @@
-"""torch's private names stay in two modules, so that a new torch can break only those."""
+"""torch's private names stay in two places, so that a new torch can break only those."""
 
 import ast
 import re
@@ -28,9 +28,10 @@ def private_names(source):
     return {n for n in [*imported.values(), *resolved] if n.startswith("torch.") and PRIVATE_PART.search(n)}
 
 
-def test_only_two_modules_use_private_names():
+def test_only_two_places_use_private_names():
     users = [path for path in (ROOT / "fused_vendor").rglob("*.py") if private_names(path.read_bytes())]
-    assert sorted(users) == [ROOT / f"fused_vendor/core/{each}_private.py" for each in ("dynamo", "torch")]
+    places = {path.relative_to(ROOT / "fused_vendor").parts[:2] for path in users}
+    assert places == {("core", "dynamo_private"), ("core", "torch_private.py")}
 
 
 @pytest.mark.parametrize(

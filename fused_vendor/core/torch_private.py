@@ -1,4 +1,4 @@
-"""The private names of torch's that the package uses, but for Dynamo's in dynamo_private.py.
+"""The private names of torch's that the package uses, but for Dynamo's in dynamo_private/.
 
 Most are plain aliases, since every call pays for them.
 """

@@ -1,8 +1,10 @@
 """Runs a block through a trace of its own `forward`, in which the patterns have put our ops."""
 
 import functools
+import warnings
+import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,12 +24,21 @@ from fused_vendor.integrations.transformers import caches
 from fused_vendor.models import graphs, patching, survey
 from fused_vendor.models.findings import Findings
 from fused_vendor.models.patching import Forward, Fusion
-from fused_vendor.models.traces import Traces
+from fused_vendor.models.traces import Trace, Traces
 from fused_vendor.policy.rewrites import is_in_place_to_gain
 
 _is_dynamo, _is_exporting = torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
 _is_grad_enabled = torch.is_grad_enabled
-_UNFUSED: Any = object()
+
+
+class _Unfused(NamedTuple):
+    """In the place of a result: the block's own code must run."""
+
+    fault: str = ""  # what a trace has raised
+    spoiled: Trace | None = None  # that trace, unless another call may fare better
+
+
+_UNFUSED = _Unfused()
 
 
 @assume_constant_result
@@ -45,13 +56,6 @@ def wants_plain_calls() -> bool:
 def _is_watched() -> bool:
     """These would see, and might change, the calls that a trace leaves out."""
     return has_global_hooks() or (has_function_mode() and not _is_exporting())
-
-
-def _member(module: Any, path: tuple[str, ...]) -> Any:
-    """nn.Module's own way to find a child is slow. None if the child has been replaced by another kind."""
-    for name in path:
-        module = module._modules[name] if module is not None and name in module._modules else None
-    return module
 
 
 def _first_weight(block: nn.Module) -> tuple[tuple[str, ...], str]:
@@ -89,6 +93,10 @@ class BlockFusion(Fusion):
     def parts(self) -> dict[Hashable, "BlockFusion"]:
         return {}
 
+    @functools.cached_property
+    def taken_apart(self) -> weakref.WeakSet[nn.Module]:
+        return weakref.WeakSet()
+
     def traceable(self, cls: Any) -> Forward:
         """What is traced in the place of `cls.forward`."""
         return cls.forward
@@ -103,7 +111,7 @@ class BlockFusion(Fusion):
         if self.forced:
             return True
         path, name = _first_weight(block) if _is_dynamo() else self.weight
-        parameters: Any = getattr(_member(block, path), "_parameters", ())
+        parameters: Any = getattr(survey.member(block, path), "_parameters", ())
         weight = parameters[name] if name in parameters else args[0] if args else None
         if not isinstance(weight, torch.Tensor):
             return True
@@ -112,7 +120,7 @@ class BlockFusion(Fusion):
     def _run_trace(self, function: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
         arguments = {"function": function, "module": block, "args": args, "kwargs": kwargs}
         if dispatch_mode_count() or function_mode_count():
-            from fused_vendor.core.dynamo_private import unobserved
+            from fused_vendor.core.dynamo_private.capture import unobserved
 
             with unobserved():
                 trace = self.traces.find(arguments)
@@ -125,14 +133,15 @@ class BlockFusion(Fusion):
         elif run := trace.run:
             try:
                 return run(function, block, args, kwargs)
-            except Exception:
+            except Exception as error:
                 if not trace.can_start_again:
                     raise
                 # The block's own code then raises in its own place and words.
+                return _Unfused(repr(error), None if isinstance(error, torch.OutOfMemoryError) else trace)
         return _UNFUSED
 
     def _run(self, function: Forward, block: nn.Module, args: Any, kwargs: Any) -> Any:
-        part = None if self.numbered is None else _member(block, self.numbered)
+        part = None if self.numbered is None else survey.member(block, self.numbered)
         if part is None or type(index := part.__dict__.get(caches.INDEX)) is not int:
             return self._run_trace(function, block, args, kwargs)
         if (wrapped := caches.wrap((*args, *kwargs.values()), index)) is None:
@@ -142,6 +151,13 @@ class BlockFusion(Fusion):
             return self._run_trace(function, block, args, kwargs)
         finally:
             caches.unwrap(wrapped)
+
+    def _after_a_fault(self, unfused: _Unfused, cls: Any) -> None:
+        """The block's own code has taken a call that its trace could not."""
+        self.findings.failure = reason = f"its fused code raised {unfused.fault}"
+        if unfused.spoiled:
+            unfused.spoiled.run = None
+        warnings.warn(f"fused_vendor ran {cls.__name__}'s own code: {reason}", RuntimeWarning, stacklevel=2)
 
     def _inside_a_trace(self, cls: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
         if (first := graphs.calls_so_far()) < 0:
@@ -162,14 +178,20 @@ class BlockFusion(Fusion):
                     self.learn_paths(block)
                 if self.may_gain(block, args) and not (_is_watched() or wants_plain_calls()):
                     result = self._run(self.traceable(cls), block, args, kwargs)
-                    if result is not _UNFUSED:
-                        return result
+                    if type(result) is _Unfused:
+                        unfused, result = result, cls.forward(block, *args, **kwargs)
+                        if unfused.fault:
+                            self._after_a_fault(unfused, cls)
+                    return result
             return cls.forward(block, *args, **kwargs)
 
         return forward
 
     def fuse_parts(self, block: nn.Module) -> None:
         """Where it cannot run whole, the blocks inside it try alone. A bare product would gain too little."""
+        if block in self.taken_apart:
+            return
+        self.taken_apart.add(block)
         for path, part in survey.blocks_in(block, self.excluded):
             if not (patching.fusion_of(part) or isinstance(part, nn.Linear)):
                 excluded, key = survey.below(path, self.excluded), (path, survey.kind_of(part))

@@ -69,9 +69,9 @@ def as_function(module: GraphModule) -> Callable[..., Any]:
 @assume_constant_result
 def calls_so_far() -> int:
     """It is -1 if the trace is one of a block, which is then rewritten whole."""
-    from fused_vendor.core import dynamo_private
+    from fused_vendor.core.dynamo_private import current
 
-    return -1 if dynamo_private.is_own_trace() else len(_calls(dynamo_private.graph_so_far().nodes))
+    return -1 if current.is_own_trace() else len(_calls(current.graph_so_far().nodes))
 
 
 def _calls(nodes: Iterable[Node]) -> list[Node]:
@@ -80,12 +80,12 @@ def _calls(nodes: Iterable[Node]) -> list[Node]:
 
 @assume_constant_result
 def mark_calls(first: int, forced: bool, left: tuple[str, ...]) -> None:
-    from fused_vendor.core import dynamo_private
+    from fused_vendor.core.dynamo_private import current
 
-    for node in _calls(dynamo_private.graph_so_far().nodes)[first:]:
+    for node in _calls(current.graph_so_far().nodes)[first:]:
         path = f".{patterns.module_of(node)}."  # it starts somewhere above the block
         node.meta[_IS_FORCED] = None if any(f".{each}." in path for each in left) else forced
-    dynamo_private.before_backend(_rewrite_marked, unless="fused_vendor")
+    current.before_backend(_rewrite_marked, unless="fused_vendor")
 
 
 def _rewrite_marked(module: GraphModule) -> None:

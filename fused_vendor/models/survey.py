@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -29,6 +29,13 @@ def below(path: str, paths: Collection[str]) -> tuple[str, ...]:
     """Those of the paths that lead through `path`, from there on."""
     start = f"{path}." if path else ""
     return (*[each.removeprefix(start) for each in paths if each.startswith(start)],)
+
+
+def member(module: Any, path: Iterable[str]) -> Any:
+    """nn.Module's own way to find a child is slow. None if the child has been replaced by another kind."""
+    for name in path:
+        module = module._modules[name] if module is not None and name in module._modules else None
+    return module
 
 
 def _why_replaced(module: nn.Module) -> str | None:

@@ -74,7 +74,7 @@ def make(
     arguments: Arguments, excluded: tuple[str, ...], rule: graphs.Rule, findings: Findings, series: str | None
 ) -> Trace:
     """Raises if the block cannot be followed whole."""
-    from fused_vendor.core import dynamo_private
+    from fused_vendor.core.dynamo_private import capture, guarding
 
     left = [
         *excluded,
@@ -89,13 +89,13 @@ def make(
 
     def convert(module: GraphModule) -> Callable[..., Any] | None:
         if any(map(effects.switches_a_mode, module.graph.nodes)):  # an error would leave it switched
-            raise dynamo_private.Untraceable("it switches autocast, grad mode or the stream")
-        trace.can_start_again = not effects.writes_to_inputs(module.graph)
+            raise guarding.Untraceable("it switches autocast, grad mode or the stream")
+        trace.can_start_again = not (effects.writes_to_inputs(module.graph) or effects.draws(module.graph))
         trace.assumes_the_cpu = any(map(_takes_the_default_device, module.graph.nodes))
         outcomes.extend(graphs.rewrite(module, graphs.within(module, left), rule))
         return graphs.as_function(module) if any(each.rewritten for each in outcomes) else None
 
-    trace.holds, trace.run = dynamo_private.trace(
+    trace.holds, trace.run = capture.trace(
         arguments,
         convert,
         changing_ints=rf".*\.{caches.INDEX}$",
@@ -116,6 +116,7 @@ class Traces:
         self._rule, self._excluded, self._findings = graphs.rule_for(forced), excluded, findings
         self._traces: list[Trace] = []
         self._latest: dict[int, Trace] = {}  # by the id of a block. It is only where the search starts.
+        self._in_the_way: dict[int, list[str]] = {}  # likewise: the path of a module that had hooks
         self._made_for: Counter[int] = Counter()
         self._failed: set[Hashable] = set()
         self._series = new_series()
@@ -142,14 +143,22 @@ class Traces:
             return "each of these blocks would need traces of its own"
         return None
 
+    def _is_intercepted(self, block: nn.Module) -> bool:
+        path = self._in_the_way.get(id(block))
+        if path and (last := survey.member(block, path)) is not None and survey.why_intercepted(last):
+            return True
+        if found := survey.first_intercepted(block):
+            self._in_the_way[id(block)] = found[0].split(".")
+        return bool(found)
+
     def _may_trace(self, arguments: Arguments) -> bool:
         block = arguments["module"]
         if len(self._failed) >= MOST_FAILURES or _outline_of_call(arguments) in self._failed:
             return False
-        if survey.first_intercepted(block):  # a hook is the caller's code, and may do anything
-            return False
         if reason := self._why_no_more(block):
             self._findings.failure = reason
+            return False
+        if self._is_intercepted(block):  # a hook is the caller's code, and may do anything
             return False
         return not (torch.cuda.is_initialized() and is_stream_capturing())  # Dynamo reads the random state
 

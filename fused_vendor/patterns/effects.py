@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fused_vendor.patterns.replay import effect_of
-from fused_vendor.patterns.spellings import spelling_of
+from fused_vendor.patterns.spellings import argument, name_of, spelling_of
 from fused_vendor.patterns.values import is_tensor, reads_elements, tensors_of, value_of
 
 # Dynamo does not check which of a graph's inputs overlap, so any two may in a later call. Only 64-bit
@@ -89,6 +89,14 @@ def is_write_seen(write: Node) -> bool:
 def writes_to_inputs(graph: Graph) -> bool:
     """Whether running it may change a tensor that was there before. True also if that is not known."""
     return any(effect_of(node).is_opaque or may_be_the_callers(writes_of(node)) for node in graph.nodes)
+
+
+def draws(graph: Graph) -> bool:
+    """Whether it takes random numbers. torch says so of SDPA also where that has no dropout."""
+    return any(
+        effect_of(node).is_random and not (name_of(node) == "sdpa" and argument(node, "dropout_p", 0) == 0)
+        for node in graph.nodes
+    )
 
 
 def switches_a_mode(node: Node) -> bool:

@@ -42,6 +42,7 @@ class Effect:
     changes_layout: bool = False  # of a tensor that it is given
     is_barrier: bool = False  # no call may move across it
     is_opaque: bool = False
+    is_random: bool = False
 
 
 def call(node: Node, values: Callable[[Node], Any]) -> Any:
@@ -171,7 +172,7 @@ def _replayed(node: Node, forms: dict[Node, Any]) -> Effect:
     # Whether a reshape copies depends on strides, which a rewrite may change.
     aliases = sharing([*tree_leaves(result), tensors.get(0) if is_reshape(node) else None])
     is_in_place = 0 in writes and result is tensors[0] and node.args[:1] == (node.all_input_nodes[0],)
-    return Effect(writes, aliases, is_in_place, watcher.is_random)
+    return Effect(writes, aliases, is_in_place, is_needed=watcher.is_random, is_random=watcher.is_random)
 
 
 _REPLAYED: dict[tuple[Any, str], Effect] = {}  # a model's layers repeat their calls

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_vendor as fv
-from fused_vendor.models import traces
+from fused_vendor.models import survey, traces
+from fused_vendor.runtime import dispatch
+from tests.compile.test_qkv import Given, caching
 from tests.models import zoo
 from tests.support import GPU
 
@@ -146,6 +149,79 @@ def test_an_error_is_the_plain_models_and_spoils_nothing(calls, capfd):
         model(torch.ones(2, 7))
     model(torch.ones(2, 8))
     assert len(calls) == 2 and capfd.readouterr() == ("", "")
+
+
+class LooksUp(Scaled):
+    def forward(self, x, rows, is_noisy=False):
+        self.place += 1 - is_noisy
+        noise = torch.rand_like(x) if is_noisy else 0
+        return self.inner(x + noise)[rows]
+
+
+@pytest.mark.filterwarnings("error:fused_vendor")
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_what_a_block_does_before_an_error_happens_once(is_noisy, calls):
+    found = []
+    for prepare in (fv.optimize, fv.restore):
+        prepare(model := LooksUp().eval())
+        torch.manual_seed(0)
+        with pytest.raises(IndexError):
+            model(torch.ones(2, 8), torch.tensor([0, 5]), is_noisy)
+        found.append((model.place, torch.rand(()).item()))
+    assert found[0] == found[1] and len(calls) == (1 if is_noisy else 2)
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(ValueError, 1), (torch.OutOfMemoryError, 2)])
+def test_a_fault_of_ours_is_told_and_the_result_is_still_right(error, attempts):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(2, 8)
+    expected, report = model(x), fv.optimize(model)
+    model(x)
+    with (
+        mock.patch.object(dispatch, "call", side_effect=error("planted")) as failing,
+        pytest.warns(RuntimeWarning, match="Sequential's own code.*planted") as warned,
+    ):
+        assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
+    assert failing.call_count == len(warned) == attempts and "planted" in report.skipped[""]
+
+
+def test_a_block_with_hooks_is_searched_once_and_runs_whole_when_they_are_gone(traced):
+    model, x = nn.Sequential(Scaled(), Scaled()).eval(), torch.randn(2, 8)
+    fv.optimize(model)
+    hooks = [each.fc.register_forward_hook(lambda *given: None) for each in model]
+    model(x)
+    with (
+        mock.patch.object(survey, "blocks_in") as parts,
+        mock.patch.object(survey, "first_intercepted") as all_,
+    ):
+        model(x)
+    assert not (parts.called or all_.called)
+    hooks[1].remove()
+    model(x)
+    assert traced == ["Sequential", "Scaled"]
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, given):
+        return caching(given)
+
+
+@pytest.mark.parametrize("overlap", ["values", "x"])
+def test_a_cache_may_come_to_overlap_another_operand(overlap, traced, calls):
+    model, given, plain = Caching().eval(), Given(), Given()
+    fv.optimize(model, force=True)
+    model(Given())
+    assert [op for op, _, _ in calls] == ["_qkv_linear_into_cache"]
+    for each in (given, plain):
+        old = getattr(each, overlap)
+        setattr(each, overlap, each.keys.view(-1)[: old.numel()].view(old.shape).detach())
+    torch.testing.assert_close(
+        (model(given), vars(given)), (caching(plain), vars(plain)), rtol=1e-4, atol=1e-4
+    )
+    assert len(traced) == len(calls) == 1  # the same graph ran, and asked for no kernel
 
 
 def test_tracing_leaves_random_numbers_and_torch_compile_alone():

@@ -273,6 +273,63 @@ def test_a_block_computes_what_it_did_before_and_after_its_branch_turns(forward,
         assert result is wanted if isinstance(wanted, type) else torch.allclose(result, wanted, atol=1e-5)
 
 
+def compares_modules(self, x):
+    return self.net(x) * (1 if self.first is self.second else 2)
+
+
+def appends_and_counts(self, x):
+    self.first.append(self.first.pop() + 1)
+    return self.net(x) * self.second[0]
+
+
+def fills_a_table(self, x):
+    self.first["factor"] = 3
+    return self.net(x) * self.second["factor"]
+
+
+def sets_an_attribute(self, x):
+    self.first.factor = 3
+    return self.net(x) * getattr(self.second, "factor", 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "make"),
+    [
+        (compares_modules, nn.Tanh),
+        (compares_modules, lambda: nn.Parameter(torch.ones(1))),
+        (compares_modules, list),
+        (appends_and_counts, lambda: [1]),
+        (fills_a_table, lambda: {"factor": 1}),
+        (sets_an_attribute, nn.Tanh),
+        (sets_an_attribute, lambda: Record(None, None)),
+    ],
+)
+@torch.no_grad()
+def test_two_objects_may_become_one_and_part_again(forward, make, calls):
+    model, x = type("Model", (Block,), {"forward": forward})().eval(), torch.randn(3, 16)
+    report = fv.optimize(model)
+    for are_one in (False, True, False):
+        found = []
+        for call in (model, functools.partial(forward, model)):
+            model.first = make()
+            model.second = model.first if are_one else make()
+            found.append(call(x))
+        torch.testing.assert_close(*found)
+    assert calls and not report.skipped
+
+
+@torch.no_grad()
+def test_one_unbound_method_may_replace_another(calls):
+    def forward(self, x):
+        return self.step(self.net(x))
+
+    model, x = type("Model", (Block,), {"forward": forward})().eval(), torch.randn(3, 16)
+    fv.optimize(model)
+    for model.step in (torch.Tensor.relu, torch.Tensor.tanh, torch.Tensor.__abs__, torch.Tensor.__neg__):
+        torch.testing.assert_close(model(x), forward(model, x))
+    assert calls
+
+
 @torch.no_grad()
 def test_keywords_keep_their_order():
     def forward(self, x, **parts):

@@ -182,6 +182,7 @@ def _check_draw(source, draw):
 def check(source):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "fused_vendor ran")  # the plain code would hide a graph that fails
         for draw in range(DRAWS):
             verdict, is_in_values = _check_draw(source, draw)
             if not (verdict.failure and is_in_values):
