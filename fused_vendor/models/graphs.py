@@ -9,7 +9,8 @@ from fused_vendor import patterns
 from fused_vendor.core.op import Op
 from fused_vendor.core.torch_private import assume_constant_result
 from fused_vendor.models import survey
-from fused_vendor.patterns.editor import our_op
+from fused_vendor.patterns import routing
+from fused_vendor.patterns.editor import erase, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import is_identity
@@ -56,6 +57,9 @@ def as_function(module: GraphModule) -> Callable[..., Any]:
         elif name_of(node) == "dropout" and is_identity(node):
             node.replace_all_uses_with(argument(node))
             module.graph.erase_node(node)
+        elif all(map(our_op, node.users)) and (ids := routing.before_idle_check(node)):
+            node.replace_all_uses_with(ids)
+            erase([node])
     module.recompile()
     for node in module.graph.nodes:
         node.meta.clear()  # which leads to the tensors that were traced

@@ -38,6 +38,9 @@ from fused_vendor.patterns.values import (
     value_of,
 )
 
+# Where a mask's values lie this far apart in its dtype, adding it rounds logits of usual size away.
+_SWAMPING_STEP = 32
+
 
 @dataclass
 class AttentionMatch(Match):
@@ -49,6 +52,7 @@ class AttentionMatch(Match):
     scale: float | None
     mask_hides: bool = False  # True in a boolean mask hides the key, as for masked_fill
     is_spelled_out: bool = False
+    adds_in_16_bits: bool = False  # its mask, to the logits. Our op adds in float32.
     drops_repeats: bool = False
 
     kind = "attention"
@@ -65,12 +69,17 @@ class AttentionMatch(Match):
         mask = editor.call(operator.invert, self.mask) if self.mask_hides else self.mask
         if mask and value_of(mask).dtype not in (dtype, torch.bool) and not self.is_spelled_out:
             mask = editor.cast(mask, dtype) if effects.is_under_autocast(self.root) else mask
-        result = editor.op(ATTENTION, q, k, v, mask, self.causal, self.scale)
         if not (self.mask and self.is_spelled_out):
-            return result
+            return editor.op(ATTENTION, q, k, v, mask, self.causal, self.scale)
+        top = editor.call("all" if self.mask_hides else "amax", self.mask, -1, True)
+        if self.adds_in_16_bits:  # a row that is all padding weighs its keys by the mask alone
+            keeps_logits = editor.call("gt", top, -_SWAMPING_STEP / torch.finfo(dtype).eps)
+            q = editor.call(operator.mul, q, keeps_logits)
+        result = editor.op(ATTENTION, q, k, v, mask, self.causal, self.scale)
         # The softmax of a row that sees no key is NaN, where our op and SDPA give zeros.
-        hidden = self.mask if self.mask_hides else editor.call("isneginf", self.mask)
-        return editor.call("masked_fill_", result, editor.call("all", hidden, -1, True), math.nan)
+        return editor.call(
+            "masked_fill_", result, top if self.mask_hides else editor.call("isneginf", top), math.nan
+        )
 
 
 def _before_repeat(node: Node) -> Node | None:
@@ -172,6 +181,9 @@ def _from_softmax(softmax: Node) -> AttentionMatch | None:
                 raise NearMiss("its logits and its result have different dtypes")
             scale = float(math.prod(fixed(number) ** power for number, power in factors + of_q))
             match = AttentionMatch(users[0], q, k, v, mask, False, scale, hides, is_spelled_out=True)
+            match.adds_in_16_bits = bool(mask and not hides and value_of(masked).itemsize == 2)
+            if match.adds_in_16_bits and value_of(masked).requires_grad:
+                raise NearMiss("its gradients would differ in a row whose 16-bit mask hides every key")
             return _finished(match)
     raise NearMiss("its logits are not a scaled and masked q @ k.mT")
 

@@ -47,6 +47,17 @@ def is_in_range(ids: Node, experts: Any) -> bool:
     return fits and not effects.is_ever_overwritten([ids])
 
 
+def before_idle_check(node: Node) -> Node | None:
+    """The ids that `node` clamps, or looks up in an `arange`, if that can change none of them."""
+    if name_of(node) == "clamp" and argument(node, "min") == 0:
+        ids, count = argument(node), _size(argument(node, "max")) + 1
+    elif name_of(node) == "getitem" and name_of(numbers := argument(node)) == "arange":
+        ids, count = argument(node, "other"), -1 if len(numbers.users) > 1 else _size(argument(numbers))
+    else:
+        return None
+    return ids if is_tensor(ids) and is_in_range(ids, count) else None
+
+
 @dataclass(frozen=True)
 class Sorting:
     sort: Node

@@ -208,6 +208,21 @@ def test_autocast_rounds_sdpas_mask():
     assert rewritten(outcomes) == {"attention": 1}
 
 
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "hiding"),
+    [(torch.float16, -65504), (torch.bfloat16, -1e4), (torch.bfloat16, -3e38), (torch.float16, -30)],
+)
+def test_a_16_bit_mask_that_hides_a_whole_row_may_round_its_logits_away(dtype, hiding, needs_grad):
+    def function(q, k, v, mask):
+        return attends(q, k, v, masked=lambda logits: logits * 0.25 + hides_a_row(mask).to(dtype) * hiding)
+
+    ours, outcomes = only_rewritten(function)
+    given = [each.to(dtype).requires_grad_(needs_grad) for each in arguments_of(function)]
+    torch.testing.assert_close(ours(*given), function(*given), rtol=0.03, atol=0.03)
+    assert rewritten(outcomes)["attention"] == (not needs_grad)
+
+
 def splits_three_products(x, square):
     return [F.linear(x.bfloat16(), square * each).view(2, 5, 2, 8) for each in (1, 2, 3)]
 

@@ -15,6 +15,7 @@ import fused_vendor as fv
 import fused_vendor.experts
 from fused_vendor.integrations.transformers import experts
 from tests.compile import zoo
+from tests.models.test_traces import Noting
 from tests.support import run_python
 
 SIZES = zoo.SIZES | {"num_key_value_heads": 4, "num_experts_per_tok": 2, "initializer_range": 0.2}
@@ -108,6 +109,37 @@ def test_an_activation_that_is_a_function_is_fused(fuse, calls):
     fuse(model)
     torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
     assert ("moe", "gelu") in [call[:2] for call in calls]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_an_id_that_names_no_expert_does_what_it_did(family, implementation, calls):
+    model, x, weights = build(family), torch.randn(2, zoo.WIDTH), torch.rand(2, 2)
+    model.set_experts_implementation(implementation)
+
+    def outcome(stray):
+        try:
+            return model.model.layers[0].mlp.experts(x, torch.tensor([[0, 1], [stray, 2]]), weights)
+        except (IndexError, RuntimeError):
+            return None
+
+    strays = (3, -1, -3, -5, 4, 5, 99)
+    expected = [*map(outcome, strays)]
+    by_optimize(model)
+    torch.testing.assert_close([*map(outcome, strays)], expected, rtol=1e-4, atol=1e-4)
+    assert len(calls) == sum(each is not None for each in expected)
+
+
+@torch.no_grad()
+def test_ids_from_the_blocks_own_router_cost_no_check(calls):
+    model, x = build("mixtral"), torch.randn(2, 5, zoo.WIDTH)
+    model.set_experts_implementation("batched_mm")
+    expected = (block := model.model.layers[0].mlp)(x)
+    by_optimize(block)
+    with Noting() as mode:
+        torch.testing.assert_close(block(x), expected)
+    assert "moe" in mode.names and not {"clamp", "arange", "index"} & {*mode.names[: mode.names.index("moe")]}
 
 
 @torch.no_grad()
