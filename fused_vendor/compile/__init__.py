@@ -4,6 +4,8 @@ It rewrites Dynamo's graph, where activations and norms are still whole, and han
 Inductor's caches see our ops as part of the graph, and need to know nothing of this package.
 """
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,9 +14,14 @@ from torch.fx import GraphModule
 from fused_vendor import patterns
 from fused_vendor.compile import report
 from fused_vendor.core.torch_private import inductor_backend
+from fused_vendor.patterns.match import Match
+from fused_vendor.patterns.norm import NormMatch
+from fused_vendor.patterns.rotary import Rotary
 from fused_vendor.policy import rewrites
 
 FORCE = "fused_vendor.force"
+# A graph break may leave one of these in a graph of its own, in float32. That deserves no warning.
+_SMALL_STEPS = (NormMatch, Rotary)
 
 
 def _with_regions(module: GraphModule) -> Iterator[GraphModule]:
@@ -39,6 +46,7 @@ class _Backend:
 
     def __init__(self) -> None:
         self._by_use_of_cuda_graphs: dict[bool, Any] = {}
+        self._told: set[str] = set()
 
     def __call__(
         self,
@@ -49,7 +57,13 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         options = dict(options or {})
-        why_not = (lambda match: None) if _own_option(options) else rewrites.why_not
+        is_forced, obstacles = _own_option(options), Counter[str]()
+
+        def why_not(match: Match) -> str | None:
+            if not is_forced and (reason := rewrites.why_not_here(match)):
+                obstacles[reason] += not isinstance(match, _SMALL_STEPS)
+            return None if is_forced else rewrites.why_not(match)
+
         inductor = inductor_backend(mode, options)
         self._by_use_of_cuda_graphs[bool(inductor.config.get("triton.cudagraphs"))] = inductor
         outcomes: list[patterns.Outcome] = []
@@ -58,10 +72,20 @@ class _Backend:
             each.recompile()
         compiled = inductor(module, inputs)
         report.log(outcomes)  # not before: Inductor may ask Dynamo to trace the call again
+        if +obstacles and not any(each.rewritten for each in outcomes):
+            self._warn_once(obstacles.most_common(1)[0][0])
         return compiled
+
+    def _warn_once(self, reason: str) -> None:
+        if reason not in self._told:
+            self._told.add(reason)
+            warnings.warn(
+                f"fused_vendor rewrote nothing in a graph, and left it to Inductor: {reason}", stacklevel=2
+            )
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this. Inductor then frees its CUDA graphs."""
+        self._told.clear()
         while self._by_use_of_cuda_graphs:
             self._by_use_of_cuda_graphs.popitem()[1].reset()
 

@@ -21,6 +21,7 @@ from fused_vendor.integrations.transformers.experts import (
     holds_experts,
     needs_extended_moe,
     options_of_experts,
+    packed_stacks,
     run_experts,
     why_not_experts,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "holds_experts",
     "needs_extended_moe",
     "options_of_experts",
+    "packed_stacks",
     "read_weight",
     "run_experts",
     "run_llama4",

@@ -8,6 +8,8 @@ from torch import nn
 from fused_vendor import patterns
 from fused_vendor.models import survey
 
+_MAIN_WORK = {"attention": "its attention is not fused", "moe": "its mixture is not fused"}
+
 
 @dataclass
 class Findings:
@@ -42,3 +44,5 @@ class Findings:
                     self.without_epilogue[each.module] = each.reason
                 elif survey.looks_like_norm(module) and each.module not in self.fused:
                     self.skipped[each.module] = each.reason
+            if each.is_unfamiliar and each.what in _MAIN_WORK:
+                self.skipped[each.module] = f"{_MAIN_WORK[each.what]}: {each.reason}"

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
@@ -149,4 +150,6 @@ def linear_weights_of(module: nn.Module) -> int:
     if isinstance(getattr(module, "out_features", None), int) and not module._modules:
         return module.in_features * module.out_features  # type: ignore[operator, return-value]
     own = [each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]
-    return sum(each.numel() for each in own if each.dim() > 1)
+    return sum(
+        map(math.prod, [*[each.shape for each in own if each.dim() > 1], *integrations.packed_stacks(module)])
+    )

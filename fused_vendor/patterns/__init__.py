@@ -18,6 +18,7 @@ from fused_vendor.patterns import (
     experts,
     folding,
     gated,
+    leftovers,
     linear,
     norm,
     patches,
@@ -53,6 +54,7 @@ class Outcome:
     what: str
     rewritten: bool
     reason: str | None = None  # why it was left, or why a step that follows it was
+    is_unfamiliar: bool = field(default=False, kw_only=True)  # no op was found that computes it
     node: Node = field(kw_only=True, compare=False)  # the pattern's first call. It may have been erased.
     # The products' calls, or the experts' matrices, that gained a step beyond their bias.
     fused_products: tuple[Node, ...] = field(default=(), kw_only=True, compare=False)
@@ -80,6 +82,32 @@ def _outcome(node: Node, match: Match, why_not: Callable[[Match], str | None]) -
     return refusal or Outcome(module, match.description(), False, match.stopped_by, node=node)
 
 
+def _matches(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Outcome]:
+    for name, find in PATTERNS.items():
+        for node in [*graph.nodes]:
+            try:
+                match = None if is_erased(node) else find(node)
+            except Exception as miss:  # finding changes nothing, so no surprise need fail the compilation
+                reason = str(miss) if isinstance(miss, NearMiss) else f"it could not be read: {miss!r}"
+                yield Outcome(module_of(node), name, False, reason, node=node, is_unfamiliar=True)
+                continue
+            if match and (match.stopped_by or not match.changes_nothing()):
+                yield _outcome(node, match, why_not)
+
+
+def _leftovers(graph: Graph, outcomes: list[Outcome]) -> Iterator[Outcome]:
+    """Each kind is named once for a module."""
+    named = {(each.module, each.what.partition(" ")[0]) for each in outcomes}
+    by_module: dict[str, list[Node]] = {}
+    for node in graph.nodes:
+        by_module.setdefault(module_of(node), []).append(node)
+    for module, calls in by_module.items():
+        for node, what, reason in leftovers.among(calls):
+            if (module, what) not in named:
+                named.add((module, what))
+                yield Outcome(module, what, False, reason, node=node, is_unfamiliar=True)
+
+
 def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Outcome]:
     """Applies each match that is safe, unless `why_not` gives a reason."""
     if reason := effects.why_untouchable(graph):
@@ -87,13 +115,5 @@ def rewrite(graph: Graph, why_not: Callable[[Match], str | None]) -> Iterator[Ou
         return
     effects.follow_writes(graph)
     take_sizes_from_inputs(graph)
-    for name, find in PATTERNS.items():
-        for node in [*graph.nodes]:
-            try:
-                match = None if is_erased(node) else find(node)
-            except Exception as miss:  # finding changes nothing, so no surprise need fail the compilation
-                reason = str(miss) if isinstance(miss, NearMiss) else f"it could not be read: {miss!r}"
-                yield Outcome(module_of(node), name, False, reason, node=node)
-                continue
-            if match and (match.stopped_by or not match.changes_nothing()):
-                yield _outcome(node, match, why_not)
+    yield from (outcomes := [*_matches(graph, why_not)])
+    yield from _leftovers(graph, outcomes)

@@ -33,7 +33,7 @@ from fused_vendor.patterns.values import (
     value_of,
 )
 
-_UNFAMILIAR = "its experts are not plain gated MLPs, or are routed in an unfamiliar way"
+UNFAMILIAR = "its experts are not plain gated MLPs, or are routed in an unfamiliar way"
 
 
 @dataclass
@@ -99,7 +99,7 @@ def _as_stored(matrices: Node, is_transposed: bool) -> tuple[Node, bool]:
 
 def _require(condition: Any) -> None:
     if not condition:
-        raise NearMiss(_UNFAMILIAR)
+        raise NearMiss(UNFAMILIAR)
 
 
 @dataclass
@@ -158,7 +158,7 @@ class _Reader:
 
     def before_product(self, node: Any) -> Any:
         if not (product := self.product_at(node)):
-            raise NearMiss(_UNFAMILIAR)
+            raise NearMiss(UNFAMILIAR)
         rows, matrices = product
         _require(is_tensor(rows) and is_tensor(matrices) and value_of(matrices).dim() == 3)
         _require(value_of(rows).dtype == value_of(matrices).dtype == value_of(node).dtype in DTYPES)
@@ -184,7 +184,7 @@ class _Reader:
             for gate in [each for each in halves.users if each.args[1:] == (0,)]:
                 if activation := activations_of(gate).get(source_of(activated)):
                     return self.before_masks(whole), activation
-        raise NearMiss(_UNFAMILIAR)
+        raise NearMiss(UNFAMILIAR)
 
     def tokens_of(self, rows: Any, choices: int) -> Any:
         if not self.sorting:

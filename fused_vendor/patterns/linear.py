@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fused_vendor.core.checks import dtype_name
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.activations import activations_of
@@ -19,6 +20,7 @@ from fused_vendor.patterns.products import Product, call_in_format, product_at
 from fused_vendor.patterns.spellings import argument, name_of, other_operand
 from fused_vendor.patterns.values import (
     broadcasts,
+    is_cast,
     is_identity,
     is_reshape,
     is_tensor,
@@ -164,6 +166,12 @@ def _with_next_step(match: LinearMatch) -> LinearMatch | str | None:
         is_added = any(name_of(each) == "add" for each in node.users)
         return "its result has other users" if is_added and match.residual is None else None
     name = name_of(user)
+    if (
+        is_cast(user)
+        and match.residual is None
+        and any(name_of(each) in ("add", "mul") for each in user.users)
+    ):
+        return f"its result is cast to {dtype_name(value_of(user).dtype)} before the step that follows"
     if name not in ("add", "mul") or match.residual or (name == "mul" and match.scale is not None):
         return None
     other = other_operand(user, node)
@@ -181,7 +189,8 @@ def _with_next_step(match: LinearMatch) -> LinearMatch | str | None:
     value = value_of(other)
     is_wide_sum = name == "add" and value.dtype == value_of(user).dtype == torch.float32 and value.dim() > 0
     if not (value.dtype == dtype or is_wide_sum):
-        return "what follows has another dtype"
+        step = "scale" if name == "mul" else "residual"
+        return f"the {step} that follows is in another dtype, {dtype_name(value.dtype)}"
     if name == "mul":
         return replace(longer, scale=Operand(other, views))
     may_be_bias = product.bias is None and not match.steps and not any(map(order_of, views))

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_vendor as fv
 from fused_vendor.models import survey, traces
 from fused_vendor.runtime import dispatch
-from tests.compile.test_qkv import Given, caching
 from tests.models import zoo
 from tests.support import GPU
 
@@ -203,24 +202,31 @@ def test_a_block_with_hooks_is_searched_once_and_runs_whole_when_they_are_gone(t
 class Caching(nn.Module):
     def __init__(self):
         super().__init__()
-        self.fc = nn.Linear(8, 8)
+        self.q, self.k, self.v = [nn.Linear(16, 32) for _ in range(3)]
 
-    def forward(self, given):
-        return caching(given)
+    def forward(self, x, keys, values, slots):
+        q, k, v = [each(x).unflatten(-1, (4, 8)).transpose(1, 2) for each in (self.q, self.k, self.v)]
+        return q, keys.index_copy_(2, slots, k), values.index_copy_(2, slots, v)
 
 
 @pytest.mark.parametrize("overlap", ["values", "x"])
 def test_a_cache_may_come_to_overlap_another_operand(overlap, traced, calls):
-    model, given, plain = Caching().eval(), Given(), Given()
+    def outcome(call, overlap):
+        torch.manual_seed(0)
+        given = {
+            "x": torch.randn(2, 3, 16),
+            "keys": torch.randn(2, 4, 9, 8),
+            "values": torch.randn(2, 4, 9, 8),
+        }
+        if overlap:
+            given[overlap] = given["keys"].view(-1)[: given[overlap].numel()].view_as(given[overlap]).detach()
+        return call(**given, slots=torch.tensor([7, 0, 3])), given
+
+    plain = copy.deepcopy(model := Caching().eval())
     fv.optimize(model, force=True)
-    model(Given())
-    assert [op for op, _, _ in calls] == ["_qkv_linear_into_cache"]
-    for each in (given, plain):
-        old = getattr(each, overlap)
-        setattr(each, overlap, each.keys.view(-1)[: old.numel()].view(old.shape).detach())
-    torch.testing.assert_close(
-        (model(given), vars(given)), (caching(plain), vars(plain)), rtol=1e-4, atol=1e-4
-    )
+    for each in (None, overlap):
+        torch.testing.assert_close(outcome(model, each), outcome(plain, each))
+    assert calls[0][0] == "_qkv_linear_into_cache"
     assert len(traced) == len(calls) == 1  # the same graph ran, and asked for no kernel
 
 

@@ -287,6 +287,12 @@ def fills_a_table(self, x):
     return self.net(x) * self.second["factor"]
 
 
+def fills_a_table_in_order(self, x):
+    for key in self.first:
+        self.first[key] = 3
+    return self.net(x) * sum(self.second.values())
+
+
 def sets_an_attribute(self, x):
     self.first.factor = 3
     return self.net(x) * getattr(self.second, "factor", 1)
@@ -300,6 +306,8 @@ def sets_an_attribute(self, x):
         (compares_modules, list),
         (appends_and_counts, lambda: [1]),
         (fills_a_table, lambda: {"factor": 1}),
+        (fills_a_table_in_order, lambda: {"factor": 1}),
+        (fills_a_table_in_order, lambda: collections.OrderedDict(factor=1)),
         (sets_an_attribute, nn.Tanh),
         (sets_an_attribute, lambda: Record(None, None)),
     ],

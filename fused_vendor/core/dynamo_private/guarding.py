@@ -25,8 +25,13 @@ class Untraceable(Exception):
 
 def _stays_apart(builder: Any, guard: Any) -> None:
     """Dynamo's test that no two tensors are one object only compares addresses, so it takes anything."""
+    manager = builder.get_guard_manager(guard)
+    if isinstance(manager, guards.DictGuardManager):  # it takes no such test, so Python must fetch the dict
+        fetch = eval(f"lambda L: {guard.name}", {**guards._get_closure_vars(), **builder.scope})
+        kind = guards.GuardManagerType.GUARD_MANAGER
+        manager = builder.guard_manager.root.lambda_manager(fetch, guard.name, None, kind)
     builder.no_tensor_aliasing_names.append(guard.name)
-    builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
+    builder.no_tensor_aliasing_guard_managers.append(manager)
 
 
 def guarding_identities() -> Any:
