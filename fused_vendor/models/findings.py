@@ -8,13 +8,12 @@ from torch import nn
 from fused_vendor import patterns
 from fused_vendor.models import survey
 
-_MAIN_WORK = {"attention": "its attention is not fused", "moe": "its mixture is not fused"}
-
 
 @dataclass
 class Findings:
     fused: dict[str, list[str]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    unfamiliar: dict[str, str] = field(default_factory=dict)  # attention and experts that no op computes
     with_epilogue: set[str] = field(default_factory=set)
     without_epilogue: dict[str, str] = field(default_factory=dict)  # and why
     is_traced: bool = False
@@ -25,7 +24,7 @@ class Findings:
     def _drop_forecast(self) -> None:
         if self.is_forecast:
             self.fused, self.skipped, self.with_epilogue, self.without_epilogue = {}, {}, set(), {}
-            self.is_traced = self.is_forecast = False
+            self.unfamiliar, self.is_traced, self.is_forecast = {}, False, False
 
     def note_failure(self, reason: str) -> None:
         self._drop_forecast()
@@ -44,5 +43,5 @@ class Findings:
                     self.without_epilogue[each.module] = each.reason
                 elif survey.looks_like_norm(module) and each.module not in self.fused:
                     self.skipped[each.module] = each.reason
-            if each.is_unfamiliar and each.what in _MAIN_WORK:
-                self.skipped[each.module] = f"{_MAIN_WORK[each.what]}: {each.reason}"
+            if each.is_unfamiliar and each.what in ("attention", "moe"):
+                self.unfamiliar[each.module] = f"{each.what}: {each.reason}"

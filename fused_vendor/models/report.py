@@ -22,6 +22,7 @@ def _gather(findings: Findings, name: str, into: Findings, otherwise: str = NOTH
         into.fused[survey.joined(name, path)] = steps
     into.with_epilogue |= {survey.joined(name, path) for path in findings.with_epilogue}
     into.skipped |= {survey.joined(name, path): why for path, why in findings.skipped.items()}
+    into.unfamiliar |= {survey.joined(name, path): why for path, why in findings.unfamiliar.items()}
     if findings.failure and not findings.is_forecast:
         into.skipped[name] = findings.failure
     into.without_epilogue[name] = otherwise if findings.is_traced else findings.failure or NOT_YET_CALLED
@@ -94,6 +95,9 @@ class OptimizeReport:
         rest = self._rest()
         parts = [f"{summary} The rest:\n{rest}" if rest else summary] if self._weights else []
         parts += [_section("Fused", self.fused), _section("Skipped", self.skipped)]
+        found = self._so_far()
+        if unfamiliar := {name: why for name, why in found.unfamiliar.items() if name not in found.skipped}:
+            parts.append(_section("Attention or experts that no op computes", unfamiliar))
         if self.in_training_mode:
             parts.append(
                 "The model is in training mode. Fused modules run their own code until model.eval()."

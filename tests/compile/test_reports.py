@@ -88,7 +88,7 @@ def test_optimize_names_packed_experts_and_attention_with_sinks():
     report = fv.optimize(model, force=True)
     model(**zoo.padded_tokens(), use_cache=False)
     assert "packed" in report.skipped["model.layers.0.mlp.experts"]
-    assert "sinks" in report.skipped["model.layers.0.self_attn"]
+    assert "layers.0.self_attn: attention: it has more steps" in str(report)
     assert "mlp.experts" in str(report).splitlines()[1]  # the largest share of the weights
 
 
