@@ -21,6 +21,7 @@ A100 = KNOWN_GPUS["sm_80"]
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 
 
+@pytest.mark.usefixtures("without_inductor")
 @pytest.mark.parametrize(
     ("device", "dtype", "needs_grad", "force", "reason"),
     [
@@ -41,9 +42,6 @@ def test_a_back_end_that_can_rewrite_nothing_says_why_once(
 
     monkeypatch.setattr(rewrites, "facts_of", lambda _: device)
     monkeypatch.setattr(Native, "missing_tool", lambda _: None)
-    monkeypatch.setattr(
-        torch._TorchCompileInductorWrapper, "__call__", lambda _, module, inputs: module.forward
-    )
     ours = compiled(two_graphs, {"fused_vendor.force": force}, fullgraph=False)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

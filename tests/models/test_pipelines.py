@@ -26,13 +26,13 @@ def test_a_sentence_transformer_encodes_the_same_and_saves_a_plain_model(calls, 
     assert torch.equal(loaded.encode(texts, convert_to_tensor=True), expected)
 
 
-@pytest.mark.parametrize("offloads", [False, True])
-def test_a_flux_pipeline_gives_the_same_latents(calls, offloads):
+def flux_pipeline(layers=1):
+    """It also gives a function that runs it."""
     from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
 
     transformer = FluxTransformer2DModel(
         in_channels=16,
-        num_layers=1,
+        num_layers=layers,
         num_single_layers=1,
         attention_head_dim=16,
         num_attention_heads=2,
@@ -48,6 +48,12 @@ def test_a_flux_pipeline_gives_the_same_latents(calls, offloads):
         settings = {"height": 32, "width": 48, "num_inference_steps": 2, "output_type": "latent"}
         return pipeline(**prompt, **settings, generator=torch.Generator().manual_seed(0)).images
 
+    return pipeline, latents
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_flux_pipeline_gives_the_same_latents(calls, offloads):
+    pipeline, latents = flux_pipeline()
     expected = latents()
     assert not fv.optimize(pipeline.transformer).skipped
     if offloads:
