@@ -86,6 +86,7 @@ class Rehearsal:
             for patch in [
                 *[mock.patch.object(module, "facts_of", as_on_an_h100) for module in users],
                 mock.patch.multiple(build, launcher=self.launcher, ensure=self.note, load_library=None),
+                mock.patch.object(build, "refitted", lambda run, *_: run),
                 mock.patch.multiple(support, GPU="meta", run_python=None),
                 mock.patch.object(support.Target, "check", check),
                 mock.patch.object(accuracy, "yardsticks", yardsticks),

@@ -20,8 +20,10 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -40,6 +42,7 @@ struct OutputSpec {
   bool follows_rows;  // whether the first input's leading dimensions come before `shape`
   std::vector<int64_t> shape;
   c10::ScalarType dtype;
+  std::vector<size_t> order;  // its dimensions in memory, outermost first, if not as in `shape`
 };
 
 // Where the first input's sizes go, in a launcher that serves any.
@@ -72,6 +75,17 @@ struct Launcher {
   at::Tensor allocate(c10::IntArrayRef shape, c10::ScalarType dtype) const {
     if (device.is_cuda()) return at::detail::empty_cuda(shape, dtype, device, std::nullopt);
     return at::detail::empty_cpu(shape, dtype);
+  }
+
+  at::Tensor allocate(c10::IntArrayRef shape, const OutputSpec& output) const {
+    at::Tensor tensor = allocate(shape, output.dtype);
+    if (output.order.empty()) return tensor;
+    c10::DimVector strides(shape.size());
+    int64_t stride = 1;
+    for (auto dim = output.order.rbegin(); dim != output.order.rend(); stride *= shape[*dim++])
+      strides[*dim] = stride;
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+    return tensor;
   }
 
   const at::Tensor& unpack(PyObject* object, size_t position) const {
@@ -121,8 +135,8 @@ struct Launcher {
       const size_t i = inputs + results.size();
       c10::DimVector shape(output.follows_rows ? leading : c10::IntArrayRef());
       shape.append(output.shape.begin(), output.shape.end());
-      PyObject* object = i < count && args[i] != Py_None ? Py_NewRef(args[i])
-                                                         : THPVariable_Wrap(allocate(shape, output.dtype));
+      PyObject* object =
+          i < count && args[i] != Py_None ? Py_NewRef(args[i]) : THPVariable_Wrap(allocate(shape, output));
       if (object == nullptr) throw python_error();
       results.push_back(py::reinterpret_steal<py::object>(object));
       fill(output.offset, unpack(object, i).mutable_data_ptr());
@@ -155,13 +169,20 @@ PyObject* call(PyObject* capsule, PyObject* const* args, Py_ssize_t count) {
 PyMethodDef call_definition = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
                                METH_FASTCALL, nullptr};
 
+py::object as_function(std::unique_ptr<Launcher> launcher) {
+  py::capsule owner(launcher.release(), [](void* pointer) { delete static_cast<Launcher*>(pointer); });
+  PyObject* function = PyCFunction_New(&call_definition, owner.ptr());
+  if (function == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
+}
+
 // A device index of -1 means host memory, as in Tensor.get_device().
 py::object make_launcher(
     const std::string& name, uintptr_t address, const std::string& params,
     const std::vector<size_t>& input_offsets, std::optional<size_t> rows_offset,
     std::optional<size_t> stride_offset, const std::vector<size_t>& length_offsets,
     const std::vector<std::tuple<size_t, bool, std::vector<int64_t>, py::object>>& outputs, int device_index,
-    int64_t workspace_bytes) {
+    int64_t workspace_bytes, const std::vector<size_t>& order) {
   if (params.size() > kMaxParamsBytes) throw py::value_error(name + ": its params are too large");
   const c10::Device device =
       device_index < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, device_index);
@@ -173,12 +194,36 @@ py::object make_launcher(
     if (!THPDtype_Check(dtype.ptr()))
       throw py::type_error(name + ": an output's dtype must be a torch.dtype");
     launcher->outputs.push_back(
-        {offset, follows_rows, shape, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type});
+        {offset, follows_rows, shape, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type, {}});
   }
-  py::capsule owner(launcher.release(), [](void* pointer) { delete static_cast<Launcher*>(pointer); });
-  PyObject* function = PyCFunction_New(&call_definition, owner.ptr());
-  if (function == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(function);
+  if (!order.empty()) {
+    OutputSpec& first = launcher->outputs.at(0);
+    std::vector<size_t> dims(first.shape.size());
+    std::iota(dims.begin(), dims.end(), 0);
+    if (first.follows_rows || !std::is_permutation(order.begin(), order.end(), dims.begin(), dims.end()))
+      throw py::value_error(name + ": order must list each dimension of an output of fixed shape");
+    first.order = order;
+  }
+  return as_function(std::move(launcher));
+}
+
+// A copy of a launcher, with other params and other sizes of its outputs.
+py::object refit(py::handle function, const py::bytes& params, std::vector<std::vector<int64_t>> shapes) {
+  PyObject* object = function.ptr();
+  if (!PyCFunction_Check(object) || PyCFunction_GET_FUNCTION(object) != call_definition.ml_meth)
+    throw py::type_error("only a launcher can be refitted");
+  const auto& old =
+      *static_cast<const Launcher*>(PyCapsule_GetPointer(PyCFunction_GET_SELF(object), nullptr));
+  auto launcher = std::make_unique<Launcher>(old);
+  launcher->params = params;
+  bool is_alike = launcher->params.size() == old.params.size() && shapes.size() == old.outputs.size();
+  for (size_t i = 0; is_alike && i < shapes.size(); ++i) {
+    is_alike = shapes[i].size() == old.outputs[i].shape.size();
+    launcher->outputs[i].shape = std::move(shapes[i]);
+  }
+  if (!is_alike)
+    throw py::value_error(old.name + ": the params' size and the outputs' ranks must stay the same");
+  return as_function(std::move(launcher));
 }
 
 // Tracers, dispatch modes and transforms each include a key, and autocast stops excluding one.
@@ -235,5 +280,6 @@ PyMethodDef plain_functions[] = {{"pack", pack, METH_O, nullptr}, {}};
 
 PYBIND11_MODULE(fused_vendor_binding, module) {
   module.def("make_launcher", &make_launcher);
+  module.def("refit", &refit);
   if (PyModule_AddFunctions(module.ptr(), plain_functions) != 0) throw py::error_already_set();
 }

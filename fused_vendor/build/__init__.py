@@ -2,7 +2,7 @@
 
 from fused_vendor.build.builder import ensure
 from fused_vendor.build.cache import cache_dir, has_prebuilt
-from fused_vendor.build.loader import launcher, load_library
+from fused_vendor.build.loader import launcher, load_library, refitted
 from fused_vendor.build.spec import BINDING, BuildError, BuildSpec
 from fused_vendor.build.toolchain import missing_tool
 
@@ -16,4 +16,5 @@ __all__ = [
     "launcher",
     "load_library",
     "missing_tool",
+    "refitted",
 ]

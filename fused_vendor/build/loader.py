@@ -75,6 +75,7 @@ def launcher(
     row_stride: str | None = None,
     lengths: Sequence[str] = (),
     workspace_bytes: int = 0,
+    order: Sequence[int] = (),
 ) -> Callable[..., Any]:
     """A callable that runs the library's `fv_launch` on the current stream, with a copy of `params`.
 
@@ -85,6 +86,8 @@ def launcher(
     The 32-bit field `rows` gets the first input's row count on each call. An output's shape may then start
     with `...`, which stands for that input's leading dimensions. Of the 64-bit fields,
     `row_stride` gets the distance between its rows, and those in `lengths` the last leading dimension.
+
+    `order` lists the first output's dimensions as they are to lie in memory, outermost first.
     """
     global loaded_binding
     library, loaded_binding = _load(spec)
@@ -105,4 +108,10 @@ def launcher(
         ],
         device_index,
         workspace_bytes,
+        order,
     )
+
+
+def refitted(run: Callable[..., Any], params: bytes, shapes: Sequence[Sequence[int]]) -> Callable[..., Any]:
+    """A copy of a `launcher` with other params, and a new shape for each output. It is quick to make."""
+    return loaded_binding.refit(run, params, shapes)  # type: ignore[union-attr]

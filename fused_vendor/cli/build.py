@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
 from fused_vendor.core.op import OPS, Op, Sample
+from fused_vendor.core.problems.attention import AnyAttention
 from fused_vendor.core.quantized import DEFAULT_FORMAT, quantize
+from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.ops.moe import MOE
+from fused_vendor.ops.packed_attention import PAGED_ATTENTION, VARLEN_ATTENTION
 from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
+HEAD_SIZES = (64, 80, 96, 128, 256)
 Call = tuple[Op[Any], Sample]
 
 
@@ -61,6 +66,17 @@ def _row_calls(dtype: torch.dtype) -> Iterator[Call]:
                 yield op, Sample("", tuple(operands[name] for name in op.tensor_names))
 
 
+def _attention_calls(dtype: torch.dtype) -> Iterator[Call]:
+    """At the usual head sizes: a decode step, a speculative one, and a prefill."""
+    make, index = tensor_maker(dtype, "meta"), partial(torch.empty, dtype=torch.int32, device="meta")
+    for width, queries in itertools.product(HEAD_SIZES, (1, 8, 512)):
+        q, k = make(2, 8, queries, width), make(2, 2, 512, width)
+        yield from [(ATTENTION, Sample("", (q, k, k, mask))) for mask in (None, make(512) > 0)]
+        q, k = make(2 * queries, 8, width), make(64, 16, 2, width)
+        yield VARLEN_ATTENTION, Sample("", (q, k[0], k[0], index(3), index(3), queries, 16))
+        yield PAGED_ATTENTION, Sample("", (q, k, k, index(2, 32), index(3), index(2), queries))
+
+
 def specs_for(
     backend: str, dtype: torch.dtype, device: DeviceFacts, workloads: Sequence[GemmWorkload]
 ) -> Iterator[build.BuildSpec]:
@@ -71,10 +87,12 @@ def specs_for(
     if takes_all := not workloads and KERNEL_BACKENDS[backend].builds_every_config:
         calls += [*_every_product(dtype), *_row_calls(dtype)]
         yield from KERNEL_BACKENDS[backend].helper_builds
-    for op, sample in calls:
+    for op, sample in [*calls, *(_attention_calls(dtype) if takes_all else ())]:
         problem = problem_of(op, sample, device)
         if (kernels := op.implementation(backend)) and not kernels.decline(problem):
-            for config in kernels.configs(problem) if takes_all else [kernels.default_config(problem)]:
+            # No size of call makes attention take another configuration than the defaults of these.
+            needs_all = takes_all and not isinstance(problem, AnyAttention)
+            for config in kernels.configs(problem) if needs_all else [kernels.default_config(problem)]:
                 yield from kernels.builds(problem, config)
 
 

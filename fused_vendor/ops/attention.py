@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_vendor.backends.native.attention_layouts import NativeDenseAttention
 from fused_vendor.backends.triton.attention import TritonAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
@@ -66,7 +67,7 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
     option_schema = SCHEMA
     trailing = (1, 3)
     autocast_names = ("q", "k", "v")
-    implementations = (TritonAttention(),)
+    implementations = (NativeDenseAttention(), TritonAttention())
 
     def check(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, *options: Any

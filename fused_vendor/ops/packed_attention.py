@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_vendor.backends.native.attention_layouts import NativePackedAttention
 from fused_vendor.backends.triton.packed_attention import TritonPackedAttention
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
@@ -75,7 +76,6 @@ class PackedAttention(
     OpWithBackwardKernel[PackedAttentionProblem], CopiesOperands, DeclaresResults, FusedInTorch, HasFamilies
 ):
     key_form: str
-    implementations = (TritonPackedAttention(),)
 
     @abstractmethod
     def check_keys(self, sequences: int, *tensors: Any) -> None:
@@ -148,6 +148,7 @@ class VarlenAttention(PackedAttention):
     option_schema = ("SymInt max_seqlen_q", "SymInt max_seqlen_k", *SCHEMA)
     autocast_names = ("q", "k", "v")
     key_form = "keys, Hkv, D"
+    implementations = (NativePackedAttention(paged=False), TritonPackedAttention())
 
     def check_keys(self, sequences: int, *tensors: Any) -> None:
         _check_indices("cu_seqlens_k", tensors[4], tensors[0], "sequences + 1")
@@ -178,6 +179,7 @@ class PagedAttention(PackedAttention):
     option_schema = ("SymInt max_seqlen_q", *SCHEMA)
     autocast_names = ("q", "k_cache", "v_cache")
     key_form = "pages, page size, Hkv, D"
+    implementations = (NativePackedAttention(paged=True), TritonPackedAttention())
 
     def check_keys(self, sequences: int, *tensors: Any) -> None:
         q, _, _, table, _, lengths, _ = tensors

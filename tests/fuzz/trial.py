@@ -81,8 +81,10 @@ class Watch:
                 shapes = [
                     (*given[0].shape[:-1], *shape[1:]) if ... in shape else shape for shape, _ in missing
                 ]
+                orders = [options.get("order") or None, *[None] * len(outputs)][len(given) - len(inputs) :]
                 fresh = [
-                    self.allocate(Output(shape, each[1])) for shape, each in zip(shapes, missing, strict=True)
+                    self.allocate(Output(shape, each[1], order))
+                    for shape, each, order in zip(shapes, missing, orders, strict=False)
                 ]
                 return run(*given, *fresh)
 
