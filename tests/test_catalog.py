@@ -55,7 +55,7 @@ def test_a_wrong_name_lists_the_right_ones():
         catalog.operators("metal")
     with pytest.raises(ValueError, match=r"^op must be one of .*'conv2d'"):
         catalog.kernels("conv4d", "triton")
-    with pytest.raises(ValueError, match=r"^backend must be one of \('triton',\), got 'cutlass'"):
+    with pytest.raises(ValueError, match=r"^backend must be one of \('native', 'triton'\), got 'cutlass'"):
         catalog.kernels("attention", "cutlass")
 
 

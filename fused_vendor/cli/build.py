@@ -17,7 +17,6 @@ from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
 from fused_vendor.core.op import OPS, Op, Sample
-from fused_vendor.core.problems.attention import AnyAttention
 from fused_vendor.core.quantized import DEFAULT_FORMAT, quantize
 from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.ops.moe import MOE
@@ -26,19 +25,20 @@ from fused_vendor.ops.rowwise import RowOp
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
-HEAD_SIZES = (64, 80, 96, 128, 256)
 Call = tuple[Op[Any], Sample]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "With no --shape, it builds the native and cuBLASLt kernels, and CUTLASS's for bias, "
-        "gelu_tanh and a residual. With --shape, it builds only what those calls need."
+        "gelu_tanh and a residual. With --shape or --head-size, it builds only what those calls need."
     )
     parser.add_argument("--arch", **any_of(KNOWN_GPUS), help="default: this machine's GPU, or else sm_90")
     parser.add_argument("--dtype", **any_of(DTYPES_BY_NAME), default=["bfloat16", "float16"])
     parser.add_argument("--backend", **any_of(CPP_BACKENDS), help="default: all")
     parser.add_argument("--export", type=user_path, metavar="FOLDER", help="also copy them here, for a wheel")
+    head_sizes: dict[str, Any] = any_of(map(str, range(8, 257, 8))) | {"metavar": "D"}
+    parser.add_argument("--head-size", **head_sizes, default=[], help="build native attention for these")
     add_workload_arguments(parser, required=False)
 
 
@@ -66,10 +66,10 @@ def _row_calls(dtype: torch.dtype) -> Iterator[Call]:
                 yield op, Sample("", tuple(operands[name] for name in op.tensor_names))
 
 
-def _attention_calls(dtype: torch.dtype) -> Iterator[Call]:
-    """At the usual head sizes: a decode step, a speculative one, and a prefill."""
+def _attention_calls(dtype: torch.dtype, width: int) -> Iterator[Call]:
+    """A decode step, a speculative one and a prefill. No other size of call takes other kernels."""
     make, index = tensor_maker(dtype, "meta"), partial(torch.empty, dtype=torch.int32, device="meta")
-    for width, queries in itertools.product(HEAD_SIZES, (1, 8, 512)):
+    for queries in (1, 8, 512):
         q, k = make(2, 8, queries, width), make(2, 2, 512, width)
         yield from [(ATTENTION, Sample("", (q, k, k, mask))) for mask in (None, make(512) > 0)]
         q, k = make(2 * queries, 8, width), make(64, 16, 2, width)
@@ -78,21 +78,26 @@ def _attention_calls(dtype: torch.dtype) -> Iterator[Call]:
 
 
 def specs_for(
-    backend: str, dtype: torch.dtype, device: DeviceFacts, workloads: Sequence[GemmWorkload]
+    backend: str,
+    dtype: torch.dtype,
+    device: DeviceFacts,
+    workloads: Sequence[GemmWorkload],
+    head_sizes: Sequence[int] = (),
 ) -> Iterator[build.BuildSpec]:
-    """With no workloads, the back end's usual kernels."""
+    """With no workloads and no head sizes, the back end's usual kernels."""
     if KERNEL_BACKENDS[backend].unsupported_device(device):
         return
-    calls = [(each.op, each.sample(tensor_maker(dtype, "meta"))) for each in workloads or [HEADLINE]]
-    if takes_all := not workloads and KERNEL_BACKENDS[backend].builds_every_config:
+    is_usual = not (workloads or head_sizes)
+    make = tensor_maker(dtype, "meta")
+    calls: list[Call] = [(each.op, each.sample(make)) for each in ([HEADLINE] if is_usual else workloads)]
+    calls += [call for width in head_sizes for call in _attention_calls(dtype, width)]
+    if takes_all := is_usual and KERNEL_BACKENDS[backend].builds_every_config:
         calls += [*_every_product(dtype), *_row_calls(dtype)]
         yield from KERNEL_BACKENDS[backend].helper_builds
-    for op, sample in [*calls, *(_attention_calls(dtype) if takes_all else ())]:
+    for op, sample in calls:
         problem = problem_of(op, sample, device)
         if (kernels := op.implementation(backend)) and not kernels.decline(problem):
-            # No size of call makes attention take another configuration than the defaults of these.
-            needs_all = takes_all and not isinstance(problem, AnyAttention)
-            for config in kernels.configs(problem) if needs_all else [kernels.default_config(problem)]:
+            for config in kernels.configs(problem) if takes_all else [kernels.default_config(problem)]:
                 yield from kernels.builds(problem, config)
 
 
@@ -109,13 +114,13 @@ def run(arguments: argparse.Namespace) -> None:
             if backend.is_optional and (missing := build.missing_tool(backend.build_needs or ())):
                 print(f"Skipping {backend.name}. {missing}")
                 backends.remove(backend.name)
-    workloads = workloads_from(arguments)
+    workloads, head_sizes = workloads_from(arguments), [*map(int, arguments.head_size)]
     specs: dict[build.BuildSpec, None] = {}
     for device in devices:
         needed = [
             spec
             for backend, dtype in itertools.product(backends, arguments.dtype)
-            for spec in specs_for(backend, DTYPES_BY_NAME[dtype], device, workloads)
+            for spec in specs_for(backend, DTYPES_BY_NAME[dtype], device, workloads, head_sizes)
         ]
         if not needed:
             raise CommandError(f"{' and '.join(backends)} cannot run these calls on {device.name}")

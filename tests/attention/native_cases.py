@@ -122,8 +122,8 @@ def check_lookups(batch, device, config=None):
     ]
     function, args, _ = batch.call(sequences, device)
     options = {"causal": False, "scale": 128.0}
-    exact = oracle.of(function, *args, **options).to(batch.dtype)
-    torch.testing.assert_close(native(function, args, options, config), exact, rtol=0, atol=0)
+    result, exact = native(function, args, options, config), oracle.of(function, *args, **options)
+    torch.testing.assert_close(result, exact.to(batch.dtype), rtol=0, atol=0)
 
 
 def check_census(batch, device, config=None):

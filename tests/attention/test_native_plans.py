@@ -122,13 +122,15 @@ def test_a_resized_launch_is_the_one_that_planning_gives(launches, name):
         assert outcome(size) == expected, size
 
 
-def test_building_ahead_covers_every_length_and_usual_head_size(launches):
+def test_building_ahead_covers_every_length(launches):
     for call, width in itertools.product((dense, varlen, paged), (64, 72, 96, 128, 256)):
         for size in lengths(12):
             fv.explain(*call(*size, width=width), backend="native")
     for size in lengths(12):
         fv.explain(*CALLS["padded"](*size), backend="native")
-    assert {spec for spec, _, _ in launches} <= set(specs_for("native", torch.bfloat16, H100, []))
+    assert {spec for spec, _, _ in launches} <= set(
+        specs_for("native", torch.bfloat16, H100, [], (64, 72, 96, 128, 256))
+    )
 
 
 @pytest.mark.parametrize(

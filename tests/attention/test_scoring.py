@@ -55,7 +55,8 @@ def test_every_option_together_on_long_sequences(target, band, softcap):
     options = BANDS[band] | {"softcap": softcap, "sinks": target.make(6), "scale": 0.2}
     for queries, keys in [(700, 650), (1, 900), (5, 900)]:
         operands = dense(target, queries, keys, 6, 2, batch=2)
-        for mask in (None, target.make(2, 1, queries, keys) > -1, target.make(6, 1, keys)):
+        additive = [target.make(6, 1, keys)] * (target.backend != "native")
+        for mask in (None, target.make(2, 1, queries, keys) > -1, *additive):
             check(target, fv.attention, *operands, mask, **options)
     for page in (None, 16):
         function, args = packed_call(target, [300, 1, 4, 90], [700, 1500, 333, 20], page, 6, 2)
@@ -66,7 +67,8 @@ def test_every_option_together_on_long_sequences(target, band, softcap):
 def test_the_cap_comes_before_the_masks(target):
     """Capped afterwards, a hidden key would come back with the logit -0.5."""
     bias = target.make(20, 70, scale=3).masked_fill(target.make(20, 70) > 0, -math.inf)
-    check(target, fv.attention, *dense(target, 20, 70), bias, causal=True, softcap=0.5)
+    mask = bias.isfinite() if target.backend == "native" else bias
+    check(target, fv.attention, *dense(target, 20, 70), mask, causal=True, softcap=0.5)
 
 
 @on_every_backend()

@@ -23,13 +23,13 @@ from fused_vendor.backends.native.attention_params import UNBOUNDED, Packer
 from fused_vendor.backends.native.attention_prefill import PrefillTiles
 from fused_vendor.core.op import Implementation, Launch, Sizes, Tensors
 from fused_vendor.core.problems import power_of_two_at_least
-from fused_vendor.core.problems.attention import AnyAttention
+from fused_vendor.core.problems.attention import AttentionProblem, PackedAttentionProblem
 from fused_vendor.core.reasons import Decline
 
 MAX_HEAD_SIZE = 256
 ANY_QUERIES = 2**31 - 1
 
-P = TypeVar("P", bound=AnyAttention)
+P = TypeVar("P", bound=AttentionProblem | PackedAttentionProblem)
 Run = Callable[..., Any]
 Refit = Callable[[Sizes, bytes, tuple[int, ...]], Run]  # takes the sizes, and what a Packer makes of them
 
