@@ -137,6 +137,7 @@ class Op(ABC, Generic[P]):
     # Exported programs call an operator by position, so that is the only way in which it can grow.
     trailing: tuple[int, int] = (0, 0)
     autocast_names: tuple[str, ...] = ()  # the tensors that autocast casts to its dtype
+    autocast_widened: tuple[str, ...] = ()  # those that it makes float32, if they have the other 16-bit dtype
     overwrites: tuple[str, ...] = ()  # the tensors that it changes. Such an op has no gradients.
     outputs: int = 1
     implementations: Sequence[Implementation[P]]

@@ -34,11 +34,17 @@ def number(name: str, value: Any, wanted: str = "a number") -> float:
     return float(value)
 
 
+def symbolic_integer(name: str, value: Any) -> Any:
+    """An int, or under a tracer the symbol that stands for one."""
+    value = _unwrapped(name, value)
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value
+
+
 def integer(name: str, value: Any, least: int | None = None) -> int:
     if type(value) is not int:
-        value = _unwrapped(name, value)
-        if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = symbolic_integer(name, value)
     if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return operator.index(value)  # the registered operators take no symbolic sizes as options

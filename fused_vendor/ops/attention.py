@@ -67,6 +67,7 @@ class Attention(Op[AttentionProblem], CopiesOperands, DeclaresResults, FusedInTo
     option_schema = SCHEMA
     trailing = (1, 3)
     autocast_names = ("q", "k", "v")
+    autocast_widened = ("mask", "sinks")
     implementations = (NativeDenseAttention(), TritonAttention())
 
     def check(
@@ -212,11 +213,10 @@ def attention(
     are masks too. With `causal`, query i sees the keys up to i. A query that sees no key gives zeros.
 
     With `window=(left, right)`, query i sees the keys from i - left to i + right, and None means no limit.
-    With `softcap=c`, a scaled logit x becomes c * tanh(x / c) before any mask. `sinks` is [H]: one more logit
-    for each head, whose value is zero.
+    Under `causal_lower_right`, the window too is counted from the end. With `softcap=c`, a scaled logit x
+    becomes c * tanh(x / c) before any mask. `sinks` is [H]: one more logit for each head, with a value of 0.
     """
     options = scoring_options(causal, scale, window, softcap)
     if mask is not None and type(mask) is not Tensor and checks.is_causal_bias(mask):
-        mask, causal = forms.from_causal_bias(mask, q, k, options[0])
-        options = (causal, *options[1:])
+        mask, options = forms.from_causal_bias(mask, q, k, options)
     return dispatch.call(ATTENTION, (q, k, v, mask, sinks), options, backend, config)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fused_vendor.core import checks
 from fused_vendor.core.layouts import row_levels
-from fused_vendor.core.op import Rewrite, Tensors
+from fused_vendor.core.op import Options, Rewrite, Tensors
+from fused_vendor.ops.attention_scoring import Scoring
 
 Shape = tuple[int, ...]
 
@@ -74,15 +75,15 @@ def check_rank(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have shape [..., S, D], got {list(tensor.shape)}")
 
 
-def from_causal_bias(bias: Any, q: Tensor, k: Tensor, causal: bool) -> tuple[Tensor | None, bool]:
-    """The mask and `causal` that mean the same as one of torch's causal masks."""
+def from_causal_bias(bias: Any, q: Tensor, k: Tensor, options: Options) -> tuple[Tensor | None, Options]:
+    """The mask and options that mean the same as one of torch's causal masks."""
     if not hasattr(bias, "variant"):
         raise TypeError(
             "mask must come straight from causal_upper_left or causal_lower_right: a copy or a view of one "
             "no longer says what it masks"
         )
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
-        return None, True  # SDPA does not look at the lengths here
+        return None, (True, *options[1:])  # SDPA does not look at the lengths here
     for name, tensor in (("q", q), ("k", k)):
         checks.check_tensor(name, tensor, checks.DTYPES)
         check_rank(name, tensor)
@@ -91,6 +92,12 @@ def from_causal_bias(bias: Any, q: Tensor, k: Tensor, causal: bool) -> tuple[Ten
         raise ValueError(
             f"mask must be for {queries} queries and {keys} keys, got {bias.seq_len_q} and {bias.seq_len_kv}"
         )
-    if keys > queries and (causal or queries == 1):
-        return None, causal  # it hides no further key
-    return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries), False
+    Scoring(*options).check()
+    causal, scale, left, _, softcap = options
+    # The op would place a window from the first key. So its left side joins the mask, which hides the right.
+    causal = causal and keys > queries
+    options = (causal, scale, None, None, softcap)
+    if keys > queries and left is None and (causal or queries == 1):
+        return None, options  # it hides no further key
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries)
+    return mask if left is None else mask.triu_(keys - queries - left), options

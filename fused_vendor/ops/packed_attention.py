@@ -23,7 +23,7 @@ from fused_vendor.core.traits import (
     FusedInTorch,
     OpWithBackwardKernel,
 )
-from fused_vendor.ops.arguments import integer
+from fused_vendor.ops.arguments import symbolic_integer
 from fused_vendor.ops.attention_scoring import SCHEMA, Scoring, Window, check_sinks, scoring_options
 from fused_vendor.ops.common import contiguous_rows
 from fused_vendor.ops.packed_attention_reference import Operands, attend, gradients
@@ -43,7 +43,7 @@ def _hint(name: str, value: Any) -> int:
         raise TypeError(
             f"{name} must be an integer, got a tensor on {value.device}, whose reading would wait"
         )
-    return value if isinstance(value, torch.SymInt) else integer(name, value)  # type: ignore[return-value]
+    return symbolic_integer(name, value)
 
 
 def _ints(like: Tensor, values: Any) -> Tensor:
@@ -76,6 +76,7 @@ class PackedAttention(
     OpWithBackwardKernel[PackedAttentionProblem], CopiesOperands, DeclaresResults, FusedInTorch, HasFamilies
 ):
     key_form: str
+    autocast_widened = ("sinks",)
 
     @abstractmethod
     def check_keys(self, sequences: int, *tensors: Any) -> None:

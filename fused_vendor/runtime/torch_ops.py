@@ -192,10 +192,15 @@ def autocast(op: Op[Any], tensors: Tensors) -> Tensors:
     if not torch.is_autocast_enabled(x.device.type):
         return tensors
     dtype = torch.get_autocast_dtype(x.device.type)
-    return tuple(
-        t.to(dtype) if name in op.autocast_names and isinstance(t, torch.Tensor) and t.dtype in DTYPES else t
-        for name, t in zip(op.tensor_names, tensors, strict=True)
-    )
+
+    def cast(name: str, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in DTYPES or tensor.dtype == dtype:
+            return tensor
+        if name in op.autocast_names:
+            return tensor.to(dtype)
+        return tensor.float() if name in op.autocast_widened else tensor
+
+    return tuple(cast(name, tensor) for name, tensor in zip(op.tensor_names, tensors, strict=True))
 
 
 def call(op: Op[Any], tensors: Tensors, options: Options, backend: str, config: str | None) -> Any:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 import fused_vendor as fv
 from fused_vendor.ops import packed_attention_reference
@@ -88,6 +89,41 @@ def test_new_sizes_and_hints_need_no_new_graph(page):
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(*args), function(*args))
         stance = "fail_on_recompile"
+
+
+def test_a_hint_may_be_a_cpu_tensor_in_a_whole_graph():
+    torch.compiler.reset()
+    function, args = packed_call(ON_A_CPU, [3, 4], [9, 5])
+
+    def call(q, k, v, of_q, of_k):
+        return function(q, k, v, of_q, of_k, of_q.diff().max(), of_k.diff().max())
+
+    assert torch.equal(torch.compile(call, backend="aot_eager", fullgraph=True)(*args[:5]), function(*args))
+
+
+@pytest.mark.parametrize("layout", ["dense", "varlen", "paged"])
+def test_autocast_takes_sinks_and_masks_of_the_other_16_bit_dtype(layout):
+    function, args = packed_call(ON_A_CPU, [3, 4], [9, 5], 16 if layout == "paged" else None)
+    extras = {"sinks": torch.randn(2).half()}
+    if layout == "dense":
+        function, args = fv.attention, [*torch.randn(3, 1, 2, 5, 8)]
+        extras["mask"] = torch.randn(5, 5).half()
+    operands = [each.half() for each in args[:3]]
+    with torch.autocast("cpu", torch.bfloat16):
+        result = function(*operands, *args[3:], **extras)
+    widened = {name: each.float() for name, each in extras.items()}
+    assert torch.equal(result, function(*[each.bfloat16() for each in operands], *args[3:], **widened))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 9), (4, 9), (9, 9), (9, 4)])
+@pytest.mark.parametrize("window", [(2, 0), (0, None), (None, 1)])
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+def test_a_lower_right_mask_counts_the_window_from_the_end(queries, keys, window):
+    q, (k, v) = torch.randn(queries, 2, 8), torch.randn(2, keys, 2, 8)
+    operands = [each.transpose(0, 1)[None] for each in (q, k, v)]
+    result = fv.attention(*operands, causal_lower_right(queries, keys), window=window)
+    expected = oracle.one_sequence(q, k, v, keys - queries, causal=True, window=window)
+    torch.testing.assert_close(result[0].transpose(0, 1), expected.float())
 
 
 def test_the_examples_in_the_docs_run():
