@@ -26,8 +26,8 @@ _GPTQS = (".qweight", ".scales", ".qzeros", ".g_idx")
 
 @dataclass(frozen=True)
 class Layout:
-    # What follows the layer's name in the names of its tensors. `read` takes them in this order, with None
-    # for any that is missing, after the dtype that the values count as.
+    # What follows the layer's name in the names of its tensors, with the codes and scales first. `read`
+    # takes them in this order, with None for any that is missing, after the dtype that the values count as.
     suffixes: tuple[str, ...]
     required: tuple[str, ...]
     stored_shape: Callable[[int, int], tuple[int, ...]]  # of the first, for a weight of [N, K]

@@ -367,6 +367,8 @@ def test_a_damaged_checkpoint_or_a_wrong_call_gets_a_clear_error(tmp_path):
     q = f"{LAYER}self_attn.q_proj"
     for change, message in [
         (lambda tensors: tensors.pop(f"{q}.qzeros"), f"the checkpoint lacks {q}.qzeros"),
+        (lambda tensors: tensors.pop(f"{q}.qweight"), f"the checkpoint lacks {q}.qweight"),
+        (lambda tensors: tensors.update({f"{q}.bias": torch.ones(1)}), r"bias must have shape \[64\]"),
         (
             lambda tensors: tensors.update({f"{q}.qweight": torch.zeros(16, 64).int()}),
             r"qweight must have shape \[8, 64\]",
@@ -389,3 +391,68 @@ def test_a_damaged_checkpoint_or_a_wrong_call_gets_a_clear_error(tmp_path):
         fv.load_packed(Auto, tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
     with pytest.raises(TypeError, match="model_class must be a class such as"):
         fv.load_packed(tmp_path, Auto)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("kind", "place", "settings", "wider"),
+    [
+        ("auto-gptq", "quantize_config.json", {"bits": 4, "desc_act": False}, {"bits": 8}),
+        ("awq", "quant_config.json", {"w_bit": 4, "version": "GEMM"}, {"w_bit": 8}),
+        ("compressed-tensors", "compression_config", None, with_weights(num_bits=8)),
+    ],
+)
+def test_settings_that_transformers_does_not_read_give_no_random_model(
+    kind, place, settings, wider, tmp_path
+):
+    folder, plain = llama(tmp_path, kind)
+
+    def load(changes):
+        config = plain.config.to_dict()
+        if settings:
+            (folder / place).write_text(json.dumps(settings | changes))
+        else:
+            config[place] = SAMPLES[kind]["settings"] | changes
+        (folder / "config.json").write_text(json.dumps(config))
+        return fv.load_packed(Auto, folder, dtype=torch.float32)
+
+    torch.testing.assert_close(load({})(TOKENS).logits, plain(TOKENS).logits)
+    with pytest.raises(ValueError, match=f"bits is 8, and not 4. transformers does not read its {place}"):
+        load(wider)
+
+
+def test_a_plain_checkpoint_is_left(tmp_path):
+    plain_model("llama").config.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="it is not quantised"):
+        assert fv.load_packed(Library, tmp_path) == {}
+
+
+def tensors_of(kind, layer, path):
+    tensors = SAMPLES[kind]["tensors"].items()
+    return {path + name.removeprefix(layer): each for name, each in tensors if name.startswith(layer)}
+
+
+@torch.no_grad()
+def test_a_packed_head_keeps_its_values_though_the_config_ties_it(tmp_path):
+    plain = plain_model("llama", vocab_size=128, tie_word_embeddings=True)
+    plain.lm_head.weight = torch.nn.Parameter(values_of("awq", "mlp.up_proj"))
+    head = tensors_of("awq", "mlp.up_proj", "lm_head")
+    folder = save(tmp_path, plain, SAMPLES["awq"]["settings"], head, ["lm_head"])
+    model = fv.load_packed(Auto, folder, dtype=torch.float32)
+    torch.testing.assert_close(model(TOKENS).logits, plain(TOKENS).logits)
+    assert not hasattr(model.lm_head, "weight")
+
+
+def test_experts_with_groups_of_several_sizes_are_left(tmp_path):
+    plain, packed = (
+        plain_model("qwen3_moe", num_experts=2, num_experts_per_tok=2, moe_intermediate_size=128),
+        {},
+    )
+    for number in range(2):
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            packed |= tensors_of("awq", f"mlp.{name}", f"{LAYER}mlp.experts.{number}.{name}")
+    for part in ("scales", "qzeros"):
+        name = f"{LAYER}mlp.experts.1.down_proj.{part}"
+        packed[name] = packed[name][:1]
+    with pytest.warns(UserWarning, match="differ in their group size"):
+        fv.load_packed(Library, save(tmp_path, plain, SAMPLES["awq"]["settings"], packed, ["experts"]))

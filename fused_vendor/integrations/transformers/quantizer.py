@@ -75,6 +75,9 @@ class PackedQuantizer(HfQuantizer):
         self.staging = Staging(model, layout, stored, model.dtype)
         self.staging.plan(joined_into)
         self.staging.stage()
+        for name in [*model.all_tied_weights_keys]:  # a head that is stored packed has values of its own
+            if name.rpartition(".")[0] in self.staging.layers and name.endswith(".weight"):
+                del model.all_tied_weights_keys[name]
         # A converter that would take a packed layer's tensors for plain ones is dropped.
         ours = {
             name for path in self.staging.layers for name, _ in model.get_submodule(path).named_buffers(path)

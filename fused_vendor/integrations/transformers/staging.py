@@ -112,6 +112,8 @@ class Staging:
         for name, suffix in itertools.product(self.stored, self.layout.suffixes):
             owner = name.removesuffix(suffix)
             if owner != name and owner in modules and owner not in self.layers and name not in parameters:
+                if f"{owner}.weight" in parameters and f"{owner}.weight" not in self.stored:
+                    raise ValueError(f"the checkpoint lacks {owner}{self.layout.suffixes[0]}")
                 raise Left(f"it has {name}, which belongs to no packed weight")
 
     def stage(self) -> None:
@@ -121,16 +123,23 @@ class Staging:
             for name, own in layer.own.named_parameters(recurse=False):
                 if name in layer.sources:  # a model's own initialisation may look for it
                     vars(packed)[name] = own.detach()
-                elif f"{layer.path}.{name}" in self.stored:
-                    packed.register_parameter(name, own)
                 else:
-                    raise ValueError(f"the checkpoint lacks {layer.path}.{name}")
+                    self._require_shape(f"{layer.path}.{name}", own.shape)
+                    packed.register_parameter(name, own)
+
+    def _require_shape(self, name: str, shape: Sequence[int]) -> None:
+        """transformers checks none in a quantised checkpoint."""
+        if name not in self.stored:
+            raise ValueError(f"the checkpoint lacks {name}")
+        if (found := [*self.stored[name].shape]) != [*shape]:
+            raise ValueError(f"{name} must have shape {[*shape]}, got {found}")
 
     def _linear(self, layer: Staged) -> PackedLayer:
         n, k = layer.own.weight.shape[:: -1 if stores_transposed(layer.own) else 1]
         packed = PackedLinear(k, n)
         self._add_buffers(packed, layer.path, layer.path, (n, k))
         if layer.own.bias is None and f"{layer.path}.bias" in self.stored:  # AutoGPTQ stores one of zeros
+            self._require_shape(f"{layer.path}.bias", (n,))
             packed.bias = nn.Parameter(torch.empty(n, dtype=self.dtype, device="meta"))
         return packed
 
@@ -151,6 +160,8 @@ class Staging:
                 raise Left(f"only some of the weights of {layer.path} are quantised")
             for source in sources.values():
                 self._add_buffers(packed, layer.path, source, (n // pieces, k))
+            if len({self.stored[each + self.layout.suffixes[1]].shape for each in sources.values()}) > 1:
+                raise Left(f"the experts of {layer.path} differ in their group size")
         return packed
 
     def _add_buffers(self, packed: nn.Module, path: str, source: str, shape: tuple[int, ...]) -> None:
@@ -159,9 +170,7 @@ class Staging:
         names = [source + each for each in self.layout.suffixes]
         if missing := [each for each in self.layout.required if source + each not in self.stored]:
             raise ValueError(f"the checkpoint lacks {source}{missing[0]}")
-        wanted, found = [*shape[:-2], *self.layout.stored_shape(*shape[-2:])], [*self.stored[names[0]].shape]
-        if found != wanted:
-            raise ValueError(f"{names[0]} must have shape {wanted}, got {found}")
+        self._require_shape(names[0], (*shape[:-2], *self.layout.stored_shape(*shape[-2:])))
         for name in filter(self.stored.__contains__, names):
             *between, last = name.removeprefix(f"{path}.").split(".")
             holder = packed
