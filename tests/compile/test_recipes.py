@@ -1,4 +1,4 @@
-"""The recipes of docs/compile.md, on small models. Their rewritten graphs run as they are."""
+"""The recipes of the docs, on small models. Their rewritten graphs run as they are."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from tests.compile import zoo
 from tests.compile.support import FORCED, reported, rewritten
 from tests.models.test_pipelines import flux_pipeline
 from tests.programs.counting import fused_calls
+from tests.support import run_python
 
 SETTINGS = {"backend": backend, "options": FORCED}
 TEXTS = ["a b c", "c a b b a", "b"]
@@ -62,3 +63,17 @@ def test_a_diffusers_pipeline_compiles_each_kind_of_block_once():
     with reported() as outcomes:
         torch.testing.assert_close(latents(), expected)
     assert rewritten(outcomes)["attention"] == 2
+
+
+def test_one_import_registers_every_op_that_an_exported_model_can_name():
+    program = """
+import importlib, pkgutil
+import fused_vendor
+from fused_vendor.runtime.torch_ops import DEFINED
+
+at_first = {*DEFINED}
+for each in pkgutil.walk_packages(fused_vendor.ops.__path__, "fused_vendor.ops."):
+    importlib.import_module(each.name)
+print("_qkv_linear" in at_first, sorted({*DEFINED} - at_first))
+"""
+    assert run_python("-c", program).stdout.strip() == "True []"
