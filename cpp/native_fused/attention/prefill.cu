@@ -20,9 +20,9 @@ __global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __gri
       rings.values.init(1, kConsumerWarps);
       Mbarrier::publish_inits();
     } else if (warp == 2) {
-      prefetch_tensor_map(args.q_map);
-      prefetch_tensor_map(args.k_map);
-      prefetch_tensor_map(args.v_map);
+      prefetch_tensor_map(args.q_map.map);
+      prefetch_tensor_map(args.k_map.map);
+      prefetch_tensor_map(args.v_map.map);
     }
   }
   __syncthreads();
@@ -41,8 +41,6 @@ __global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __gri
     Consumer(args, header, warp - Warps::kProducerWarps).run();
   }
 }
-
-inline int greatest_common_divisor(int a, int b) { return b == 0 ? a : greatest_common_divisor(b, a % b); }
 
 // Hands out the workspace. attention_prefill.py adds up the same parts.
 struct Workspace {
@@ -79,7 +77,7 @@ void launch(const PrefillParams& params, void*, cudaStream_t stream) {
   args.params = params;
   args.pack = params.pack, args.run = kRows / params.pack;
   args.packs_of_key_head = params.heads / params.key_heads / params.pack;
-  args.box_keys = kIsPaged ? greatest_common_divisor(params.key_rows, kKeys) : kKeys;
+  args.box_keys = kIsPaged ? std::gcd(params.key_rows, kKeys) : kKeys;
   args.to_logit = params.softcap != 0 ? params.softcap : params.scale;
   args.to_exponent = args.to_logit * kLog2E;
   if (params.softcap != 0) args.to_tanh_exponent = 2 * kLog2E * params.scale / params.softcap;

@@ -75,8 +75,14 @@ struct alignas(16) Tickets {
   int next, runs;
 };
 
+// See prefill_boxes.cuh.
+struct BoxMap {
+  CUtensorMap map;
+  int row_units, batch_units;  // steps along its last dimension
+};
+
 struct Arguments {
-  CUtensorMap q_map, k_map, v_map;
+  BoxMap q_map, k_map, v_map;
   Params params;
   MaskSummary mask;
   Tickets* tickets;  // null if the blocks take the tiles in a fixed order

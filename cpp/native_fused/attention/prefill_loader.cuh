@@ -64,7 +64,7 @@ class Loader {
           tile.first_slot};
       const Mbarrier full = rings_.queries.full[query_position_.stage];
       full.arrive_expecting(args_.run * args_.pack * kSlabs * kRowBytes);
-      load_box<kQuerySlabBytes>(rings_.queries.address(query_position_), args_.q_map, args_.run,
+      load_box<kQuerySlabBytes>(rings_.queries.address(query_position_), args_.q_map,
                                 {sequence.batch(), tile.first_head, rows}, full, Eviction::kFirst);
     }
     query_position_.advance(kQueryStages);
@@ -107,7 +107,7 @@ class Loader {
   }
 
   template <class WriteNote>
-  __device__ __forceinline__ void load_block(const Ring& ring, RingPosition& position, const CUtensorMap& map,
+  __device__ __forceinline__ void load_block(const Ring& ring, RingPosition& position, const BoxMap& map,
                                              const Block& block, WriteNote&& write_note) {
     const Mbarrier full = ring.full[position.stage];
     const uint32_t stage = ring.address(position);
@@ -120,13 +120,13 @@ class Loader {
       write_note();
       full.arrive_expecting(kKeyBytes);
       if constexpr (kLayout != Layout::paged)
-        load_box<kKeySlabBytes>(stage, map, kKeys, box, full, Eviction::kNormal);
+        load_box<kKeySlabBytes>(stage, map, box, full, Eviction::kNormal);
     }
     __syncwarp();
     if constexpr (kLayout == Layout::paged) {
 #pragma unroll 1
       for (; offset < kKeys; box = in_page(block, offset += 32 * box_keys))
-        load_box<kKeySlabBytes>(stage + offset * kRowBytes, map, box_keys, box, full, Eviction::kNormal);
+        load_box<kKeySlabBytes>(stage + offset * kRowBytes, map, box, full, Eviction::kNormal);
       __syncwarp();
     }
     position.advance(kStages);

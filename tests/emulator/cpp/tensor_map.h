@@ -69,6 +69,8 @@ inline std::vector<Piece> pieces_of_box(Warp& w, int lane, const Operand& tensor
   const int64_t first = corner[0] * map.element_bytes, width = map.sizes[0] * map.element_bytes;
   if (first % 16 != 0)
     fault("misaligned box: it starts %ld bytes into a row, which is no multiple of 16", first);
+  // A load faults on a GPU if the map's origin is not mapped, even where the box leaves it out.
+  if (access == kRead) global_at(w, map.data, 1, access);
   std::vector<Piece> pieces;
   for (int64_t row = 0; row < rows; ++row) {
     uint64_t start = map.data;
