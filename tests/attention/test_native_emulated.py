@@ -39,6 +39,18 @@ def test_decode_gives_the_same_bits_on_any_schedule_and_on_a_used_workspace(monk
     assert workspace.cache_info().hits == 2 and all(torch.equal(each, results[0]) for each in results)
 
 
+def test_a_small_batch_gives_each_cluster_a_sequence_and_may_peek_at_its_pages():
+    with emulated():
+        cases.check_lookups(Batch("paged", [(1, 320), (2, 33)], width=128), "cpu", f"{DECODE}_peek")
+
+
+def test_decode_deals_out_more_sequences_than_a_warp_has_lanes():
+    with emulated(sm_count=4):
+        cases.check_lookups(
+            Batch("paged", [(1, 3)] * 40 + [(1, 2000)] + [(1, 5)] * 30, width=128), "cpu", DECODE
+        )
+
+
 def test_decode_is_right_with_an_untrue_hint_and_a_large_group():
     with emulated(sm_count=8):
         cases.check_normal(Batch("paged", [(1, 30), (21, 50)], 20, 1, 128, page=1, hint=1), "cpu", DECODE)
