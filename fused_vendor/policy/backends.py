@@ -163,6 +163,7 @@ def _torch_wins_conv(triton: Any, problem: TensorProblem) -> bool:
 RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     "linear": _linear,
     "gated_linear": _gated_linear,
+    # These three leave out "native" until its kernels have run on a GPU. It declines what it cannot take.
     "attention": _attention,
     **dict.fromkeys(("varlen_attention", "paged_attention"), lambda op, problem: ("triton",)),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), _rows),
