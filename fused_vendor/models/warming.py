@@ -1,8 +1,9 @@
 """Builds, ahead of any request, the kernels that a model's calls can need at other sizes."""
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -143,13 +144,10 @@ def needs(call: Call, device: DeviceFacts) -> tuple[set[build.BuildSpec], list[t
     return specs, others
 
 
-def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Calls `model(*args, **kwargs)` once, and builds all that its fused ops can need at any row count."""
+def _build(calls: Sequence[tuple[Call, torch.device]]) -> None:
     from tqdm import tqdm
 
-    if not callable(model):
-        raise TypeError(f"model must be callable, got {type(model).__name__}")
-    needed = [needs(call, facts_of(device)) for call, device in rehearse(model, *args, **kwargs)]
+    needed = [needs(call, facts_of(device)) for call, device in calls]
     specs = sorted({spec for each, _ in needed for spec in each}, key=repr)
     others = [choice for _, each in needed for choice in each]
     try:
@@ -158,3 +156,39 @@ def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
             choice.implementation.prepare(problem, choice.config)
     except build.BuildError as error:
         raise BackendError(error.reason, f"warm_up could not build a kernel: {error}") from error
+
+
+def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Calls `model(*args, **kwargs)` once, and builds all that its fused ops can need at any row count."""
+    if not callable(model):
+        raise TypeError(f"model must be callable, got {type(model).__name__}")
+    _build(rehearse(model, *args, **kwargs))
+
+
+@contextlib.contextmanager
+def building_ahead(seen: set[Hashable]) -> Iterator[None]:
+    """Inside, the first call of a kind builds what that kind can need at any row count, and then runs.
+
+    It is for an engine that makes its own first calls, and measures them. `seen` gains the kinds.
+    """
+
+    def see(call: Call) -> None:
+        op, tensors, *rest = call
+        if not isinstance(op, FamiliesByRows):
+            return
+        forms = [
+            each
+            if each is None
+            else (each.dim(), each.dtype, each.shape[-1 if at in op.row_tensors else 0 :])
+            for at, each in enumerate(tensors)
+        ]
+        if (kind := (op, *rest, *forms)) not in seen:
+            seen.add(kind)
+            copies = tuple(None if each is None else _on_meta(each, each.shape) for each in tensors)
+            _build([((op, copies, *rest), tensors[0].device)])  # type: ignore[list-item]
+
+    plan_cache.before_planning[threading.get_ident()] = see
+    try:
+        yield
+    finally:
+        del plan_cache.before_planning[threading.get_ident()]

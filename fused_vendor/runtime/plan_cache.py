@@ -42,6 +42,8 @@ _families: OrderedDict[Hashable, dict[Hashable, Variants]] = OrderedDict()
 explained: dict[int, list[Plan]] = {}
 # For each thread that is inside `warm_up`, what notes its calls. They then run as plain torch.
 rehearsals: dict[int, Callable[[Call], None]] = {}
+# For each thread that is inside `building_ahead`, what sees a call before it is planned.
+before_planning: dict[int, Callable[[Call], None]] = {}
 
 
 def run(
@@ -113,6 +115,9 @@ def _new_entry(settings: tuple[Any, ...], tensors: Tensors, out: Tensor | None, 
     family, sizes = ((settings, member[0]), member[1]) if member else (None, ())
     if family and (entry := _resized(op, operands, options, family, sizes)):
         return entry
+    if see := before_planning.get(threading.get_ident()):
+        check_call(op, tensors, options, backend, config, out)
+        see((op, tensors, options, backend, config))
     plan = make_plan(op, tensors, options, backend, config, out)
     record = usage.record_of(op.name, tensors[0].dtype, plan, plan.bucket)
     record.misses += 1

@@ -127,9 +127,14 @@ def _digest(source: Path) -> str:
     return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
 
 
+def source_version() -> str:
+    """It changes with any of the package's Python, so it can key a cache of compiled graphs."""
+    return f"{sys.modules[NAMESPACE].__version__} {_digest(_PACKAGE)}"
+
+
 def _key_compile_caches(op: Op[Any]) -> None:
     """torch's caches know an op by its name, but hold its backward pass and its results' layouts."""
-    key_compile_caches_on(NAMESPACE, f"{sys.modules[NAMESPACE].__version__} {_digest(_PACKAGE)}")
+    key_compile_caches_on(NAMESPACE, source_version())
     if not (module := type(op).__module__).startswith(f"{NAMESPACE}."):  # an op of the user's own
         key_compile_caches_on(
             f"{NAMESPACE}:{module}", _digest(Path(getattr(sys.modules.get(module), "__file__", None) or "-"))
