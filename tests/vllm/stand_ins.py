@@ -1,0 +1,96 @@
+"""Plain torch for those of vLLM's GPU kernels that the tiny models call."""
+
+import torch
+import torch.nn.functional as F
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.v1.attention.backends import flash_attn
+
+FP8 = torch.float8_e4m3fn
+
+
+def kernel(name):
+    return lambda function: torch.library.impl(name, "cpu", function)
+
+
+@kernel("_C_cache_ops::reshape_and_cache_flash")
+def _(key, value, key_cache, value_cache, slots, *_):
+    real = (slots >= 0).nonzero()[:, 0]
+    for rows, cache in ((key, key_cache), (value, value_cache)):
+        cache[slots[real] // cache.shape[1], slots[real] % cache.shape[1]] = rows[real]
+
+
+@kernel("_moe_C::topk_softmax")
+def _(weights, ids, _, logits, renormalize, *__):
+    best = logits.float().softmax(-1).topk(ids.shape[-1])
+    weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
+    ids.copy_(best.indices)
+
+
+def spread(scale, shape):
+    scale = scale.reshape(1, 1) if scale.numel() == 1 else scale
+    for dim, size in enumerate(shape):
+        scale = scale.repeat_interleave(size // scale.shape[dim], dim)
+    return scale
+
+
+@kernel("_C::cutlass_scaled_mm")
+def _(out, a, b, a_scales, b_scales, bias):
+    b_scales = b_scales.reshape(1, -1) if b_scales.numel() == b.shape[1] else b_scales
+    product = (a.float() * spread(a_scales, a.shape)) @ (b.float() * spread(b_scales, b.shape))
+    out.copy_(product if bias is None else product + bias)
+
+
+@kernel("_C::static_scaled_fp8_quant")
+def _(result, values, scale, *_):
+    result.copy_((values.float() / scale).clamp(-448, 448))
+
+
+@kernel("_C::dynamic_scaled_fp8_quant")
+def _(result, values, scale):
+    result.copy_((values.float() / scale.copy_(values.abs().max().float() / 448)).clamp(-448, 448))
+
+
+def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, **_):
+    for index, (length, pages) in enumerate(zip(seqused_k.tolist(), block_table, strict=True)):
+        rows = slice(*cu_seqlens_q[index : index + 2].tolist())
+        queries, keys, values = q[rows], *[each[pages].flatten(0, 1)[:length] for each in (k, v)]
+        age = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
+        mask = (age >= 0) & (age <= (window_size[0] if window_size[0] >= 0 else length))
+        by_head = [each.transpose(0, 1).float() for each in (queries, keys, values)]
+        out[rows] = F.scaled_dot_product_attention(
+            *by_head, mask, scale=softmax_scale, enable_gqa=True
+        ).transpose(0, 1)
+
+
+def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, *_, **__):
+    """As vLLM's Triton kernels, which round after each step. In FP8 they also quantise x."""
+    settings = self.fused_experts.quant_config
+
+    def product(x, weights, scales, number):
+        if weights.dtype != FP8:
+            return F.linear(x, weights[number])
+        groups = x.float().unflatten(-1, (-1, 128 if settings.block_shape else x.shape[-1]))
+        step = groups.abs().amax(-1, keepdim=True) / 448
+        rounded = ((groups / step).to(FP8).float() * step).flatten(-2)
+        return F.linear(rounded, weights[number].float() * spread(scales[number], weights.shape[1:])).to(
+            x.dtype
+        )
+
+    total = 0
+    for number in range(len(w1)):
+        gate, up = product(hidden_states, w1, settings.w1_scale, number).chunk(2, -1)
+        share = topk_weights.where(topk_ids == number, 0).sum(-1, keepdim=True)
+        total = total + share * product(F.silu(gate) * up, w2, settings.w2_scale, number)
+    return total.to(hidden_states.dtype)
+
+
+flash_attn.flash_attn_varlen_func = attend
+modular_kernel.FusedMoEKernel.apply = experts
+
+SEEN = []
+
+
+@torch.library.custom_op("tests::attention", mutates_args=["output"])
+def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor) -> None:
+    """Notes its operands. vLLM's own would need a whole model."""
+    SEEN.append([each.clone() for each in (query, key, value)])

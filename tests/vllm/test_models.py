@@ -1,0 +1,128 @@
+"""Whole models in vLLM's own layers and graphs, with and without the flag, against transformers in float32.
+
+On the CPU our ops run as plain torch. So these show that the right ops get the right operands.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fused_vendor.ops.linear import LINEAR
+from fused_vendor.policy import backends
+from fused_vendor.runtime import torch_ops
+from tests.support import ROOT
+
+pytestmark = pytest.mark.vllm
+
+DENSE = {"linear + residual": 4, "rms_norm": 4, "gated_linear": 2, "linear": 1}
+TURNED, NORMED = {"qkv_linear + cos": 2}, {"qkv_linear + q_norm + cos": 2}
+MIXTURE = {"linear + residual": 2, "rms_norm": 2, "moe": 2, "linear": 1}
+
+
+def in_fp8(calls):
+    """All but the head."""
+    return {"fp8_" * (name not in ("linear", "rms_norm")) + name: count for name, count in calls.items()}
+
+
+def compared(engines, folder, reference, stock=None, **options):
+    """Gives the engine with the flag, which must be as near to the reference as one without it."""
+    stock = engines.Engine(folder, flag=False, **options | {"compilation": stock or engines.EAGER})
+    theirs = engines.error_of(stock.log_probabilities(), reference)
+    ours = engines.Engine(folder, **options)
+    assert engines.error_of(ours.log_probabilities(), reference) <= 1.1 * theirs
+    assert theirs < (0.15 if ours.config.quant_config else 0.02)  # or the test's own stand-ins are wrong
+    assert not stock.calls
+    assert bytes_of(ours.model) == bytes_of(stock.model)
+    return ours
+
+
+def bytes_of(model):
+    held = [each for layer in model.modules() for each in (*layer.parameters(), *layer.buffers())]
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in held}.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8", "calls"),
+    [
+        ("llama", None, DENSE | TURNED),
+        ("qwen2", None, DENSE | TURNED),
+        ("qwen3", None, DENSE | NORMED),
+        ("phi3", None, DENSE | TURNED),
+        ("gemma3", None, NORMED | {"gated_linear": 2, "linear": 5}),
+        ("qwen3-moe", None, MIXTURE | NORMED),
+        ("llama", "tensor", in_fp8(DENSE) | TURNED),
+        ("qwen3", "row", in_fp8(DENSE) | NORMED),
+        ("qwen3", "block", in_fp8(DENSE) | {"fp8_linear": 2}),
+    ],
+    ids=lambda each: "" if isinstance(each, dict) else each or "16",
+)
+def test_a_traced_model_is_joined_and_right(engines, save, tmp_path, family, fp8, calls):
+    assert compared(engines, tmp_path, save(family, fp8)).calls == calls
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8", "options", "calls"),
+    [
+        ("mistral", None, {"dtype": "float16"}, {"linear": 9}),
+        ("qwen3", None, {"quantization": "fp8_per_tensor"}, {"fp8_linear": 8, "linear": 1}),
+        *[
+            ("qwen3-moe", each, {"moe_backend": "triton"}, {"fp8_linear": 4, "fp8_moe": 2, "linear": 1})
+            for each in ("tensor", "row", "block")
+        ],
+    ],
+    ids=["float16", "quantised-on-loading", "experts-tensor", "experts-row", "experts-block"],
+)
+def test_with_no_graph_the_layers_are_taken(engines, save, tmp_path, log, family, fp8, options, calls):
+    assert compared(engines, tmp_path, save(family, fp8), compilation=engines.EAGER, **options).calls == calls
+    assert "only in a graph that vLLM compiles" in log()
+
+
+@pytest.mark.parametrize(("family", "fp8"), [("qwen3", "row"), ("qwen3-moe", None), ("qwen3-moe", "block")])
+def test_reloaded_weights_are_used(engines, save, tmp_path, family, fp8):
+    save(family, fp8)
+    engine = engines.Engine(tmp_path, compilation=engines.EAGER if "moe" in family else engines.TRACED)
+    before = engine.log_probabilities()
+    reference = save(family, fp8, seed=1, folder=tmp_path / "new")
+    engine.reload(tmp_path / "new")
+    assert engines.error_of(engine.log_probabilities(), reference) < (0.15 if fp8 else 0.02)
+    assert engines.error_of(before, reference) > 1
+    assert engine.calls.total() >= 7
+
+
+def test_attention_is_taken_once_auto_prefers_the_native_kernels(engines, save, tmp_path, monkeypatch):
+    monkeypatch.setitem(backends.RULES, "paged_attention", lambda op, problem: ("native",))
+    engine = compared(engines, tmp_path, save("gemma3"), compilation=engines.EAGER)
+    assert engine.calls["paged_attention"] == 2
+    caches = [each.kv_cache.clone() for each in engine.layers]
+    engine.warm_up()
+    torch.testing.assert_close([each.kv_cache for each in engine.layers], caches, equal_nan=True)
+
+
+def test_a_residual_stays_after_the_all_reduce_of_two_ranks(engines, save, tmp_path):
+    reference = save("qwen3", attention_bias=True)
+    subprocess.run(
+        [sys.executable, "-m", "tests.vllm.two_ranks", tmp_path], cwd=ROOT, check=True, timeout=900
+    )
+    for rank in range(2):
+        stock, ours, calls = torch.load(tmp_path / f"rank{rank}.pt")
+        assert engines.error_of(ours, reference) <= 1.1 * engines.error_of(stock, reference) < 0.025
+        assert calls == NORMED | {"gated_linear": 2, "linear": 5}
+
+
+@pytest.mark.skipif(
+    not os.environ.get("VLLM_WITH_INDUCTOR"), reason="takes minutes: set VLLM_WITH_INDUCTOR=1"
+)
+@pytest.mark.parametrize(("family", "fp8"), [("qwen3", None), ("llama", "row")])
+def test_inductor_compiles_the_joined_graph_and_the_cache_serves_it(engines, save, tmp_path, family, fp8):
+    reference, results = save(family, fp8), []
+    torch_ops._key_compile_caches(LINEAR)  # as the first trace will, and 0.36 has that setting in its key
+    for _ in range(2):
+        torch.compiler.reset()
+        engine = engines.Engine(tmp_path, compilation={"mode": 3, "backend": "inductor"})
+        results.append(engine.log_probabilities())
+        assert engine.calls == (in_fp8(DENSE) | TURNED if fp8 else DENSE | NORMED)
+    assert torch.equal(*results) and engines.error_of(results[0], reference) < (0.15 if fp8 else 0.02)
+    assert fp8 or engine.model.model.was_aot_compile_fn_loaded_from_disk
