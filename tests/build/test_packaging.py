@@ -124,6 +124,6 @@ def test_every_import_is_declared(folder):
     toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
     project = toml.loads((ROOT / "pyproject.toml").read_text())["project"]
     optional = project["optional-dependencies"]
-    extras = optional if folder in ("benchmarks", "scripts") else ["opencl", "transformers", "triton"]
+    extras = optional if folder in ("benchmarks", "scripts") else ["opencl", "transformers", "triton", "vllm"]
     declared = [*project["dependencies"], *[each for extra in extras for each in optional[extra]]]
     assert third_party_imports(folder) <= {Requirement(each).name for each in declared}

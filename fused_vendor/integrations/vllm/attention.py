@@ -99,7 +99,7 @@ def _powers_of_two(most: int) -> list[int]:
 
 def warm_up(model: nn.Module, config: Any) -> None:
     """The kernel depends on the numbers of sequences and queries, and vLLM tries only a few of those."""
-    taken = [
+    taken: list[Any] = [
         each for each in model.modules() if kind_of(each) and "forward" in vars(getattr(each, "impl", each))
     ]
     kinds = {
