@@ -26,6 +26,15 @@ def _(weights, ids, _, logits, renormalize, *__):
     ids.copy_(best.indices)
 
 
+def own_embeddings(out, ids, weight, start, end, *_):
+    is_own = (ids >= start) & (ids < end)
+    out.copy_(weight[(ids - start) * is_own] * is_own[:, None])
+
+
+if hasattr(torch.ops._C, "vocab_parallel_embedding"):  # from 0.36 on
+    kernel("_C::vocab_parallel_embedding")(own_embeddings)
+
+
 def spread(scale, shape):
     scale = scale.reshape(1, 1) if scale.numel() == 1 else scale
     for dim, size in enumerate(shape):

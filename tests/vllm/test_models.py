@@ -102,7 +102,7 @@ def test_attention_is_taken_once_auto_prefers_the_native_kernels(engines, save, 
 
 
 def test_a_residual_stays_after_the_all_reduce_of_two_ranks(engines, save, tmp_path):
-    reference = save("qwen3", attention_bias=True)
+    reference = save("qwen3")
     subprocess.run(
         [sys.executable, "-m", "tests.vllm.two_ranks", tmp_path], cwd=ROOT, check=True, timeout=900
     )

@@ -22,6 +22,9 @@ if __name__ == "__main__":
     ranks = [context.Process(target=run, args=(sys.argv[1], rank), daemon=True) for rank in range(2)]
     for each in ranks:
         each.start()
-    while any(each.is_alive() for each in ranks) and not any(each.exitcode for each in ranks):
-        multiprocessing.connection.wait([each.sentinel for each in ranks if each.is_alive()])
-    sys.exit(any(each.exitcode for each in ranks))
+    waiting = {each.sentinel: each for each in ranks}
+    while waiting:
+        ended = waiting.pop(multiprocessing.connection.wait(waiting)[0])
+        ended.join()
+        if ended.exitcode:  # the other would wait for it, and as a daemon ends with us
+            sys.exit(1)
