@@ -22,8 +22,10 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 from vllm.v1.worker import gpu_worker
 
+from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.integrations import vllm as plugin
 from fused_vendor.runtime import plan_cache
+from fused_vendor.runtime.planning import rewrites_of
 from tests.vllm import checkpoints
 
 PAGE, PAGES = 16, 8
@@ -124,11 +126,15 @@ class Engine:
         """Of both prompts. `calls` then counts our ops' calls in the last step."""
         done, parts, run = [0, 0], [], plan_cache.run
 
-        def counted(op, tensors, *others):
+        def counted(op, tensors, options, *others):
+            if op.name != "paged_attention":
+                problem = op.describe(KNOWN_GPUS["sm_90"], tensors, options)
+                assert not op.implementation("native").decline(problem), "no kernel would take this call"
+                assert not rewrites_of(op, tensors, options), "an operand would be copied"
             given = dict(zip(op.tensor_names, tensors, strict=True))
             extras = [name for name in ("residual", "q_norm", "cos") if given.get(name) is not None]
             self.calls[" + ".join([op.name.lstrip("_"), *extras])] += 1
-            return run(op, tensors, *others)
+            return run(op, tensors, options, *others)
 
         with (
             mock.patch.object(plan_cache, "run", counted),
