@@ -94,7 +94,7 @@ def gated_linear(
     """activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)
 
     Both weights are [N, K]. They may be separate tensors, or the halves of a packed one in either order.
-    Both may be `Quantized` by one scheme, and with FP8 x may be too.
+    Both may be `Quantized` by one scheme, and so may x if their format takes that.
     """
     if type(gate_weight) is Quantized:
         op = GATED_LINEAR.in_format[gate_weight.format]

@@ -135,7 +135,7 @@ def linear(
     `x` is [..., K] and `weight` is [N, K], possibly a transposed view. `output_scale` and `residual`
     broadcast to the result. An fp32 residual gives an fp32 result, unless it is 0-dimensional, which counts
     as a plain number, as in torch. `out` may be the residual itself. The weight may be `Quantized`, and
-    with FP8 x may be too.
+    so may x if its format takes that.
     """
     if type(weight) is Quantized:
         op = LINEAR.in_format[weight.format]

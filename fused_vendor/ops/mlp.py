@@ -109,8 +109,8 @@ def mlp(
 ) -> Tensor:
     """residual + activation(x @ w1.T + b1) @ w2.T + b2
 
-    `config` is one name for both products, or two joined by "+". Both weights may be `Quantized`, and with
-    FP8 x may be too.
+    `config` is one name for both products, or two joined by "+". Both weights may be `Quantized`, and so
+    may x if their format takes that.
     """
     if type(w1) is Quantized:
         op = MLP.in_format[w1.format]

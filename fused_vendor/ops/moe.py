@@ -295,7 +295,7 @@ def moe(
 
     expert(e, row) is down[e] @ (activation(gate[e] @ row) * (up[e] @ row)). `gate_up` is [E, 2I, H] with the
     gate first, `down` is [E, H, I], and the ids and weights are [T, k]. An id outside 0 to E - 1 adds zero.
-    Both weights may be `Quantized`, and with FP8 x may be too.
+    Both weights may be `Quantized`, and so may x if their format takes that.
 
     The biases are [E, 2I] and [E, H]. If `interleaved`, gate and up rows alternate. With a `limit`, the gate
     is at most that before its activation, and up lies within ±limit. `up_offset` is then added to up. With

@@ -132,7 +132,7 @@ def _check(facts: Facts) -> str:
         with suppress(IndexError, RuntimeError):
             if run(x[:1], ids[:1] * 0 + count, weights[:1]).any():
                 raise Left("it has experts with no weights")
-    # Grouped products, and FP8's own kernels, promise nothing for stray ids.
+    # Grouped products, and quantised layers' own kernels, promise nothing for stray ids.
     is_defined = given[_IMPLEMENTATION] == "eager" or (
         given[_IMPLEMENTATION] == "batched_mm" and not is_scaled
     )
