@@ -96,9 +96,13 @@ def test_the_page_works_offline_and_keeps_names_as_text(folder, page):
 
     assert shown("Op") == sorted(OPS)
     page.locator("#map").get_by_text("attention", exact=True).click()
-    assert (shown("Backend"), shown("Kernel")) == (["triton", "torch"], ["triton_kernels/attention.py"])
+    assert shown("Backend") == ["native", "triton", "torch"]
+    assert {"triton_kernels/attention.py", "cpp/native_fused/attention/prefill.cu"} <= {*shown("Kernel")}
+    assert all("attention" in each for each in shown("Kernel"))
     assert "compiles only" in page.inner_text("#details")
-    assert page.locator("path.chosen").count() == 3 + len(shown("Test"))
+    assert page.locator("path.chosen").count() == sum(
+        len(shown(kind)) for kind in ("Backend", "Kernel", "Test")
+    )
 
     page.keyboard.press("Escape")
     page.fill("#search", "ONERROR")

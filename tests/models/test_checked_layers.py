@@ -180,7 +180,10 @@ def test_the_check_finds_the_activation_with_no_weights_loaded(name, ours, imple
     with torch.device("meta"):
         layer = future_experts(implementation)
         layer.act_fn = ACT2FN[name]
-        assert integrations.options_of_experts(layer)["activation"] == ours
+        if ours is None:
+            assert "another activation" in integrations.why_not_experts(layer)
+        else:
+            assert integrations.options_of_experts(layer)["activation"] == ours
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,9 @@ def tma_in_the_interpreter(monkeypatch):
 
 def configurations():
     """The interpreter is slow, and cannot tell warps or stages apart, so it takes one of each kind."""
-    kinds = {(each.loads, each.down is None): name for name, each in CONFIGS.items()}.values()
-    for name in CONFIGS:
+    plain = {name: each for name, each in CONFIGS.items() if each.loads != "packed"}  # those are for 4 bits
+    kinds = {(each.loads, each.down is None): name for name, each in plain.items()}.values()
+    for name in plain:
         for target in targets(["triton"], [torch.bfloat16], interpreted=name in kinds):
             yield pytest.param(*target.values, name, id=f"{target.id}-{name}", marks=target.marks)
 
