@@ -1,0 +1,64 @@
+// How a warp reads the scales and zero points of 4-bit weights.
+//
+// The four lanes of a quad have the same rows. Each loads another group's, a batch ahead, and they pass them
+// round. That takes any strides, which TMA would not, and needs no shared memory.
+#pragma once
+
+#include "native_fused/formats/four_bit.cuh"
+#include "native_fused/sm90/threads.cuh"
+
+namespace fv {
+
+// A lane has kRows rows, and each turn of its main loop needs kGroups groups of them.
+template <class Decoder, int kRows, int kGroups>
+class GroupScales {
+  using Group = typename Decoder::Group;
+  using Bits =
+      std::conditional_t<sizeof(typename Decoder::Scale) == 4, uint32_t,
+                         std::conditional_t<sizeof(typename Decoder::Scale) == 2, uint16_t, uint8_t>>;
+  static constexpr int kPerLane = (kGroups + 3) / 4, kTurnsPerBatch = 4 * kPerLane / kGroups;
+  static_assert(4 * kPerLane % kGroups == 0);
+
+ public:
+  struct Place {
+    const typename Decoder::Scale* scale;
+    const uint8_t* zero;
+  };
+
+  // locate(row, group) gives a Place. It is asked for some groups beyond the last, and must stay inside.
+  template <class Locate>
+  __device__ __forceinline__ void request(int turn, Locate&& locate) {
+#pragma unroll
+    for (int i = 0; i < kRows * kPerLane; ++i) {
+      const Place place = locate(i / kPerLane, turn * kGroups + i % kPerLane * 4 + lane_index() % 4);
+      scales_[i] = *reinterpret_cast<const Bits*>(place.scale);
+      if constexpr (Decoder::kHasZeros) zeros_[i] = *place.zero;
+    }
+  }
+
+  // Call it at the start of each turn, after request(0, ...).
+  template <class Locate>
+  __device__ __forceinline__ void advance(uint32_t turn, Locate&& locate) {
+    first_lane_ = turn % kTurnsPerBatch * kGroups;
+    if (turn % kTurnsPerBatch != 0) return;
+#pragma unroll
+    for (int i = 0; i < kRows * kPerLane; ++i) batch_[i] = Decoder::group(scales_[i], zeros_[i]);
+    request(turn + kTurnsPerBatch, locate);
+  }
+
+  // One of this turn's groups.
+  __device__ __forceinline__ Group get(int row, int group) const {
+    Group result = batch_[row * kPerLane + group / 4];
+    const int lane = first_lane_ + group % 4;
+    result.factor.bits = __shfl_sync(~0u, result.factor.bits, lane, 4);
+    if constexpr (Decoder::kHasZeros) result.zero = __shfl_sync(~0u, result.zero, lane, 4);
+    return result;
+  }
+
+ private:
+  uint32_t scales_[kRows * kPerLane], zeros_[kRows * kPerLane] = {};  // on their way
+  Group batch_[kRows * kPerLane] = {};
+  int first_lane_;
+};
+
+}  // namespace fv

@@ -1,0 +1,40 @@
+// MXFP4's decoder. A code's bits are moved to where a 16-bit number has them, which gives a tiny multiple of
+// its value. bfloat16 holds every scale, so in that type a weight is exact.
+#pragma once
+
+#include "native_fused/formats/four_bit.cuh"
+
+namespace fv {
+
+template <class T, class Stored = uint8, bool kZeros = false>
+struct Mxfp4 {
+  using Scale = Stored;
+  static constexpr bool kHasZeros = kZeros;
+  static_assert(sizeof(Scale) == 1 && !kHasZeros);
+
+  struct Group {
+    Factor<T, bfloat16> factor;
+    uint32_t zero;  // unused
+  };
+
+  // 0 is a subnormal power of two, and 255 is NaN.
+  static __device__ __forceinline__ Group group(uint32_t scale, uint32_t) {
+    return {Factor<T, bfloat16>::of(scale << 7 | (scale - 1 >= 254 ? 0x40 : 0))};
+  }
+
+  static __device__ __forceinline__ uint32_t pair(uint32_t word, int j, const Group& group) {
+    uint32_t tiny;
+    if constexpr (kIsFloat16<T>) {
+      const uint32_t codes = word >> 4 * j & 0x000f000f;
+      tiny = (codes << 12 | codes << 9) & 0x8e008e00;
+    } else {
+      // One multiplication makes both copies, the sign's and the magnitude's. They do not overlap.
+      const uint32_t codes = word >> j / 2 * 8 & 0x000f000f << j % 2 * 4;
+      tiny = codes * (0x1040 >> j % 2 * 4) & 0x81c081c0;
+    }
+    // 2^14 or 2^126, by which the biases of the exponents differ.
+    return group.factor.times(multiply_pairs<T>(tiny, kIsFloat16<T> ? 0x74007400 : 0x7e807e80));
+  }
+};
+
+}  // namespace fv
