@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,12 +49,37 @@ class ModelCase:
         return Runner(call, call)
 
 
-class GenerationCase(ModelCase):
-    """transformers' `generate`, which compiles only its decode step, and only with a static cache."""
+@dataclass(frozen=True)
+class CalledCase(ModelCase):
+    """A model as its users call it: compiled, but with no CUDA graph to hide what the host does."""
+
+    graphed: bool = False
 
     @property
     def compiles(self) -> bool:
         return True
+
+
+class RaggedCase(CalledCase):
+    """One call runs several padded batches, each of its own size."""
+
+    def runner(self, model: nn.Module, inputs: Inputs, compiling: Compiling) -> Runner:
+        function = model if compiling is None else torch.compile(model, dynamic=True, **compiling)
+        batches = inputs()["batches"]
+
+        def call() -> list[Tensor]:
+            return [function(**batch)[0] for batch in batches]
+
+        def real_tokens() -> Tensor:
+            """What a padding token gets is up to each kernel."""
+            pairs = zip(call(), batches, strict=True)
+            return torch.cat([result[batch["attention_mask"].bool()] for result, batch in pairs])
+
+        return Runner(call, real_tokens)
+
+
+class GenerationCase(CalledCase):
+    """transformers' `generate`, which compiles only its decode step, and only with a static cache."""
 
     def runner(self, model: Any, inputs: Inputs, compiling: Compiling) -> Runner:
         settings: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
@@ -161,7 +186,7 @@ def generation_case(name: str, prompt: int, new: int, **settings: Any) -> ModelC
         inputs = {"input_ids": torch.randint(1, 1000, (1, prompt)), "max_new_tokens": new}
         return _model("llama", dtype, "sdpa", "AutoModelForCausalLM", **settings), lambda: inputs
 
-    return GenerationCase(name, f"{new} tokens after {prompt}", build, graphed=False)
+    return GenerationCase(name, f"{new} tokens after {prompt}", build)
 
 
 def flux_case(name: str, side: int, text: int, **settings: Any) -> ModelCase:
@@ -184,6 +209,82 @@ def flux_case(name: str, side: int, text: int, **settings: Any) -> ModelCase:
         return model, lambda: inputs
 
     return ModelCase(name, f"{side * side} + {text} tokens", build, needs=("diffusers",))
+
+
+def ragged_case(
+    name: str, family: str, sizes: Sequence[tuple[int, int]], *, pads_left: bool = False, **settings: Any
+) -> ModelCase:
+    """The rows of each batch are from a third full to full, under transformers' own mask."""
+
+    def padded(batch: int, length: int) -> dict[str, Tensor]:
+        lengths = torch.linspace(length, length / 3, batch).ceil()[torch.randperm(batch)]
+        mask = (torch.arange(length) < lengths[:, None]).long()
+        mask = mask.flip(1) if pads_left else mask
+        return {"input_ids": torch.randint(1, 1000, (batch, length)) * mask, "attention_mask": mask}
+
+    def build(dtype: torch.dtype) -> Built:
+        inputs = {"batches": [padded(*size) for size in sizes]}
+        return _model(family, dtype, "sdpa", use_cache=False, **settings), lambda: inputs
+
+    return RaggedCase(name, f"{len(sizes)} padded batches", build)
+
+
+def whisper_case(name: str, batch: int, tokens: int, **settings: Any) -> ModelCase:
+    def build(dtype: torch.dtype) -> Built:
+        model = _model("whisper", dtype, "sdpa", use_cache=False, **settings)
+        frames = 2 * model.config.max_source_positions
+        inputs = {
+            "input_features": torch.randn(batch, model.config.num_mel_bins, frames, dtype=dtype),
+            "decoder_input_ids": torch.randint(1000, (batch, tokens)),
+        }
+        return model, lambda: inputs
+
+    return CalledCase(name, f"{batch} clips, {tokens} tokens", build)
+
+
+def qwen_image_case(name: str, batch: int, side: int, text: int, rank: int, **settings: Any) -> ModelCase:
+    """One denoising step on padded prompts, with an unmerged LoRA on attention and the MLPs."""
+    attention = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
+
+    def build(dtype: torch.dtype) -> Built:
+        from diffusers import QwenImageTransformer2DModel
+        from peft import LoraConfig
+
+        model: Any = QwenImageTransformer2DModel(**settings)
+        layers = [*attention, "net.0.proj", "net.2"]
+        model.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, init_lora_weights=False))
+        nn.Module.to(model, dtype).eval()
+        inputs = {
+            "hidden_states": torch.randn(batch, side * side, model.config.in_channels, dtype=dtype),
+            "encoder_hidden_states": torch.randn(batch, text, model.config.joint_attention_dim, dtype=dtype),
+            "encoder_hidden_states_mask": torch.arange(text) < torch.linspace(text, text / 3, batch)[:, None],
+            "timestep": torch.full((batch,), 0.5, dtype=dtype),
+            "img_shapes": [[(1, side, side)]] * batch,
+        }
+        return model, lambda: inputs
+
+    return CalledCase(name, f"{batch}×({side * side} + {text}) tokens", build, needs=("diffusers", "peft"))
+
+
+def wan_case(name: str, frames: int, high: int, wide: int, text: int, **settings: Any) -> ModelCase:
+    """One denoising step on a video of `frames` × `high` × `wide` tokens."""
+
+    def build(dtype: torch.dtype) -> Built:
+        from diffusers import WanTransformer3DModel
+
+        model: Any = WanTransformer3DModel(**settings)
+        for path, parameter in model.named_parameters():  # as `from_pretrained` leaves them
+            if not {*path.split(".")} & {*model._keep_in_fp32_modules}:
+                parameter.data = parameter.data.to(dtype)
+        config, random = model.config, functools.partial(torch.randn, dtype=dtype)
+        inputs = {
+            "hidden_states": random(1, config.in_channels, frames, 2 * high, 2 * wide),
+            "encoder_hidden_states": random(1, text, config.text_dim),
+            "timestep": torch.full((1,), 500),
+        }
+        return model.eval(), lambda: inputs
+
+    return CalledCase(name, f"{frames * high * wide} + {text} tokens", build, needs=("diffusers",))
 
 
 def in_fp8(case: ModelCase) -> ModelCase:
@@ -212,6 +313,13 @@ def _decoder(width: int, hidden: int, layers: int) -> dict[str, Any]:
     }
 
 
+def _whisper(width: int, encoder_layers: int, decoder_layers: int) -> dict[str, Any]:
+    settings = {"d_model": width, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}
+    for side in ("encoder", "decoder"):
+        settings |= {f"{side}_attention_heads": width // 64, f"{side}_ffn_dim": 4 * width}
+    return settings
+
+
 # The layers of the 8B models, by their number.
 _llama, _qwen3 = functools.partial(_decoder, 4096, 14336), functools.partial(_decoder, 4096, 12288)
 # Those of Qwen3-30B-A3B.
@@ -221,6 +329,12 @@ _ALSO_IN_FP8 = [
     decode_case("llama-4-layers-decode", "llama", 1, **_llama(4)),
     flux_case("flux-4-blocks", 64, 512, num_layers=2, num_single_layers=2),
 ]
+_RAGGED = ((64, 93), (32, 211), (24, 347), (12, 702), (7, 1530), (3, 41))
+_QWEN3_EMBEDDING: dict[str, Any] = _decoder(1024, 3072, 2) | {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+}
+_WHISPER_LARGE = _whisper(1280, 4, 2) | {"num_mel_bins": 128}
 MODEL_CASES = [
     text_case("bert-base", "bert", 32, 512),
     vit_case("vit-base", 64),
@@ -237,7 +351,15 @@ MODEL_CASES = [
     vit_case("vit-base-no-graph", 1, graphed=False),
     text_case("gpt2-no-graph", "gpt2", 1, 128, graphed=False),
     generation_case("llama-8b-generate", 256, 128, **_llama(32) | {"vocab_size": 128256}),
+    ragged_case("qwen3-embedding-2-layers-ragged", "qwen3", _RAGGED, pads_left=True, **_QWEN3_EMBEDDING),
+    ragged_case("modernbert-3-layers-ragged", "modernbert", _RAGGED, num_hidden_layers=3),
+    qwen_image_case("qwen-image-2-blocks-lora", 2, 64, 128, 32, num_layers=2),
+    wan_case("wan-2-blocks", 9, 22, 40, 512, num_attention_heads=24, ffn_dim=14336, num_layers=2),
+    whisper_case("whisper-large-6-layers", 16, 64, **_WHISPER_LARGE),
 ]
+_SMALL_RAGGED = ((3, 21), (2, 37))
+_SMALL_BERT: dict[str, Any] = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 128}
+_SMALL_DIFFUSION = {"num_layers": 1, "num_attention_heads": 2}
 SMALL_MODEL_CASES = [
     text_case("small-bert", "bert", 2, 16, num_hidden_layers=1, hidden_size=96, intermediate_size=128),
     vit_case("small-vit", 2, num_hidden_layers=1, hidden_size=96, intermediate_size=128, image_size=32),
@@ -245,4 +367,9 @@ SMALL_MODEL_CASES = [
     decode_case("small-llama-decode", "llama", 32, 8, **_decoder(128, 256, 1)),
     flux_case("small-flux", 2, 3, num_layers=1, num_single_layers=1, num_attention_heads=1),
     generation_case("small-llama-generate", 4, 3, **_decoder(128, 256, 1)),
+    ragged_case("small-qwen3-ragged", "qwen3", _SMALL_RAGGED, pads_left=True, **_decoder(256, 256, 1)),
+    ragged_case("small-modernbert-ragged", "modernbert", _SMALL_RAGGED, local_attention=8, **_SMALL_BERT),
+    qwen_image_case("small-qwen-image-lora", 2, 3, 5, 8, joint_attention_dim=32, **_SMALL_DIFFUSION),
+    wan_case("small-wan", 2, 2, 3, 5, ffn_dim=128, text_dim=32, **_SMALL_DIFFUSION),
+    whisper_case("small-whisper", 2, 5, max_source_positions=20, **_whisper(128, 1, 1)),
 ]

@@ -92,7 +92,7 @@ def test_the_mlp_suite_runs_in_every_dtype(tmp_path):
 def test_the_end_to_end_suite_checks_and_ranks_whole_models(tmp_path):
     assert run_all.main([*QUICK, "--suite", "end-to-end", "--json", str(tmp_path / "a.json")]) == 0
     cases = result_file.load(tmp_path / "a.json")["cases"]
-    assert [{row["path"] for row in case["paths"]} for case in cases] == [{"eager", "optimize"}] * 6
+    assert [{row["path"] for row in case["paths"]} for case in cases] == [{"eager", "optimize"}] * 11
 
 
 def test_a_model_whose_library_is_missing_is_skipped(monkeypatch, capsys):
