@@ -6,6 +6,7 @@ whose kernels' source is still what was measured.
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import re
 import statistics
@@ -210,6 +211,20 @@ def _serving() -> str:
     return _table(rows)
 
 
+def _vllm(*patterns: str) -> str:
+    """The suite is long, so it may be in several files. If two have a case, the last by name counts."""
+    runs = [_cases(path.stem) for path in sorted(RESULTS.glob("vllm*.json"))]
+    cases = {(case["name"], case["dtype"]): case for run in runs for case in run}.values()
+    rows = []
+    for case in cases:
+        if any(fnmatch.fnmatch(case["name"], each) for each in patterns):
+            names = {"case": case["name"].removeprefix("vllm-"), "shape": case["shape"]}
+            for row in sorted(case["paths"], key=lambda row: (row["kind"] == "ours", row["path"])):
+                rows.append(names | report.engine_cells(case, row))
+                names = dict.fromkeys(names, "")
+    return _table(rows)
+
+
 def _cost_model() -> str:
     schema = {"name": TEXT, "shape": TEXT, "dtype": TEXT, "over_best": POSITIVE, "sources?": OBJECT}
     lines = [*filter(provenance.is_current, json_lines.read(RESULTS / "cost-model.jsonl", schema))]
@@ -240,6 +255,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "end-to-end": _models,
     "headline-models": _headline_models,
     "serving": _serving,
+    "vllm-steps": functools.partial(_vllm, "*-decode-*", "*-prefill"),
+    "vllm-sweeps": functools.partial(_vllm, "*-batch-*", "*-context-*", "*-prompt-*"),
+    "vllm-start": functools.partial(_vllm, "*-start-*"),
+    "vllm-serve": functools.partial(_vllm, "*-serve-*"),
     "attention": functools.partial(_against_torch, "attention", "SDPA flash"),
     "extras": functools.partial(_against_torch, "extras", "eager"),
     "coverage": functools.partial(coverage.table, with_runs=False),

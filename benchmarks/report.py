@@ -14,6 +14,17 @@ NO_GPU = (
     "shapes are small, so they say nothing about the CUDA kernels."
 )
 OPENCL_COLUMNS = {"kernel_us": "kernel µs", "transfer_us": "transfer µs"}
+# By the op of a case of suite `vllm`: each field's title, unit and format.
+ENGINE_COLUMNS = {
+    "engine step": {"p50_us": ("ms", 1e3, ".2f"), "gpu_us": ("GPU ms", 1e3, ".2f")},
+    "server start": {"p50_us": ("s", 1e6, ".1f"), "cache_tokens": ("KV cache, tokens", 1, ".0f")},
+    "server requests": {
+        "tokens_per_s": ("output tokens a second", 1, ".0f"),
+        "p99_us": ("P99 ms: request", 1e3, ".0f"),
+        "first_token_p99_us": ("first token", 1e3, ".1f"),
+        "next_token_p99_us": ("each next token", 1e3, ".2f"),
+    },
+}
 MOST_REGISTRY_ROWS = 200  # suite `serving` makes one for every bucket of rows
 
 
@@ -57,12 +68,28 @@ def serving_cells(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def engine_cells(case: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
+    """Suite `vllm`. In brackets is how many times as good a figure is as the best of stock vLLM's."""
+    stock = [each for each in case["paths"] if each["kind"] == "yardstick"]
+    cells = {"path": row["path"]}
+    for field, (title, unit, spec) in ENGINE_COLUMNS[case["op"]].items():
+        if row.get(field) is None:
+            continue
+        cells[title] = f"{row[field] / unit:{spec}}"
+        if row["kind"] == "ours" and (theirs := [each[field] for each in stock if each.get(field)]):
+            gain = min(theirs) / row[field] if field.endswith("_us") else row[field] / max(theirs)
+            cells[title] += f" (**{gain:.2f}×**)"
+    return cells
+
+
 def case_section(case: dict[str, Any]) -> str:
     eager, yardstick = path_named(case, "eager"), fastest(case, "yardstick")
     ranked = [row for row in case["paths"] if row is not yardstick]
     parts_of_time = OPENCL_COLUMNS if any("kernel_us" in row for row in ranked) else {}
 
     def cells(row: dict[str, Any]) -> dict[str, Any]:
+        if case["op"] in ENGINE_COLUMNS:
+            return engine_cells(case, row)
         if row.get("host_p50_us") is not None:
             return {"path": label(row), **serving_cells(row)}
         return {

@@ -40,6 +40,9 @@ _PATH = {
     **dict.fromkeys(("host_us?", "launches?", "peak_mib?"), AMOUNT),
     **dict.fromkeys(("host_p50_us?", "host_p99_us?", "plans?"), AMOUNT),
     **dict.fromkeys(("kernel_us?", "transfer_us?"), AMOUNT),
+    **dict.fromkeys(("gpu_us?", "cache_tokens?", "tokens_per_s?"), POSITIVE),
+    **dict.fromkeys(("first_token_p99_us?", "next_token_p99_us?"), AMOUNT),
+    "kernels_us?": OBJECT,
     **dict.fromkeys(("backend?", "kernel?", "config?", "note?"), TEXT),
     "max_abs_error?": NUMBER,
 }
@@ -67,6 +70,7 @@ class ResultFileError(ValueError):
 def _versions() -> dict[str, str | None]:
     finders = {
         "triton": lambda: importlib.metadata.version("triton"),
+        "vllm": lambda: importlib.metadata.version("vllm"),
         "nvcc": lambda: toolchain.find_toolkit().version,
         "cutlass": lambda: toolchain.find_cutlass().version,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import fnmatch
 import functools
 import importlib.util
@@ -23,21 +24,26 @@ from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.tools import memory
 
-from . import plot, provenance, report, result_file, serving, signals, suites
+from . import plot, provenance, report, result_file, serving, signals, suites, vllm_cases
 from .cases import Case, gemm_case
 from .measure import Settings, build_ahead, measure
 from .measure_models import measure_model
 from .models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
 from .serving import ServingCase
+from .vllm_cases import VllmCase
+from .vllm_race import Race
 
 # The suites that need transformers and always take `auto`: their cases on a GPU, and on the CPU.
-MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase], ...]] = {
+MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase | VllmCase], ...]] = {
     "end-to-end": (MODEL_CASES, SMALL_MODEL_CASES),
     "serving": (serving.CASES, serving.SMALL_CASES),
+    "vllm": (vllm_cases.CASES, ()),
 }
+DEFAULT_DTYPES = {("mlp",): [*DTYPES_BY_NAME], ("vllm",): ["bfloat16"]}
 NOT_REACHED = "the run ended before it"
 
-Job = tuple[Case | ModelCase | ServingCase, torch.dtype]
+AnyCase = Case | ModelCase | ServingCase | VllmCase
+Job = tuple[AnyCase, torch.dtype]
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -57,7 +63,7 @@ def _parser(command: str) -> Parser:
     parser = Parser(prog=command, description=__doc__)
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-    add("--dtype", **any_of(DTYPES_BY_NAME), help="default: float16, or all three for suite mlp")
+    add("--dtype", **any_of(DTYPES_BY_NAME), help="default: float16; bfloat16 for suite vllm, all for mlp")
     add("--suite", **any_of([*suites.SUITES, *MODEL_SUITES]))
     add("--shape", type=parse_shape, nargs="+", action="extend", metavar="MxNxK", help="as the headline case")
     add("--sizes", type=_at_least(1), nargs="+", action="extend", metavar="N", help="square shapes")
@@ -65,6 +71,7 @@ def _parser(command: str) -> Parser:
     add("--warmup", type=_at_least(0), help="replays before each round (default: half a round)")
     add("--iters", type=_at_least(1), help="samples per path (default: as many as fill 9 rounds)")
     add("--max-autotune", action="store_true", help="add torch.compile's max-autotune, up to a minute a case")
+    add("--side", **any_of(vllm_cases.OUR_SIDES), help="our engines in suite vllm (default: plugin)")
     add("--json", type=_file_or_stdout, metavar="FILE", help="save the results; - is standard output")
     add("--plot", type=user_path, metavar="FILE", help=f"save a chart ({', '.join(plot.FORMATS)})")
     for backend in CPP_BACKENDS:
@@ -88,7 +95,11 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
         raise CommandError("--plot needs matplotlib. Run: pip install matplotlib")
 
 
-def _check_model_suite(name: str, arguments: argparse.Namespace) -> None:
+def _check_model_suite(name: str, arguments: argparse.Namespace, device: DeviceFacts) -> None:
+    if name == "vllm" and not (device.kind == "cuda" and importlib.util.find_spec("vllm")):
+        raise CommandError("suite vllm needs an NVIDIA GPU, and vLLM. Run: pip install vllm")
+    if name == "vllm" and (len(arguments.suite) > 1 or arguments.shape or arguments.sizes):
+        raise CommandError("suite vllm needs all of the GPU's memory, so it runs by itself")
     if not importlib.util.find_spec("transformers"):
         raise CommandError(f"suite {name} needs transformers. Run: pip install transformers")
     if any(getattr(arguments, f"skip_{backend}") for backend in CPP_BACKENDS):
@@ -104,7 +115,7 @@ def _matching(patterns: list[str], names: list[str]) -> set[str]:
 def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     shapes = [*(arguments.shape or ()), *[(size,) * 3 for size in arguments.sizes or ()]]
     names = arguments.suite or ([] if shapes else ["default"])
-    cases: list[Case | ModelCase | ServingCase] = [
+    cases: list[AnyCase] = [
         *suites.cases_of([each for each in names if each not in MODEL_SUITES], small=small)
     ]
     cases += [case for name, sized in MODEL_SUITES.items() if name in names for case in sized[small]]
@@ -115,7 +126,7 @@ def _jobs(arguments: argparse.Namespace, *, small: bool) -> list[Job]:
     if arguments.case:
         chosen = _matching(arguments.case, [case.name for case in cases])
         cases = [case for case in cases if case.name in chosen]
-    dtypes = arguments.dtype or (DTYPES_BY_NAME if arguments.suite == ["mlp"] else ["float16"])
+    dtypes = arguments.dtype or DEFAULT_DTYPES.get((*names,), ["float16"])
     return [(case, DTYPES_BY_NAME[dtype]) for dtype in dtypes for case in cases]
 
 
@@ -129,6 +140,7 @@ def _obstacle(job: Job, device: DeviceFacts) -> str | None:
 
 def _measure(job: Job, settings: Settings) -> dict[str, Any]:
     case, dtype = job
+    assert not isinstance(case, VllmCase)
     if isinstance(case, ServingCase):
         return serving.measure_serving(case, dtype, settings)
     return measure(case, dtype, settings) if isinstance(case, Case) else measure_model(case, dtype, settings)
@@ -140,6 +152,7 @@ def _run(
     settings: Settings,
     json_path: Path | None,
     plot_path: Path | None,
+    engines: Race | None = None,
 ) -> list[dict[str, Any]]:
     """However the run ends, the finished cases are saved. With none, earlier results stay as they are."""
     # JSON on standard output must stand alone, so that another program can read it.
@@ -160,12 +173,14 @@ def _run(
 
     print_section(report.heading(results()))
     try:
-        with signals.stopping_as_on_ctrl_c():
+        with signals.stopping_as_on_ctrl_c(), engines.running() if engines else contextlib.nullcontext():
             for number, job in enumerate(jobs, 1):
                 show(f"[{number}/{len(jobs)}] {job[0].name}", sys.stderr)
                 try:
-                    race = functools.partial(_measure, job, settings)
-                    cases.append(memory.run_if_it_fits(functools.partial(provenance.with_sources, race)))
+                    race = functools.partial(
+                        provenance.with_sources, functools.partial(_measure, job, settings)
+                    )
+                    cases.append(engines.measure(*job) if engines else memory.run_if_it_fits(race))
                 except memory.DoesNotFit as reason:
                     reasons[job] = str(reason)
                     continue
@@ -197,7 +212,7 @@ def main(
         _check_outputs(arguments.json, arguments.plot)
         device = parse_device(arguments.device or ("cpu" if missing_gpu() else "cuda"))
         for name in filter(MODEL_SUITES.__contains__, arguments.suite or ()):
-            _check_model_suite(name, arguments)
+            _check_model_suite(name, arguments, device)
     except (CommandError, OSError) as error:
         parser.error(str(error))
     if device.kind != "cpu":
@@ -207,7 +222,9 @@ def main(
         device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup, only_paths
     )
     wanted = _jobs(arguments, small=device.kind == "cpu")
-    obstacles = {job: reason for job in wanted if (reason := _obstacle(job, device))}
+    engines = Race.on(device, arguments.side or ["plugin"]) if arguments.suite == ["vllm"] else None
+    reasons = {job: engines.obstacle(*job) if engines else _obstacle(job, device) for job in wanted}
+    obstacles = {job: reason for job, reason in reasons.items() if reason}
     if not (jobs := [job for job in wanted if job not in obstacles]):
         parser.error("; ".join(obstacles.values()))
     for reason in obstacles.values():
@@ -215,8 +232,9 @@ def main(
     build_ahead([(case, dtype) for case, dtype in jobs if isinstance(case, Case)], settings)
     serving.build_kernels([(case, dtype) for case, dtype in jobs if isinstance(case, ServingCase)], settings)
 
-    if not (cases := _run(jobs, obstacles, settings, arguments.json, arguments.plot)):
-        raise CommandError("every case ran out of memory")
+    jobs = engines.plan(jobs) if engines else jobs
+    if not (cases := _run(jobs, obstacles, settings, arguments.json, arguments.plot, engines)):
+        raise CommandError("stock vLLM ran no case" if engines else "every case ran out of memory")
     if wrong := [f"{path} on {case['name']}" for case in cases for path in case["wrong"]]:
         raise CommandError(f"wrong results from {', '.join(wrong)}")
 

@@ -327,7 +327,7 @@ def test_publish_shows_a_case_for_as_long_as_its_source_is_what_was_measured(tmp
         return page.read_text()
 
     stored, page = [*publish.RESULTS.iterdir()], tmp_path / "page.md"
-    names = publish.TABLES.keys() - {"setting", "coverage"}
+    names = {name for name in publish.TABLES if not name.startswith("vllm")} - {"setting", "coverage"}
     page.write_text("".join(f"<!-- table: {name} -->\n<!-- end -->\n" for name in names))
     for name, value in {"RESULTS": tmp_path, "DOCS": tmp_path, "PAGES": [page]}.items():
         monkeypatch.setattr(publish, name, value)

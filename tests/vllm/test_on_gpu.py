@@ -1,11 +1,12 @@
 """Real engines, with the flag and without it. Each engine's scores are held to float32 on its own tokens."""
 
 import importlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
-from benchmarks.vllm_engine import in_new_process
 from tests.support import pretrained
 
 pytestmark = [pytest.mark.vllm, pytest.mark.gpu]
@@ -40,7 +41,12 @@ def error_of(result, reference):
     return torch.cat(errors).square().mean().sqrt().item()
 
 
-def check(folder, reference, options, ops, side="fused_vendor", reloaded=None):
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def check(folder, reference, options, ops, side="plugin", reloaded=None):
     generate = importlib.import_module("tests.vllm.real_engine").generate
     stock, ours = [
         in_new_process(generate, folder, each, prompts(), options, reloaded) for each in ("stock", side)
@@ -85,7 +91,7 @@ def test_captured_graphs_follow_reloaded_weights(save, tmp_path, fp8):
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
 def test_native_attention(save, tmp_path, family):
-    check(tmp_path, save(family), FEATURES["chunks"], ["paged_attention"], "native-attention")
+    check(tmp_path, save(family), FEATURES["chunks"], ["paged_attention"], "native")
 
 
 @pytest.mark.download
