@@ -6,6 +6,18 @@
 
 namespace fv {
 
+template <class T>
+__device__ __forceinline__ uint32_t tiny_pair(uint32_t word, int j) {
+  if constexpr (kIsFloat16<T>) {
+    const uint32_t codes = word >> 4 * j & 0x000f000f;
+    return (codes << 12 | codes << 9) & 0x8e008e00;
+  } else {
+    // One multiplication makes both copies, the sign's and the magnitude's. They do not overlap.
+    const uint32_t codes = word >> j / 2 * 8 & 0x000f000f << j % 2 * 4;
+    return codes * (0x1040 >> j % 2 * 4) & 0x81c081c0;
+  }
+}
+
 template <class T, class Stored = uint8, bool kZeros = false>
 struct Mxfp4 {
   using Scale = Stored;
@@ -23,17 +35,27 @@ struct Mxfp4 {
   }
 
   static __device__ __forceinline__ uint32_t pair(uint32_t word, int j, const Group& group) {
-    uint32_t tiny;
-    if constexpr (kIsFloat16<T>) {
-      const uint32_t codes = word >> 4 * j & 0x000f000f;
-      tiny = (codes << 12 | codes << 9) & 0x8e008e00;
-    } else {
-      // One multiplication makes both copies, the sign's and the magnitude's. They do not overlap.
-      const uint32_t codes = word >> j / 2 * 8 & 0x000f000f << j % 2 * 4;
-      tiny = codes * (0x1040 >> j % 2 * 4) & 0x81c081c0;
-    }
+    const uint32_t tiny = tiny_pair<T>(word, j);
     // 2^14 or 2^126, by which the biases of the exponents differ.
     return group.factor.times(multiply_pairs<T>(tiny, kIsFloat16<T> ? 0x74007400 : 0x7e807e80));
+  }
+};
+
+// The same values with one multiplication less, for the scales that a single number of T can carry together
+// with that difference. They reach weights of 12, so few of a model's are left out.
+template <class T>
+struct UsualMxfp4 {
+  static constexpr uint32_t kLeast = kIsFloat16<T> ? 99 : 0, kMost = 128;
+  using Group = uint32_t;
+
+  static __device__ __forceinline__ bool takes(uint32_t scale) { return scale - kLeast <= kMost - kLeast; }
+
+  static __device__ __forceinline__ Group group(uint32_t scale, uint32_t) {
+    return kIsFloat16<T> ? (scale - 98) * 0x04000400 : (scale + 126) * 0x00800080;
+  }
+
+  static __device__ __forceinline__ uint32_t pair(uint32_t word, int j, Group group) {
+    return multiply_pairs<T>(tiny_pair<T>(word, j), group);
   }
 };
 
