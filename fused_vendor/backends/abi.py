@@ -103,13 +103,17 @@ def gemm_launcher(
     *,
     any_rows: bool,
     workspace_bytes: int = 0,
+    bind: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """With `any_rows`, each call takes its sizes from x, and not from the problem."""
+    """With `any_rows`, each call takes its sizes from x, and not from the problem.
+
+    `bind` stands in for `build.launcher`, for a kernel that adds to this one's parameters.
+    """
     # For a result of [B, S, N], an operand's batches have S rows.
     batched = [
         name for name, each in problem.operands.items() if each.batch_rows and len(problem.out_shape) == 3
     ]
-    return build.launcher(
+    return (bind or build.launcher)(
         spec,
         params,
         inputs=problem.inputs,

@@ -56,8 +56,8 @@ class ChainedOp(Op[P]):
         """Each stage's op and problem."""
 
     @abstractmethod
-    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-        """Joins what runs each stage."""
+    def chain(self, runs: Sequence[Callable[..., Any]], problem: P) -> Callable[..., Any]:
+        """Joins what runs each stage, for `problem` or any other call of its family."""
 
     def as_one(self, problem: P, choices: Sequence[tuple[str, str | None]]) -> Launch | None:
         """A faster launch with the same bits, if those back ends and configurations have one."""

@@ -62,7 +62,7 @@ class Mlp(WeightedOp[MlpProblem], ChainedOp[MlpProblem]):
     def stages(self, problem: MlpProblem) -> Sequence[tuple[Op[Any], Any]]:
         return [(LINEAR.of(self.format), each) for each in (problem.up, problem.down)]
 
-    def chain(self, runs: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    def chain(self, runs: Sequence[Callable[..., Any]], problem: Any = None) -> Callable[..., Any]:
         up, down = runs
         if not self.format:
             return lambda x, w1, w2, b1, b2, residual: down(up(x, w1, b1, None, None), w2, b2, None, residual)

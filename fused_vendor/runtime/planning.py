@@ -179,7 +179,7 @@ def _plan_stages(
     runs: list[Callable[..., Any]] = []
     plans = []
     for (stage_op, stage), each in zip(stages, configs, strict=True):
-        if 0 in stage.out_shape:
+        if 0 in getattr(stage, "out_shape", ()):
             runs.append(lambda x, *_, shape=stage.out_shape: x.new_empty(shape))
         else:
             plans.append(_plan_problem(stage_op, stage, fallback, backend, each))
@@ -196,10 +196,10 @@ def _plan_stages(
     resizers = [plan.launch.resized for plan in plans if plan.launch.resized]
 
     def resized(sizes: Sizes, tensors: Tensors) -> Callable[..., Any]:
-        return op.chain([each(sizes, tensors) for each in resizers])
+        return op.chain([each(sizes, tensors) for each in resizers], problem)
 
     launch = Launch(
-        op.chain(runs),
+        op.chain(runs, problem),
         joined("launch.kernel"),
         launches,
         note,

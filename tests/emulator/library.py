@@ -94,11 +94,14 @@ class Library:
                 files |= Recipe.of(BuildSpec("header", header, "sm_90a")).files
         return Library(Recipe(spec, files))
 
-    def launch(self, params, tensors, *, workspace_bytes=0, sm_count=132, schedule="late"):
+    def launch(self, params, tensors, *, workspace_bytes=0, sm_count=132, schedule="late", is_settled=None):
         """Calls fv_launch on a ctypes structure. It may touch only `tensors`."""
         assert ctypes.sizeof(params) == self.fv_params_bytes(), "the structure differs from the kernel's"
         workspace = poisoned([workspace_bytes])
         _prepare([*tensors, workspace], sm_count, schedule)
+        for index, tensor in enumerate(tensors):
+            if is_settled and is_settled(tensor):
+                _runtime().emulator_settle(index)
         error = self._host.fv_launch(
             ctypes.byref(params), workspace.data_ptr() if workspace_bytes else None, None
         )

@@ -57,8 +57,11 @@ class EmulatedLauncher:
 
 
 @contextlib.contextmanager
-def emulated(*, sm_count=132, schedule="late"):
-    """Within this, the CPU is a Hopper with `sm_count` SMs, on which only the native back end runs."""
+def emulated(*, sm_count=132, schedule="late", is_settled=None):
+    """Within this, the CPU is a Hopper with `sm_count` SMs, on which only the native back end runs.
+
+    A kernel may read a tensor before it waits for the kernel ahead of it only if `is_settled(tensor)`.
+    """
     hopper = replace(device.KNOWN_GPUS["sm_90"], index=-1, name="emulated Hopper", sm_count=sm_count)
     facts_of, obstacle = device.facts_of, Backend.obstacle
 
@@ -70,7 +73,8 @@ def emulated(*, sm_count=132, schedule="late"):
         return obstacle(backend, facts if is_ours else facts_of(torch.device("cpu")), **options)
 
     def launcher(*args, **kwargs):
-        return EmulatedLauncher({"sm_count": sm_count, "schedule": schedule}, *args, **kwargs)
+        settings = {"sm_count": sm_count, "schedule": schedule, "is_settled": is_settled}
+        return EmulatedLauncher(settings, *args, **kwargs)
 
     def swap(old, new):
         for name, module in list(sys.modules.items()):

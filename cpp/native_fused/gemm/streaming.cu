@@ -5,7 +5,7 @@
 namespace fv::streaming {
 
 struct Params : GemmParams {
-  int64_t splits;
+  Settings settings;
 };
 
 struct Linear : OneProduct {
@@ -28,7 +28,7 @@ struct Linear : OneProduct {
 };
 
 void launch(const Params& params, void*, cudaStream_t stream) {
-  launch_job<Linear>(params, params.splits, stream);
+  launch_job<Linear>(params, params.settings, stream);
 }
 
 }  // namespace fv::streaming

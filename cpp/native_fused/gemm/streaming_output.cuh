@@ -176,11 +176,20 @@ class Output {
     store_.load(batch());
   }
 
-  __device__ __forceinline__ void write(const float* partials) {
+  __device__ __forceinline__ void write(const float* partials, const Norm& norm) {
     while (token_ < tokens_) {
       float values[kBatch * 4], ups[kBatch * 4];
+      Norm::RowFactor factors[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch && Norm::kScalesSums; ++i)
+        factors[i].request(norm, min(token_ + i * token_step_, tokens_ - 1), splits_);
       sum(values, partials);
       if constexpr (kGated) sum(ups, partials + kMmaM);
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch && Norm::kScalesSums; ++i) {
+        values[i] *= factors[i / 4].value(norm);
+        if constexpr (kGated) ups[i] *= factors[i / 4].value(norm);
+      }
       parts_.apply(gemm_, Sums<kBatch * 4>{values, ups}, nullptr);
       store_.store(values, batch());
       token_ += kBatch * token_step_;

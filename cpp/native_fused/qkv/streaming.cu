@@ -94,11 +94,11 @@ struct StreamingJob : ThreeProducts {
 };
 
 struct StreamingParams : Params {
-  int64_t splits;
+  streaming::Settings settings;
 };
 
 void launch(const StreamingParams& params, void*, cudaStream_t stream) {
-  streaming::launch_job<StreamingJob>(params, params.splits, stream);
+  streaming::launch_job<StreamingJob>(params, params.settings, stream);
 }
 
 }  // namespace fv::qkv

@@ -145,7 +145,8 @@ class NativeQkv(Implementation[QkvProblem]):
         )
         return [spec] if product is first else [spec, Quantizer.of(first).spec]
 
-    def prepare(self, problem: QkvProblem, config: str) -> Launch:
+    def prepare(self, problem: QkvProblem, config: str, bind: Any = None) -> Launch:
+        """`bind` is as for `gemm_launcher`."""
         first, (spec, *quantizer) = problem.products[0], self.builds(problem, config)
         batched = [
             f"{name}.batch_rows"
@@ -153,7 +154,7 @@ class NativeQkv(Implementation[QkvProblem]):
             if each.batch_rows
         ]
         results = zip(_of_each("out")[: 1 if problem.caches else 3], problem.products, strict=False)
-        run = build.launcher(
+        run = (bind or build.launcher)(
             spec,
             _params(problem, config),
             # In 16 bits the scales are None, so nothing is written to the field that stands in for them.

@@ -10,6 +10,7 @@ constexpr uint64_t kLargestFollowed = 1 << 28;  // in bytes: a larger tensor's w
 struct Tensor : Range {
   // For each byte, the number of the launch that last wrote it. Empty if none has written any.
   std::vector<uint8_t> writers;
+  bool is_settled = false;  // the kernel before the call does not write it
 };
 
 // Launches count from 1. Number 0 stands for the kernel before the call, which may have written anything.

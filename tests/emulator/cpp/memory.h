@@ -38,6 +38,7 @@ inline void note_access(Warp& warp, Tensor& tensor, uint64_t offset, uint64_t by
       !warp.block->cluster->has_previous_kernel_ended && !(warp.is_racing && access == kRead);
   for (uint64_t i = 0; is_early && i < bytes; ++i) {
     const int writer = tensor.writers.empty() ? 0 : tensor.writers[offset + i];
+    if (writer == 0 && tensor.is_settled) continue;
     if (writer >= call.first_unfinished && writer != call.launch)
       fault("global %s before griddepcontrol.wait, of memory that an earlier kernel may still write",
             verb_of(access));

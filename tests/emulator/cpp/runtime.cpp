@@ -88,6 +88,8 @@ void emulator_prepare(int sm_count, Schedule schedule, uint64_t seed, const Rang
   for (int i = 0; i < count; ++i) call.tensors.push_back({memory[i]});
 }
 
+void emulator_settle(int tensor) { call.tensors.at(tensor).is_settled = true; }
+
 // For PTX that has no host code: launches the only kernel of the latest module.
 void emulator_launch(unsigned blocks, unsigned threads, int shared_bytes, void** arguments) {
   Kernel& kernel = latest_module->kernels.begin()->second;

@@ -1,0 +1,104 @@
+"""The streaming kernels with an RMSNorm of x folded in. See cpp/native_fused/gemm/input_norm.cuh."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fused_vendor import build
+from fused_vendor.backends.abi import defines, extended, fields, gemm_launcher, params_class
+from fused_vendor.backends.native import gemm_choice
+from fused_vendor.backends.native.gemm_configs import CONFIGS, STREAMING, Streaming
+from fused_vendor.core.checks import dtype_name
+from fused_vendor.core.op import Implementation, Launch, Variant
+from fused_vendor.core.problems.after_norm import AfterNormProblem
+from fused_vendor.core.problems.gemm import GemmProblem
+from fused_vendor.core.reasons import Decline
+
+# Every block normalises its own copy of x, which with more rows costs more than a launch. In float16 it also
+# reads x twice.
+MOST_ROWS = {torch.bfloat16: 32, torch.float16: 4}
+TILES = tuple(dict.fromkeys(each.tile for each in STREAMING if each.tokens <= max(MOST_ROWS.values())))
+# What a kernel does while the one before it runs, by the ending of a configuration's name: how deep it
+# prefetches weights into L2, in percent of the usual depth, and whether it loads its first stages too.
+# "early" is wrong if the kernel before writes the weights, so only a caller who names it gets it.
+STARTS = {"": (100, False), "_shallow": (35, False), "_deep": (250, False), "_early": (100, True)}
+_SETTINGS = (
+    ("x_norm_weight", ctypes.c_void_p),
+    *fields(ctypes.c_float, "x_norm_eps", "x_norm_offset"),
+    *fields(ctypes.c_int32, "prefetch_percent", "loads_early"),
+)
+
+
+def _split(config: str) -> tuple[str, str]:
+    """The product's own configuration, and the ending."""
+    ending = max(filter(config.endswith, STARTS), key=len)
+    return config.removesuffix(ending), ending
+
+
+def _with_norm(spec: build.BuildSpec, problem: AfterNormProblem) -> build.BuildSpec:
+    dtype = problem.weight.dtype if problem.weight else problem.dtype
+    macros = defines(norms_x=True, x_norm_dtype=dtype)
+    return replace(spec, name=f"{spec.name}_after_{dtype_name(dtype)}_norm", defines=spec.defines + macros)
+
+
+class NativeAfterNorm(Implementation[AfterNormProblem]):
+    backend = "native"
+
+    def __init__(self, product: Any) -> None:
+        """`product` is the native implementation of the product alone."""
+        self.product = product
+        self.entries = tuple(each for each in product.entries if each[1] == Streaming.kernel)
+
+    def decline(self, problem: AfterNormProblem) -> Decline | None:
+        gemm, weight = problem.gemm, problem.weight
+        if gemm.weight_format.name not in (None, "fp8") or problem.dtype not in MOST_ROWS:
+            return Decline("unsupported_dtype", "it takes a 16-bit x, and weights in 16 bits or FP8")
+        if gemm.m > (most := MOST_ROWS[problem.dtype]):
+            return Decline("unsupported_shape", f"it takes at most {most} rows")
+        if gemm.k % 8 or not gemm.has_aligned_inputs or (weight and not weight.has_aligned_rows()):
+            return Decline("unaligned", "x's rows and the norm's weight must start and end on 16 bytes")
+        if declined := self.product.decline(problem.product):
+            return declined
+        return None if self.candidates(problem) else Decline("unsupported_shape", "no streaming tile fits")
+
+    def candidates(self, problem: AfterNormProblem) -> Sequence[str]:
+        return [name for name in self.product.configs(problem.product) if CONFIGS[name].tile in TILES]
+
+    def configs(self, problem: AfterNormProblem) -> Sequence[str]:
+        return [name + ending for ending in STARTS for name in self.candidates(problem)]
+
+    def default_config(self, problem: AfterNormProblem) -> str:
+        """What the product alone would take, if that streams."""
+        name = self.product.default_config(problem.product)
+        return name if CONFIGS[name].tile in TILES else gemm_choice.fastest(problem.gemm, TILES).name
+
+    def variant_of(self, problem: AfterNormProblem, config: str | None) -> Variant | None:
+        return lambda sizes: gemm_choice.rounded_rows(sizes[1])
+
+    def builds(self, problem: AfterNormProblem, config: str) -> Sequence[build.BuildSpec]:
+        return [_with_norm(each, problem) for each in self.product.builds(problem.product, _split(config)[0])]
+
+    def prepare(self, problem: AfterNormProblem, config: str) -> Launch:
+        (name, ending), product = _split(config), problem.product
+
+        def bind(spec: build.BuildSpec, params: Any, *, inputs: Sequence[str], **others: Any) -> Any:
+            """The product's own launcher, with the norm's settings and its weight after all else."""
+            base: Any = type(params)
+            longer = extended(base, *_SETTINGS)
+            settings = longer.from_buffer_copy(bytes(params).ljust(ctypes.sizeof(longer), b"\0"))
+            settings.x_norm_eps, settings.x_norm_offset = problem.eps, problem.offset
+            settings.prefetch_percent, settings.loads_early = STARTS[ending]
+            inputs = [*inputs, "x_norm_weight"]
+            return build.launcher(_with_norm(spec, problem), settings, inputs=inputs, **others)
+
+        if isinstance(product, GemmProblem):
+            params = CONFIGS[name].params(params_class(product), product)
+            run: Callable[..., Any] = gemm_launcher(
+                CONFIGS[name].spec(product), params, product, any_rows=True, bind=bind
+            )
+        else:
+            run = self.product.prepare(product, name, bind).run
+        return Launch(run, Streaming.kernel).at_any_size()
