@@ -1,7 +1,7 @@
 """The back end behind `torch.compile(model, backend="fused_vendor")`. See docs/compile.md.
 
 It rewrites Dynamo's graph, where activations and norms are still whole, and hands the result to Inductor. So
-Inductor's caches see our ops as part of the graph, and need to know nothing of this package.
+Inductor's caches see our ops as part of the graph, and need to know nothing of this package or its races.
 """
 
 import warnings
@@ -17,7 +17,7 @@ from fused_vendor.core.torch_private import inductor_backend
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.norm import NormMatch
 from fused_vendor.patterns.rotary import Rotary
-from fused_vendor.policy import rewrites
+from fused_vendor.policy import races, rewrites
 
 FORCE = "fused_vendor.force"
 # A graph break may leave one of these in a graph of its own, in float32. That deserves no warning.
@@ -58,17 +58,24 @@ class _Backend:
     ) -> Callable[..., Any]:
         options = dict(options or {})
         is_forced, obstacles = _own_option(options), Counter[str]()
+        inductor = inductor_backend(mode, options)
+        referee = races.Referee(races.Rival.under_inductor(inductor.config))
 
         def why_not(match: Match) -> str | None:
-            if not is_forced and (reason := rewrites.why_not_here(match)):
+            if is_forced:
+                return None
+            if not (reason := rewrites.why_not_here(match)) and (by_rule := rewrites.why_not(match)):
+                return by_rule
+            if reason := reason or referee.why_not(match):
                 obstacles[reason] += not isinstance(match, _SMALL_STEPS)
-            return None if is_forced else rewrites.why_not(match)
+            return reason
 
-        inductor = inductor_backend(mode, options)
         self._by_use_of_cuda_graphs[bool(inductor.config.get("triton.cudagraphs"))] = inductor
         outcomes: list[patterns.Outcome] = []
         for each in _with_regions(module):
             outcomes += patterns.rewrite(each.graph, why_not)
+            referee.mark_winners()
+            races.pin(each.graph)
             each.recompile()
         compiled = inductor(module, inputs)
         report.log(outcomes)  # not before: Inductor may ask Dynamo to trace the call again
@@ -77,8 +84,9 @@ class _Backend:
         return compiled
 
     def _warn_once(self, reason: str) -> None:
-        if reason not in self._told:
-            self._told.add(reason)
+        kind = races.ON_THIS_GPU if reason.startswith(races.ON_THIS_GPU) else reason
+        if kind not in self._told:
+            self._told.add(kind)
             warnings.warn(
                 f"fused_vendor rewrote nothing in a graph, and left it to Inductor: {reason}", stacklevel=2
             )
@@ -86,6 +94,7 @@ class _Backend:
     def reset(self) -> None:
         """`torch.compiler.reset` calls this. Inductor then frees its CUDA graphs."""
         self._told.clear()
+        races.ALLOWANCE.renew()
         while self._by_use_of_cuda_graphs:
             self._by_use_of_cuda_graphs.popitem()[1].reset()
 

@@ -22,6 +22,10 @@ class DeviceFacts:
         return self.kind == "cuda" and self.capability == (9, 0)
 
     @property
+    def is_ampere_or_later(self) -> bool:
+        return self.kind == "cuda" and self.capability >= (8, 0)
+
+    @property
     def has_fp8(self) -> bool:
         """Whether its tensor cores multiply float8_e4m3fn."""
         return self.kind == "cuda" and self.capability >= (8, 9)

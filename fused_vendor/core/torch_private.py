@@ -117,3 +117,11 @@ def key_compile_caches_on(name: str, digest: str) -> None:
     config = importlib.import_module("torch._inductor.config")
     if (entries := config.unsafe_marked_cacheable_functions).get(name) != digest:
         config.unsafe_marked_cacheable_functions = entries | {name: digest}  # type: ignore[attr-defined]
+
+
+def inductor_setting(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module("torch._inductor.config"))
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -13,7 +13,8 @@ from fused_vendor.models.experts import ExpertsFusion
 from fused_vendor.models.layers import LinearFusion, NormFusion, PatchFusion
 from fused_vendor.models.report import OptimizeReport
 from fused_vendor.models.warming import warm_up
-from fused_vendor.policy.rewrites import is_in_place_to_gain
+from fused_vendor.policy import races
+from fused_vendor.policy.rewrites import is_in_place_to_gain, needs_races
 
 __all__ = ["OptimizeReport", "optimize", "restore", "warm_up"]
 
@@ -52,6 +53,7 @@ def optimize(model: nn.Module, exclude: str | Iterable[str] = (), *, force: bool
         raise TypeError(f"force must be True or False, got {force!r}")
     excluded = _excluded(model, exclude)
     restore(model)
+    races.ALLOWANCE.renew()
     findings, samples = installing.install(model, excluded, force)
     changed = [*filter(patching.fusion_of, model.modules())]
     return OptimizeReport(
@@ -60,6 +62,7 @@ def optimize(model: nn.Module, exclude: str | Iterable[str] = (), *, force: bool
         {name: count for name, each in model.named_modules() if (count := survey.linear_weights_of(each))},
         in_training_mode=any(each.training for each in changed),
         is_idle=bool(findings.inner) and not (force or any(map(is_in_place_to_gain, model.parameters()))),
+        is_raced=not force and any(needs_races(each.device) for each in model.parameters()),
     )
 
 

@@ -9,7 +9,12 @@ from fused_vendor.integrations import run_experts, run_llama4, weighs_inputs
 from fused_vendor.models import graphs
 from fused_vendor.models.blocks import wants_plain_calls
 from fused_vendor.models.patching import Forward, Fusion
-from fused_vendor.policy.rewrites import is_in_place_to_gain
+from fused_vendor.policy.rewrites import is_in_place_to_gain, needs_races
+
+
+def must_win_a_race(weight: Any) -> bool:
+    """Their own code is then traced with their block, where the patterns find it."""
+    return weight is not None and weight.dtype.itemsize > 1 and needs_races(weight.device)
 
 
 class ExpertsFusion(Fusion):
@@ -17,9 +22,13 @@ class ExpertsFusion(Fusion):
         """Inside a block's trace, the block has decided. Quantised experts run on the op anywhere."""
         if experts.training or not hasattr(type(experts), "_fusion") or wants_plain_calls():
             return False
-        if self.forced or (torch.compiler.is_dynamo_compiling() and graphs.calls_so_far() < 0):
+        if self.forced:
             return True
         weight = experts._parameters.get("down_proj")
+        if must_win_a_race(weight):
+            return False
+        if torch.compiler.is_dynamo_compiling() and graphs.calls_so_far() < 0:
+            return True
         return weight is not None and (weight.dtype.itemsize == 1 or is_in_place_to_gain(weight))
 
     def replacement(self, cls: Any) -> Forward:

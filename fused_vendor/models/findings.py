@@ -7,6 +7,7 @@ from torch import nn
 
 from fused_vendor import patterns
 from fused_vendor.models import survey
+from fused_vendor.policy.races import ON_THIS_GPU
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Findings:
     fused: dict[str, list[str]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     unfamiliar: dict[str, str] = field(default_factory=dict)  # attention and experts that no op computes
+    not_won: dict[str, str] = field(default_factory=dict)  # rewrites that have won no race
     with_epilogue: set[str] = field(default_factory=set)
     without_epilogue: dict[str, str] = field(default_factory=dict)  # and why
     is_traced: bool = False
@@ -43,5 +45,7 @@ class Findings:
                     self.without_epilogue[each.module] = each.reason
                 elif survey.looks_like_norm(module) and each.module not in self.fused:
                     self.skipped[each.module] = each.reason
+            if not each.rewritten and (each.reason or "").startswith(ON_THIS_GPU):
+                self.not_won.setdefault(each.module, f"{each.what}: {each.reason}")
             if each.is_unfamiliar and each.what in ("attention", "moe"):
                 self.unfamiliar[each.module] = f"{each.what}: {each.reason}"

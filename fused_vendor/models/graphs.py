@@ -1,6 +1,7 @@
 """Runs the back end's patterns on the graph of a block, and makes the result quick to run as it is."""
 
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -14,24 +15,38 @@ from fused_vendor.patterns.editor import erase, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import is_identity
+from fused_vendor.policy import races
 from fused_vendor.policy.rewrites import why_not_here, why_not_in_eager
 from fused_vendor.runtime import dispatch, torch_ops
 
-Rule = Callable[[Match], str | None]
 _IS_FORCED = "fused_vendor.is_forced"  # in the meta of the calls that an optimized block has made
 
 
+@dataclass(frozen=True)
+class Rule:
+    forced: bool
+    anywhere: bool  # whether to decide as on a Hopper GPU in 16 bits, and so with no race
+
+
 def rule_for(forced: bool, anywhere: bool = False) -> Rule:
-    if forced:
-        return lambda _: None
-    return lambda match: (None if anywhere else why_not_here(match)) or why_not_in_eager(match)
+    return Rule(forced, anywhere)
 
 
-def rewrite(module: GraphModule, untouched: Collection[Node], rule: Rule) -> list[patterns.Outcome]:
+def rewrite(
+    module: GraphModule, untouched: Collection[Node], rule: Rule, rival: races.Rival = races.Rival.EAGER
+) -> list[patterns.Outcome]:
+    referee = races.Referee(rival)
+
     def why_not(match: Match) -> str | None:
-        return rule(match) if match.covered.isdisjoint(untouched) else "a module on its way is left alone"
+        if not match.covered.isdisjoint(untouched):
+            return "a module on its way is left alone"
+        if rule.forced or rule.anywhere:
+            return None if rule.forced else why_not_in_eager(match)
+        return why_not_here(match) or why_not_in_eager(match) or referee.why_not(match)
 
-    return [*patterns.rewrite(module.graph, why_not)]
+    outcomes = [*patterns.rewrite(module.graph, why_not)]
+    referee.mark_winners()
+    return outcomes
 
 
 def _direct(op: Op[Any]) -> Callable[..., Any]:
@@ -40,8 +55,8 @@ def _direct(op: Op[Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         if op.trailing != (0, 0):
-            return dispatch.call(op, *torch_ops.own_arguments(op, arguments)[:2], "auto", None)
-        return dispatch.call(op, arguments[:count], arguments[count:-2], "auto", None)
+            return dispatch.call(op, *torch_ops.own_arguments(op, arguments))
+        return dispatch.call(op, arguments[:count], arguments[count:-2], arguments[-2], None)
 
     call.__name__ = call.__qualname__ = op.name
     return call
@@ -60,6 +75,7 @@ def as_function(module: GraphModule) -> Callable[..., Any]:
         elif all(map(our_op, node.users)) and (ids := routing.before_idle_check(node)):
             node.replace_all_uses_with(ids)
             erase([node])
+    races.pin(module.graph)
     module.recompile()
     for node in module.graph.nodes:
         node.meta.clear()  # which leads to the tensors that were traced
@@ -95,7 +111,8 @@ def mark_calls(first: int, forced: bool, left: tuple[str, ...]) -> None:
 def _rewrite_marked(module: GraphModule) -> None:
     marks = {each: each.meta.pop(_IS_FORCED, None) for each in module.graph.nodes}
     untouched = {each for each, mark in marks.items() if mark is None}
-    rewrite(module, untouched, rule_for(False not in marks.values()))
+    rewrite(module, untouched, rule_for(False not in marks.values()), races.Rival.under_inductor({}))
+    races.pin(module.graph)
     module.recompile()
 
 

@@ -8,7 +8,7 @@ from fused_vendor import integrations
 from fused_vendor.models import patching, survey
 from fused_vendor.models.blocks import BlockFusion
 from fused_vendor.models.encoder_layer import EncoderLayerFusion
-from fused_vendor.models.experts import ExpertsFusion
+from fused_vendor.models.experts import ExpertsFusion, must_win_a_race
 from fused_vendor.models.findings import Findings
 from fused_vendor.models.layers import LinearFusion
 from fused_vendor.policy.rewrites import UNMEASURED_EXPERTS
@@ -39,6 +39,8 @@ def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
                 found.skipped[name] = reason
             else:
                 patching.patch(layer, experts)
+                if not force and must_win_a_race(module._parameters.get("down_proj")):
+                    continue  # its block's trace will tell
                 how = (
                     "weighted inputs"
                     if layer is not module

@@ -23,6 +23,7 @@ def _gather(findings: Findings, name: str, into: Findings, otherwise: str = NOTH
     into.with_epilogue |= {survey.joined(name, path) for path in findings.with_epilogue}
     into.skipped |= {survey.joined(name, path): why for path, why in findings.skipped.items()}
     into.unfamiliar |= {survey.joined(name, path): why for path, why in findings.unfamiliar.items()}
+    into.not_won |= {survey.joined(name, path): why for path, why in findings.not_won.items()}
     if findings.failure and not findings.is_forecast:
         into.skipped[name] = findings.failure
     into.without_epilogue[name] = otherwise if findings.is_traced else findings.failure or NOT_YET_CALLED
@@ -42,11 +43,13 @@ class OptimizeReport:
         weights: dict[str, int],
         in_training_mode: bool,
         is_idle: bool,
+        is_raced: bool,
     ) -> None:
         self._findings, self._weights = findings, weights
         self._samples = samples  # a forecast takes seconds, so it waits until the report is read
         self.in_training_mode = in_training_mode
         self._is_idle = is_idle  # whether the weights are where the original code runs
+        self._is_raced = is_raced
 
     def __getstate__(self) -> dict[str, Any]:
         self._so_far()
@@ -98,13 +101,20 @@ class OptimizeReport:
         found = self._so_far()
         if unfamiliar := {name: why for name, why in found.unfamiliar.items() if name not in found.skipped}:
             parts.append(_section("Attention or experts that no op computes", unfamiliar))
+        if found.not_won:
+            parts.append(_section("Rewrites that have not won a race", found.not_won))
+        if self._is_raced and any(each.is_forecast for each in self._findings.inner.values()):
+            parts.append(
+                "On this GPU, the first call races each of these rewrites, and keeps only the winners."
+            )
         if self.in_training_mode:
             parts.append(
                 "The model is in training mode. Fused modules run their own code until model.eval()."
             )
         if self._is_idle:
             parts.append(
-                "The original code runs until the model is in 16 bits, or under autocast, on a Hopper GPU."
+                "The original code runs until the model is in 16 bits, or under autocast, "
+                "on an NVIDIA GPU from Ampere on."
             )
         return "\n\n".join(parts)
 

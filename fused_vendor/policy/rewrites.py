@@ -196,26 +196,35 @@ def _why_not_patches(match: PatchMatch) -> str | None:
 
 
 @assume_constant_result
-def _is_hopper(device: torch.device) -> bool:
-    return facts_of(device).is_hopper
+def _has_kernels(device: torch.device) -> bool:
+    return facts_of(device).is_ampere_or_later
+
+
+@assume_constant_result
+def needs_races(device: torch.device) -> bool:
+    """Whether our kernels run there, but no rule knows their speed. `races` then has the last word."""
+    return (facts := facts_of(device)).is_ampere_or_later and not facts.is_hopper
 
 
 def is_in_place_to_gain(weight: Any) -> bool:
     """What `why_not_here` can tell from a block's weight, quickly enough for every call."""
-    return weight.is_cuda and (weight.dtype is not _float32 or is_autocasting()) and _is_hopper(weight.device)
+    is_narrow = weight.is_cuda and (weight.dtype is not _float32 or is_autocasting())
+    return is_narrow and _has_kernels(weight.device)
 
 
 def why_not_here(match: Match) -> str | None:
     """What depends on the device, the dtype, the grad mode and the tools."""
     result = value_of(match.root)
     device = facts_of(result.device)
-    if not device.is_hopper:
-        return "our kernels are known to be faster only on Hopper GPUs"
+    if not device.is_ampere_or_later:
+        return "our kernels have rules only on Hopper, and are raced on other NVIDIA GPUs from Ampere on"
     if result.requires_grad:
         return "it needs gradients, and our backward pass recomputes: use torch.no_grad() for inference"
     computes_in = match.product.dtype if isinstance(match, LinearMatch) else result.dtype
     if computes_in.itemsize != 2:
         return "our kernels are faster only in 16 bits"
+    if not device.is_hopper:  # a race takes the kernels that need no nvcc
+        return None
     if isinstance(match, (LinearMatch, GatedMatch)) and (missing := _NATIVE.missing_tool()):
         return f"our GEMM cannot be built: {missing.message}"
     if isinstance(match, (QkvMatch, QuantizingMatch, FoldingMatch)) and (no_tool := build.missing_tool()):

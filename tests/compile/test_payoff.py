@@ -1,12 +1,13 @@
 """Which rewrites are made on an H100. The tensors stay on the CPU: only the device's facts change."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fused_vendor as fv
 from fused_vendor.backends.native import Native
-from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.policy import rewrites
 from tests.compile.support import only_rewritten, reasons, rewritten
 from tests.support import H100
@@ -127,7 +128,7 @@ def test_a_large_norm_is_folded(monkeypatch):
     [
         ({"dtype": torch.float32}, "16 bits"),
         ({"grad": True}, "no_grad"),
-        ({"device": KNOWN_GPUS["sm_80"]}, "Hopper"),
+        ({"device": replace(H100, capability=(7, 5))}, "from Ampere on"),
     ],
 )
 def test_nothing_is_rewritten_where_no_win_is_known(monkeypatch, settings, reason):

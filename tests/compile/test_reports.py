@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `fun
 @pytest.mark.parametrize(
     ("device", "dtype", "needs_grad", "force", "reason"),
     [
-        (A100, torch.bfloat16, False, False, "only on Hopper"),
+        (A100, torch.bfloat16, False, False, "no file to keep its outcome in"),
         (H100, torch.float32, False, False, "only in 16 bits"),
         (H100, torch.bfloat16, True, False, "needs gradients"),
         (H100, torch.bfloat16, False, False, None),

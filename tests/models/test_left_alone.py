@@ -296,12 +296,12 @@ def test_a_forward_that_outlasts_restore_runs_the_original_code(calls):
     assert not calls
 
 
-@pytest.mark.parametrize("is_hopper", [False, True])
+@pytest.mark.parametrize("has_kernels", [False, True])
 @pytest.mark.parametrize("is_autocast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
-def test_where_a_win_is_known(device, dtype, is_autocast, is_hopper, monkeypatch):
-    monkeypatch.setattr(rewrites, "_is_hopper", lambda device: is_hopper)
+def test_where_a_win_is_known(device, dtype, is_autocast, has_kernels, monkeypatch):
+    monkeypatch.setattr(rewrites, "_has_kernels", lambda device: has_kernels)
     with FakeTensorMode():
         weight = torch.empty(4, 4, dtype=dtype, device=device)
     torch.set_autocast_enabled("cuda", is_autocast)  # the context manager wants a GPU
@@ -309,7 +309,7 @@ def test_where_a_win_is_known(device, dtype, is_autocast, is_hopper, monkeypatch
         gains = rewrites.is_in_place_to_gain(weight)
     finally:
         torch.set_autocast_enabled("cuda", False)
-    assert gains == (device != "cpu" and is_hopper and (dtype != torch.float32 or is_autocast))
+    assert gains == (device != "cpu" and has_kernels and (dtype != torch.float32 or is_autocast))
 
 
 class TwoLayers(nn.Module):

@@ -1,10 +1,12 @@
 """The tuning file: the fastest back ends and configurations that `tune` found. See docs/tuning.md."""
 
+import contextlib
 import functools
 import json
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,7 @@ def key_of(op: Op[Any], problem: Any) -> Key:
     return op.name, problem.bucket(), dtype_name(problem.dtype), kernel_version(op)
 
 
-def _content(path: Path, device: DeviceFacts) -> dict[str, Any]:
+def content_of(path: Path, device: DeviceFacts) -> dict[str, Any]:
     """The file as it is written, or what a new one would hold."""
     schema = {"gpu": TEXT, "entries": [SCHEMA]}
     try:
@@ -83,7 +85,7 @@ def read(path: Path, device: DeviceFacts) -> dict[Key, Entry]:
         _warn(f"{VARIABLE} names {path}, which does not exist. fused_vendor uses its default configurations.")
         return {}
     entries: dict[Key, Entry] = {}
-    for written in _content(path, device)["entries"]:
+    for written in content_of(path, device)["entries"]:
         entry, doubts = understood(written)
         if key(entry) in entries:
             doubts.append("it replaces an earlier entry for the same calls")
@@ -132,19 +134,26 @@ def check_can_save(path: Path, device: DeviceFacts) -> None:
     check_writable(path, new_folders=True)
     if is_stream(path):
         raise TuningFileError(f"{path} must be a regular file, since results are merged into it")
-    _content(path, device)
+    content_of(path, device)
 
 
-def save(path: Path, device: DeviceFacts, entries: list[Entry]) -> None:
-    """Adds `entries` to the file, atomically. Whatever cannot be understood is left as it is."""
+@contextlib.contextmanager
+def editing(path: Path, device: DeviceFacts, lock_seconds: float = -1) -> Iterator[dict[str, Any]]:
+    """The file's content, which is written back atomically. No other process writes in between."""
     from filelock import FileLock
 
     check_can_save(path, device)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=lock_seconds):
+        yield (content := content_of(path, device))
+        write_atomically(path, json.dumps(content, indent=1))
+
+
+def save(path: Path, device: DeviceFacts, entries: list[Entry]) -> None:
+    """Adds `entries` to the file. Whatever cannot be understood is left as it is."""
     new = {key(entry): entry for entry in entries}
-    with FileLock(f"{path}.lock"):
-        content = _content(path, device)
+    with editing(path, device) as content:
         kept = [entry for entry in content["entries"] if key(understood(entry)[0]) not in new]
-        write_atomically(path, json.dumps(content | {"entries": [*kept, *new.values()]}, indent=1))
+        content["entries"] = [*kept, *new.values()]
     _loaded.cache_clear()
