@@ -93,7 +93,7 @@ class Sizes:
 
     def ladder(self) -> Iterator[Values]:
         """Other sizes than the traced call's. A graph of fixed sizes has none."""
-        seen = [self.traced]
+        seen: list[Values] = [self.traced]
         for rung in LADDER if self._varying else ():
             if (values := self._rung(*rung)) not in seen:
                 seen.append(values)
