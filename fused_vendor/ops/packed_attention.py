@@ -54,6 +54,16 @@ def _operands(tensors: Tensors) -> Operands:
     return Operands._make(tensors if len(tensors) == 7 else (*tensors[:3], None, *tensors[3:]))
 
 
+def _family(tensors: Tensors, signatures: Signatures) -> Member | None:
+    """An eighth signature is that of a tensor for the result. It must be just like a new one."""
+    (q, _, v, *_), out = signatures, signatures[7:]
+    member = by_sequences(signatures[:7])
+    if not (member and out):
+        return member
+    is_like_new = out[0][0] == (*q[0][:2], v[0][-1]) and tensors[-1].is_contiguous()
+    return ((member[0], out[0][2:]), member[1]) if is_like_new else None
+
+
 def _gradients(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     with disable_autocast():
         return gradients(grad, Operands(*arguments[:7]), Scoring(*arguments[7:]))
@@ -128,6 +138,7 @@ class PackedAttention(
         return contiguous_rows(tensors, 3)
 
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> PackedAttentionProblem:
+        tensors, out = tensors[: len(self.tensor_names)], tensors[len(self.tensor_names) :]
         options, (q, k, v), is_paged = self.with_rounded_hints(options), tensors[:3], tensors[1].dim() == 4
         return PackedAttentionProblem(
             device,
@@ -138,6 +149,7 @@ class PackedAttention(
             sequences=len(tensors[-3]) - 1,
             max_seqlen_q=options[0],
             max_seqlen_k=None if is_paged else options[1],
+            out=Strided.of(out[0]) if out else None,
             **Scoring(*options[len(self.hints) :]).fields(q, tensors[-1]),
         )
 
@@ -157,7 +169,7 @@ class VarlenAttention(PackedAttention):
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
         signatures.insert(3, None)
-        return by_sequences(signatures)
+        return _family(tensors, signatures)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(
@@ -190,7 +202,7 @@ class PagedAttention(PackedAttention):
         checks.check_shape("seqlens_k", lengths, (sequences,))
 
     def family(self, tensors: Tensors, signatures: Signatures) -> Member | None:
-        return by_sequences(signatures)
+        return _family(tensors, signatures)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
         def inputs(

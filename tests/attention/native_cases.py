@@ -10,7 +10,10 @@ from dataclasses import dataclass, field
 import torch
 
 import fused_vendor as fv
+from fused_vendor.ops.packed_attention import PAGED_ATTENTION
+from fused_vendor.runtime import dispatch
 from tests.attention import oracle
+from tests.new_lengths.calls import plans_made
 
 CODE_BITS = 17
 
@@ -85,6 +88,20 @@ def native(function, args, options, config):
     result = fv.explain(function, *args, **options, backend="native", config=config)
     assert result.backend == "native"
     return result.output
+
+
+def check_given_result(device, backend, dtype=torch.bfloat16):
+    """`paged_attention` fills a tensor that it is given, as vLLM needs, and nothing around it."""
+    mixed = [(1, 50), (20, 30)]
+    for lengths in ([(1, 40), (2, 9)], [(20, 30)], mixed, [*mixed, (1, 3)]):
+        batch = Batch("paged", lengths, width=128, dtype=dtype)
+        function, args, _ = batch.call(batch.normal(), device)
+        buffer = args[0].new_full((len(args[0]) + 2, *args[0].shape[1:]), 7)
+        bound, plans = dispatch.bind(PAGED_ATTENTION, *args), plans_made()
+        result = dispatch.call(PAGED_ATTENTION, *bound, backend, None, out := buffer[1:-1])
+        assert result is out and (buffer[[0, -1]] == 7).all()
+        assert_close(out, function, args, {})
+    assert plans_made() == plans
 
 
 def assert_close(result, function, args, options):

@@ -81,6 +81,11 @@ def test_a_mixed_batch_takes_both_kernels_and_a_new_size_needs_no_plan():
         assert plans_made() == plans
 
 
+def test_either_kernel_or_both_write_into_a_given_tensor_at_any_size():
+    with emulated(sm_count=4):
+        cases.check_given_result("cpu", "native")
+
+
 @pytest.mark.parametrize("hint", [1, 500])
 def test_lengths_and_pages_that_are_out_of_range_are_clamped(hint):
     with emulated(sm_count=4):

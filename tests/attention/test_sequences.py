@@ -5,6 +5,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.ops import packed_attention_reference
+from tests.attention.native_cases import check_given_result
 from tests.attention.support import (
     both_layouts,
     check,
@@ -176,3 +177,9 @@ def test_a_cache_of_over_four_billion_elements(target, queries):
     cache[far:, 0], cache[far:, 1] = k, v
     result = target.run(function, q, *cache.unbind(1), table + far, *rest)
     judge(target, result, function, q, k, v, table, *rest)
+
+
+@on_every_backend()
+@pytest.mark.sanitize
+def test_the_result_can_go_into_a_given_tensor(target):
+    check_given_result(target.device, target.backend, target.dtype)

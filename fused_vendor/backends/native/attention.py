@@ -172,9 +172,14 @@ class NativeAttention(Implementation[P]):
 
         def resized(sizes: Sizes, _: Tensors) -> Run:
             start, shape = packer(sizes)
-            return _chained(refit_first(sizes, start, shape), refit_second(sizes, start, shape))
+            return self._chained(refit_first(sizes, start, shape), refit_second(sizes, start, shape))
 
-        return Launch(_chained(first, second), "decode_attention+attend_prefill", 2, note, resized)
+        return Launch(self._chained(first, second), "decode_attention+attend_prefill", 2, note, resized)
+
+    def _chained(self, first: Run, second: Run) -> Run:
+        """Both write into one result, which the caller may have given after the inputs."""
+        count = len(self.inputs) + 4
+        return lambda *tensors: second(*tensors[:count], first(*tensors))
 
     def _launcher(
         self, problem: P, spec: build.BuildSpec, params: ctypes.Structure, more: Any, **options: Any
@@ -224,7 +229,3 @@ class NativeAttention(Implementation[P]):
 
 def _first_result(run: Run) -> Run:
     return lambda *tensors: run(*tensors)[0]
-
-
-def _chained(first: Run, second: Run) -> Run:
-    return lambda *tensors: second(*tensors, first(*tensors))

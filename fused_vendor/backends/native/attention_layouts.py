@@ -99,6 +99,8 @@ class NativePackedAttention(NativeAttention[PackedAttentionProblem]):
     def decline(self, problem: PackedAttentionProblem) -> Decline | None:
         if problem.sequences == 0 or problem.most_keys == 0:
             return Decline("empty_reduction", "there must be at least one sequence, and room for one key")
+        if not problem.has_dense_result:
+            return Decline("unaligned", "out must be contiguous and 16-byte aligned")
         return super().decline(problem)
 
     def sizes(self, problem: PackedAttentionProblem) -> tuple[Sizes, Packer]:

@@ -153,6 +153,9 @@ class TritonPackedAttention(TritonImplementation[Problem]):
         return super().prepare(problem, config)
 
     def join(self, problem: Problem, config: str, runs: Sequence[Run]) -> Run:
+        if problem.out:
+            run = self.join(replace(problem, out=None), config, runs)
+            return lambda *tensors: tensors[-1].copy_(run(*tensors[:-1]))
         attend, merge = runs[0], runs[-1]
         if problem.table:
             return attend if len(runs) == 1 else lambda *tensors: merge(attend(*tensors), tensors[-1])

@@ -139,6 +139,7 @@ class PackedAttentionProblem(AnyAttention):
     # Hints for choosing a kernel and a grid, rounded up to powers of two. A sequence may be longer.
     max_seqlen_q: int
     max_seqlen_k: int | None  # `paged_attention` has none
+    out: Strided | None = None  # a tensor for the result, which then comes after the op's own
 
     @property
     def tokens(self) -> int:
@@ -175,6 +176,10 @@ class PackedAttentionProblem(AnyAttention):
     def has_aligned_inputs(self) -> bool:
         """Whether every row of q, k and v is contiguous and starts on a multiple of 16 bytes."""
         return all(each.has_aligned_rows() for each in (self.q, self.k, self.v))
+
+    @property
+    def has_dense_result(self) -> bool:
+        return self.out is None or (self.out.meta().is_contiguous() and self.out.has_aligned_rows())
 
     def bucket(self) -> str:
         lengths = map(power_of_two_at_least, (self.tokens, self.sequences, self.most_keys))

@@ -49,7 +49,8 @@ def _forward(theirs: Callable[..., Tensor], layer: Any, query: Tensor, *args: An
     sequences = batch.block_table, batch.query_start_loc, batch.seq_lens, batch.max_query_len
     tokens, window = batch.num_actual_tokens, getattr(batch, "sliding_window", None)
     given, options = _arguments(layer.impl, query[:tokens], args[2], *sequences, window=window)
-    kwargs["output"][:tokens] = paged_attention(*given, **options)
+    bound = dispatch.bind(PAGED_ATTENTION, *given, **options)
+    dispatch.call(PAGED_ATTENTION, *bound, "auto", None, kwargs["output"][:tokens])
     return kwargs["output"]
 
 
