@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,11 +12,17 @@ from fused_vendor.backends.backend import decline_extents
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.layouts import Layout
-from fused_vendor.core.problems.gemm import OPERANDS, SCALE_OPERANDS, ZERO_OPERANDS, GemmProblem
+from fused_vendor.core.problems.gemm import (
+    OPERANDS,
+    ORDER_OPERANDS,
+    SCALE_OPERANDS,
+    ZERO_OPERANDS,
+    GemmProblem,
+)
 from fused_vendor.core.reasons import Decline
 
 # A kernel for quantised weights adds their parts itself, since a larger structure would cost every launch.
-CPP_OPERANDS = tuple(name for name in OPERANDS if name not in SCALE_OPERANDS + ZERO_OPERANDS)
+CPP_OPERANDS = tuple(name for name in OPERANDS if name not in SCALE_OPERANDS + ZERO_OPERANDS + ORDER_OPERANDS)
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of C++'s ScaleType
 
 
@@ -101,6 +107,7 @@ def gemm_launcher(
     params: GemmParams,
     problem: GemmProblem,
     *,
+    inputs: Sequence[str] = (),  # the tensors' fields, if those are not the problem's operands
     any_rows: bool,
     workspace_bytes: int = 0,
     bind: Callable[..., Any] | None = None,
@@ -116,7 +123,7 @@ def gemm_launcher(
     return (bind or build.launcher)(
         spec,
         params,
-        inputs=problem.inputs,
+        inputs=inputs or problem.inputs,
         outputs={"out": ((..., problem.n) if any_rows else problem.out_shape, problem.out.dtype)},
         rows="m" if any_rows else None,
         row_stride="x.row_stride" if any_rows else None,

@@ -4,6 +4,8 @@ from typing import Any
 
 from fused_vendor.backends.cublaslt.fp8_gemm import CublasLtFp8Gemm
 from fused_vendor.backends.cutlass.fp8_gemm import CutlassFp8Gemm
+from fused_vendor.backends.native.four_bit_gemm import NativeFourBitGemm
+from fused_vendor.backends.native.four_bit_qkv import NativeFourBitQkv
 from fused_vendor.backends.native.fp8_gemm import NativeFp8Gemm
 from fused_vendor.backends.native.fp8_result import as_one_launch, chained_builds
 from fused_vendor.backends.native.moe import NativeMoe
@@ -23,10 +25,10 @@ DECODERS: dict[str, tuple[Implementation[Any], ...]] = {
 }
 for _name in ("int4", "mxfp4"):
     DECODERS |= {
-        f"{_name}_linear": (TritonFourBitGemm(_name, "four_bit_gemm"),),
-        f"{_name}_gated_linear": (TritonFourBitGemm(_name, "four_bit_gated_gemm"),),
-        f"{_name}_mlp": (TritonFourBitGemm(_name, "four_bit_gemm"),),
-        f"_{_name}_qkv_linear": (TritonFourBitQkv(),),
+        f"{_name}_linear": (NativeFourBitGemm(_name), TritonFourBitGemm(_name, "four_bit_gemm")),
+        f"{_name}_gated_linear": (NativeFourBitGemm(_name), TritonFourBitGemm(_name, "four_bit_gated_gemm")),
+        f"{_name}_mlp": (NativeFourBitGemm(_name), TritonFourBitGemm(_name, "four_bit_gemm")),
+        f"_{_name}_qkv_linear": (NativeFourBitQkv(), TritonFourBitQkv()),
         f"{_name}_moe": (TritonMoe(),),
         f"{_name}_extended_moe": (TritonMoe(),),
     }

@@ -19,6 +19,8 @@ from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.problems.rows import RowProblem
 from fused_vendor.core.problems.tensors import TensorProblem
 
+# The native dense and q/k/v kernels on 4-bit weights have not yet run on a GPU.
+PREFERS_NATIVE_FOUR_BIT = False
 # A wider row crowds a Triton program's registers, and the cluster kernels win.
 WIDEST_FOR_TRITON, WIDEST_WITH_A_MASK = 24576, 8192
 # Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
@@ -58,6 +60,10 @@ def _rows(op: Op[Any], problem: RowProblem) -> Sequence[str]:
         return ("triton",)
     widest = WIDEST_WITH_A_MASK if op.name == "masked_softmax" and problem.other else WIDEST_FOR_TRITON
     return ("native", "triton") if problem.width > widest else ("triton", "native")
+
+
+def _four_bit_products(op: Op[Any], problem: Any) -> Sequence[str]:
+    return _as_listed(op, problem) if PREFERS_NATIVE_FOUR_BIT else ("triton",)
 
 
 def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
@@ -176,4 +182,5 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
 
 def preferred(op: Op[Any], problem: Any) -> Sequence[str]:
     """The back ends that are faster than torch, fastest first."""
-    return RULES.get(op.name, _as_listed)(op, problem)
+    has_four_bits = op.format and op.format.name in ("int4", "mxfp4")
+    return RULES.get(op.name, _four_bit_products if has_four_bits else _as_listed)(op, problem)

@@ -12,7 +12,11 @@ from torch.utils._pytree import treespec_dumps, treespec_loads
 import fused_vendor as fv
 from fused_vendor.core.formats import FORMATS
 from fused_vendor.core.formats.four_bit import pack
-from tests.four_bit.support import ACT_ORDER, E2M1, INT4, MXFP4, REFERENCE, of_kinds
+from fused_vendor.ops.gated_linear import GATED_LINEAR
+from fused_vendor.ops.linear import LINEAR
+from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
+from fused_vendor.policy import backends as policy
+from tests.four_bit.support import ACT_ORDER, E2M1, INT4, KINDS, MXFP4, REFERENCE, of_kinds
 from tests.support import ROOT
 
 
@@ -112,6 +116,18 @@ def test_what_is_saved_names_its_layout_and_another_is_refused(monkeypatch):
         treespec_loads(treespec_dumps(program.call_spec.in_spec).replace("int4 1", "int4 7"))
 
 
+def test_what_was_stored_in_layout_1_opens():
+    folder, x = ROOT / "tests" / "stored" / "packed-v1", torch.eye(160).half()
+    cases = torch.load(folder / "weights.pt", weights_only=False)
+    assert [*cases] == [*map(str, KINDS)]
+    for case in cases.values():
+        assert torch.equal(case["weight"].dequantize(), case["values"])
+        assert torch.equal(case["layer"](x), case["values"].T)
+        case["layer"].load_state_dict(case["state"])
+    program, case = torch.export.load(folder / "program.pt2").module(), cases[str(ACT_ORDER)]
+    assert torch.equal(program(x[7:8], case["weight"]), case["values"].T[7:8])
+
+
 def test_mistakes_name_what_would_do():
     x, (w, _), (mx, _) = (
         REFERENCE.make(5, 160),
@@ -162,13 +178,15 @@ def test_mistakes_name_what_would_do():
             call()
 
 
+@pytest.mark.parametrize("prefers_native", [False, True])
 @of_kinds(INT4, MXFP4)
-def test_native_declines_with_a_reason(kind):
-    x, (weight, _) = REFERENCE.make(5, 64), kind.random(REFERENCE, 8, 64)
-    reason = f"not_implemented: it has no kernel for {kind.format}_linear"
-    assert fv.explain(fv.linear, x, weight).meta["passed_over"]["native"] == reason
-    with pytest.raises(fv.BackendError, match="it has no kernel"):
-        fv.linear(x, weight, backend="native")
+def test_one_switch_makes_auto_prefer_the_native_products(kind, prefers_native, monkeypatch):
+    monkeypatch.setattr(policy, "PREFERS_NATIVE_FOUR_BIT", prefers_native)
+    for op in (LINEAR, GATED_LINEAR, QKV_LINEAR, QKV_LINEAR_INTO_CACHE):
+        assert [*policy.preferred(op.in_format[kind.format], None)] == [
+            *["native"] * prefers_native,
+            "triton",
+        ]
 
 
 def test_the_pages_examples_run():

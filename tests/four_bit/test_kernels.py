@@ -90,7 +90,10 @@ def test_zero_points_of_0_and_15_and_scales_of_0_or_subnormal(target, group):
     zeros = (torch.arange(24) // 4 % 2 * 15).byte()[:, None].expand(shape)
     weight, values = kind.weight(target, torch.randint(16, (24, 2880)), scale, zeros)
     x = (target.make(3, 2880) * 4).round() * 16  # so that every sum of codes is exact
-    result, exact = target.run(fv.linear, x, weight), x.double() @ values.T
+    held = (
+        values if target.backend == "triton" else values.to(target.dtype).double()
+    )  # Triton scales its sums
+    result, exact = target.run(fv.linear, x, weight), x.double() @ held.T
     assert not result[:, ::4].any()
     assert ((result - exact).abs() <= accuracy.ulp(exact, target.dtype)).all()
 

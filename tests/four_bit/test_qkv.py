@@ -34,11 +34,11 @@ def test_every_code_is_exact_in_every_configuration(target, kind):
         assert all(torch.equal(result, each.T) for result, each in zip(results, values, strict=True)), config
 
 
-def steps_of(target, batch, length, size, position):
+def steps_of(target, batch, length, size, position, slots=12):
     steps = {"q_norm": target.make(size), "k_norm": target.make(size), "k_bias": target.make(size)}
     steps |= {"cos": target.make(1, length, size), "sin": target.make(batch, length, size)}
     if position is not None:
-        k_cache, v_cache = target.make(2, batch, 12, 1, size).transpose(2, 3)
+        k_cache, v_cache = target.make(2, batch, slots, 1, size).transpose(2, 3)
         steps |= {"k_cache": k_cache, "v_cache": v_cache, "position": position.to(target.device)}
     return steps
 

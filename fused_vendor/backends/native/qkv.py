@@ -58,36 +58,71 @@ def _structures(gemm_params: Any) -> tuple[Any, Any]:
     return section, extended(ctypes.Structure, *members)
 
 
-def _params(problem: QkvProblem, config: str) -> Any:
-    section, structure = _structures(params_class(problem.products[0]))
-    head_size = problem.head_size or TILE_COLS
-    sections = [
-        section(as_multiplied(each, CONFIGS[config]), head_stride=head_size) for each in problem.products
-    ]
+def params_of(problem: QkvProblem, products: Sequence[GemmProblem], gemm_params: Any, config: Any) -> Any:
+    """`products` are the problem's, as the kernel multiplies them."""
+    section, structure = _structures(gemm_params)
+    sections = [section(each, head_stride=problem.head_size or TILE_COLS) for each in products]
     values: dict[str, Any] = dict(zip(("cos", "sin"), map(Operand.of, problem.tables), strict=False))
     for each, cache in zip(sections[1:], problem.caches, strict=False):
         each.out.batch_stride, each.head_stride, each.out.row_stride, _ = cache.strides
         values["slots"] = cache.shape[2]
     if problem.position:
         values["position"] = Operand(col_stride=sum(problem.position.strides))
-    return CONFIGS[config].params(structure, *sections, eps=problem.eps, **values)
+    return config.params(structure, *sections, eps=problem.eps, **values)
+
+
+def with_heads(spec: build.BuildSpec, problem: QkvProblem) -> build.BuildSpec:
+    """A product's build, with the steps on its heads."""
+    head_size = problem.head_size or TILE_COLS
+    table, norm = [
+        each[0].dtype if each else problem.dtype for each in (problem.tables, problem.norm_weights)
+    ]
+    pairs = "interleaved" if problem.interleaved else "halves"
+    macros = defines(head_size=head_size, interleaved=problem.interleaved, table_dtype=table, norm_dtype=norm)
+    name = f"{spec.name}_qkv{head_size}_{pairs}_{dtype_name(table)}_{dtype_name(norm)}"
+    return replace(spec, name=name, defines=spec.defines + macros)
+
+
+def launcher_options(problem: QkvProblem, parts: Sequence[str]) -> dict[str, Any]:
+    """For `build.launcher`. `parts` are the fields of the tensors that a weight's format adds."""
+    tables = zip(("cos", "sin"), problem.tables, strict=False)
+    results = zip(_of_each("out")[: 1 if problem.caches else 3], problem.products, strict=False)
+    return {
+        "inputs": [*INPUTS, *parts, *CACHE * bool(problem.caches)],
+        "outputs": {name: ((..., each.n), problem.dtype) for name, each in results},
+        "rows": "q.m",
+        "row_stride": "q.x.row_stride",
+        "lengths": ["length", *[f"{name}.batch_rows" for name, each in tables if each.batch_rows]],
+        "device_index": problem.device.index,
+    }
 
 
 def _tiles(problem: QkvProblem) -> tuple[str, ...]:
     return FP8_TILES if is_fp8(problem.products[0]) else TILES
 
 
+def decline_sections(problem: QkvProblem) -> Decline | None:
+    """The limits of sections.cuh, whatever the weights' format."""
+    if problem.head_size not in (0, *HEAD_SIZES):
+        return Decline("unsupported_shape", f"the head size must be one of {HEAD_SIZES}")
+    if not all(each.n for each in problem.products):
+        return Decline("unsupported_shape", "each weight must have a row")
+    operands: tuple[Layout | Strided, ...] = (*problem.norm_weights, *problem.tables, *problem.caches)
+    if not all(each.has_aligned_rows() for each in operands):
+        return Decline("unaligned", "the norms' weights, the tables and the caches must have aligned rows")
+    if problem.position and problem.position.strides == (0,):
+        return Decline("unsupported_strides", "the positions must not be expanded")
+    for each in problem.products:
+        if each.weight_format.transposed or each.n % 8 or (each.bias and not each.bias.has_aligned_rows(4)):
+            return Decline(
+                "unaligned", "the weights must be [N, K] with N a multiple of 8, and the biases aligned"
+            )
+    return None
+
+
 def _decline_product(product: GemmProblem) -> Decline | None:
     if is_fp8(product) and scales_by_step(product):
         return Decline("unsupported_operand", "its FP8 scales must be per tensor or per row")
-    if (
-        product.weight_format.transposed
-        or product.n % 8
-        or (product.bias and not product.bias.has_aligned_rows(4))
-    ):
-        return Decline(
-            "unaligned", "the weights must be [N, K] with N a multiple of 8, and the biases aligned"
-        )
     return NativeFp8Gemm().decline(product) if is_fp8(product) else decline_for_tensor_cores(product)
 
 
@@ -99,18 +134,7 @@ class NativeQkv(Implementation[QkvProblem]):
     )
 
     def decline(self, problem: QkvProblem) -> Decline | None:
-        if problem.head_size not in (0, *HEAD_SIZES):
-            return Decline("unsupported_shape", f"the head size must be one of {HEAD_SIZES}")
-        if not all(each.n for each in problem.products):
-            return Decline("unsupported_shape", "each weight must have a row")
-        operands: tuple[Layout | Strided, ...] = (*problem.norm_weights, *problem.tables, *problem.caches)
-        if not all(each.has_aligned_rows() for each in operands):
-            return Decline(
-                "unaligned", "the norms' weights, the tables and the caches must have aligned rows"
-            )
-        if problem.position and problem.position.strides == (0,):
-            return Decline("unsupported_strides", "the positions must not be expanded")
-        return next(filter(None, map(_decline_product, problem.products)), None)
+        return decline_sections(problem) or next(filter(None, map(_decline_product, problem.products)), None)
 
     def configs(self, problem: QkvProblem) -> Sequence[str]:
         whole = problem.as_one_product(TILE_COLS)
@@ -129,45 +153,17 @@ class NativeQkv(Implementation[QkvProblem]):
     def builds(self, problem: QkvProblem, config: str) -> Sequence[build.BuildSpec]:
         first = problem.products[0]
         product = as_multiplied(first, CONFIGS[config])
-        dense, head_size = CONFIGS[config].spec(product), problem.head_size or TILE_COLS
-        table, norm = [
-            each[0].dtype if each else problem.dtype for each in (problem.tables, problem.norm_weights)
-        ]
-        pairs = "interleaved" if problem.interleaved else "halves"
-        macros = defines(
-            head_size=head_size, interleaved=problem.interleaved, table_dtype=table, norm_dtype=norm
-        )
-        spec = replace(
-            dense,
-            name=f"{dense.name}_qkv{head_size}_{pairs}_{dtype_name(table)}_{dtype_name(norm)}",
-            source=dense.source.replace("/gemm/", "/qkv/"),
-            defines=dense.defines + macros,
-        )
+        dense = CONFIGS[config].spec(product)
+        spec = with_heads(replace(dense, source=dense.source.replace("/gemm/", "/qkv/")), problem)
         return [spec] if product is first else [spec, Quantizer.of(first).spec]
 
     def prepare(self, problem: QkvProblem, config: str, bind: Any = None) -> Launch:
         """`bind` is as for `gemm_launcher`."""
         first, (spec, *quantizer) = problem.products[0], self.builds(problem, config)
-        batched = [
-            f"{name}.batch_rows"
-            for name, each in zip(("cos", "sin"), problem.tables, strict=False)
-            if each.batch_rows
-        ]
-        results = zip(_of_each("out")[: 1 if problem.caches else 3], problem.products, strict=False)
-        run = (bind or build.launcher)(
-            spec,
-            _params(problem, config),
-            # In 16 bits the scales are None, so nothing is written to the field that stands in for them.
-            inputs=[
-                *INPUTS,
-                *(SCALES if first.weight_scale else ["q.x"] * len(SCALES)),
-                *CACHE * bool(problem.caches),
-            ],
-            outputs={name: ((..., each.n), problem.dtype) for name, each in results},
-            rows="q.m",
-            row_stride="q.x.row_stride",
-            lengths=["length", *batched],
-            device_index=problem.device.index,
-        )
+        products = [as_multiplied(each, CONFIGS[config]) for each in problem.products]
+        params = params_of(problem, products, params_class(first), CONFIGS[config])
+        # In 16 bits the scales are None, so nothing is written to the field that stands in for them.
+        scales = SCALES if first.weight_scale else ["q.x"] * len(SCALES)
+        run = (bind or build.launcher)(spec, params, **launcher_options(problem, scales))
         launch = Launch(run, CONFIGS[config].kernel)
         return (after_quantizing(launch, first, [*INPUTS, "x_scale"]) if quantizer else launch).at_any_size()

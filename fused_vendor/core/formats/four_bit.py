@@ -9,7 +9,10 @@ chunk, `word >> 4j & 0x000f000f` is its register j, and x keeps its order. A chu
 A lane keeps its rows all along K, so the scales and zero points are stored row by row too.
 """
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_vendor.core.formats.base import Format
@@ -35,3 +38,8 @@ class FourBitFormat(Format):
     def codes(self, data: Tensor) -> Tensor:
         shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=data.device).view(2, 1, 4).permute(2, 1, 0)
         return (data.unflatten(-1, (data.shape[-1] // 4, 1, 4, 1)) >> shifts & 15).flatten(-4)
+
+    def product(self, x: Tensor, x_scale: Tensor | None, *weight: Any) -> Tensor:
+        """The weight is what `dequantize` gives in x's dtype, which is what a tensor core can take."""
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return F.linear(x.to(dtype), self.dequantize(dtype, *weight).to(x.dtype).to(dtype))
