@@ -14,6 +14,8 @@ from fused_vendor.core.contexts import relaxed_capture
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.patterns import effects
+from fused_vendor.patterns.replay import effect_of
+from fused_vendor.patterns.spellings import name_of
 from fused_vendor.patterns.values import tensors_of, value_of
 from fused_vendor.policy.races import rivals, runnable, stopwatch
 from fused_vendor.policy.races.excerpts import CannotRace, Excerpt
@@ -77,7 +79,7 @@ class Contest:
     def __init__(self, excerpt: Excerpt, rival: Rival, has_pass: bool, facts: DeviceFacts) -> None:
         self._rival, self._has_pass, self._facts = rival, has_pass, facts
         self._theirs, self._ours = excerpt.as_it_is.graph, excerpt.rewritten.graph
-        if effects.draws(self._theirs):
+        if any(effect_of(each).is_random and name_of(each) != "sdpa" for each in excerpt.calls):
             raise CannotRace("it draws random numbers")
         check_no_indices(excerpt.calls, excerpt.match)
         self._device = value_of(excerpt.match.root).device
@@ -165,18 +167,16 @@ class Contest:
             raise CannotRace("its sizes may change, and too few others could be made up")
 
     def _verdict_on(self, backend: str, checkpoint: Callable[[], None]) -> Verdict:
-        speed_ups = []
+        speed_ups, ours = [], f"our {backend} kernel" if runnable.new_ops(self._ours) else "the rewrite"
         for heat in self._heats(checkpoint):
             if fault := self._fault_at(heat, backend, checkpoint):
-                return Verdict(f"our {backend} kernel is wrong at {heat.shape}: {fault}")
+                return Verdict(f"{ours} is wrong at {heat.shape}: {fault}")
             speed_ups.append(self._speed_up_at(heat, backend, checkpoint))
             if speed_ups[-1] < 1:
-                return Verdict(
-                    f"our {backend} kernel is slower at {heat.shape}: {self._times(speed_ups[-1])}"
-                )
+                return Verdict(f"{ours} is slower at {heat.shape}: {self._times(speed_ups[-1])}")
         if (mean := statistics.geometric_mean(speed_ups)) < CLEARLY:
-            return Verdict(f"our {backend} kernel is not clearly faster: {self._times(mean)}")
-        return Verdict(f"our {backend} kernel is right, and {self._times(mean)}", backend)
+            return Verdict(f"{ours} is not clearly faster: {self._times(mean)}")
+        return Verdict(f"{ours} is right, and {self._times(mean)}", backend)
 
     def _times(self, speed_up: float) -> str:
         return f"{speed_up:.2f}× as fast as {self._rival.value}"
