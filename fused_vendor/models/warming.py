@@ -7,74 +7,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fused_vendor import build
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.core.device import DeviceFacts, facts_of
-from fused_vendor.core.families import BUCKETS, FamiliesByRows
+from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.op import Op, Options, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.core.traits import ChainedOp, stages_of
-from fused_vendor.ops.attention import ATTENTION
+from fused_vendor.models.other_sizes import at_every_size, on_meta
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.plan_cache import Call
 from fused_vendor.runtime.planning import rewrites_of, stage_configs
 from fused_vendor.runtime.selection import Choice, choose_auto, choose_named
-
-# Beyond these, no back end's choice of kernel changes.
-_LENGTHS = sorted({*range(1, 18), *[each + step for each in BUCKETS if each <= 2**16 for step in (0, 1)]})
-
-
-def _on_meta(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """With another shape, but the same order of dimensions, gaps between them and alignment."""
-    strides, old, new = [0] * tensor.dim(), 1, 1
-    for dim in sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim)):
-        if stride := tensor.stride(dim):
-            strides[dim] = new * stride // old if stride % old == 0 else max(1, new + stride - old)
-            old, new = stride * max(1, tensor.shape[dim]), strides[dim] * max(1, shape[dim])
-    offset = tensor.data_ptr() % 16 // tensor.itemsize
-    return torch.empty(new + offset, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)
-
-
-def _leading_sizes(leading: Sequence[int]) -> set[tuple[int, ...]]:
-    """Any dimension may be the batch or the length, and one of size 1 gives a layout of its own."""
-    found = {(*leading,)}
-    for others in itertools.product(*[{1, max(2, size)} for size in leading]):
-        lengths = _LENGTHS if others.count(1) == len(others) else (1, 2, 17)
-        found |= {
-            (*others[:dim], length, *others[dim + 1 :]) for dim in range(len(others)) for length in lengths
-        }
-    return found
-
-
-def _on_every_cache(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Iterator[Tensors]:
-    """A decode step's kernel depends on how many keys there are, and on what divides that number."""
-    lengths = {*_LENGTHS[1:], *[2**power + 2**step for power in range(5, 16) for step in range(7)]}
-    for batch, keys in itertools.product((1, 2, 8, 32, 128, 512), lengths):
-        keyed = [_on_meta(each, (batch, each.shape[1], keys, each.shape[3])) for each in (k, v)]
-        masks = [None] if mask is None else [_on_meta(mask, (batch, *mask.shape[1:3], keys))]
-        yield _on_meta(q, (batch, *q.shape[1:])), *keyed, *masks
-
-
-def _at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:
-    is_attention = op is ATTENTION and all(each is None or each.dim() == 4 for each in tensors[:4])
-    if is_attention and tensors[0].shape[2] == 1:
-        yield from ((*each, *tensors[4:]) for each in _on_every_cache(*tensors[:4]))
-    leading, by_rows = tensors[0].shape[:-1], op.row_tensors if isinstance(op, FamiliesByRows) else ()
-
-    def resized(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-        own = tensor.shape[:-1]
-        triples = zip(own, leading[len(leading) - len(own) :], sizes[len(sizes) - len(own) :], strict=True)
-        return _on_meta(
-            tensor, [*[new if size == old else size for size, old, new in triples], *tensor.shape[-1:]]
-        )
-
-    for sizes in _leading_sizes(leading) if by_rows else [leading]:
-        yield tuple(
-            resized(each, sizes) if i in by_rows and each is not None else each
-            for i, each in enumerate(tensors)
-        )
 
 
 def _problem_of(op: Op[Any], tensors: Tensors, options: Options, device: DeviceFacts) -> Any:
@@ -84,7 +29,7 @@ def _problem_of(op: Op[Any], tensors: Tensors, options: Options, device: DeviceF
 def _choices(call: Call, device: DeviceFacts) -> Iterator[tuple[Any, Choice]]:
     """What each stage of the call would run on, and its problem, at every size."""
     op, tensors, options, backend, config = call
-    for resized in _at_every_size(op, tensors) if backend != "torch" else ():
+    for resized in at_every_size(op, tensors) if backend != "torch" else ():
         if 0 in op.result_shape(*resized, *options):
             continue
         problem = _problem_of(op, resized, options, device)
@@ -109,7 +54,7 @@ def rehearse(model: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tuple
 
     def note(call: Call) -> None:
         op, tensors, *rest = call
-        copies = tuple(None if each is None else _on_meta(each, each.shape) for each in tensors)
+        copies = tuple(None if each is None else on_meta(each, each.shape) for each in tensors)
         layouts = [
             each if each is None else (each.shape, each.stride(), each.dtype, each.storage_offset())
             for each in copies
@@ -159,7 +104,7 @@ def _build(calls: Sequence[tuple[Call, torch.device]]) -> None:
 
 
 def warm_up(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Calls `model(*args, **kwargs)` once, and builds all that its fused ops can need at any row count."""
+    """Calls `model(*args, **kwargs)` once, and builds all that its fused ops can need at any size."""
     if not callable(model):
         raise TypeError(f"model must be callable, got {type(model).__name__}")
     _build(rehearse(model, *args, **kwargs))
@@ -184,7 +129,7 @@ def building_ahead(seen: set[Hashable]) -> Iterator[None]:
         ]
         if (kind := (op, *rest, *forms)) not in seen:
             seen.add(kind)
-            copies = tuple(None if each is None else _on_meta(each, each.shape) for each in tensors)
+            copies = tuple(None if each is None else on_meta(each, each.shape) for each in tensors)
             _build([((op, copies, *rest), tensors[0].device)])  # type: ignore[list-item]
 
     plan_cache.before_planning[threading.get_ident()] = see

@@ -13,8 +13,11 @@ from fused_vendor import build
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.backends.triton import launch
 from fused_vendor.cli.build import specs_for
+from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.models import warming
+from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.runtime import plan_cache, planning
+from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.workloads import tensor_maker
 from tests.compile import zoo
 from tests.support import GPU, H100
@@ -69,7 +72,7 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
         ready.update(specs, *[kernels(*each) for each in others])
     assert any(isinstance(each, build.BuildSpec) for each in ready)
 
-    monkeypatch.setattr(warming, "_leading_sizes", lambda leading: [leading])
+    monkeypatch.setattr(warming, "at_every_size", lambda op, tensors: [tensors])
     for size in random_sizes(25):
         for call in calls(*size):
             for problem, choice in warming._choices(call, H100):
@@ -94,9 +97,60 @@ def test_one_decode_step_warms_attention_for_every_cache(is_masked, monkeypatch)
 
     ready = needed(2, 9)
     assert 0 < len(ready) < 40
-    monkeypatch.setattr(warming, "_on_every_cache", lambda *tensors: [])
+    monkeypatch.setattr(warming, "at_every_size", lambda op, tensors: [tensors])
     for batch, length in random_sizes(200):
         assert needed(batch, 7 * length + 1) <= ready, (batch, length)
+
+
+def padding(make, batch, queries, keys):
+    return make(batch, 1, 1, keys) > 0
+
+
+def by_query(make, batch, queries, keys):
+    return make(batch, 1, queries, keys) > 0
+
+
+def added(make, batch, queries, keys):
+    return make(1, 8, queries, keys)
+
+
+def cut_from_a_wider_one(make, batch, queries, keys):
+    return (make(5000, 10_004) > 0)[:queries, :keys]
+
+
+@pytest.mark.parametrize(
+    ("masked", "settings", "device"),
+    [
+        (None, {}, H100),
+        (None, {"causal": True, "backend": "native"}, H100),
+        (by_query, {}, H100),
+        (padding, {"window": (100, 0)}, KNOWN_GPUS["sm_80"]),
+        (added, {}, H100),
+        pytest.param(cut_from_a_wider_one, {}, H100, marks=pytest.mark.thorough),
+    ],
+)
+def test_one_prompt_warms_attention_for_every_length_and_batch(masked, settings, device, monkeypatch):
+    for backend in KERNEL_BACKENDS.values():
+        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+    make, generator = tensor_maker(torch.bfloat16, "meta"), random.Random(0)
+
+    def needed(batch, queries, keys):
+        q, k = make(batch, queries, 8, 64).transpose(1, 2), make(batch, keys, 2, 64).transpose(1, 2)
+        mask = masked and masked(make, batch, queries, keys)
+        call = (ATTENTION, *bind(ATTENTION, q, k, k, mask, **settings), settings.get("backend", "auto"), None)
+        specs, others = warming.needs(call, device)
+        return specs.union(*[kernels(*each) for each in others])
+
+    def length():
+        return max(1, int(4096 ** generator.random()) & -(2 ** generator.choice([0, 0, 0, 3, 6])))
+
+    ready = needed(1, 7, 7)
+    assert 0 < len(ready) < 100
+    monkeypatch.setattr(warming, "at_every_size", lambda op, tensors: [tensors])
+    for _ in range(150):
+        batch, queries = int(200 ** generator.random()), length()
+        size = batch, queries, generator.choice([queries, queries + length(), length()])
+        assert needed(*size) <= ready, size
 
 
 def planned_with(libraries, monkeypatch, function, rows):
