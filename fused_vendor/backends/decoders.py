@@ -21,7 +21,7 @@ DECODERS: dict[str, tuple[Implementation[Any], ...]] = {
     "fp8_gated_linear": (NativeFp8Gemm(), TritonFp8Gemm("fp8_gated_gemm")),
     "fp8_mlp": (NativeFp8Gemm(), TritonFp8Gemm("fp8_gemm")),
     "fp8_moe": (NativeMoe(), TritonMoe()),
-    "fp8_extended_moe": (TritonMoe(),),
+    "fp8_extended_moe": (NativeMoe(), TritonMoe()),
 }
 for _name in ("int4", "mxfp4"):
     DECODERS |= {
@@ -29,8 +29,8 @@ for _name in ("int4", "mxfp4"):
         f"{_name}_gated_linear": (NativeFourBitGemm(_name), TritonFourBitGemm(_name, "four_bit_gated_gemm")),
         f"{_name}_mlp": (NativeFourBitGemm(_name), TritonFourBitGemm(_name, "four_bit_gemm")),
         f"_{_name}_qkv_linear": (NativeFourBitQkv(), TritonFourBitQkv()),
-        f"{_name}_moe": (TritonMoe(),),
-        f"{_name}_extended_moe": (TritonMoe(),),
+        f"{_name}_moe": (NativeMoe(), TritonMoe()),
+        f"{_name}_extended_moe": (NativeMoe(), TritonMoe()),
     }
 # Where the first product can write its result in the format: the `as_one` and `builds_as_one` of `mlp`.
 CHAINS = {"fp8_mlp": (as_one_launch, chained_builds)}

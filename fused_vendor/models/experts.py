@@ -9,7 +9,7 @@ from fused_vendor.integrations import run_experts, run_llama4, weighs_inputs
 from fused_vendor.models import graphs
 from fused_vendor.models.blocks import wants_plain_calls
 from fused_vendor.models.patching import Forward, Fusion
-from fused_vendor.policy.rewrites import is_in_place_to_gain, needs_races
+from fused_vendor.policy.rewrites import is_in_place_to_gain, needs_races, why_not_extended_experts
 
 
 def must_win_a_race(weight: Any) -> bool:
@@ -24,7 +24,8 @@ class ExpertsFusion(Fusion):
             return False
         if self.forced:
             return True
-        weight = experts._parameters.get("down_proj")
+        holder: Any = experts._modules.get("experts", experts)  # Llama 4's layer lies around its experts
+        weight = holder._parameters.get("down_proj")
         if must_win_a_race(weight):
             return False
         if torch.compiler.is_dynamo_compiling() and graphs.calls_so_far() < 0:
@@ -37,10 +38,11 @@ class ExpertsFusion(Fusion):
         def forward(experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             result: Any = None
             if len(args) == count and not kwargs and self._applies(experts):
+                may_extend = self.forced or not why_not_extended_experts()
                 result = (
                     run_llama4(experts, *args)
                     if count == 1
-                    else run_experts(experts, args[0], args[1], args[2], self.forced)
+                    else run_experts(experts, args[0], args[1], args[2], may_extend)
                 )
             return cls.forward(experts, *args, **kwargs) if result is None else result
 

@@ -11,7 +11,7 @@ from fused_vendor.models.encoder_layer import EncoderLayerFusion
 from fused_vendor.models.experts import ExpertsFusion, must_win_a_race
 from fused_vendor.models.findings import Findings
 from fused_vendor.models.layers import LinearFusion
-from fused_vendor.policy.rewrites import UNMEASURED_EXPERTS
+from fused_vendor.policy.rewrites import why_not_extended_experts
 
 Named = tuple[str, nn.Module]
 
@@ -20,11 +20,8 @@ def _why_not_on_moe(layer: nn.Module, force: bool) -> str | None:
     weighs_inputs = integrations.weighs_inputs(type(layer))
     if reason := (integrations.why_not_llama4 if weighs_inputs else integrations.why_not_experts)(layer):
         return reason
-    return (
-        UNMEASURED_EXPERTS
-        if not force and (weighs_inputs or integrations.needs_extended_moe(layer))
-        else None
-    )
+    needs_extended = weighs_inputs or integrations.needs_extended_moe(layer)
+    return why_not_extended_experts() if needs_extended and not force else None
 
 
 def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:

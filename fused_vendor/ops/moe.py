@@ -247,7 +247,6 @@ class ExtendedMoe(Moe):
         "float up_offset",
         "bool weights_on_input",
     )
-    implementations = (TritonMoe(),)
 
     def named(self, *arguments: Any) -> Arguments:
         return Arguments(*arguments)

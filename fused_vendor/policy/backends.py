@@ -25,6 +25,9 @@ PREFERS_NATIVE_FOUR_BIT = False
 WIDEST_FOR_TRITON, WIDEST_WITH_A_MASK = 24576, 8192
 # Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
 SMALL_PRODUCT = 2**30
+# The native experts in 4 bits, and with the options of gpt-oss and Llama 4, have not yet run on a GPU. With
+# this set, `auto` prefers them, and `optimize` gives them those two models' layers.
+PREFERS_NEW_NATIVE_EXPERTS = False
 
 
 def _as_listed(op: Op[Any], problem: Any) -> Sequence[str]:
@@ -53,6 +56,10 @@ def _gated_linear(op: Op[Any], problem: GemmProblem) -> Sequence[str]:
     if problem.device.kind == "cuda" and not problem.has_aligned_inputs:
         return ("native", "triton") if problem.is_unaligned_decode or problem.k <= 256 else ("native",)
     return _as_listed(op, problem)
+
+
+def _new_experts(op: Op[Any], problem: Any) -> Sequence[str]:
+    return _as_listed(op, problem) if PREFERS_NEW_NATIVE_EXPERTS else ("triton",)
 
 
 def _rows(op: Op[Any], problem: RowProblem) -> Sequence[str]:
@@ -172,6 +179,8 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     # These three leave out "native" until its kernels have run on a GPU. It declines what it cannot take.
     "attention": _attention,
     **dict.fromkeys(("varlen_attention", "paged_attention"), lambda op, problem: ("triton",)),
+    **dict.fromkeys(("extended_moe", "fp8_extended_moe", "int4_moe", "mxfp4_moe"), _new_experts),
+    **dict.fromkeys(("int4_extended_moe", "mxfp4_extended_moe"), _new_experts),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), _rows),
     **dict.fromkeys(("masked_softmax", "log_softmax"), _rows),
     **dict.fromkeys(("matmul", "bmm", "einsum"), _contraction),

@@ -34,6 +34,7 @@ from fused_vendor.patterns.quantizing import QuantizingMatch, scheme_for_users
 from fused_vendor.patterns.rotary import Rotary
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.values import hint_of, is_reshape, is_tensor, order_of, same_size, value_of
+from fused_vendor.policy import backends
 from fused_vendor.runtime.torch_ops import NAMESPACE
 
 # Up to here our streaming kernel reads a weight faster than cuBLAS does. Beyond, bare products are level.
@@ -50,10 +51,6 @@ NARROWEST = 16
 FEW_QUERIES = 128
 # With a shorter K than this, a product's main loop no longer hides its epilogue.
 SHORTEST_PART = 768
-# For 16-bit experts with biases, an unusual gate or weighted inputs, as gpt-oss and Llama 4 have.
-UNMEASURED_EXPERTS = (
-    "`moe` has only a Triton kernel for such experts, which is not known to be faster: force=True takes it"
-)
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
 _NATIVE = KERNEL_BACKENDS["native"]
@@ -188,6 +185,13 @@ def _why_not_attention(match: AttentionMatch) -> str | None:
 def _is_decoding(match: AttentionMatch) -> bool:
     queries, keys = (value_of(each).shape[-2] for each in (match.q, match.k))
     return same_size(queries, 1) and not same_size(keys, 1)
+
+
+def why_not_extended_experts() -> str | None:
+    """For 16-bit experts with biases, an unusual gate or weighted inputs, as gpt-oss and Llama 4 have."""
+    if backends.PREFERS_NEW_NATIVE_EXPERTS:
+        return None
+    return "`moe`'s kernels for such experts are not known to be faster: force=True takes them"
 
 
 def _why_not_patches(match: PatchMatch) -> str | None:

@@ -17,6 +17,7 @@ from fused_vendor.core.formats import FORMATS
 from fused_vendor.integrations import checkpoints
 from fused_vendor.integrations.packed import PackedExperts, PackedLinear
 from fused_vendor.integrations.verdicts import Left
+from fused_vendor.policy import backends
 from fused_vendor.runtime import dispatch, plan_cache
 from tests.compile.support import only_rewritten, rewritten
 from tests.four_bit.make_samples import PATH, SHAPES, digest
@@ -257,12 +258,14 @@ def llama_4():
 @torch.no_grad()
 @pytest.mark.usefixtures("as_on_a_hopper")
 @pytest.mark.parametrize(("build", "name"), [(gpt_oss, "mlp"), (llama_4, "feed_forward")])
-def test_their_plain_experts_run_on_moe_only_when_forced(build, name, ran):
+@pytest.mark.parametrize("force", [True, False], ids=["forced", "preferred"])
+def test_their_plain_experts_run_on_moe_only_when_forced_or_preferred(build, name, force, ran, monkeypatch):
     layer, x = getattr(build().model.layers[0], name), torch.randn(2, 5, 64)
     expected = layer(x)
     assert "not known to be faster" in fv.optimize(layer).skipped["experts"]
     fv.restore(layer)
-    assert fv.optimize(layer, force=True).fused["experts"].startswith("moe with")
+    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", not force)
+    assert fv.optimize(layer, force=force).fused["experts"].startswith("moe with")
     torch.testing.assert_close(layer(x), expected)
     assert ran.count("extended_moe") == 1
     torch.testing.assert_close(only_rewritten(layer)[0](x), expected)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fused_vendor as fv
-from fused_vendor.core.op import operators
 from tests.four_bit.support import (
     ACT_ORDER,
     INT4,
@@ -143,7 +142,6 @@ def test_only_a_call_that_needs_it_takes_the_extended_operator():
         lambda *given: fv.moe(*given[:5], limit=None, up_offset=0) + fv.moe(*given[:5], down_bias=given[5])
     )(*arguments, biases["down_bias"]).graph
     assert re.findall(r"fused_vendor\.(\w+)", str(graph)) == ["moe", "extended_moe"]
-    assert operators()["extended_moe"].implementation("native") is None
 
 
 def test_mistakes_are_named():

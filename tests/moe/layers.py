@@ -25,6 +25,19 @@ def integer_layer(target, ids, experts, width=40, inner=24):
     return trits(len(ids), width), gate_up, down, ids, trits(*ids.shape)
 
 
+def with_exact_scales(x, gate_up, down):
+    """Changes an integer layer so that quantising x and the hidden rows rounds nothing.
+
+    Each group of 128 gets a largest value of 7 times a power of two, so that its scale is a power of two.
+    Each other hidden value is a small integer times a power of two.
+    """
+    gate, up = gate_up.chunk(2, 1)
+    x[:, ::128], x[:, 1], gate[..., ::128], gate[:, ::128], down[..., ::128] = 7, 1, 0, 0, 0
+    up.zero_()
+    gate[:, ::128, 0], up[..., 1] = 8, torch.randint_like(up[..., 1], 2) * 2 - 1
+    up[:, ::128, 1] = 8
+
+
 def exact_with_relu(x, gate_up, down, ids, weights):
     total = torch.zeros_like(x, dtype=torch.float64)
     for expert in set(ids.unique().tolist()) & set(range(len(down))):

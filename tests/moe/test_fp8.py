@@ -12,23 +12,10 @@ from fused_vendor.ops.moe import MOE
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
 from tests.fp8.support import check, configs_for, every_scheme, on_both_back_ends, random_fp8
-from tests.moe.layers import exact_with_relu, integer_layer
+from tests.moe.layers import exact_with_relu, integer_layer, with_exact_scales
 from tests.support import HALF_DTYPES, on_our_kernels, on_triton, targets
 
 pytestmark = pytest.mark.usefixtures("poisoned")
-
-
-def with_exact_scales(x, gate_up, down):
-    """Changes an integer layer so that quantising x and the hidden rows rounds nothing.
-
-    Each group of 128 gets a largest value of 7 times a power of two, so that its scale is a power of two.
-    Each other hidden value is a small integer times a power of two.
-    """
-    gate, up = gate_up.chunk(2, 1)
-    x[:, ::128], x[:, 1], gate[..., ::128], gate[:, ::128], down[..., ::128] = 7, 1, 0, 0, 0
-    up.zero_()
-    gate[:, ::128, 0], up[..., 1] = 8, torch.randint_like(up[..., 1], 2) * 2 - 1
-    up[:, ::128, 1] = 8
 
 
 def assert_exact(target, scheme, ids, width, inner, **options):

@@ -1,6 +1,7 @@
 """Calls whose batch size and length can be chosen."""
 
 import random
+from functools import partial
 
 import torch
 
@@ -131,6 +132,25 @@ FP8_CALLS = {
         (fp8(make, b, s, w, scheme="group"), *[fp8(make, w, w, scheme="block")] * 2),
         {},
     ),
+}
+
+
+def experts(make, b, s, w, format=None):
+    """With gpt-oss's options."""
+
+    def weight(rows):
+        if format is None:
+            return make(16, rows, w)
+        scale = make(16, rows, w // 32)
+        scale = scale.byte() if format == "mxfp4" else scale
+        return fv.Quantized(make(16, rows, w // 8).int(), scale, HALF, format=format)
+
+    options = {"down_bias": make(16, w), "interleaved": True, "limit": 7.0, "residual": make(b, s, w)}
+    return fv.moe, (make(b, s, w), weight(2 * w), weight(w), make(b, s, 2).long(), make(b, s, 2)), options
+
+
+EXPERT_CALLS = {
+    f"{each or 'plain'}_experts": partial(experts, format=each) for each in (None, "int4", "mxfp4")
 }
 
 

@@ -25,6 +25,7 @@ from fused_vendor.tools import accuracy
 from fused_vendor.tools.workloads import GemmWorkload, tensor_maker
 from tests.new_lengths.calls import (
     CALLS,
+    EXPERT_CALLS,
     FLOAT,
     FP8_CALLS,
     HALF,
@@ -132,7 +133,7 @@ def gpu(monkeypatch):
 
 def on_meta(name, size, dtype=HALF):
     """With no arithmetic, which is slow on meta tensors."""
-    call = (CALLS | FP8_CALLS | PRIVATE_CALLS | SHAPED_ATTENTIONS)[name]
+    call = (CALLS | EXPERT_CALLS | FP8_CALLS | PRIVATE_CALLS | SHAPED_ATTENTIONS)[name]
     return call(lambda *shape, scale=1: torch.empty(shape, dtype=dtype, device="meta"), *size, 768)
 
 
@@ -169,6 +170,11 @@ def test_a_resized_plan_is_the_one_that_planning_gives(gpu, name, dtype):
 def test_so_it_is_in_fp8(gpu, name):
     plans = assert_like_fresh_plans(gpu, name, random_sizes(80))
     assert plans < 50 or name == "fp8_last_token"  # Triton plans for each stride
+
+
+@pytest.mark.parametrize("name", EXPERT_CALLS)
+def test_so_it_is_for_the_native_experts(gpu, name):
+    assert assert_like_fresh_plans(gpu, name, random_sizes(40, longest=300), backend="native") <= 12
 
 
 @pytest.mark.parametrize("name", SHAPED_ATTENTIONS)

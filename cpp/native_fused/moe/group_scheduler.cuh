@@ -13,21 +13,6 @@ struct alignas(16) Tile {
   int expert, row, rows, column;  // `column` counts tiles
 };
 
-// The tables may lie in shared or global memory. These loads read past L1, so that they may come before the
-// wait for a kernel that does not write the tables.
-__device__ __forceinline__ int load_entry(const int* entry) {
-  return *static_cast<const volatile int*>(entry);
-}
-
-__device__ __forceinline__ Group load_entry(const Group* entry) {
-  Group group;
-  asm volatile("ld.volatile.v4.s32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(group.expert), "=r"(group.first_tile), "=r"(group.first_row), "=r"(group.rows)
-               : "l"(entry)
-               : "memory");
-  return group;
-}
-
 // The blocks of a cluster take neighbouring tiles of the same rows, and each loads a part of those for all.
 struct Columns {
   int clusters;     // side by side, across the result

@@ -1,5 +1,5 @@
 // A grouped product: each expert's weight times its own rows. It is persistent, with one warpgroup that loads
-// and one or two that multiply.
+// and up to three that multiply.
 //
 // The operands are swapped, as in the streaming GEMM: weights fill the tensor core's fixed 64 rows, and the
 // tile's rows its other side. That side can be any multiple of 16, chosen for each tile. So an expert costs
@@ -16,9 +16,10 @@ namespace fv::moe {
 constexpr int kPartialRegisters = 64;
 
 template <class Kind>
-__device__ __forceinline__ void consume(const ProductArguments& args, const GroupScheduler& scheduler,
-                                        const Ring& ring, const Header& header, int warpgroup) {
-  const int steps = steps_along<Input>(args.gemm.k), own_weights = warpgroup * Kind::kBlocks * kSquareBytes;
+__device__ __forceinline__ void consume(const ProductArguments& args, const Tables& tables,
+                                        const GroupScheduler& scheduler, const Ring& ring,
+                                        const Header& header, int warpgroup) {
+  const int steps = steps_of(args.gemm.k), own_weights = warpgroup * Kind::kBlocks * kBlockBytes;
   const auto release = [&](int stage) {
     if constexpr (Kind::kGathers) {
       if (lane_index() == 0) ring.empty[stage].arrive();
@@ -33,7 +34,13 @@ __device__ __forceinline__ void consume(const ProductArguments& args, const Grou
     ring.wait_until_full(position);
     Tile tile = header.tiles[position.stage];
     tile.rows = __shfl_sync(~0u, tile.rows, 0);  // tells the compiler that the warp stays together
+    const Extension<Kind> extension = {args, tables, tile, warpgroup};
+    extension.prefetch();
 
+#if FV_FOUR_BIT
+    const int last_stage =
+        Widening<Kind>::add_products(sums, args, tile, ring, position, steps, warpgroup, release);
+#else
     int last_stage;
     with_width(tile.rows, [&](auto width) {
       if constexpr (kFp8) {
@@ -42,13 +49,15 @@ __device__ __forceinline__ void consume(const ProductArguments& args, const Grou
             sums, ring, position, steps, StageTile<Kind::kTransposed>{own_weights},
             StageTile<false>{Kind::kWeightBytes}, scales, release, [](int) {});
       } else {
-        last_stage = start_products<Narrowed<Input, width>>(
+        last_stage = start_products<Narrowed<Input, width> >(
             sums, ring, position, steps, StageTile<Kind::kTransposed>{own_weights},
             StageTile<false>{Kind::kWeightBytes}, release, [](int) {});
         finish_products(sums);
       }
     });
-    Output<Kind>::write(args.gemm, sums, tile, ring.address({last_stage}) + own_weights, warpgroup);
+#endif
+    Output<Kind>::write(args.gemm, extension, sums, tile, ring.address({last_stage}) + own_weights,
+                        warpgroup);
     release(last_stage);
   }
 }
@@ -76,15 +85,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   __syncwarp();
   if (!Kind::kStartsEarly) wait_for_previous_kernel();
-  Tables tables = args.tables;
-  if (args.routing.pairs <= kFewPairs) {
-    if (warp == 0) {
-      const int row = header.few.fill(args.routing);
-      if (Kind::kGated && blockIdx.x == 0 && threadIdx.x < args.routing.pairs)
-        tables.row_of_pair[threadIdx.x] = row;
-    }
-    tables = {header.few.groups, &header.few.row_tiles, header.few.token_of_row};
-  }
+  const Tables tables = header.few.or_sorted(args.routing, args.tables, warp, Kind::kGated);
   __syncthreads();
   if (columns.log_cluster > 0) {
     cluster_arrive_relaxed();
@@ -98,15 +99,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       Loader<Kind>{args, tables, ring, header, columns}.run(scheduler, warp);
   } else {
     Warps::become_consumer();
-    consume<Kind>(args, scheduler, ring, header, kWarpgroups == 1 ? 0 : warp / 4 - 1);
+    consume<Kind>(args, tables, scheduler, ring, header, kWarpgroups == 1 ? 0 : warp / 4 - 1);
   }
 }
 
-// `gemm.weight` has a batch for each expert.
 template <class Kind>
-void launch_product(const GemmParams& gemm, const Scales& scales, const Routing& routing,
-                    const Tables& tables, cudaStream_t stream) {
-  ProductArguments args = {{}, {}, gemm, scales, routing, tables};
+void launch_product(const Layer& layer, const Scales& scales, cudaStream_t stream) {
+  const GemmParams& gemm = Kind::kGated ? layer.up : layer.down;
+  const Routing& routing = layer.routing;
+  ProductArguments args = {{}, {}, gemm, scales, routing, layer.scratch.tables};
+  args.gate = layer.params.gate;
+#if FV_FOUR_BIT
+  args.parts = GroupParts::of(layer.params, Kind::kGated);
+  args.weight_map = make_codes_map(gemm, routing.experts, kMmaM, kWeightRowBytes, !FV_LOADS_ROWS_BY_TMA);
+#else
   const Operand& weight = gemm.weight;
   const int64_t outputs = int64_t{gemm.n} * (Kind::kGated ? 2 : 1);
   const StackShape stack =
@@ -114,6 +120,7 @@ void launch_product(const GemmParams& gemm, const Scales& scales, const Routing&
           ? StackShape{routing.experts, gemm.k, outputs, weight.batch_stride, weight.col_stride}
           : StackShape{routing.experts, outputs, gemm.k, weight.batch_stride, weight.row_stride};
   args.weight_map = make_stack_map(weight.as<Input>(), stack, kMmaM, /*fetch_ahead=*/kWarpgroups == 1);
+#endif
   if (!Kind::kGathers) {
     args.x_map =
         make_tensor_map(gemm.x.as<Input>(), gemm.m, gemm.k, gemm.x.row_stride, kBoxRows, kStepDepth<Input>);
@@ -124,9 +131,7 @@ void launch_product(const GemmParams& gemm, const Scales& scales, const Routing&
   args.columns = {column_tiles >> log_cluster, log_cluster};
   args.stages = lesser(kMostStages, (kSharedBytes - sizeof(Header)) / Kind::kStageBytes);
 
-  // The worst routing gives each expert's last tile one row.
-  const int hit = lesser(routing.experts, routing.pairs);
-  const int most_tiles = (hit + (routing.pairs - hit) / kTileRows) * args.columns.clusters;
+  const int most_tiles = routing.most_tiles() * args.columns.clusters;
   constexpr auto kKernel = expert_product<Kind>;
   allow_shared_bytes<kKernel>(kSharedBytes);
   const int blocks = args.columns.cluster_size(), bytes = sizeof(Header) + args.stages * Kind::kStageBytes;

@@ -4,6 +4,9 @@
 
 #include "native_fused/moe/product_config.cuh"
 #include "native_fused/sm90/gather.cuh"
+#if FV_FOUR_BIT
+#include "native_fused/moe/product_widening.cuh"
+#endif
 
 namespace fv::moe {
 
@@ -105,14 +108,19 @@ struct Loader {
     const Mbarrier full = ring.full[at.stage];
     if (step == 0) header.tiles[at.stage] = found.tile;
     const int boxes = Kind::kGathers ? 0 : (found.tile.rows + kBoxRows - 1u) / kBoxRows;
-    full.arrive_expecting(Kind::kWeightBytes + boxes * kBoxRows * kRowBytes);
-    const Eviction eviction = found.shares_weights ? Eviction::kNormal : Eviction::kFirst;
+    full.arrive_expecting(Kind::kWeightBytes + boxes * kBoxRows * kRowBytes * kStepBoxes);
+    // In 4 bits a step takes only half of a cache line.
+    const Eviction eviction = kFourBit || found.shares_weights ? Eviction::kNormal : Eviction::kFirst;
 #pragma unroll
     for (int i = 0; i < kWarpgroups * Kind::kBlocks; ++i) {
-      const int n = Kind::weight_row(found.tile.column, i * kMmaM, args.gemm.n), k = step * kDepth;
+      const int n = Kind::weight_row(found.tile.column, i * kMmaM, args.gemm.n);
+      const int k = step * (kFourBit ? kWeightRowBytes / 4 : kDepth);
       const StackCorner corner = {found.tile.expert, Kind::kTransposed ? k : n, Kind::kTransposed ? n : k};
-      tma_load(ring.address(at) + i * kSquareBytes, args.weight_map, corner, full, eviction);
+      tma_load(ring.address(at) + i * kBlockBytes, args.weight_map, corner, full, eviction);
     }
+#if FV_FOUR_BIT
+    if (step == 0) Widening<Kind>::prefetch_scales(args, found.tile);
+#endif
   }
 
   __device__ __forceinline__ void load_rows(const Tile& tile, int step, uint32_t rows_tile,
@@ -136,7 +144,7 @@ struct Loader {
   }
 
   __device__ __forceinline__ void run(const GroupScheduler& scheduler, int warp) const {
-    const int steps = steps_along<Input>(args.gemm.k);
+    const int steps = steps_of(args.gemm.k);
     const auto is_leader = [&] { return !Kind::kGathers || (warp == 0 && elect_one()); };
     int loaded = 0;
     if constexpr (Kind::kStartsEarly) {
@@ -162,11 +170,14 @@ struct Loader {
           if (step == trigger_step) let_next_kernel_start();
         }
         if constexpr (Kind::kGathers) {
-          rows.copy(args.gemm, step, rows_tile);
+          rows.copy(args.gemm, step * kStepBoxes, rows_tile);
+          if constexpr (kFourBit) rows.copy(args.gemm, step * kStepBoxes + 1, rows_tile + kRowsBoxBytes);
           if constexpr (kFp8) scales.copy_next(args.scales, ring.address(position));
           arrive_after_copies(full);
         } else {
-          load_rows(found.tile, step, rows_tile, full);
+          load_rows(found.tile, step * kStepBoxes, rows_tile, full);
+          if constexpr (kFourBit)
+            load_rows(found.tile, step * kStepBoxes + 1, rows_tile + kRowsBoxBytes, full);
         }
       }
     }

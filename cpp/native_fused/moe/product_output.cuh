@@ -5,7 +5,7 @@
 // its own weights as two slots, in turn.
 #pragma once
 
-#include "native_fused/moe/product_config.cuh"
+#include "native_fused/moe/product_extension.cuh"
 #include "native_fused/sm90/gather.cuh"
 #include "native_fused/sm90/shared_memory.cuh"
 
@@ -36,9 +36,8 @@ class Output {
   static constexpr int kLineBytes = Kind::kWarpgroupCols * sizeof(T);
   static constexpr int kPiecesPerLine = kLineBytes / kPieceBytes;
   static constexpr int kLinesAtOnce = 128 / kPiecesPerLine;
-  static constexpr int kSlotLines = 32;
+  static constexpr int kSlotLines = lesser(32, Kind::kBlocks* kBlockBytes / 2 / kLineBytes);
   static constexpr int kSlotBytes = kSlotLines * kLineBytes;
-  static_assert(2 * kSlotBytes <= Kind::kBlocks * kSquareBytes);
 
   // The parts that experts use have no operands.
   template <class Part>
@@ -47,8 +46,9 @@ class Output {
  public:
   using Accumulators = float[Kind::kBlocks][kAccumulators];
 
-  static __device__ __forceinline__ void write(const GemmParams& gemm, Accumulators& sums, const Tile& tile,
-                                               uint32_t slots, int warpgroup) {
+  static __device__ __forceinline__ void write(const GemmParams& gemm, const Extension<Kind>& extension,
+                                               Accumulators& sums, const Tile& tile, uint32_t slots,
+                                               int warpgroup) {
     const int thread = threadIdx.x % 128, piece = thread % kPiecesPerLine,
               first_line = thread / kPiecesPerLine;
     const int col = tile.column * Kind::kTileCols + warpgroup * Kind::kWarpgroupCols + piece * 8;
@@ -56,11 +56,13 @@ class Output {
     T* out = gemm.out.as<T>() + int64_t{tile.row + first_line} * gemm.n + col;
     const auto sync = [&] { sync_threads(1 + warpgroup, 128); };
 
+    const auto biases = extension.load_biases();
     sync();  // no warp still reads the weights
     static_for<ceil_div(kTileRows, kSlotLines)>([&](auto round) {
       constexpr int kTop = round * kSlotLines, kLines = lesser(kSlotLines, kTileRows - kTop);
       if (kTop >= tile.rows) return;
       const uint32_t slot = slots + round % 2 * kSlotBytes;
+      extension.template apply<kTop, kLines>(sums, biases);
       if constexpr (Kind::kGated) {
         const Sums<kLines / 2> both = {sums[0] + kTop / 2, sums[1] + kTop / 2};
         Chain<NoReader, Activate<false>, Gate>().apply(gemm, both, nullptr);
@@ -76,6 +78,7 @@ class Output {
 #pragma unroll
       for (int i = 0; i < kLines / kLinesAtOnce; ++i) {
         const int line = kTop + i * kLinesAtOnce;
+        if constexpr (Kind::kInterleaved) pieces[i] = in_order_after_parting(pieces[i]);
         store_piece_if(line < lines_left, out + int64_t{line} * gemm.n, pieces[i]);
       }
     });
@@ -90,7 +93,10 @@ class Output {
 
   template <int kTop, int kLines>
   static __device__ __forceinline__ void fill_slot(const Accumulators& sums, uint32_t slot, int thread) {
-    const uint32_t first = address(slot, thread / 16 % 2 * 8 + thread % 8, thread / 32 * 2 + thread / 8 % 2);
+    const int own_line = thread / 16 % 2 * 8 + thread % 8;
+    const uint32_t first =
+        address(slot, own_line,
+                Kind::kInterleaved ? thread / 32 + thread / 8 % 2 * 4 : thread / 32 * 2 + thread / 8 % 2);
 #pragma unroll
     for (int block = 0; block < Kind::kOutBlocks; ++block) {
 #pragma unroll

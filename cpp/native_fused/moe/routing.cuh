@@ -14,11 +14,32 @@ namespace fv::moe {
 // The most rows of a tile. An expert's rows are spread evenly over as few tiles as will hold them.
 constexpr int kTileRows = FV_MMA_N;
 constexpr int kNone = -1;
+// Whether the build takes the options of `extended_moe`.
+constexpr bool kExtended = FV_EXTENDED;
+
+// A share is the router's weight of a pair.
+__device__ __forceinline__ float load_share(const Operand& shares, ScaleType type, int64_t token,
+                                            int choice) {
+  const int64_t offset = token * shares.row_stride + choice * shares.col_stride;
+  if (type == ScaleType::kFloat32) return __ldcg(shares.as<float>() + offset);
+  const uint16_t bits = __ldcg(shares.as<uint16_t>() + offset);
+  return type == ScaleType::kFloat16 ? widen(float16{bits}) : widen(bfloat16{bits});
+}
 
 struct Routing {
   Operand ids;
   int has_wide_ids;
   int pairs, top_k, experts;
+#if FV_EXTENDED
+  Operand input_shares;  // absent unless they multiply the experts' inputs
+  ScaleType share_type;
+#endif
+
+  // Of rows. The worst routing gives each expert's last tile one row.
+  int most_tiles() const {
+    const int hit = lesser(experts, pairs);
+    return hit + (pairs - hit) / kTileRows;
+  }
 
   // It reads past L1, so that it may come before the wait for a kernel that does not write the ids.
   __device__ int expert_of(int pair) const {
@@ -39,7 +60,34 @@ struct Tables {
   int* row_tiles;  // how many entries `groups` has
   int* token_of_row;
   int* row_of_pair;
+#if FV_EXTENDED
+  float* share_of_row;  // filled only with the routing's input_shares
+#endif
+
+  __device__ __forceinline__ void describe_row(const Routing& routing, int row, int pair) const {
+    const int token = pair / routing.top_k;
+    token_of_row[row] = token;
+#if FV_EXTENDED
+    if (routing.input_shares.data != nullptr)
+      share_of_row[row] = load_share(routing.input_shares, routing.share_type, token, pair % routing.top_k);
+#endif
+  }
 };
+
+// The tables may lie in shared or global memory. These loads read past L1, so that they may come before the
+// wait for a kernel that does not write the tables.
+__device__ __forceinline__ int load_entry(const int* entry) {
+  return *static_cast<const volatile int*>(entry);
+}
+
+__device__ __forceinline__ Group load_entry(const Group* entry) {
+  Group group;
+  asm volatile("ld.volatile.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(group.expert), "=r"(group.first_tile), "=r"(group.first_row), "=r"(group.rows)
+               : "l"(entry)
+               : "memory");
+  return group;
+}
 
 __device__ __forceinline__ int tiles_of(uint32_t rows) { return (rows + kTileRows - 1) / kTileRows; }
 
@@ -72,6 +120,17 @@ struct FewTables {
   Group groups[kFewPairs];
   int token_of_row[kFewPairs];
   int row_tiles;
+#if FV_EXTENDED
+  float share_of_row[kFewPairs];
+#endif
+
+  __device__ __forceinline__ Tables as_tables() {
+    Tables tables = {groups, &row_tiles, token_of_row};
+#if FV_EXTENDED
+    tables.share_of_row = share_of_row;
+#endif
+    return tables;
+  }
 
   // A whole warp calls this, with a pair for each lane. Returns that pair's row. Every block gets the same.
   __device__ __forceinline__ int fill(const Routing& routing) {
@@ -86,8 +145,22 @@ struct FewTables {
     if (pair == 31) row_tiles = end.tiles;
     const int row = start.of_lane(leader).rows + __popc(peers & ((1u << pair) - 1));
     if (expert == kNone) return kNone;
-    token_of_row[row] = pair / routing.top_k;
+    as_tables().describe_row(routing, row, pair);
     return row;
+  }
+
+  // The tables that a product is to use, once its block has synchronised. Every warp calls this.
+  __device__ __forceinline__ Tables or_sorted(const Routing& routing, Tables tables, int warp,
+                                              bool is_first_product) {
+    if (routing.pairs <= kFewPairs) {
+      if (warp == 0) {
+        const int row = fill(routing);
+        if (is_first_product && blockIdx.x == 0 && threadIdx.x < routing.pairs)
+          tables.row_of_pair[threadIdx.x] = row;
+      }
+      tables = as_tables();
+    }
+    return tables;
   }
 };
 

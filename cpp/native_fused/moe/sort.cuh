@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_pairs(const Routing routing
   for_own_pairs(routing, [&](int pair, int chosen) {
     const int row = chosen == kNone ? kNone : atomicAdd(next_rows + chosen, 1);
     tables.row_of_pair[pair] = row;
-    if (row != kNone) tables.token_of_row[row] = pair / routing.top_k;
+    if (row != kNone) tables.describe_row(routing, row, pair);
   });
   if (has_neighbours) cluster_wait();  // a block must outlive its neighbours' reads of its counts
 }

@@ -15,17 +15,14 @@ constexpr int kSumCols = 8;
 struct SumArguments {
   const void* rows;
   const int* row_of_pair;
-  Operand shares, residual;  // a share is the router's weight of a pair
+  Operand shares, residual;  // there are no shares if the inputs have had them
   void* out;
   ScaleType share_type;
   int top_k, width, blocks_per_token;
   int has_aligned_residual;
 
   __device__ __forceinline__ float share(int64_t token, int choice) const {
-    const int64_t offset = token * shares.row_stride + choice * shares.col_stride;
-    if (share_type == ScaleType::kFloat32) return __ldcg(shares.as<float>() + offset);
-    const uint16_t bits = __ldcg(shares.as<uint16_t>() + offset);
-    return share_type == ScaleType::kFloat16 ? widen(float16{bits}) : widen(bfloat16{bits});
+    return kExtended && shares.data == nullptr ? 1.0f : load_share(shares, share_type, token, choice);
   }
 };
 

@@ -3,14 +3,14 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 
 import torch
 
 from fused_vendor import build
 from fused_vendor.backends.abi import SCALE_DTYPES, Operand, fields
 from fused_vendor.backends.backend import decline_extents
-from fused_vendor.backends.native.moe_configs import CONFIGS, configs_of, default_config, is_transposed
+from fused_vendor.backends.native.moe_configs import configs_of, default_config, is_transposed
 from fused_vendor.core.activations import ACTIVATIONS
 from fused_vendor.core.layouts import VECTOR_BYTES, Strided
 from fused_vendor.core.op import Implementation, Launch, Sizes, Variant
@@ -22,15 +22,20 @@ MAX_EXPERTS = 1024  # the sort has a thread for each
 UNSORTED_PAIRS = 32  # up to this many, the products find their own rows
 TABLE_BYTES = 32  # for each pair
 INPUTS = ("x", "gate_up", "down", "expert_ids", "expert_weights", "residual")
+BIASES = ("gate_up_bias", "down_bias")
 SCALES = ("gate_up_scale", "down_scale")
+ZEROS = ("gate_up_zeros", "down_zeros")
+ORDERS = ("gate_up_order", "down_order")
 
 
 class MoeParams(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_int32, "tokens", "top_k", "experts", "width", "inner", "activation"),
         *fields(ctypes.c_int32, "has_wide_ids", "share_type", "fp32_out", "sm_count", "copies_rows"),
-        *fields(Operand, *INPUTS, *SCALES),
-        *fields(ctypes.c_void_p, "out", "scratch"),
+        ("weights_on_input", ctypes.c_int32),
+        *fields(ctypes.c_float, "limit", "up_offset"),
+        *fields(Operand, *INPUTS, *SCALES, *ZEROS, *BIASES),
+        *fields(ctypes.c_void_p, *ORDERS, "out", "scratch"),
     )
 
 
@@ -39,8 +44,8 @@ def _stack(weight: Strided) -> Operand:
     return Operand(None, weight.strides[1], weight.strides[2], weight.shape[1], weight.strides[0])
 
 
-def _scales(problem: MoeProblem) -> dict[str, Strided]:
-    return {name: scale for name in SCALES if (scale := getattr(problem, name))}
+def _parts(problem: MoeProblem) -> dict[str, Strided]:
+    return {name: part for name in (*SCALES, *ZEROS) if (part := getattr(problem, name))}
 
 
 def _params(problem: MoeProblem) -> MoeParams:
@@ -56,13 +61,17 @@ def _params(problem: MoeProblem) -> MoeParams:
         SCALE_DTYPES.index(problem.expert_weights.dtype),
         problem.out_dtype == torch.float32,
         problem.device.sm_count,
+        weights_on_input=problem.weights_on_input,
+        limit=inf if problem.limit is None else problem.limit,
+        up_offset=problem.up_offset,
         gate_up=_stack(problem.gate_up),
         down=_stack(problem.down),
         **{
             name: _stack(replace(each, strides=each.broadcast(each.shape)))
-            for name, each in _scales(problem).items()
+            for name, each in _parts(problem).items()
         },
         **{name: Operand.of(layout) for name, layout in layouts.items() if layout},
+        **{name: Operand(None, *bias.strides) for name in BIASES if (bias := getattr(problem, name))},
     )
 
 
@@ -78,9 +87,34 @@ def _is_readable_by_tma(weight: Strided) -> bool:
     )
 
 
+def _is_dense_by_expert(part: Strided) -> bool:
+    between_experts, between_rows, along_row = part.broadcast(part.shape)
+    starts = part.alignment, between_experts * part.dtype.itemsize
+    return (
+        between_rows == part.shape[2]
+        and along_row == (part.shape[2] > 1)
+        and not any(each % VECTOR_BYTES for each in starts)
+    )
+
+
+def _decline_parts(problem: MoeProblem) -> Decline | None:
+    parts = _parts(problem).values()
+    if not problem.is_four_bit:
+        is_float32 = all(scale.dtype == torch.float32 for scale in parts)
+        return None if is_float32 else Decline("unsupported_dtype", "the scales must be float32")
+    if any(getattr(problem, name) for name in ORDERS):
+        return Decline("unsupported_operand", "the weights' columns must be in x's order")
+    if not all(map(_is_dense_by_expert, parts)):
+        return Decline("unaligned", "an expert's scales and zero points must be dense, and start on 16 bytes")
+    return decline_extents(*[each.shape[1] * each.shape[2] * each.dtype.itemsize for each in parts])
+
+
 def _decline_size(problem: MoeProblem) -> Decline | None:
     widest = max(problem.width, 2 * problem.inner)
-    most_blocks = max(problem.most_tiles(16) * ceil(widest / 64), problem.tokens * ceil(widest / 1024))
+    rows, weight_rows = (8, 16) if problem.is_four_bit else (16, 64)  # no tile is smaller
+    most_blocks = max(
+        problem.most_tiles(rows) * ceil(widest / weight_rows), problem.tokens * ceil(widest / 1024)
+    )
     return decline_extents(problem.pairs, widest, most_blocks, problem.x.row_stride)
 
 
@@ -88,6 +122,7 @@ class NativeMoe(Implementation[MoeProblem]):
     backend = "native"
     entries = (
         ("cpp/native_fused/moe/product.cuh", "expert_product"),
+        ("cpp/native_fused/moe/streaming.cu", "streaming_experts"),
         ("cpp/native_fused/moe/copy_rows.cuh", "copy_rows"),
         ("cpp/native_fused/moe/sort.cuh", "sort_pairs"),
         ("cpp/native_fused/moe/sum.cuh", "sum_experts"),
@@ -96,14 +131,17 @@ class NativeMoe(Implementation[MoeProblem]):
     def decline(self, problem: MoeProblem) -> Decline | None:
         if problem.dtype.itemsize != 2:
             return Decline("unsupported_dtype", "x must be float16 or bfloat16")
-        if any(scale.dtype != torch.float32 for scale in _scales(problem).values()):
-            return Decline("unsupported_dtype", "the scales must be float32")
         if not problem.has_products:
             return Decline("empty_reduction", "there must be an expert, a choice and a hidden feature")
+        if decline := _decline_parts(problem):
+            return decline
         if problem.experts > MAX_EXPERTS:
             return Decline("too_large", f"there must be at most {MAX_EXPERTS} experts, got {problem.experts}")
         if not (
-            all(size * problem.down.dtype.itemsize % VECTOR_BYTES == 0 for size in problem.down.shape[1:])
+            all(
+                each.shape[2] * each.dtype.itemsize % VECTOR_BYTES == 0
+                for each in (problem.gate_up, problem.down)
+            )
             and problem.x.has_aligned_rows()
             and _is_readable_by_tma(problem.gate_up)
             and _is_readable_by_tma(problem.down)
@@ -113,13 +151,13 @@ class NativeMoe(Implementation[MoeProblem]):
         return _decline_size(problem)
 
     def configs(self, problem: MoeProblem) -> Sequence[str]:
-        return [config.name for config in configs_of(problem)]
+        return [*configs_of(problem)]
 
     def default_config(self, problem: MoeProblem) -> str:
         return default_config(problem, problem.tokens).name
 
     def builds(self, problem: MoeProblem, config: str) -> Sequence[build.BuildSpec]:
-        return [CONFIGS[config].spec(problem)]
+        return [configs_of(problem)[config].spec(problem)]
 
     def variant_of(self, problem: MoeProblem, config: str | None) -> Variant | None:
         def variant(sizes: Sizes) -> tuple[object, ...]:
@@ -131,14 +169,14 @@ class NativeMoe(Implementation[MoeProblem]):
 
     def prepare(self, problem: MoeProblem, config: str) -> Launch:
         pair_bytes = (problem.width + problem.inner) * problem.dtype.itemsize + TABLE_BYTES
-        scales = _scales(problem)
-        pair_bytes += 4 * spans(problem.inner) * bool(scales)
+        tiles, quantizes = configs_of(problem)[config], bool(problem.format and problem.format.quantizes_x)
+        pair_bytes += 4 * spans(problem.inner) * quantizes
         params = _params(problem)
-        params.copies_rows = CONFIGS[config].copies_rows(problem)
+        params.copies_rows = tiles.copies_rows(problem)
         launch = build.launcher(
-            CONFIGS[config].spec(problem),
+            tiles.spec(problem),
             params,
-            inputs=(*INPUTS, *scales),
+            inputs=problem.inputs,
             outputs={
                 "out": ((..., problem.width), problem.out_dtype),
                 "scratch": ((..., problem.top_k * pair_bytes), torch.uint8),
@@ -146,5 +184,6 @@ class NativeMoe(Implementation[MoeProblem]):
             rows="tokens",
             device_index=problem.device.index,
         )
-        launches = 3 + len(scales) + (problem.pairs > UNSORTED_PAIRS) * (1 + params.copies_rows)
-        return Launch(lambda *tensors: launch(*tensors)[0], "expert_product", launches).at_any_size()
+        launches = 3 + 2 * quantizes + (problem.pairs > UNSORTED_PAIRS) * (1 + params.copies_rows)
+        kernel = "streaming_experts" if tiles.streams else "expert_product"
+        return Launch(lambda *tensors: launch(*tensors)[0], kernel, launches).at_any_size()
