@@ -7,6 +7,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor.core.device import facts_of
+from fused_vendor.ops.adapted import ADAPTED
 from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
@@ -137,6 +138,26 @@ def test_a_product_that_quantises_gives_the_bits_of_two_launches(op, name):
 @samples_of(NORMED_LINEAR)
 def test_a_product_with_its_norm(op, name):
     check(NATIVE, op, sample_of(op, name, NATIVE.make).args)
+
+
+@pytest.mark.sanitize
+@pytest.mark.gpu
+@samples_of(*ADAPTED.values())
+def test_layers_with_adapters(op, name):
+    check(NATIVE, op, sample_of(op, name, NATIVE.make).args)
+
+
+@pytest.mark.gpu
+def test_an_adapter_at_a_real_layers_size():
+    make = NATIVE.make
+    layer = (
+        make(2, 2100, 3072),
+        make(3072, 3072, scale=0.02),
+        make(3072),
+        make(2, 1, 3072),
+        make(2, 2100, 3072),
+    )
+    check(NATIVE, ADAPTED["linear"], (*layer, make(2, 2100, 32), make(3072, 32, scale=0.1), None))
 
 
 def normed_layer(target, rows, width, centred=True):

@@ -12,8 +12,6 @@ from fused_vendor.integrations.verdicts import is_plain
 def why_opaque(module: nn.Module) -> str | None:
     """Why neither it nor its children may be changed."""
     cls = type(module)
-    if hasattr(module, "lora_A") or (cls.__name__.lower().startswith("lora") and hasattr(module, "weight")):
-        return "it has a LoRA adapter"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
     if isinstance(module, PackedLayer):  # its own code is a call of an op, which a trace shows

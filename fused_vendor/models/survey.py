@@ -80,13 +80,19 @@ def _may_hold_a_pattern(module: nn.Module) -> bool:
     return not is_torchs and any(each is not None for each in module._parameters.values())
 
 
+def _matrices_in(module: nn.Module) -> int:
+    """A layer with an adapter is still one layer."""
+    own = [each for name, each in module.named_parameters() if "lora_" not in name]
+    return sum(not nn.parameter.is_lazy(each) and each.dim() > 1 for each in own)
+
+
 def _is_stack(module: nn.Module) -> bool:
     if not isinstance(module, (nn.ModuleList, nn.Sequential)):
         return False
     layers = Counter(
         class_of(each)
         for each in module.children()
-        if not integrations.why_opaque(each) and sum(weight.dim() > 1 for weight in _weights(each)) > 1
+        if not integrations.why_opaque(each) and _matrices_in(each) > 1
     )
     return bool(layers) and (layers.total() == len(module) or max(layers.values()) > 1)
 

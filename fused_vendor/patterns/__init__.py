@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from fused_vendor.core.torch_private import is_erased
 from fused_vendor.patterns import (
+    adapters,
     attention,
     concatenated,
     effects,
@@ -34,6 +35,7 @@ PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "patch embedding": patches.find,
     "moe": experts.find,
     "attention": attention.find,
+    "adapter": adapters.find,
     "qkv": qkv.find,
     "gated_linear": gated.find,
     "linear of a concatenation": concatenated.find,

@@ -62,7 +62,7 @@ def find(node: Node) -> ConcatenatedMatch | None:
         return None
     if not (match and match.residual) or match.activation or match.views or isinstance(match.scale, float):
         return None
-    if match.product.x is not joined or match.product.scheme in ("group", "block"):
+    if match.product.x is not joined or match.product.adapter or match.product.scheme in ("group", "block"):
         return None
     if match.product.format and match.product.format.packing > 1:  # its rows cannot be cut
         return None

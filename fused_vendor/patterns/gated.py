@@ -15,6 +15,7 @@ from fused_vendor.patterns.products import (
     call_in_format,
     columns_from,
     columns_of,
+    name_for,
     on_one_x,
     product_at,
 )
@@ -34,7 +35,7 @@ class GatedMatch(Match):
         return [*self.gate.operands(), *self.up.operands()]
 
     def description(self) -> str:
-        return f"{self.gate.named(self.kind)} + {self.activation}"
+        return f"{name_for(self.kind, (self.gate, self.up))} + {self.activation}"
 
     def fused_products(self) -> tuple[Node, ...]:
         return tuple(dict.fromkeys((self.gate.call, self.up.call)))

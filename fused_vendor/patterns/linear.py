@@ -113,7 +113,9 @@ class LinearMatch(Match):
             for each in (self.scale, self.residual)
         )
         if isinstance(scale, float):
-            scale = editor.call("new_full", x, (self.product.width,), scale, dtype=dtype)
+            scale = (
+                None if scale == 1 else editor.call("new_full", x, (self.product.width,), scale, dtype=dtype)
+            )
         result = self.multiply(editor, x, *self.product.weight_and_bias(editor), scale, residual)
         for view in self.views:
             result = editor.repeat(view, result)

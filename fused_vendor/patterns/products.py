@@ -10,8 +10,10 @@ from torch.fx import Node
 
 from fused_vendor.core.checks import DTYPES, dtype_name
 from fused_vendor.core.formats import FORMATS, Format
+from fused_vendor.core.op import Op
 from fused_vendor.core.schemes import SPAN
 from fused_vendor.integrations import read_weight
+from fused_vendor.ops.adapted import ADAPTED
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.ops.weighted import WeightedOp
 from fused_vendor.patterns.editor import Editor, our_op
@@ -45,6 +47,7 @@ class Product:
     cut: slice | None = None
     format: Format | None = None  # of a quantised weight
     parts: tuple[Any, ...] = ()  # its scale and zero points, if its data comes as a plain tensor
+    adapter: tuple[Any, ...] = ()  # a narrow x and its weight, whose product is added
 
     @property
     def call(self) -> Node:
@@ -80,14 +83,14 @@ class Product:
         return self.format, self.scheme, span, *[each is None for each in self.parts]
 
     def named(self, kind: str) -> str:
-        return f"{self.format.name}_{kind}" if self.format else kind
+        return f"{self.format.name}_{kind}" if self.format else kind + " + adapter" * bool(self.adapter)
 
     @property
     def columns(self) -> range:
         return range(value_of(self.weight).shape[self.transposed])[self.cut or slice(None)]
 
     def operands(self) -> list[Node | None]:
-        return [self.x, self.weight, self.bias, *self.parts]
+        return [self.x, self.weight, self.bias, *self.parts, *self.adapter]
 
     def keeps_scales_whole(self) -> bool:
         if self.cut is None or not self.format:
@@ -103,6 +106,10 @@ class Product:
         rows = slice(self.columns.start // span, -(-self.columns.stop // span))
         return [*[each and editor.call(operator.getitem, each, rows) for each in parts[:2]], *parts[2:]]
 
+    def narrow_and_adapter(self, editor: Editor) -> Sequence[Node | None]:
+        narrow, weight = self.adapter or (None, None)
+        return narrow, editor.call(operator.getitem, weight, self.cut) if weight and self.cut else weight
+
     def weight_and_bias(self, editor: Editor) -> tuple[Node, Node | None]:
         """As our ops take them. They are views, so no weight is copied and a later change is seen."""
         weight = self.weight if is_tensor(self.weight) else editor.call(getattr, self.weight, "qdata")
@@ -114,6 +121,22 @@ class Product:
         return editor.autocast(weight, self.dtype), editor.autocast(bias, self.dtype)
 
 
+def name_for(kind: str, products: Sequence[Product]) -> str:
+    """Of one op that computes them all."""
+    return max(products, key=lambda each: bool(each.adapter)).named(kind)
+
+
+def call_with_adapters(editor: Editor, op: Op[Any], products: Sequence[Product], *arguments: Any) -> Node:
+    """Calls `op`, or what it becomes if any of these products has an adapter."""
+    if not any(each.adapter for each in products):
+        return editor.op(op, *arguments)
+    count, added = (
+        len(op.tensor_names),
+        [part for each in products for part in each.narrow_and_adapter(editor)],
+    )
+    return editor.op(ADAPTED[op.name], *arguments[:count], *added, *arguments[count:])
+
+
 def call_in_format(
     editor: Editor, plain: WeightedOp[Any], products: Sequence[Product], *arguments: Any
 ) -> Node:
@@ -121,7 +144,7 @@ def call_in_format(
     op = plain.of(products[0].format)
     parts = [part for each in products for part in each.scale_and_zeros(editor)]
     of_x = [None] * op.takes_quantized_x
-    return editor.op(op, *arguments[:-1], *of_x, *parts, arguments[-1], *of_x)
+    return call_with_adapters(editor, op, products, *arguments[:-1], *of_x, *parts, arguments[-1], *of_x)
 
 
 def on_one_x(products: Sequence[Product]) -> list[Product] | None:
@@ -133,10 +156,17 @@ def on_one_x(products: Sequence[Product]) -> list[Product] | None:
 
 def _bare_op_at(node: Node) -> Product | None:
     """A call of our own `linear` that does no more than F.linear does."""
+    given: Any = node.args
+    if our_op(node) == ADAPTED[LINEAR.name].name:
+        x, weight, bias, scale, residual, *adapter, activation = given[:-2]
+        return (
+            None
+            if scale or residual or activation
+            else Product(node, x, weight, bias, False, adapter=(*adapter,))
+        )
     op = {each.name: each for each in (LINEAR, *LINEAR.in_format.values())}.get(our_op(node) or "")
     if op is None:
         return None
-    given: Any = node.args
     x, weight, bias, *epilogue = given[: op.parts_at]
     is_bare = all(each is None for each in (*epilogue, op.x_scale(given), *given[len(op.tensor_names) : -2]))
     is_plain = all(is_tensor(each) for each in (node, *node.all_input_nodes))

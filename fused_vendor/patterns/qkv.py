@@ -18,7 +18,14 @@ from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor, erase, our_op
 from fused_vendor.patterns.heads import BATCH, FEATURE, TOKEN, Heads, heads_of
 from fused_vendor.patterns.match import Match, NearMiss
-from fused_vendor.patterns.products import Product, columns_from, on_one_x, product_at
+from fused_vendor.patterns.products import (
+    Product,
+    call_with_adapters,
+    columns_from,
+    name_for,
+    on_one_x,
+    product_at,
+)
 from fused_vendor.patterns.spellings import argument, both_orders, name_of
 from fused_vendor.patterns.values import (
     common_source,
@@ -62,6 +69,10 @@ class QkvMatch(Match):
         return self.q, self.k, self.v
 
     @property
+    def products(self) -> list[Product]:
+        return [each.product for each in self.sections]
+
+    @property
     def steps(self) -> list[str]:
         return (
             ["rms_norm"] * bool(self.k.norm) + ["rotary"] * bool(self.k.rotary) + ["cache"] * self.k.is_cached
@@ -76,7 +87,7 @@ class QkvMatch(Match):
         return argument(self.k.end, "index") if self.k.is_cached else None
 
     def description(self) -> str:
-        return " + ".join([self.q.product.named(self.kind), *self.steps])
+        return " + ".join([name_for(self.kind, self.products), *self.steps])
 
     def ends(self) -> list[Node]:
         return [each.end for each in self.sections]
@@ -157,7 +168,7 @@ class QkvMatch(Match):
         return result if is_in_order else editor.call("transpose", result, 0, 1)
 
     def _arguments(self, editor: Editor) -> Arguments:
-        products = [each.product for each in self.sections]
+        products = self.products
         weights, biases = zip(*[each.weight_and_bias(editor) for each in products], strict=True)
         given = Arguments(editor.autocast(products[0].x, products[0].dtype), *weights, *biases)
         given = given._replace(position=self._start or self.position)
@@ -180,7 +191,8 @@ class QkvMatch(Match):
             bool(self.q.rotary and self.q.rotary.interleaved),
         )
         tensors = op.tensors(self._arguments(editor))
-        return editor.op(op, *tensors, self.k.size * bool(self.steps), eps, interleaved, None)
+        options = self.k.size * bool(self.steps), eps, interleaved, None
+        return call_with_adapters(editor, op, self.products, *tensors, *options)
 
     def commit(self, editor: Editor, result: Node) -> None:
         for index, heads in enumerate(self.sections):
@@ -263,8 +275,9 @@ def find(node: Node) -> QkvMatch | None:
         each.scheme in ("group", "block") and each.format and each.format.quantizes_x for each in products
     ):
         return None
-    if [each.node for each in products] == [node]:
-        return _packed(products[0])
+    own = next((each for each in products if each.node is node), None)
+    if own and (own.adapter or len(products) == 1) and (packed := _packed(own)):  # an adapter reads x too
+        return packed
     products = [each for each in products if heads_of(each)]
     if len(products) != 3 or products[0].node is not node or not (joined := on_one_x(products)):
         return None

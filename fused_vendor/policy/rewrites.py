@@ -20,6 +20,7 @@ from fused_vendor.backends.triton.attention_configs import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.torch_private import assume_constant_result, is_autocasting
+from fused_vendor.patterns.adapters import AdapterMatch
 from fused_vendor.patterns.attention import AttentionMatch
 from fused_vendor.patterns.concatenated import ConcatenatedMatch
 from fused_vendor.patterns.folding import FoldingMatch
@@ -51,6 +52,9 @@ NARROWEST = 16
 FEW_QUERIES = 128
 # With a shorter K than this, a product's main loop no longer hides its epilogue.
 SHORTEST_PART = 768
+# These kernels have not run on a GPU, so only `force` takes their rewrites. Take one out to turn it on.
+UNMEASURED: tuple[type[Match], ...] = (AdapterMatch,)
+_NOT_YET = "its kernel has not run on a GPU, so it is not known to be faster: force takes it"
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
 _NATIVE = KERNEL_BACKENDS["native"]
@@ -79,6 +83,12 @@ def _why_not_linear(match: LinearMatch) -> str | None:
     if not (has_more_to_do or 0 < rows <= FEW_ROWS or (rows >= MANY_ROWS and k <= SHORT_K)):
         return "nothing follows that could join it, and cuBLAS is as fast"
     return _why_not_product(product)
+
+
+def _why_not_adapter(match: AdapterMatch) -> str | None:
+    if match.has_wide_terms and _rows_of(match.root) <= FEW_ROWS:
+        return "with so few rows, splitting a float32 adapter into 16-bit parts would cost more than it saves"
+    return _why_not_product(match.base)
 
 
 def _why_not_concatenated(match: ConcatenatedMatch) -> str | None:
@@ -238,6 +248,10 @@ def why_not_here(match: Match) -> str | None:
 
 def _why_not_at_its_size(match: Match) -> str | None:
     match match:
+        case _ if isinstance(match, UNMEASURED):
+            return _NOT_YET
+        case AdapterMatch():
+            return _why_not_adapter(match)
         case QkvMatch():
             return _why_not_qkv(match)
         case QuantizingMatch() if not _is_worth_quantizing(match.root):
@@ -273,6 +287,6 @@ def why_not_in_eager(match: Match) -> str | None:
             return "it pays only with many rows, and one trace serves every row count"
         case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
             return "SDPA is as fast, except for one query on a cache"
-        case QkvMatch() | ConcatenatedMatch() | AttentionMatch() | PatchMatch():
+        case QkvMatch() | ConcatenatedMatch() | AdapterMatch() | AttentionMatch() | PatchMatch():
             return _why_not_at_its_size(match)
     return None

@@ -17,6 +17,7 @@ from fused_vendor.backends.native.gemm_configs import TILED
 from fused_vendor.backends.native.realign import COPY_SPEC
 from fused_vendor.backends.native.rows import RowParams
 from fused_vendor.core.op import OPS
+from fused_vendor.ops.adapted import ADAPTED
 from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
@@ -105,8 +106,9 @@ def test_the_largest_native_fp8_kernels(scheme, configs):
         (INTO_FP8["fp8_gated_linear"], "quantised", ["cooperative_256x128_c1x2"]),
         (QUANTIZE_ROWS, "group_1160_layer", ["rows"]),
         (NORMED_LINEAR, "layer_norm", ["pingpong_128x192_c1x2"]),
+        pytest.param(ADAPTED["linear"], "gate", ["pingpong_128x208_c2x1"], marks=pytest.mark.thorough),
     ],
-    ids=["qkv", "fp8_result", "quantised_norm", "folded_norm"],
+    ids=["qkv", "fp8_result", "quantised_norm", "folded_norm", "adapted"],
 )
 def test_the_kernels_of_private_ops(op, name, configs):
     arguments, count = sample_of(op, name, tensor_maker(torch.bfloat16, "meta")).args, len(op.tensor_names)

@@ -80,7 +80,7 @@ CHANGES = {
     "forward": ("mlp", "replaced", lambda layer: replace_forward(layer.mlp)),
     "lora": (
         "attention.o_proj",
-        "LoRA",
+        None,
         lambda layer: setattr(layer.attention, "o_proj", Lora(layer.attention.o_proj).eval()),
     ),
     "quantised": (

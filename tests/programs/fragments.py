@@ -39,7 +39,37 @@ AMPLIFIED = [
 ]
 
 
+def with_adapter(w, result, x, inputs, outputs):
+    """As peft adds one, or as older libraries do."""
+    rank, dtype = w.one_of(3, 8), w.one_of("dtype", "dtype", "torch.float32")
+    down, up = [
+        w.child(
+            "lora",
+            f"nn.Linear({sizes}, bias={w.happens(0.05)})",
+            "{m}.weight.data.mul_(-1.5)",
+            f"{{m}} = nn.Linear({sizes}, bias=False, dtype={dtype}).eval()",
+        )
+        for sizes in (f"{inputs}, {rank}", f"{rank}, {outputs}")
+    ]
+    if dtype == "dtype":
+        term = w.let(f"{up}({w.let(f'{down}({w.disguised(x)})')})")
+    else:
+        narrow = w.let(f"F.linear({x}.float(), {down}.weight.float())")
+        term = w.let(f"F.linear({narrow}, {up}.weight.float())")
+    scale = w.one_of(1.0, w.setting(w.one_of(2, 0.3), 0.25), f"{x}.new_tensor(0.7)", None)
+    term = w.let(f"{term} * {scale}") if scale else term
+    total = w.one_of(*[f"{result} + {term}"] * 4, f"{term} + {result}", f"{result}.add_({term})")
+    return w.let(f"{w.let(total)}.to({result}.dtype)" if w.happens(0.3) else f"({total}).to({x}.dtype)")
+
+
 def product(w, x, inputs=16, outputs=16, as_layer=0.75):
+    result = _plain_product(w, x, inputs, outputs, as_layer)
+    for _ in range(w.one_of(0, 1, 1, 1, 2) if w.has_adapters else 0):
+        result = with_adapter(w, result, x, inputs, outputs)
+    return result
+
+
+def _plain_product(w, x, inputs, outputs, as_layer):
     if w.happens(as_layer):
         made = f"{inputs}, {outputs}, dtype=dtype"
         changes = [
@@ -282,6 +312,13 @@ def qkv(w, x):
     return merged(w, w.let(f"{old} + {q}") if old else q)
 
 
+def adapted(w, x):
+    w.has_adapters = True
+    result = w.one_of(epilogue, epilogue, gated, qkv)(w, x)
+    w.has_adapters = False
+    return result
+
+
 def patches(w, x):
     made = w.one_of(
         *["nn.Conv2d(1, 4, 2, stride=2)"] * 3, "nn.Conv2d(1, 4, 2, stride=2, padding=1, dilation=3)"
@@ -329,7 +366,7 @@ def in_a_mode(w, x):
 
 
 # With a disturbance after as many of their steps, these would hardly ever be fused.
-CALMER = {qkv: 0.2, gated: 0.5, attention: 0.6, post_norm: 0.5, rotary: 0.6}
+CALMER = {adapted: 0.25, qkv: 0.2, gated: 0.5, attention: 0.6, post_norm: 0.5, rotary: 0.6}
 # With how often each is chosen. The long ones take most of the time.
 FRAGMENTS = {
     epilogue: 28,
@@ -346,4 +383,5 @@ FRAGMENTS = {
     branch: 5,
     caught: 3,
     in_a_mode: 3,
+    adapted: 8,
 }

@@ -88,6 +88,7 @@ class Writer:
         self.live = ["y", "x"]  # all that a disturbance may touch
         self.changes, self.hooks = [], []  # statements on `block`, for between two calls
         self.arguments = set()
+        self.has_adapters = False  # whether the linear layers that are written next get some
         self._numbers, self._depth = itertools.count(), 0
 
     def one_of(self, *options):
