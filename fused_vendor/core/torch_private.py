@@ -28,6 +28,7 @@ FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 share_storage = _C._is_alias_of
 
 is_autocasting = _C._is_any_autocast_enabled
+is_profiling = _C._autograd._profiler_enabled
 is_jit_tracing = _C._is_tracing
 is_transforming = _C._are_functorch_transforms_active
 dispatch_mode_count = _C._len_torch_dispatch_stack
@@ -106,6 +107,11 @@ def _print_by_name(kernel_class: Any, namespace: str) -> None:
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+def put_before_dispatcher(overload: Any, wrap: Any) -> None:
+    """Each call of an operator's overload then goes to `wrap(dispatched)`. Nothing may have hashed it yet."""
+    overload._op = wrap(overload._op)
 
 
 def is_erased(node: torch.fx.Node) -> bool:

@@ -1,7 +1,7 @@
 """The ops with weights, for layers that have unmerged low-rank adapters, such as a LoRA.
 
 A weight's product becomes x @ weight.T + narrow @ adapter.T. For a LoRA, `narrow` is the scaled x @ A.T and
-`adapter` is B. Only `optimize` and the compile back end call these ops, so their names and arguments may change.
+`adapter` is B. Only the patterns call these ops, so their names and arguments may change.
 """
 
 from collections.abc import Iterator, Sequence
@@ -115,7 +115,7 @@ class Adapted(PrivateOp[AdaptedProblem], CopiesOperands, DeclaresResults, HasFam
         return AdaptedProblem(device, plain.dtype, plain, ranks, are_aligned)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:
-        """The plain op's with [N, K] weights. Ranks differ, and each weight goes without an adapter in turn."""
+        """The plain op's with [N, K] weights. Ranks differ, and each weight has no adapter in turn."""
         count = len(self.weight_names)
         for number, sample in enumerate(self.plain.samples(make)):
             if isinstance(self.plain, PrivateOp):

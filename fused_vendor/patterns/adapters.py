@@ -167,7 +167,7 @@ def _longest(base: Product) -> AdapterMatch | None:
 
 
 def find(node: Node) -> AdapterMatch | None:
-    """`node` is the layer's own product. The `linear` pattern reports the products that no kernel can take."""
+    """`node` is the layer's own product. The `linear` pattern reports those that no kernel can take."""
     try:
         base = _plain_product(node)
         return _longest(base) if base and not base.transposed else None

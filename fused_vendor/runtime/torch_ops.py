@@ -3,11 +3,14 @@
 import functools
 import hashlib
 import sys
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fused_vendor.build import loader
 from fused_vendor.core import aliasing
 from fused_vendor.core.checks import DTYPES, redefines_functions
 from fused_vendor.core.op import Op, Options, Tensors
@@ -15,17 +18,23 @@ from fused_vendor.core.reasons import BackendError
 from fused_vendor.core.torch_private import (
     disable_autocast,
     disable_view_tracking,
+    function_mode_count,
     is_forward_ad,
+    is_profiling,
     is_transforming,
     keep_inductor_from_printing_inputs,
     key_compile_caches_on,
+    put_before_dispatcher,
+    schema_of,
     share_storage,
 )
 from fused_vendor.core.traits import Backward, ChecksValues, DeclaresResults, OpWithBackwardKernel, in_torch
 from fused_vendor.runtime import plan_cache
+from fused_vendor.runtime.observers import observer_of
 
 NAMESPACE = "fused_vendor"
 _PACKAGE = Path(__file__).parents[1]
+_is_dynamo = torch.compiler.is_dynamo_compiling
 DEFINED: dict[str, Op[Any]] = {}  # by name, the private ops too
 
 
@@ -97,10 +106,39 @@ def define(op: Op[Any]) -> None:
         return ordered[: len(ctx.needs_input_grad)]
 
     torch.library.define(name, f"({', '.join(parameters)}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(getattr(torch.ops, NAMESPACE), op.name).default
+    put_before_dispatcher(overload, functools.partial(_with_shortcut, op, overload))
     torch.library.impl(name, "default", real)
     torch.library.register_fake(name, fake)
     if not op.overwrites:
         torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+def _with_shortcut(op: Op[Any], overload: Any, dispatched: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled graphs call an operator by its overload. torch's dispatcher would take that call into C++ and
+    back into Python twice, which costs several launches. So it gets only the calls that it has work to do on.
+    """
+    if any("[]" in each for each in op.option_schema):  # `own_arguments` must make those hashable
+        return dispatched
+    count, names = len(op.tensor_names), [each.name for each in schema_of(overload).arguments]
+    least, most = len(names) - sum(op.trailing), len(names)
+    places = operator_arguments(op, (*range(count),), (*range(count, most - 2),), most - 2, most - 1)
+    in_own_order = itemgetter(*map(places.index, range(most)))
+    written = [op.tensor_names.index(name) for name in op.overwrites]
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        if _is_dynamo():
+            return overload(*arguments, **named)
+        if named or not least <= len(arguments) <= most or function_mode_count() or is_profiling():
+            return dispatched(*arguments, **named)
+        own = in_own_order(arguments + (None,) * (most - len(arguments))) if least < most else arguments
+        tensors, binding = own[:count], loader.loaded_binding
+        packed = binding.pack(tensors) if binding else None
+        if (packed is None and observer_of(tensors)) or (written and _overlap(tensors, written)):
+            return dispatched(*arguments)
+        return plan_cache.run(op, tensors, own[count:-2], own[-2], own[-1], None, packed)
+
+    return call
 
 
 def _overlap(tensors: Tensors, written: list[int]) -> bool:
