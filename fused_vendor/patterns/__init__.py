@@ -21,6 +21,7 @@ from fused_vendor.patterns import (
     gated,
     leftovers,
     linear,
+    masks,
     norm,
     patches,
     qkv,
@@ -43,6 +44,7 @@ PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "rotary": rotary.find,
     "norm": norm.find,
     # These join ops that the others have made.
+    "shared mask": masks.find,
     "quantising": quantizing.find,
     "folded norm": folding.find,
 }

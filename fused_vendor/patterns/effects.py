@@ -148,6 +148,15 @@ def is_changed_before(line: Sequence[Node], place: Node) -> bool:
     )
 
 
+def stay_unchanged(values: Collection[Node], first: Node, last: Node) -> bool:
+    """Whether nothing from the one call to the other can write to them, or switches a mode or the stream."""
+    memory = memory_of(values)
+    return not any(
+        effect_of(each).is_barrier or (writes_of(each) and not memory.isdisjoint(memory_of(writes_of(each))))
+        for each in _between(first, last)
+    )
+
+
 def why_cannot_move(
     covered: Collection[Node], place: Node, kept: Collection[Node] = (), understood: Collection[Node] = ()
 ) -> str | None:

@@ -177,7 +177,7 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     "linear": _linear,
     "gated_linear": _gated_linear,
     # These three leave out "native" until its kernels have run on a GPU. It declines what it cannot take.
-    "attention": _attention,
+    **dict.fromkeys(("attention", "_summarized_attention"), _attention),
     **dict.fromkeys(("varlen_attention", "paged_attention"), lambda op, problem: ("triton",)),
     **dict.fromkeys(("extended_moe", "fp8_extended_moe", "int4_moe", "mxfp4_moe"), _new_experts),
     **dict.fromkeys(("int4_extended_moe", "mxfp4_extended_moe"), _new_experts),

@@ -26,6 +26,7 @@ from fused_vendor.patterns.concatenated import ConcatenatedMatch
 from fused_vendor.patterns.folding import FoldingMatch
 from fused_vendor.patterns.gated import GatedMatch
 from fused_vendor.patterns.linear import LinearMatch
+from fused_vendor.patterns.masks import SharedMaskMatch
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.norm import NormMatch
 from fused_vendor.patterns.patches import PatchMatch
@@ -270,6 +271,8 @@ def _why_not_at_its_size(match: Match) -> str | None:
             return _why_not_rotary(match)
         case AttentionMatch():
             return _why_not_attention(match)
+        case SharedMaskMatch() if match.form is None:
+            return "with so few queries, attention reads the mask itself"
         case PatchMatch():
             return _why_not_patches(match)
     return None
@@ -287,6 +290,13 @@ def why_not_in_eager(match: Match) -> str | None:
             return "it pays only with many rows, and one trace serves every row count"
         case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
             return "SDPA is as fast, except for one query on a cache"
-        case QkvMatch() | ConcatenatedMatch() | AdapterMatch() | AttentionMatch() | PatchMatch():
+        case (
+            QkvMatch()
+            | ConcatenatedMatch()
+            | AdapterMatch()
+            | AttentionMatch()
+            | SharedMaskMatch()
+            | PatchMatch()
+        ):
             return _why_not_at_its_size(match)
     return None

@@ -259,6 +259,27 @@ def attention(w, x):
     return merged(w, attend(w, *[heads(w, each) for each in (x, w.any_value(), w.any_value())]))
 
 
+def shared_mask(w, x):
+    """Two layers of attention under one mask, or under two that are made alike. Every query sees key 0."""
+    shown = w.assign(f"({w.any_value()}[:, None, :, :T] > 0)")
+    built = w.one_of(shown, f"{shown}[:, :, :1]", f"{shown}[:1]") + " | (torch.arange(T) == 0)"
+    mask = w.assign(built)
+    del w.live[-2:]  # most disturbances are for floats
+    for _ in range(2):
+        q, k, v = [heads(w, each) for each in (x, w.any_value(), x)]
+        own = w.one_of(mask, mask, f"{mask}.expand(B, 1, T, T)", f"({built})")
+        x = merged(w, w.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {own})"))
+        if w.happens(0.3):
+            w.say(
+                w.one_of(
+                    f"{mask}[..., 1:].logical_not_()",
+                    f"{shown}.logical_not_()",
+                    f"{mask}.data[..., 1:] = False",
+                )
+            )
+    return x
+
+
 def _caches(w, count):
     lengths = w.one_of(*[(9, 9)] * 5, (9, 10))
     names = [buffer(w, f"torch.randn(2, {count}, {length}, 8)") for length in lengths]
@@ -366,7 +387,7 @@ def in_a_mode(w, x):
 
 
 # With a disturbance after as many of their steps, these would hardly ever be fused.
-CALMER = {adapted: 0.25, qkv: 0.2, gated: 0.5, attention: 0.6, post_norm: 0.5, rotary: 0.6}
+CALMER = {shared_mask: 0.3, adapted: 0.25, qkv: 0.2, gated: 0.5, attention: 0.6, post_norm: 0.5, rotary: 0.6}
 # With how often each is chosen. The long ones take most of the time.
 FRAGMENTS = {
     epilogue: 28,
@@ -384,4 +405,5 @@ FRAGMENTS = {
     caught: 3,
     in_a_mode: 3,
     adapted: 8,
+    shared_mask: 3,
 }

@@ -18,6 +18,7 @@ RUNS = {
     "qkv": (10, "_qkv_linear", "_qkv_linear_into_cache"),
     "attention": (6, "attention"),
     "rotary": (5, "_rotary"),
+    "shared_mask": (3, "attention"),
     "adapted": (4, "_adapted_linear"),
 }
 

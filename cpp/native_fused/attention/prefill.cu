@@ -42,34 +42,6 @@ __global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __gri
   }
 }
 
-// Hands out the workspace. attention_prefill.py adds up the same parts.
-struct Workspace {
-  char* start;
-  int64_t bytes, used = 0;
-
-  template <class Item>
-  Item* take(int64_t count) {
-    Item* items = reinterpret_cast<Item*>(start + used);
-    used += count * sizeof(Item);
-    if (used > bytes) fail("%s", "the workspace is too small");
-    return items;
-  }
-};
-
-MaskSummary summary_for(const Params& params, int run, Workspace& workspace) {
-  const Mask& mask = params.mask;
-  MaskSummary summary = {};
-  summary.batches = mask.batch_stride ? params.sequences : 1;
-  summary.heads = mask.head_stride ? params.heads : 1;
-  summary.rows = mask.row_stride ? params.query_rows : 1;
-  summary.tiles = parts_of(summary.rows, run);
-  summary.blocks = parts_of(params.key_rows, kKeys);
-  const int64_t blocks = int64_t{summary.batches} * summary.heads * summary.blocks;
-  summary.bits = workspace.take<Bits>(blocks * summary.rows * 4);
-  summary.coverages = workspace.take<Coverage>(blocks * summary.tiles);
-  return summary;
-}
-
 // There must be a sequence, a head, and a row of queries and of keys.
 void launch(const PrefillParams& params, void*, cudaStream_t stream) {
   constexpr bool kIsDense = kLayout == Layout::dense, kIsPaged = kLayout == Layout::paged;
@@ -109,10 +81,10 @@ void launch(const PrefillParams& params, void*, cudaStream_t stream) {
   const bool is_one_band = int64_t{params.sequences} * params.key_heads <= band_of(params.key_rows);
   if (!kIsDense || has_mask || args.parts || !(is_even || is_one_band || tiles == blocks))
     args.tickets = workspace.take<Tickets>(1);
-  if (has_mask) {
-    const MaskSummary& mask = args.mask = summary_for(params, args.run, workspace);
-    const dim3 grid = grid_of(int64_t{mask.batches} * mask.heads * mask.tiles * mask.blocks);
-    DependentLaunch(grid, 32 * kMaskWarps, 1, 0, stream)(summarize_mask, args);
+  Workspace given = {static_cast<char*>(params.summary), INT64_MAX};
+  if (has_mask) args.mask = summary_for(params, args.run, params.summary ? given : workspace);
+  if (has_mask && !params.summary) {
+    launch_summary(args, stream);
   } else if (args.tickets) {
     if (!kIsDense) args.plan = workspace.take<PlannedRun>(runs + params.sm_count);
     DependentLaunch(1, kPlanThreads, 1, 0, stream)(plan_prefill, args);

@@ -34,7 +34,8 @@ using Warps = Roles<kGroups, kGroups == 2 ? 40 : 32>;
 struct PrefillParams : Params {
   void* workspace;
   int64_t workspace_bytes;
-  int32_t pack;  // divides the heads that share keys, and is 1 if they have masks of their own
+  int32_t pack;   // divides the heads that share keys, and is 1 if they have masks of their own
+  void* summary;  // the mask's, if prefill_summary.cu has made it already
 };
 
 // A bit for each of a thread's logits in one row.

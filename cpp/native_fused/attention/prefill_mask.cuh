@@ -9,7 +9,7 @@ namespace fv::attention::prefill {
 constexpr int kMaskWarps = 8;
 constexpr int kMaskRowsAtOnce = 4;  // for each warp, to keep enough loads in flight
 
-// A block for each step of each of the mask's matrices. It also sets the counters.
+// A block for each step of each of the mask's matrices. It also sets the counters, if there are any.
 __global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_constant__ Arguments args) {
   const Mask& mask = args.params.mask;
   const MaskSummary& summary = args.mask;
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_c
   const int keys = min(kKeys, args.params.key_rows - block * kKeys);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (blockIdx.x == 0) clear_counters(args);
+  if (blockIdx.x == 0 && args.tickets) clear_counters(args);
 
   bool shows = false, hides = false;
   for (int first = tile * args.run + warp_index() * kMaskRowsAtOnce; first < end;
@@ -55,6 +55,40 @@ __global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_c
   hides = __syncthreads_or(hides);
   if (threadIdx.x == 0)
     summary.coverages[blockIdx.x] = !shows ? Coverage::kHidden : hides ? Coverage::kMixed : Coverage::kShown;
+}
+
+// Hands out the workspace. attention_prefill.py adds up the same parts.
+struct Workspace {
+  char* start;
+  int64_t bytes, used = 0;
+
+  template <class Item>
+  Item* take(int64_t count) {
+    Item* items = reinterpret_cast<Item*>(start + used);
+    used += count * sizeof(Item);
+    if (used > bytes) fail("%s", "the workspace is too small");
+    return items;
+  }
+};
+
+inline MaskSummary summary_for(const Params& params, int run, Workspace& workspace) {
+  const Mask& mask = params.mask;
+  MaskSummary summary = {};
+  summary.batches = mask.batch_stride ? params.sequences : 1;
+  summary.heads = mask.head_stride ? params.heads : 1;
+  summary.rows = mask.row_stride ? params.query_rows : 1;
+  summary.tiles = parts_of(summary.rows, run);
+  summary.blocks = parts_of(params.key_rows, kKeys);
+  const int64_t blocks = int64_t{summary.batches} * summary.heads * summary.blocks;
+  summary.bits = workspace.take<Bits>(blocks * summary.rows * 4);
+  summary.coverages = workspace.take<Coverage>(blocks * summary.tiles);
+  return summary;
+}
+
+inline void launch_summary(const Arguments& args, cudaStream_t stream) {
+  const MaskSummary& mask = args.mask;
+  const dim3 grid = grid_of(int64_t{mask.batches} * mask.heads * mask.tiles * mask.blocks);
+  DependentLaunch(grid, 32 * kMaskWarps, 1, 0, stream)(summarize_mask, args);
 }
 
 }  // namespace fv::attention::prefill

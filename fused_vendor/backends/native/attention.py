@@ -85,6 +85,10 @@ class NativeAttention(Implementation[P]):
     def is_masked(self, problem: P) -> bool:
         return False
 
+    def has_summary(self, problem: P) -> bool:
+        """Whether the mask's summary comes as one more tensor."""
+        return False
+
     def may_be_mixed(self, problem: P) -> bool:
         """Whether short queries on long keys may lie among the long queries."""
         return False
@@ -188,7 +192,14 @@ class NativeAttention(Implementation[P]):
         return build.launcher(
             spec,
             params,
-            inputs=("q.data", "k.data", "v.data", *self.inputs, "sinks"),
+            inputs=(
+                "q.data",
+                "k.data",
+                "v.data",
+                *self.inputs,
+                "sinks",
+                *["summary"] * self.has_summary(problem),
+            ),
             outputs={"out.data": (shape, problem.dtype), **more},
             device_index=problem.device.index,
             order=order,

@@ -36,6 +36,9 @@ class NativeDenseAttention(NativeAttention[AttentionProblem]):
     def is_masked(self, problem: AttentionProblem) -> bool:
         return problem.mask is not None
 
+    def has_summary(self, problem: AttentionProblem) -> bool:
+        return problem.summary is not None
+
     def decline(self, problem: AttentionProblem) -> Decline | None:
         if problem.mask and problem.mask.dtype != torch.bool:
             return Decline("unsupported_operand", "the mask must be boolean")
@@ -58,7 +61,9 @@ class NativeDenseAttention(NativeAttention[AttentionProblem]):
         def workspace(sizes: Sizes) -> int:
             _, batch, queries, keys, _, _, _, mask = sizes
             matrices, rows = (
-                ((batch if mask[0] else 1) * mask_heads, queries if mask[2] else 1) if mask else (0, 0)
+                ((batch if mask[0] else 1) * mask_heads, queries if mask[2] else 1)
+                if mask and not problem.summary
+                else (0, 0)
             )
             return tiles.parts_bytes(width, sm_count, keys) + tiles.dense_bytes(pack, keys, matrices, rows)
 

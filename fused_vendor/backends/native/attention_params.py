@@ -49,11 +49,15 @@ DecodeParams = extended(
     Params, *fields(ctypes.c_int32, "cluster", "peeks"), ("workspace_bytes", ctypes.c_int64)
 )
 PrefillParams = extended(
-    Params, ("workspace", ctypes.c_void_p), ("workspace_bytes", ctypes.c_int64), ("pack", ctypes.c_int32)
+    Params,
+    ("workspace", ctypes.c_void_p),
+    ("workspace_bytes", ctypes.c_int64),
+    ("pack", ctypes.c_int32),
+    ("summary", ctypes.c_void_p),
 )
 # Params up to `max_keys`, and what PrefillParams adds. They skip the addresses, which each call fills in.
 _START = struct.Struct("8x3q" * 4 + "8x4q" + "40xq10i")
-PREFILL_END = struct.Struct("8xqi4x")
+PREFILL_END = struct.Struct("8xqi12x")
 
 
 def options_of(problem: AnyAttention, few_queries: int, clears_padding: bool) -> bytes:

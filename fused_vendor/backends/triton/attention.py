@@ -22,8 +22,17 @@ from fused_vendor.backends.triton.attention_configs import (
     spans_to_fill,
     with_every_split,
 )
-from fused_vendor.backends.triton.calls import Descriptor, Integer, KernelCall, Pointer, stride_arguments
+from fused_vendor.backends.triton.calls import (
+    Descriptor,
+    Integer,
+    KernelCall,
+    Pointer,
+    caller,
+    dependent_launch,
+    stride_arguments,
+)
 from fused_vendor.backends.triton.launch import Run, TritonImplementation
+from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Output, Strided, dense_strides
 from fused_vendor.core.op import Resize, Sizes, Tensors, Variant
 from fused_vendor.core.problems.attention import AttentionProblem
@@ -47,7 +56,7 @@ UNSPLIT = [replace(each, sparsity=sparsity) for sparsity in (None, "skip", "list
 CONFIGS = with_every_split(*UNSPLIT)
 
 
-def _mask_multiple(keys: int, strides: Sequence[int], has_rows: bool) -> int:
+def mask_multiple(keys: int, strides: Sequence[int], has_rows: bool) -> int:
     """What the keys and a mask's strides are all multiples of. Each value needs a kernel of its own, which
     only a mask with a row for each query is worth.
     """
@@ -109,7 +118,7 @@ def _split(config: Config, keys: int) -> tuple[int | None, int]:
     return span, -(-keys // span)
 
 
-def _lists(
+def lists_of(
     config: Config, is_banded: bool, logits: Sequence[int], mask: Sequence[int]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of what `list_blocks` writes, and the strides by which a block of queries finds its lists."""
@@ -123,6 +132,35 @@ def _lists(
         size * (row_blocks > 1),
     )
     return (batch * heads * row_blocks, size), (*strides, heads, row_blocks)
+
+
+def _mask_strides(strides: Sequence[int], multiple: int) -> tuple[Any, ...]:
+    return tuple(1 if step == 1 else Integer(step, multiple) for step in strides)
+
+
+def listing_call(
+    device: DeviceFacts, config: Config, mask: Strided, reach: Sequence[int], is_banded: bool, lists: Output
+) -> KernelCall:
+    """`mask` is [batch, head, query, key]."""
+    steps, (*_, queries, keys) = mask.broadcast(mask.shape), mask.shape
+    (programs, _), (*_, heads, row_blocks) = lists_of(config, is_banded, mask.shape, steps)
+    multiple, dependent = mask_multiple(keys, steps, has_rows := steps[2] > 0), dependent_launch(device)
+    return caller("attention", "list_blocks", programs, device, num_warps=8, num_stages=2, **dependent)(
+        mask,
+        outputs=[lists],
+        varying=("strides", "row_blocks", "q_length", "k_length"),
+        strides=_mask_strides(steps, multiple),
+        heads=Integer(heads, bits=32),
+        row_blocks=Integer(row_blocks, bits=32),
+        q_length=Integer(queries, bits=32),
+        k_length=Integer(keys, multiple, bits=32),
+        window=tuple(Integer(side, bits=32) for side in reach),
+        MASK_ROWS=config.queries if has_rows else 1,
+        BLOCK_M=config.queries,
+        BLOCK_N=config.keys,
+        BLOCKS=LISTING_STEPS[has_rows] // config.keys,
+        DEPENDENT=bool(dependent),
+    )
 
 
 class TritonAttention(TritonImplementation[AttentionProblem]):
@@ -171,7 +209,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             stacked = stackable if (is_few := queries <= FEW_QUERIES) else 1
             spans = _spans(chosen, problem, batch * heads // stacked, queries * group * stacked, keys)
             has_rows = steps[2] > 0 or (stacked > 1 and steps[1] > 0)
-            multiple = mask and (is_few, _mask_multiple(keys, mask, has_rows))
+            multiple = mask and (is_few, mask_multiple(keys, mask, has_rows))
             return stacked, spans, multiple, keys % blocks[0] == 0, keys % blocks[1] == 0
 
         return variant
@@ -203,14 +241,14 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             return (*arguments(*own[:4]), Integer(queries, bits=32), *arguments(own[5]))
 
         def mask_arguments(*own: int) -> tuple[Any, ...]:
-            return tuple(1 if step == 1 else Integer(step, multiple) for step in own)
+            return _mask_strides(own, multiple)
 
         of_q, of_k, of_v, of_result = (
             t.broadcast(t.shape) for t in (problem.q, problem.k, problem.v, result)
         )
         steps = mask.broadcast(mask.shape) if mask else (0, 0, 0, 0)
         has_rows = steps[2] > 0 or (stacked > 1 and steps[1] > 0)
-        multiple = _mask_multiple(k_length, steps, has_rows) if mask else 1
+        multiple = mask_multiple(k_length, steps, has_rows) if mask else 1
         strides = (
             row_strides(of_q, stride_arguments),
             stride_arguments(*of_k),
@@ -220,7 +258,7 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         )
         lists, list_sizes = None, None
         if chosen.sparsity == "list":
-            shape, list_sizes = _lists(chosen, problem.is_banded, (batch, heads, q_length, k_length), steps)
+            shape, list_sizes = lists_of(chosen, problem.is_banded, (batch, heads, q_length, k_length), steps)
             lists = Output(shape, torch.int32)
         shared = chosen.scalars(problem, bool(mask and mask.dtype.is_floating_point)) | {
             "STACKED": all_heads // heads,
@@ -261,28 +299,14 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
         )
         if span:
             return [call, merge_call(problem, written, out, shared | {"strides": strides[4]})]
-        if not (lists and list_sizes):
+        if not (lists and mask) or problem.summary:
             return [call]
-        of_listing = {
-            "strides": strides[3],
-            "heads": Integer(list_sizes[3], bits=32),
-            "row_blocks": Integer(list_sizes[4], bits=32),
-            "BLOCKS": LISTING_STEPS[has_rows] // chosen.keys,
-        }
-        listing = KernelCall(
-            "attention",
-            "list_blocks",
-            programs=lists.shape[0],
-            tensors=[Pointer.to(mask), Pointer.to(lists)],
-            outputs=[lists],
-            scalars=shared | of_listing,
-            options=chosen.options(problem) | {"num_warps": 8, "num_stages": 2},
-            varying=("strides", "row_blocks", "q_length", "k_length"),
-        )
-        return [listing, call]
+        return [listing_call(problem.device, chosen, mask, problem.reach, problem.is_banded, lists), call]
 
     def join(self, problem: AttentionProblem, config: str, runs: Sequence[Run]) -> Run:
         first, second = runs[0], runs[-1]
+        if problem.summary:  # the lists are the last of its tensors
+            return first
         if len(runs) == 1:
             return lambda *tensors: first(*tensors, None)
         if CONFIGS[config].sparsity == "list":
@@ -316,13 +340,14 @@ class TritonAttention(TritonImplementation[AttentionProblem]):
             programs = batch * heads * -(-queries // chosen.queries) * spans
             strides = (q, k, v, mask, out)
             if chosen.sparsity == "list":
-                shape, own = _lists(chosen, is_banded, (batch, heads, queries, keys), mask)
+                shape, own = lists_of(chosen, is_banded, (batch, heads, queries, keys), mask)
+                varying = strides, own[:3], batch, queries, keys, None
+                second = partial(runs[-1].func, programs, varying, extents, outputs)
+                if problem.summary:
+                    return second
                 lists = [(shape, (shape[1], 1), torch.int32)]
                 first = partial(runs[0].func, shape[0], (mask, own[4], queries, keys), (), lists)
-                varying = strides, own[:3], batch, queries, keys, None
-                return self.join(
-                    problem, config, (first, partial(runs[1].func, programs, varying, extents, outputs))
-                )
+                return self.join(problem, config, (first, second))
             attend = programs, (strides, None, batch, queries, keys, span), extents
             if not span:
                 return self.join(problem, config, (partial(runs[0].func, *attend, outputs),))

@@ -10,6 +10,7 @@ import torch
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.layouts import Strided
 from fused_vendor.core.problems import MAX_EXTENT, power_of_two_at_least
+from fused_vendor.core.problems.masks import SummaryForm
 
 # SDPA's kernels put the batch and the heads on grid dimensions that end here.
 MAX_SDPA_GRID = 65535
@@ -75,6 +76,7 @@ class AttentionProblem(AnyAttention):
     mask: Strided | None  # broadcast to [batch, head, query, key]
     out_shape: tuple[int, ...]  # of the call's rank
     out_order: tuple[int, ...]
+    summary: SummaryForm | None = None  # the form of the mask's summary, if the call brings one
 
     @property
     def is_sdpa(self) -> bool:
