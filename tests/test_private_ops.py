@@ -9,7 +9,9 @@ import fused_vendor as fv
 from fused_vendor.core.device import facts_of
 from fused_vendor.ops.adapted import ADAPTED
 from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
+from fused_vendor.ops.modulated_norm import MODULATED_NORM
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
+from fused_vendor.ops.normed_rotary import NORMED_ROTARY
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime import dispatch
@@ -67,8 +69,8 @@ def check(target, op, arguments):
 
 @pytest.mark.sanitize
 @on_triton((*HALF_DTYPES, torch.float32))
-@samples_of(ROTARY)
-def test_rotary(target, op, name):
+@samples_of(ROTARY, NORMED_ROTARY, MODULATED_NORM)
+def test_the_steps_between_products(target, op, name):
     check(target, op, sample_of(op, name, target.make).args)
 
 

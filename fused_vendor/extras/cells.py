@@ -12,8 +12,8 @@ from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.core.traits import FusedInTorch
-from fused_vendor.extras.base import TensorOp
 from fused_vendor.ops.arguments import bias_vector
+from fused_vendor.ops.tensor_op import TensorOp
 from fused_vendor.runtime import dispatch
 
 TENSOR_NAMES = ("input", "hx", "w_ih", "w_hh", "b_ih", "b_hh")

@@ -12,10 +12,11 @@ from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample, Tensors
 from fused_vendor.extras import coefficients
 from fused_vendor.extras import tile_grid as grid
-from fused_vendor.extras.base import Coefficient, TensorOp
+from fused_vendor.extras.base import Coefficient
 from fused_vendor.extras.tiles import TileOp
 from fused_vendor.ops.arguments import flag, integer
 from fused_vendor.ops.common import widened
+from fused_vendor.ops.tensor_op import TensorOp
 from fused_vendor.runtime import dispatch
 
 GATE_NAMES = ("base", "heavy", "boundary", "uncertainty", *GATE_COEFFICIENTS)

@@ -14,9 +14,9 @@ from fused_vendor.core.activations import activate
 from fused_vendor.core.layouts import Output, has_matrix_form, in_order
 from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.traits import CopiesOperands, FusedInTorch
-from fused_vendor.extras.base import TensorOp, result_order
 from fused_vendor.ops.arguments import flag, number
 from fused_vendor.ops.common import widened
+from fused_vendor.ops.tensor_op import TensorOp, result_order
 from fused_vendor.runtime import dispatch
 
 

@@ -11,8 +11,9 @@ from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output, in_order
 from fused_vendor.core.op import MakeTensor, Options, Sample
 from fused_vendor.core.problems.convolution import window_spans
-from fused_vendor.extras.base import Sizes, TensorOp, per_dimension, result_order
+from fused_vendor.extras.base import Sizes, per_dimension
 from fused_vendor.ops.arguments import flag, integer
+from fused_vendor.ops.tensor_op import TensorOp, result_order
 from fused_vendor.runtime import dispatch
 
 WINDOW_SCHEMA = ("int[] kernel_size", "int[] stride", "int[] padding", "bool ceil_mode")

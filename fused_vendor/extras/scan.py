@@ -12,8 +12,9 @@ from fused_vendor.core import checks
 from fused_vendor.core.layouts import Output
 from fused_vendor.core.op import MakeTensor, Sample
 from fused_vendor.extras import coefficients
-from fused_vendor.extras.base import Coefficient, TensorOp
+from fused_vendor.extras.base import Coefficient
 from fused_vendor.ops.common import widened
+from fused_vendor.ops.tensor_op import TensorOp
 from fused_vendor.runtime import dispatch
 
 REVERSED = {"forward": (False,), "backward": (True,), "both": (False, True)}

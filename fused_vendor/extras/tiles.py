@@ -14,9 +14,10 @@ from fused_vendor.core.op import MakeTensor, Options, Sample, Tensors
 from fused_vendor.core.traits import ChecksValues
 from fused_vendor.extras import coefficients
 from fused_vendor.extras import tile_grid as grid
-from fused_vendor.extras.base import Coefficient, TensorOp
+from fused_vendor.extras.base import Coefficient
 from fused_vendor.ops.arguments import flag, integer
 from fused_vendor.ops.common import widened
+from fused_vendor.ops.tensor_op import TensorOp
 from fused_vendor.runtime import dispatch
 
 UNCHECKED = {"validate": False}

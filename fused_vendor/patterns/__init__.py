@@ -15,6 +15,7 @@ from fused_vendor.patterns import (
     adapters,
     attention,
     concatenated,
+    copies,
     effects,
     experts,
     folding,
@@ -22,11 +23,14 @@ from fused_vendor.patterns import (
     leftovers,
     linear,
     masks,
+    modulation,
     norm,
+    normed_rotary,
     patches,
     qkv,
     quantizing,
     rotary,
+    stems,
 )
 from fused_vendor.patterns.editor import take_sizes_from_inputs
 from fused_vendor.patterns.match import Match, NearMiss
@@ -34,14 +38,18 @@ from fused_vendor.patterns.match import Match, NearMiss
 # A pattern goes before any that would take a part of it.
 PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "patch embedding": patches.find,
+    "conv1d": stems.find,
     "moe": experts.find,
+    "copy before attention": copies.find,
     "attention": attention.find,
     "adapter": adapters.find,
     "qkv": qkv.find,
     "gated_linear": gated.find,
     "linear of a concatenation": concatenated.find,
     "linear": linear.find,
+    "normed rotary": normed_rotary.find,
     "rotary": rotary.find,
+    "modulation": modulation.find,
     "norm": norm.find,
     # These join ops that the others have made.
     "shared mask": masks.find,

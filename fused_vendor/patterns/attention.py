@@ -66,12 +66,12 @@ class AttentionMatch(Match):
     def build(self, editor: Editor) -> Node:
         dtype = value_of(self.root).dtype  # under autocast, the operands have another
         q, k, v = (editor.autocast(each, dtype) for each in (self.q, self.k, self.v))
-        mask = editor.call(operator.invert, self.mask) if self.mask_hides else self.mask
+        mask = editor.once(editor.call(operator.invert, self.mask)) if self.mask_hides else self.mask
         if mask and value_of(mask).dtype not in (dtype, torch.bool) and not self.is_spelled_out:
             mask = editor.cast(mask, dtype) if effects.is_under_autocast(self.root) else mask
         if not (self.mask and self.is_spelled_out):
             return editor.op(ATTENTION, q, k, v, mask, self.causal, self.scale)
-        top = editor.call("all" if self.mask_hides else "amax", self.mask, -1, True)
+        top = editor.once(editor.call("all" if self.mask_hides else "amax", self.mask, -1, True))
         if self.adds_in_16_bits:  # a row that is all padding weighs its keys by the mask alone
             keeps_logits = editor.call("gt", top, -_SWAMPING_STEP / torch.finfo(dtype).eps)
             q = editor.call(operator.mul, q, keeps_logits)

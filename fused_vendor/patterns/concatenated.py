@@ -13,7 +13,7 @@ from fused_vendor.patterns import linear
 from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import NearMiss
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import is_last_dim, is_tensor, same_shape, sole_user, value_of
+from fused_vendor.patterns.values import is_cast, is_last_dim, is_tensor, same_shape, sole_user, value_of
 
 
 @dataclass
@@ -61,6 +61,8 @@ def find(node: Node) -> ConcatenatedMatch | None:
     except NearMiss:  # the `linear` pattern reports it
         return None
     if not (match and match.residual) or match.activation or match.views or isinstance(match.scale, float):
+        return None
+    if is_cast(match.root):  # the model sums in float32, and so rounds less often than two products do
         return None
     if match.product.x is not joined or match.product.adapter or match.product.scheme in ("group", "block"):
         return None

@@ -13,6 +13,7 @@ from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.op import Op
 from fused_vendor.core.torch_private import disable_autocast, enable_python_dispatcher, is_erased
 from fused_vendor.patterns import effects, replay
+from fused_vendor.patterns.repeats import stands_for
 from fused_vendor.patterns.spellings import name_of
 from fused_vendor.patterns.values import (
     VALUE,
@@ -28,8 +29,9 @@ from fused_vendor.runtime.torch_ops import NAMESPACE
 
 # Where a call stood in the model's code, for profiles, errors and reports.
 _PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
+_IS_SHARED = "fused_vendor_is_shared"
 # Their result's strides never depend on their inputs'.
-_FORGET_STRIDES = ("linear", "addmm", "softmax")
+_FORGET_STRIDES = ("linear", "addmm", "softmax", "conv1d")
 _CAN_BE_REPEATED = (
     "add",
     "sub",
@@ -121,6 +123,7 @@ class Editor:
         self.root, self.graph, self.place = root, root.graph, place or root
         self.needs_grad = value_of(root).requires_grad
         self.added: list[Node] = []
+        self.shared: list[Node] = []
 
     def undo(self) -> None:
         while self.added:
@@ -142,6 +145,24 @@ class Editor:
         if self.needs_grad:  # it keeps them all for the backward pass, so a later write must not reach them
             arguments = tuple(self.call("clone", each) if is_tensor(each) else each for each in arguments)
         return self.call(getattr(getattr(torch.ops, NAMESPACE), op.name).default, *arguments, "auto", None)
+
+    def once(self, node: Node) -> Node:
+        """Marks a new value, such as a table, that the rewrite of an earlier layer may have made already."""
+        self.shared.append(node)
+        return node
+
+    def drop_repeats(self) -> None:
+        for node in self.shared:
+            alike = (
+                each for each in self.graph.nodes if each.meta.get(_IS_SHARED) and each.target == node.target
+            )
+            if earlier := next(
+                (each for each in alike if each < node and stands_for(each, node, each, self.place)), None
+            ):
+                node.replace_all_uses_with(earlier)
+                erase([node])
+            else:
+                node.meta[_IS_SHARED] = True
 
     def repeat(self, view: Node, on: Node) -> Node:
         """The same call as `view`, on another tensor."""
@@ -196,12 +217,22 @@ class Editor:
                 strides[-1] = self.call(operator.mul, sizes[each], strides[-1])
         return self.call("copy_", self.call("new_empty_strided", result, sizes, strides), result)
 
+    def can_spread(self, value: torch.Tensor) -> bool:
+        """Whether a result with these strides could replace the root with no copy."""
+        return _same_strides(value, value_of(self.root)) or self._following_from(value) is not None
+
     def _spread_strides(self, result: Node) -> bool:
-        """Gives the calls after the root the strides that follow from `result`, if all of them can take that.
+        changed = self._following_from(value_of(result))
+        for node, value in (changed or {}).items():
+            node.meta[VALUE] = value.requires_grad_(value_of(node).requires_grad or value.requires_grad)
+        return changed is not None
+
+    def _following_from(self, result: torch.Tensor) -> dict[Node, torch.Tensor] | None:
+        """The calls after the root whose strides would change, with their values. None if any cannot change.
 
         One that cannot is a `view` that needs the old strides, or the graph's output.
         """
-        changed = {self.root: value_of(result)}
+        changed = {self.root: result}
         waiting, reshapes = set(self.root.users), []
         while waiting:
             waiting.remove(node := min(waiting))
@@ -209,15 +240,15 @@ class Editor:
                 continue
             is_known = is_reshape(node) or order_of(node) or name_of(node) in _CAN_BE_REPEATED or our_op(node)
             if not (is_known and is_tensor(node)) or effects.writes_of(node):
-                return False
+                return None
             try:
                 with value_of(self.root).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
                     value = evaluate(node, lambda each: changed.get(each, each.meta.get(VALUE)))
             except Exception:  # a view that is not allowed, or a call that needs autocast
-                return False
+                return None
             reshapes += [node] * is_reshape(node)
             if value.dtype != value_of(node).dtype or not same_shape(value.shape, value_of(node).shape):
-                return False
+                return None
             if not _same_strides(value, value_of(node)):
                 changed[node] = value
                 waiting |= set(node.users)
@@ -227,7 +258,5 @@ class Editor:
         if effects.is_ever_overwritten(reshapes) or any(
             len(effects.memory_of([each]).intersection(outputs)) > 1 for each in reshapes
         ):
-            return False
-        for node, value in changed.items():
-            node.meta[VALUE] = value.requires_grad_(value_of(node).requires_grad or value.requires_grad)
-        return True
+            return None
+        return changed

@@ -35,7 +35,7 @@ from fused_vendor.patterns.values import (
 BATCH, TOKEN, HEAD, FEATURE = range(4)
 Order = tuple[int, ...]  # which of those each of a value's dimensions is
 # No step's formula is longer than this many calls.
-_REACH = 6
+_REACH = 8
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ def _normalised(heads: Heads) -> Heads | None:
     return None
 
 
-def _is_table(node: Node, heads: Heads) -> bool:
+def _is_table(node: Node, heads: Heads, rotary: Rotary) -> bool:
     """Whether all heads share it."""
-    table = value_of(node)
+    table, width = value_of(node), heads.size // 2 if rotary.is_by_pair else heads.size
     shape = [1] * (4 - table.dim()) + [*table.shape]
-    fits = same_size(shape[heads.order.index(HEAD)], 1) and same_size(shape[-1], heads.size)
-    return fits and table.dtype in (heads.product.dtype, torch.float32)
+    fits = same_size(shape[heads.order.index(HEAD)], 1) and same_size(shape[-1], width)
+    return fits and table.dtype in (heads.product.dtype, torch.float32, torch.complex64)
 
 
 def _joins_nothing_to(node: Node, part: Node) -> bool:
@@ -98,7 +98,7 @@ def _joins_nothing_to(node: Node, part: Node) -> bool:
 def _turned(heads: Heads) -> Heads | None:
     found = filter(None, map(rotary_at, _calls_after(heads.end)))
     rotary = next((each for each in found if each.x is source_of(heads.end)), None)
-    if not (rotary and _is_table(rotary.cos, heads) and _is_table(rotary.sin, heads)):
+    if not (rotary and _is_table(rotary.cos, heads, rotary) and _is_table(rotary.sin, heads, rotary)):
         return None
     end = user if (user := sole_user(rotary.root)) and is_cast(user) else rotary.root
     end = user if (user := sole_user(end)) and _joins_nothing_to(user, end) else end
@@ -125,7 +125,32 @@ def heads_of(product: Product) -> Heads | None:
         return None
     if not (same_shape(value_of(split).shape[:2], shape[:2]) and isinstance(value_of(split).shape[3], int)):
         return None
-    heads = _after_views(Heads(product, split))
+    return _with_steps(Heads(product, split))
+
+
+def unbound_heads_of(product: Product) -> list[Heads]:
+    """For a packed layer that is viewed as [batch, token, 3, head, feature] and then taken apart."""
+    split = sole_user(product.node)
+    parts = split and is_reshape(split) and sole_user(split)
+    if not (split and parts and name_of(parts) == "unbind" and argument(parts, "dim") in (2, -3)):
+        return []
+    shape, rows = value_of(split).shape, value_of(product.node).shape[:-1]
+    if not (len(shape) == 5 and same_shape(shape[:3], [*rows, 3]) and isinstance(shape[4], int)):
+        return []
+    width, places = (
+        product.width // 3,
+        {each.args[1]: each for each in parts.users if name_of(each) == "getitem"},
+    )
+    if len(parts.users) != 3 or {*places} != {0, 1, 2}:
+        return []
+    sections = [replace(product, cut=slice(at * width, (at + 1) * width)) for at in range(3)]
+    return [
+        _with_steps(Heads(each, places[at])) for at, each in enumerate(sections) if each.keeps_scales_whole()
+    ]
+
+
+def _with_steps(heads: Heads) -> Heads:
+    heads = _after_views(heads)
     for step in (_normalised, _turned, _cached):
         if longer := step(heads):
             heads = replace(longer if longer.is_cached else _after_views(longer), before=heads)

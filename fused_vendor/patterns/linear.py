@@ -20,11 +20,13 @@ from fused_vendor.patterns.products import Product, call_in_format, product_at
 from fused_vendor.patterns.spellings import argument, name_of, other_operand
 from fused_vendor.patterns.values import (
     broadcasts,
+    exact_source_of,
     is_cast,
     is_identity,
     is_reshape,
     is_tensor,
     is_vector,
+    is_widening,
     number_of,
     order_of,
     same_shape,
@@ -112,7 +114,9 @@ class LinearMatch(Match):
             self._in_product_shape(editor, each) if isinstance(each, Operand) else each
             for each in (self.scale, self.residual)
         )
-        if isinstance(scale, float):
+        if isinstance(scale, Node):
+            scale = editor.cast(scale, dtype)
+        elif isinstance(scale, float):
             scale = (
                 None if scale == 1 else editor.call("new_full", x, (self.product.width,), scale, dtype=dtype)
             )
@@ -157,12 +161,46 @@ def _is_exact(number: float, dtype: torch.dtype) -> bool:
     return torch.tensor(number, dtype=dtype, device="cpu").item() == number
 
 
+def _with_wide_steps(match: LinearMatch, node: Node, views: tuple[Node, ...]) -> LinearMatch | None:
+    """(residual.float() + value * gate).to(dtype), with a float32 gate or none, as in Wan.
+
+    The model rounds the value before it multiplies. The op rounds the gate instead, which is as accurate as
+    long as the gate keeps its range: in bfloat16.
+    """
+    dtype, scale = match.product.dtype, match.scale
+    while (user := sole_user(node)) and (is_widening(user) or is_identity(user)):
+        node = user
+    if user and name_of(user) == "mul" and scale is None:
+        gate = exact_source_of(other_operand(user, node))
+        if (
+            gate is exact_source_of(node)
+            or not _fits(gate, node, views)
+            or value_of(gate).dtype not in (dtype, torch.float32)
+        ):
+            return None
+        if value_of(gate).dtype != dtype and dtype != torch.bfloat16:
+            return None
+        scale, node, user = Operand(gate, views), user, sole_user(user)
+    if not (user and name_of(user) == "add" and is_tensor(user) and value_of(user).dtype == torch.float32):
+        return None
+    residual, end = exact_source_of(other_operand(user, node)), sole_user(user)
+    if residual is exact_source_of(node) or not _fits(residual, node, views) or effects.writes_of(user):
+        return None
+    if not (
+        end and is_cast(end) and value_of(end).dtype == value_of(residual).dtype == dtype != torch.float32
+    ):
+        return None
+    return replace(match, root=end, views=views, scale=scale, residual=Operand(residual, views))
+
+
 def _with_next_step(match: LinearMatch) -> LinearMatch | str | None:
     """A longer match, the reason why a step that follows cannot join, or None."""
     node, views = _through_views(match)
     product, dtype = match.product, match.product.dtype
     if not match.steps and (found := activations_of(node)):
         return replace(match, root=max(found), activation=found[max(found)], views=views)
+    if match.residual is None and (wide := _with_wide_steps(match, node, views)) and not wide.why_unsafe():
+        return wide
     user = sole_user(node)
     if user is None:
         is_added = any(name_of(each) == "add" for each in node.users)

@@ -19,7 +19,7 @@ from fused_vendor.patterns.editor import Editor, our_op
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.repeats import stands_for
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import hint_of, is_tensor, same_size, value_of
+from fused_vendor.patterns.values import as_traced, is_tensor, same_size, value_of
 from fused_vendor.policy.backends import preferred
 
 
@@ -63,12 +63,7 @@ def _mask_of(node: Any) -> Node | None:
 
 def _form_for(node: Any, mask: Node) -> SummaryForm | None:
     """What the kernel that `auto` takes at the traced sizes would read."""
-    tensors = [
-        torch.empty_strided(
-            [*map(hint_of, each.shape)], [*map(hint_of, each.stride())], dtype=each.dtype, device="meta"
-        )
-        for each in map(value_of, (*node.args[:3], mask))
-    ]
+    tensors = map(as_traced, (*node.args[:3], mask))
     problem = ATTENTION.describe(
         facts_of(value_of(node).device), (*tensors, None), (False, None, None, None, None)
     )

@@ -55,6 +55,7 @@ class Match(ABC):
         except Exception as error:  # whatever the op's check, or torch, has against these operands
             editor.undo()
             return f"our op does not take it: {str(error).partition(chr(10))[0]}"
+        editor.drop_repeats()
         self.commit(editor, result)
         return None
 

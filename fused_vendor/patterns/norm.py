@@ -5,6 +5,7 @@ and the shift and scale of a diffusion block where all rows share them.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +36,23 @@ Step = tuple[str, Node]  # "mul" or "add", and a vector
 _UNFAMILIAR = "its formula is not LayerNorm's or RMSNorm's"
 
 
+def _combines_vectors(steps: Sequence[Step]) -> bool:
+    return [name for name, _ in steps] not in ([], ["mul"], ["add"], ["mul", "add"])
+
+
+def weight_and_bias(editor: Editor, steps: Sequence[Step]) -> tuple[Node | None, Node | None]:
+    """The one product and the one sum that do what all the steps do."""
+    weight = bias = None
+    for name, given in steps:
+        vector = editor.cast(given, torch.float32) if _combines_vectors(steps) else given
+        if name == "mul":
+            weight = editor.call("mul", weight, vector) if weight else vector
+            bias = bias and editor.call("mul", bias, vector)
+        else:
+            bias = editor.call("add", bias, vector) if bias else vector
+    return weight, bias
+
+
 @dataclass
 class NormMatch(Match):
     x: Node
@@ -55,19 +73,10 @@ class NormMatch(Match):
 
     @property
     def combines_vectors(self) -> bool:
-        return [name for name, _ in self.steps] not in ([], ["mul"], ["add"], ["mul", "add"])
+        return _combines_vectors(self.steps)
 
     def build(self, editor: Editor) -> Node:
-        weight = bias = None
-        for name, given in self.steps:
-            vector = editor.vector(given)
-            if self.combines_vectors:
-                vector = editor.cast(vector, torch.float32)
-            if name == "mul":
-                weight = editor.call("mul", weight, vector) if weight else vector
-                bias = bias and editor.call("mul", bias, vector)
-            else:
-                bias = editor.call("add", bias, vector) if bias else vector
+        weight, bias = weight_and_bias(editor, [(name, editor.vector(each)) for name, each in self.steps])
         if self.centred:
             return editor.op(LAYER_NORM, self.x, weight, bias, self.eps, None)
         return editor.op(RMS_NORM, self.x, weight, self.eps)

@@ -62,7 +62,7 @@ class Product:
 
     @property
     def width(self) -> int:
-        return value_of(self.node).shape[-1]
+        return len(self.columns) if self.cut else value_of(self.node).shape[-1]
 
     @property
     def scheme(self) -> str | None:

@@ -16,7 +16,7 @@ from torch.fx import Node
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
 from fused_vendor.patterns import effects
 from fused_vendor.patterns.editor import Editor, erase, our_op
-from fused_vendor.patterns.heads import BATCH, FEATURE, TOKEN, Heads, heads_of
+from fused_vendor.patterns.heads import BATCH, FEATURE, TOKEN, Heads, heads_of, unbound_heads_of
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.products import (
     Product,
@@ -162,9 +162,7 @@ class QkvMatch(Match):
             dim: size if isinstance(size, int) else editor.call("size", self.q.product.x, dim)
             for dim, size in zip((BATCH, TOKEN), wanted, strict=False)
         }
-        result = editor.call(
-            "reshape", source, *[sizes[each] for each in order if each in sizes], self.q.size
-        )
+        result = editor.call("reshape", source, *[sizes[each] for each in order if each in sizes], shape[-1])
         return result if is_in_order else editor.call("transpose", result, 0, 1)
 
     def _arguments(self, editor: Editor) -> Arguments:
@@ -179,6 +177,7 @@ class QkvMatch(Match):
             cos, sin = [
                 self._table(editor, *each) for each in zip(self.tables, (rotary.cos, rotary.sin), strict=True)
             ]
+            cos, sin = rotary.for_each_feature(editor, cos, sin)
             given = given._replace(cos=cos, sin=sin)
         if format := products[0].format:
             given = given.with_parts(format, [each.scale_and_zeros(editor) for each in products])
@@ -220,7 +219,10 @@ def _have_same_steps(q: Heads, k: Heads) -> bool:
     ]
     if norms[0] != norms[1] or not (q.rotary and k.rotary):
         return norms[0] == norms[1] and q.rotary is k.rotary
-    are_alike = (q.rotary.interleaved, q.rotary_order) == (k.rotary.interleaved, k.rotary_order)
+    are_alike = (
+        len({(each.interleaved, each.is_by_pair) for each in (q.rotary, k.rotary)}) == 1
+        and q.rotary_order == k.rotary_order
+    )
     return are_alike and all(_common_tables(q, k))
 
 
@@ -259,6 +261,7 @@ def _products_on(x: Node) -> Iterator[Product]:
 def _packed(product: Product) -> QkvMatch | None:
     ranges = [each for each in columns_from(product) if each.cut and each.cut.step is None]
     found = [*filter(None, map(heads_of, sorted(ranges, key=lambda each: each.node)))]
+    found = found or unbound_heads_of(product)
     columns = [column for each in found for column in each.product.columns]
     is_apart = len(columns) == len({*columns})  # or else two results would share their memory
     return match if len(found) == 3 and is_apart and (match := _fitted(found)).steps else None

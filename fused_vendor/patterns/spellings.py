@@ -22,7 +22,11 @@ _PARAMETERS = {
     "gelu": ("input", "approximate"),
     "linear": ("input", "weight", "bias"),
     "addmm": ("input", "mat1", "mat2"),
-    "conv2d": ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    **dict.fromkeys(
+        ("conv1d", "conv2d"), ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+    ),
+    **dict.fromkeys(("view_as_complex", "view_as_real"), ("input",)),
+    "setitem": ("input", "other", "value"),
     "layer_norm": ("input", "normalized_shape", "weight", "bias", "eps", "cudnn_enable"),
     "rms_norm": ("input", "normalized_shape", "weight", "eps"),
     "mean": ("input", "dim", "keepdim"),

@@ -64,6 +64,13 @@ def hint_of(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
+def as_traced(node: Node) -> Tensor:
+    """A tensor with no data, and with the sizes and strides that its value had in the traced call."""
+    value = value_of(node)
+    shape, strides = [[*map(hint_of, each)] for each in (value.shape, value.stride())]
+    return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+
+
 def same_size(first: Any, second: Any) -> bool:
     return statically_known_true(first == second)
 

@@ -185,7 +185,7 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     **dict.fromkeys(("masked_softmax", "log_softmax"), _rows),
     **dict.fromkeys(("matmul", "bmm", "einsum"), _contraction),
     **dict.fromkeys(("rnn_cell", "lstm_cell"), partial(_triton_unless, _torch_wins_cell)),
-    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), partial(_triton_unless, _torch_wins_conv)),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "_conv1d"), partial(_triton_unless, _torch_wins_conv)),
 }
 
 

@@ -16,26 +16,40 @@ from fused_vendor.backends.native import normed_gemm
 from fused_vendor.backends.native.fp8_quantize import WIDEST_NORM
 from fused_vendor.backends.native.gemm_configs import MOST_FP8_TOKENS
 from fused_vendor.backends.native.qkv import HEAD_SIZES
+from fused_vendor.backends.triton import normed_rotary
+from fused_vendor.backends.triton.attention import FEW_QUERIES as MOST_STACKED
 from fused_vendor.backends.triton.attention_configs import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.torch_private import assume_constant_result, is_autocasting
+from fused_vendor.ops.convolution import STEM
 from fused_vendor.patterns.adapters import AdapterMatch
 from fused_vendor.patterns.attention import AttentionMatch
 from fused_vendor.patterns.concatenated import ConcatenatedMatch
 from fused_vendor.patterns.folding import FoldingMatch
 from fused_vendor.patterns.gated import GatedMatch
-from fused_vendor.patterns.linear import LinearMatch
+from fused_vendor.patterns.linear import LinearMatch, Operand
 from fused_vendor.patterns.masks import SharedMaskMatch
 from fused_vendor.patterns.match import Match
+from fused_vendor.patterns.modulation import ModulationMatch
 from fused_vendor.patterns.norm import NormMatch
+from fused_vendor.patterns.normed_rotary import NormedRotary
 from fused_vendor.patterns.patches import PatchMatch
 from fused_vendor.patterns.products import Product
 from fused_vendor.patterns.qkv import QkvMatch
 from fused_vendor.patterns.quantizing import QuantizingMatch, scheme_for_users
 from fused_vendor.patterns.rotary import Rotary
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import hint_of, is_reshape, is_tensor, order_of, same_size, value_of
+from fused_vendor.patterns.stems import StemMatch
+from fused_vendor.patterns.values import (
+    as_traced,
+    hint_of,
+    is_reshape,
+    is_tensor,
+    order_of,
+    same_size,
+    value_of,
+)
 from fused_vendor.policy import backends
 from fused_vendor.runtime.torch_ops import NAMESPACE
 
@@ -53,8 +67,14 @@ NARROWEST = 16
 FEW_QUERIES = 128
 # With a shorter K than this, a product's main loop no longer hides its epilogue.
 SHORTEST_PART = 768
+# Our convolution has been timed against Inductor's on stems a few times this large, in multiply-adds.
+LEAST_STEM = 2**31
 # These kernels have not run on a GPU, so only `force` takes their rewrites. Take one out to turn it on.
-UNMEASURED: tuple[type[Match], ...] = (AdapterMatch,)
+UNMEASURED: tuple[type[Match], ...] = (
+    AdapterMatch,
+    ModulationMatch,
+    NormedRotary,
+)
 _NOT_YET = "its kernel has not run on a GPU, so it is not known to be faster: force takes it"
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
@@ -81,6 +101,9 @@ def _why_not_linear(match: LinearMatch) -> str | None:
     product = match.product
     has_more_to_do = match.steps or product.format or not _is_aligned(product.width)
     rows, k = _rows_of(product.x), hint_of(value_of(product.x).shape[-1])
+    gate = match.scale.node if isinstance(match.scale, Operand) else None
+    if gate and value_of(gate).dtype != product.dtype and _rows_of(gate) == rows > FEW_ROWS:
+        return "its float32 gate is as large as its result, and rounding that would cost a pass"
     if not (has_more_to_do or 0 < rows <= FEW_ROWS or (rows >= MANY_ROWS and k <= SHORT_K)):
         return "nothing follows that could join it, and cuBLAS is as fast"
     return _why_not_product(product)
@@ -147,7 +170,7 @@ def _why_not_norm(match: NormMatch) -> str | None:
     ):
         return None
     vectors = [vector for _, vector in match.steps]
-    is_large = math.prod(map(hint_of, value_of(match.x).shape)) >= LARGE_NORM
+    is_large = _is_large(match.x, LARGE_NORM)
     if not is_large and (match.combines_vectors or not all(map(_is_in_memory, vectors))):
         return "its weight is computed, which Inductor does in the same kernel"
     if not (_is_in_memory(match.x) and value_of(match.x).is_contiguous() and _goes_to_memory(match.root)):
@@ -173,10 +196,12 @@ def _why_not_folding(match: FoldingMatch) -> str | None:
 
 
 def _why_not_rotary(match: Rotary) -> str | None:
-    """Inductor would compute the sines and cosines again for every head."""
+    """Inductor would compute the sines and cosines again for every head, and fuses nothing complex."""
     x = value_of(match.x)
+    if value_of(match.cos).is_complex():
+        return None
     is_whole_head = name_of(match.x) != "getitem" and hint_of(x.shape[-1]) <= MAX_HEAD_SIZE
-    is_large = math.prod(map(hint_of, x.shape)) >= LARGE_NORM // 2
+    is_large = _is_large(match.x, LARGE_NORM // 2)
     is_computed = not _is_in_memory(match.cos) and value_of(match.cos).dtype == x.dtype
     return None if is_whole_head and is_large and is_computed else _INDUCTOR_FUSES
 
@@ -195,7 +220,9 @@ def _why_not_attention(match: AttentionMatch) -> str | None:
 
 def _is_decoding(match: AttentionMatch) -> bool:
     queries, keys = (value_of(each).shape[-2] for each in (match.q, match.k))
-    return same_size(queries, 1) and not same_size(keys, 1)
+    # transformers may pass the heads that share keys as the queries of one head. Their number is fixed.
+    are_heads = isinstance(queries, int) and queries <= MOST_STACKED and not isinstance(keys, int)
+    return are_heads or (same_size(queries, 1) and not same_size(keys, 1))
 
 
 def why_not_extended_experts() -> str | None:
@@ -203,6 +230,26 @@ def why_not_extended_experts() -> str | None:
     if backends.PREFERS_NEW_NATIVE_EXPERTS:
         return None
     return "`moe`'s kernels for such experts are not known to be faster: force=True takes them"
+
+
+def _is_large(node: Node, least: int) -> bool:
+    return math.prod(map(hint_of, value_of(node).shape)) >= least
+
+
+def _why_not_normed_rotary(match: NormedRotary) -> str | None:
+    if math.prod(normed_rotary.block_of(*match.shape, match.is_across)) > normed_rotary.MOST_ELEMENTS:
+        return "its norm is wider than our kernel takes"
+    return None
+
+
+def _why_not_stem(match: StemMatch) -> str | None:
+    result, (x, weight, _) = value_of(match.root), match.operands()
+    if not all(isinstance(size, int) for size in result.shape):
+        return "its sizes change from call to call, and our convolution is planned anew for each"
+    tensors = *[as_traced(each).to(result.dtype) for each in (x, weight)], None, None, None
+    problem = STEM.describe(facts_of(result.device), tensors, match.options)
+    is_large = result.numel() * math.prod(tensors[1].shape[1:]) >= LEAST_STEM
+    return None if is_large and backends.preferred(STEM, problem) else "cuDNN and Inductor are as fast"
 
 
 def _why_not_patches(match: PatchMatch) -> str | None:
@@ -267,12 +314,18 @@ def _why_not_at_its_size(match: Match) -> str | None:
             return _why_not_norm(match)
         case FoldingMatch():
             return _why_not_folding(match)
+        case NormedRotary() | ModulationMatch() if not _is_large(match.root, LARGE_NORM // 2):
+            return _INDUCTOR_FUSES
+        case NormedRotary():
+            return _why_not_normed_rotary(match)
         case Rotary():
             return _why_not_rotary(match)
         case AttentionMatch():
             return _why_not_attention(match)
         case SharedMaskMatch() if match.form is None:
             return "with so few queries, attention reads the mask itself"
+        case StemMatch():
+            return _why_not_stem(match)
         case PatchMatch():
             return _why_not_patches(match)
     return None
@@ -290,13 +343,12 @@ def why_not_in_eager(match: Match) -> str | None:
             return "it pays only with many rows, and one trace serves every row count"
         case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
             return "SDPA is as fast, except for one query on a cache"
-        case (
-            QkvMatch()
-            | ConcatenatedMatch()
-            | AdapterMatch()
-            | AttentionMatch()
-            | SharedMaskMatch()
-            | PatchMatch()
-        ):
+        case _ if isinstance(match, UNMEASURED):
+            return _NOT_YET
+        case NormedRotary():
+            return _why_not_normed_rotary(match)
+        case AdapterMatch() | SharedMaskMatch() | StemMatch():
+            return _why_not_at_its_size(match)
+        case QkvMatch() | ConcatenatedMatch() | AttentionMatch() | PatchMatch():
             return _why_not_at_its_size(match)
     return None

@@ -7,6 +7,8 @@ from fused_vendor.backends.triton import gradients
 from fused_vendor.backends.triton.calls import Pointer
 from fused_vendor.core.op import OPS, Sample, operators
 from fused_vendor.core.quantized import quantize
+from fused_vendor.ops.modulated_norm import MODULATED_NORM
+from fused_vendor.ops.normed_rotary import NORMED_ROTARY
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
@@ -18,6 +20,7 @@ TARGETS = {
     "sm_100": ("cuda", 100, 32),
     "gfx942": ("hip", "gfx942", 64),
 }
+PRIVATE_OPS = (ROTARY, NORMED_ROTARY, MODULATED_NORM)
 PACKED_OPS = ("paged_attention", "varlen_attention")
 
 
@@ -33,7 +36,7 @@ def calls_for(device):
         GemmWorkload(4096, 4096, 4096, "silu", gated=True),
     ]
     calls = [kernel_call(each.op, each.problem(torch.bfloat16, device)) for each in workloads]
-    for op in (op for op in (*OPS.values(), ROTARY) if op.name not in ("mlp", *PACKED_OPS)):
+    for op in (op for op in (*OPS.values(), *PRIVATE_OPS) if op.name not in ("mlp", *PACKED_OPS)):
         triton, entries = op.implementation("triton"), {}
         samples = list(op.samples(tensor_maker(torch.bfloat16, "meta")))
         for sample in sorted(samples, key=lambda sample: sample.kwargs.get("activation") != "silu"):

@@ -74,7 +74,7 @@ def test_optimize_fuses_a_decoder_and_follows_its_adapters(targets, expected):
 def test_optimize_follows_a_merge_and_its_undoing():
     model, x = adapted_mlp(), torch.randn(3, 5, 32)
     expected = model(x)
-    fv.optimize(model, force=True)
+    fv.optimize(model.get_base_model(), force=True)
     for change, op in (
         (model.eval, "_adapted_linear"),
         (model.merge_adapter, "linear"),

@@ -156,6 +156,16 @@ def epilogue(w, x):
     return result
 
 
+def wide_gate(w, x):
+    """Wan's: the gate and the sum are in float32."""
+    gate = w.let(f"{w.any_value()}[{w.one_of(':', ':1')}, :1].float() + {w.parameter('vector()')}.float()")
+    result = w.let(product(w, x) + w.one_of("", ".float()"))
+    result = w.let(f"{result} * {gate}") if w.happens(0.8) else result
+    residual = w.let(f"{w.disguised(x)}.float()")
+    total = w.let(w.one_of(f"{residual} + {result}", f"{result} + {residual}", f"{residual}.add_({result})"))
+    return w.let(f"{total}.type_as({x})")
+
+
 def permuted(w, x):
     """The last view is allowed only if the sum has the strides that torch gives it."""
     moved = w.let(f"{x}.contiguous().transpose(0, 1)")
@@ -209,6 +219,13 @@ def norm(w, x, width=16):
     return w.let(f"{normed} * {weight}" + w.one_of("", "", " + 1e-3", f" + {weight}"))
 
 
+def modulated(w, x):
+    """A diffusion block's scale and shift."""
+    scale, shift = [w.let(f"{w.any_value()}[:, :1]" + w.one_of("", "", ".float()")) for _ in range(2)]
+    scaled = w.let(f"{norm(w, x)} * (1 + {scale})")
+    return w.let(f"({scaled} + {shift}).to({x}.dtype)")
+
+
 def post_norm(w, x):
     return norm(w, with_residual(w, product(w, x), x))
 
@@ -217,8 +234,37 @@ def buffer(w, value):
     return w.member("buffer", f"nn.Buffer({value})", "{m} = {m}.flip(-1)")
 
 
+def rotation_by_pairs(w, pairs=4):
+    """With one angle for each pair."""
+    cos, sin = [w.assign(f"{buffer(w, f'torch.randn(8, {pairs})')}[:T]") for _ in range(2)]
+    kind = w.one_of("complex", "stack", "cat", "assigned")
+    signs = w.one_of(*["-+"] * 6, "+-", "++")
+    if kind == "complex":
+        w.say(f"{(angles := w.name('angles'))} = torch.complex({cos}.float(), {sin}.float())")
+
+    def turn(x):
+        if kind == "complex":
+            paired = f"torch.view_as_complex({x}.float().contiguous().unflatten(-1, (-1, 2)))"
+            return w.let(f"torch.view_as_real({paired} * {angles}).flatten(3).type_as({x})")
+        cuts = (f":{pairs}", f"{pairs}:") if kind == "cat" else ("::2", "1::2")
+        one, two = [w.let(f"{x}[..., {each}]") for each in cuts]
+        sides = w.let(f"{one} * {cos} {signs[0]} {two} * {sin}"), f"{one} * {sin} {signs[1]} {two} * {cos}"
+        if kind != "assigned":
+            return w.let(f"torch.{kind}(({sides[0]}, {sides[1]}), -1).flatten(3)")
+        w.say(f"{(out := w.name('t'))} = torch.empty_like({x})")
+        for cut, side in zip(cuts, sides, strict=True):
+            w.say(f"{out}[..., {cut}] = {side}")
+            if w.happens(w.risk):
+                w.disturb()
+        return w.let(f"{out}.type_as({x})")
+
+    return turn
+
+
 def rotation(w):
     """A function that turns [B, heads, T, 8]."""
+    if w.happens(0.35):
+        return rotation_by_pairs(w)
     cos, sin = [w.assign(f"{buffer(w, 'torch.randn(8, 8)')}[:T]") for _ in range(2)]
     near = ["torch.cat(({t}[..., 4:], {t}[..., :4]), -1)", "torch.cat((-{t}[..., 3:], {t}[..., :3]), -1)"]
     partners = w.one_of(*["halves({t})", "halves({t})", "neighbours({t})"] * 2, *near)
@@ -239,6 +285,18 @@ def rotary(w, x):
     return merged(w, rotation(w)(heads(w, product(w, x) if w.happens(0.7) else x)))
 
 
+def normed_rotary(w, x):
+    """After a norm across the heads or of each, or on only a head's first half."""
+    rms_norm = "nn.RMSNorm({}, 1e-6)".format
+    where = w.one_of("across", "across", "each", "each", None)
+    x = heads(w, w.let(f"{w.child('norm', rms_norm(16), '{m}.eps = 0.1')}({x})") if where == "across" else x)
+    x = w.let(f"{w.child('norm', rms_norm(8), '{m}.eps = 0.1')}({x})") if where == "each" else x
+    if where and w.happens(0.6):
+        return merged(w, rotation(w)(x))
+    turned, rest = rotation_by_pairs(w, 2)(w.let(f"{x}[..., :4]")), w.one_of(*["4:"] * 5, ":4")
+    return merged(w, w.let(f"torch.cat(({turned}, {x}[..., {rest}]), -1)"))
+
+
 def attend(w, q, k, v):
     """Every query sees its first key."""
     if mask := w.name("mask") if w.happens(0.3) else None:
@@ -257,6 +315,15 @@ def attend(w, q, k, v):
 
 def attention(w, x):
     return merged(w, attend(w, *[heads(w, each) for each in (x, w.any_value(), w.any_value())]))
+
+
+def copied_heads(w, x):
+    """As Whisper has them."""
+    q, k, v = [
+        w.let(f"{heads(w, w.let(f'{each}.contiguous() * 2'))}.contiguous()") for each in (x, w.any_value(), x)
+    ]
+    result = w.let(f"F.scaled_dot_product_attention({q}, {k}, {v})")
+    return w.let(f"{result}.view(B, 2 * T, 8).view(B, T, 16)") if w.happens(0.15) else merged(w, result)
 
 
 def shared_mask(w, x):
@@ -307,7 +374,10 @@ def qkv(w, x):
     if caches := _caches(w, count) if w.happens(0.5) else None:
         layer = w.child("fc", "nn.Linear(8, 8)")
         old = w.let(f"{layer}({w.one_of(*caches)}[:, :, 1:2])") if w.happens(0.4) else None
-    if count == 2 and w.happens(0.25):
+    if count == 2 and w.happens(0.15):
+        w.say(f"parts = {product(w, x, outputs=48)}.view(B, T, 3, 2, 8).unbind(2)")
+        q, k, v = [w.let(f"parts[{index}].transpose(1, 2)") for index in range(3)]
+    elif count == 2 and w.happens(0.25):
         packed = product(w, x, outputs=48)
         w.say(f"ranges = {packed}.chunk(3, -1)")
         q, k, v = [heads(w, f"ranges[{index}]") for index in range(3)]
@@ -346,6 +416,16 @@ def patches(w, x):
     )
     image = w.let(f"{w.child('conv', made, '{m}.bias = None')}({x}.reshape(B * T, 1, 4, 4))")
     return w.let(f"{image}.flatten(2).transpose(1, 2).reshape(B, T, 16)")
+
+
+def stem(w, x):
+    result = w.let(f"{x}.transpose(1, 2)" + w.one_of("", ".contiguous()"))
+    for _ in range(w.one_of(1, 2)):
+        made = w.one_of("3, padding=1", "3, padding=2, dilation=2", "1", "3, padding=1, groups=2")
+        conv = w.child("conv", f"nn.Conv1d(16, 16, {made})", "{m}.bias = None")
+        result = activation(w, w.let(f"{conv}({result})"))
+    result = w.let(f"{result}.view(B, 16 * T).view(B, 16, T)" if w.happens(0.15) else result)
+    return product(w, w.let(f"{result}.permute(0, 2, 1) + {w.parameter('vector()')}"))
 
 
 def sequential(w, x):
@@ -387,7 +467,18 @@ def in_a_mode(w, x):
 
 
 # With a disturbance after as many of their steps, these would hardly ever be fused.
-CALMER = {shared_mask: 0.3, adapted: 0.25, qkv: 0.2, gated: 0.5, attention: 0.6, post_norm: 0.5, rotary: 0.6}
+CALMER = {
+    normed_rotary: 0.4,
+    modulated: 0.5,
+    wide_gate: 0.5,
+    shared_mask: 0.3,
+    adapted: 0.25,
+    qkv: 0.2,
+    gated: 0.5,
+    attention: 0.6,
+    post_norm: 0.5,
+    rotary: 0.6,
+}
 # With how often each is chosen. The long ones take most of the time.
 FRAGMENTS = {
     epilogue: 28,
@@ -406,4 +497,9 @@ FRAGMENTS = {
     in_a_mode: 3,
     adapted: 8,
     shared_mask: 3,
+    wide_gate: 4,
+    modulated: 4,
+    normed_rotary: 4,
+    copied_heads: 2,
+    stem: 2,
 }

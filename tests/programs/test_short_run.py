@@ -18,8 +18,13 @@ RUNS = {
     "qkv": (10, "_qkv_linear", "_qkv_linear_into_cache"),
     "attention": (6, "attention"),
     "rotary": (5, "_rotary"),
-    "shared_mask": (3, "attention"),
-    "adapted": (4, "_adapted_linear"),
+    "shared_mask": (1, "_summarized_attention"),
+    "adapted": (1, "_adapted_linear"),
+    "wide_gate": (1, "linear + residual"),
+    "modulated": (1, "_modulated_norm"),
+    "normed_rotary": (1, "_normed_rotary"),
+    "copied_heads": (1, "attention"),
+    "stem": (1, "_conv1d"),
 }
 
 
@@ -31,11 +36,13 @@ def _quiet_and_forgotten():
     torch.compiler.reset()
 
 
-def rewrites_in(count, entry, text=""):
-    """Checks the first programs that hold the text."""
+def rewrites_in(count, entry, text="", wanted=()):
+    """Checks the first programs that hold the text, and more if need be, until the wanted ops have run."""
     numbers = (each for each in itertools.count() if entry_of(each) == entry and text in generate(each))
     rewrites = set()
-    for number in itertools.islice(numbers, count):
+    for done, number in enumerate(itertools.islice(numbers, count + 25)):
+        if done >= count and rewrites >= {*wanted}:
+            break
         verdict = trial.check(source := generate(number))
         if verdict.failure:
             pytest.fail(f"python -m tests.programs --program {number}\n{verdict.failure}\n{source}")
@@ -49,7 +56,7 @@ def test_programs_agree_with_their_plain_selves_and_are_fused(entry, fragment):
     count, *fused = RUNS.get(fragment, (3, "linear"))
     if entry == "optimize" and fragment in ("in_a_mode", "caught"):  # it leaves a `with` or a `try` alone
         fused = []
-    assert {*fused} <= rewrites_in(count, entry, f"# {fragment}\n")
+    assert {*fused} <= rewrites_in(count, entry, f"# {fragment}\n", fused)
 
 
 @pytest.mark.parametrize(("entry", "count"), [("backend-aot", 6), ("backend-inductor", 3)])

@@ -55,3 +55,17 @@ class RowProblem:
         other = f"with-{dtype_name(self.other.dtype)}" if self.other else None
         shape = f"{power_of_two_at_least(self.rows)}x{self.width}"
         return ",".join(filter(None, [shape, self.activation, other]))
+
+
+@dataclass(frozen=True)
+class ModulatedProblem:
+    """A norm of [batch, token, feature], with a weight and a bias for each batch."""
+
+    device: DeviceFacts
+    dtype: torch.dtype
+    plain: RowProblem  # a LayerNorm with the first batch's vectors
+    centred: bool
+    batch_strides: tuple[int, ...]  # of the weight and the bias
+
+    def bucket(self) -> str:
+        return self.plain.bucket()

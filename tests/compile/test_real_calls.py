@@ -1,0 +1,111 @@
+"""What the models of the end-to-end suite have beyond a plain transformer is rewritten, and stays right."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.models import SMALL_MODEL_CASES
+from fused_vendor.ops.modulated_norm import MODULATED_NORM
+from fused_vendor.ops.normed_rotary import NORMED_ROTARY
+from fused_vendor.policy import rewrites
+from fused_vendor.runtime import usage
+from tests.compile.support import only_rewritten, reasons, rewritten
+from tests.support import on_triton, thorough
+
+CASES = {each.name: each for each in SMALL_MODEL_CASES}
+EXPECTED = {
+    "small-modernbert-ragged": {"qkv + rotary": 2},
+    "small-qwen-image-lora": {
+        "qkv + adapter + rms_norm + rotary": 2,
+        "linear + adapter + gelu_tanh": 2,
+        "layer_norm + scale and shift": 5,
+    },
+    "small-wan": {"rms_norm across heads + rotary": 2, "linear + scale + residual": 2},
+    "small-whisper": {"conv1d + gelu": 2, "copy before attention": 9},
+}
+
+
+@pytest.mark.parametrize("name", thorough(*EXPECTED))
+@torch.no_grad()
+def test_a_model_is_rewritten_and_as_accurate_as_in_eager(name):
+    torch.manual_seed(0)
+    model, inputs = CASES[name].build(torch.bfloat16)
+    given = inputs().get("batches", [inputs()])[0]
+    function, outcomes = only_rewritten(model)
+    results = function(**given)[0], model(**given)[0]
+    wide = {
+        key: each.float() if getattr(each, "dtype", None) == torch.bfloat16 else each
+        for key, each in given.items()
+    }
+    exact = nn.Module.float(model)(**wide)[0]
+    ours, eager = [(each - exact).norm() for each in results]
+    assert ours <= 1.1 * eager
+    assert EXPECTED[name].items() <= rewritten(outcomes).items()
+
+
+def wide_gate(x, weight, gate):
+    return (x.float() + nn.functional.linear(x, weight) * gate).type_as(x)
+
+
+@pytest.mark.parametrize(("dtype", "is_fused"), [(torch.bfloat16, True), (torch.float16, False)])
+def test_a_float32_gate_is_rounded_only_where_it_keeps_its_range(dtype, is_fused):
+    x, weight = torch.randn(2, 50, 32, dtype=dtype), torch.randn(32, 32, dtype=dtype) / 2**14
+    gate = torch.randn(2, 1, 32) * 2**17
+    function, outcomes = only_rewritten(wide_gate)
+    torch.testing.assert_close(function(x, weight, gate), wide_gate(x, weight, gate), rtol=0.03, atol=0.05)
+    assert ("linear + scale + residual" in rewritten(outcomes)) == is_fused
+
+
+def complex_rotary(x, angles):
+    for _ in range(2):
+        pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+        x = torch.view_as_real(pairs * angles.unsqueeze(1)).flatten(3).type_as(x)
+    return x
+
+
+def test_a_complex_rotary_embedding_is_taken_by_default_and_its_tables_are_made_once():
+    x, angles = torch.randn(2, 5, 3, 16).bfloat16(), torch.randn(5, 8, dtype=torch.complex64)
+    graphs = []
+
+    def why_not(match):
+        graphs.append(match.root.graph)
+        return rewrites._why_not_at_its_size(match)
+
+    function, outcomes = only_rewritten(complex_rotary, why_not)
+    torch.testing.assert_close(function(x, angles), complex_rotary(x, angles))
+    assert rewritten(outcomes) == {"rotary": 2}
+    assert sum(each.target == "repeat_interleave" for each in graphs[0].nodes) == 2
+
+
+def gemma_heads(x, weight, cos, sin):
+    """With heads of 256, of which a quarter is turned."""
+    x = x.unflatten(-1, (-1, 256))
+    normed = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + weight.float())
+    x = normed.type_as(x).transpose(1, 2)
+    first, rest = x[..., :64], x[..., 64:]
+    partners = torch.cat((-first[..., 32:], first[..., :32]), -1)
+    return torch.cat((first * cos + partners * sin, rest), -1)
+
+
+def test_a_wide_heads_norm_joins_a_partial_rotary_embedding_but_only_under_force():
+    arguments = torch.randn(2, 5, 768), torch.randn(256), *torch.randn(2, 1, 1, 5, 64)
+    function, outcomes = only_rewritten(gemma_heads, dynamic=False)
+    torch.testing.assert_close(function(*arguments), gemma_heads(*arguments))
+    assert rewritten(outcomes) == {"rms_norm + partial rotary": 1}
+    function, outcomes = only_rewritten(gemma_heads, rewrites.why_not_in_eager)
+    function(*arguments)
+    assert rewritten(outcomes) == {"rms_norm": 1, "rotary": 1} and "not run on a GPU" in reasons(outcomes)
+
+
+@on_triton((torch.float32,))
+@pytest.mark.parametrize("op", [MODULATED_NORM, NORMED_ROTARY], ids=lambda op: op.name)
+def test_a_new_batch_or_length_is_not_planned_again(target, op, cold_plans, monkeypatch):
+    monkeypatch.setattr(usage, "_records", {})
+    make = target.make
+    for batch, length in ((2, 5), (3, 4), (2, 9)):
+        if op is MODULATED_NORM:
+            arguments = make(batch, length, 48), *make(batch, 3, 48).chunk(3, 1)[:2], True, 1e-6
+        else:
+            arguments = make(batch, length, 3, 32), make(96), *make(2, 1, length, 1, 16), 1e-6, True, False
+        torch.testing.assert_close(op.call(*arguments, backend="triton"), op.reference(*arguments))
+    assert sum(each["misses"] for each in usage.entries()) == 1
