@@ -37,7 +37,7 @@ def _widened(parameter: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(fp8.dequantize(torch.float32) if isinstance(fp8, Quantized) else parameter.float())
 
 
-def _in_fp32(case: ModelCase, model: nn.Module, inputs: Inputs) -> torch.Tensor:
+def in_fp32(case: ModelCase, model: nn.Module, inputs: Inputs) -> torch.Tensor:
     def widen(value: Any) -> Any:
         for layer in getattr(value, "layers", ()):
             layer.keys, layer.values = layer.keys.float(), layer.values.float()
@@ -93,8 +93,10 @@ def measure_model(case: ModelCase, dtype: torch.dtype, settings: Settings) -> di
     with device.torch_device:
         model, inputs = case.build(dtype)
     runners = _runners(case, model, inputs, settings)
-    yardstick = accuracy.Yardstick(_in_fp32(case, model, inputs).double(), runners["eager"].checked(), dtype)
-    errors = {name: yardstick.errors(runner.checked()) for name, runner in runners.items()}
+    yardstick = accuracy.Yardstick(in_fp32(case, model, inputs).double(), runners["eager"].checked(), dtype)
+    # All paths count against one limit, past which a new size would run in eager.
+    with torch._dynamo.config.patch(recompile_limit=64):
+        errors = {name: yardstick.errors(runner.checked()) for name, runner in runners.items()}
     limit = max(ERROR_OVER_EAGER * yardstick.eager.norm, 1e-5)
     wrong = {
         name: f"its norm-wise error against fp32 is {each.norm:.3g}, and the limit is {limit:.3g}"

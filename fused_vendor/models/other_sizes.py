@@ -11,6 +11,7 @@ from fused_vendor.backends.triton.attention import FEW_QUERIES
 from fused_vendor.core.families import BUCKETS, FamiliesByRows
 from fused_vendor.core.op import Op, Tensors
 from fused_vendor.ops.attention import ATTENTION
+from fused_vendor.ops.shared_mask import MASK_SUMMARY, SUMMARIZED_ATTENTION
 
 # Beyond these, no back end's choice of kernel changes.
 _LENGTHS = sorted({*range(1, 18), *[each + step for each in BUCKETS if each <= 2**16 for step in (0, 1)]})
@@ -83,9 +84,18 @@ def _at_every_length(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest
         yield from ((*operands, each, *rest) for each in masks)
 
 
+def _of_every_width(mask: Tensor) -> Iterator[Tensors]:
+    for batch, keys in itertools.product(_BATCHES[:2], _KEYS):
+        wanted = {-4: batch, -2: _QUERIES[-2], -1: keys}
+        sizes = {dim: size for dim, size in wanted.items() if mask.shape[dim] > 1}
+        yield from ((each,) for each in _masks(mask, sizes))
+
+
 def at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:
-    if op is ATTENTION:
+    if op in (ATTENTION, SUMMARIZED_ATTENTION):
         yield from _at_every_length(*tensors)
+    if op is MASK_SUMMARY:
+        yield from _of_every_width(*tensors)
     leading, by_rows = tensors[0].shape[:-1], op.row_tensors if isinstance(op, FamiliesByRows) else ()
 
     def resized(tensor: Tensor, sizes: Sequence[int]) -> Tensor:

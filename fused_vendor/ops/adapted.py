@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_vendor.backends.native.adapted_gemm import NativeAdaptedGemm
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.core.families import HasFamilies, Member, Signatures
+from fused_vendor.core.families import FamiliesByRows, Member, Signatures
 from fused_vendor.core.layouts import VECTOR_BYTES, Output, alignment_of
 from fused_vendor.core.op import MakeTensor, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.adapted import AdaptedProblem
@@ -25,7 +25,7 @@ from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
 from fused_vendor.runtime import dispatch
 
 
-class Adapted(PrivateOp[AdaptedProblem], CopiesOperands, DeclaresResults, HasFamilies):
+class Adapted(PrivateOp[AdaptedProblem], CopiesOperands, DeclaresResults, FamiliesByRows):
     """Its tensors are the plain op's, and then a `narrow` and an `adapter` for each weight, or two Nones."""
 
     implementations = (NativeAdaptedGemm(),)
@@ -42,6 +42,8 @@ class Adapted(PrivateOp[AdaptedProblem], CopiesOperands, DeclaresResults, HasFam
             plain.outputs,
             plain.overwrites,
         )
+        narrow = range(self.adapters_at, len(self.tensor_names), 2)
+        self.row_tensors = (*[at for at in plain.row_tensors if at < self.adapters_at], *narrow)
         super().__init__()
 
     def _pairs(self, arguments: Sequence[Any]) -> list[tuple[Any, Any]]:

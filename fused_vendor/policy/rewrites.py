@@ -65,6 +65,8 @@ LEAST_FOLDED, WIDEST_FOLDED, LEAST_BUSY = 2**22, 768, 0.88
 NARROWEST = 16
 # Up to here, cuDNN's attention takes longer to start than ours takes to run.
 FEW_QUERIES = 128
+# From here on, as in a diffusion model, padding hides too few keys to make up for our slower loop.
+MANY_QUERIES = 2048
 # With a shorter K than this, a product's main loop no longer hides its epilogue.
 SHORTEST_PART = 768
 # Our convolution has been timed against Inductor's on stems a few times this large, in multiply-adds.
@@ -213,9 +215,20 @@ def _why_not_attention(match: AttentionMatch) -> str | None:
     # cuDNN takes milliseconds to plan each new length.
     is_dynamic = not all(isinstance(each.shape[-2], int) for each in (q, k))
     is_short = hint_of(q.shape[-2]) <= FEW_QUERIES
-    if match.mask or match.drops_repeats or match.is_spelled_out or is_dynamic or is_short:
+    if match.drops_repeats or match.is_spelled_out or is_dynamic or is_short:
         return None
-    return "with no mask, SDPA is as fast"
+    if match.mask is None:
+        return "with no mask, SDPA is as fast"
+    is_of_keys = value_of(match.mask).dim() < 2 or same_size(value_of(match.mask).shape[-2], 1)
+    if is_of_keys and q.shape[-2] >= MANY_QUERIES and not needs_races(q.device):
+        return "its mask only pads the keys, and on so many queries SDPA's loop is faster than ours"
+    return None
+
+
+def _why_not_shared_mask(match: SharedMaskMatch) -> str | None:
+    if needs_races(value_of(match.root).device):
+        return "it gains only over several layers, which a race of one cannot show"
+    return None if match.form else "with so few queries, attention reads the mask itself"
 
 
 def _is_decoding(match: AttentionMatch) -> bool:
@@ -322,8 +335,8 @@ def _why_not_at_its_size(match: Match) -> str | None:
             return _why_not_rotary(match)
         case AttentionMatch():
             return _why_not_attention(match)
-        case SharedMaskMatch() if match.form is None:
-            return "with so few queries, attention reads the mask itself"
+        case SharedMaskMatch():
+            return _why_not_shared_mask(match)
         case StemMatch():
             return _why_not_stem(match)
         case PatchMatch():

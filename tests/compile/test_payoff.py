@@ -119,6 +119,12 @@ def test_a_wider_fusion_is_left_with_its_reason(monkeypatch, function, shapes, l
     assert left not in str(taken) and reason in given
 
 
+@pytest.mark.parametrize(("queries", "expected"), [(1024, ["attention"]), (2048, [])])
+def test_a_mask_that_only_pads_is_left_to_sdpa_on_many_queries(monkeypatch, queries, expected):
+    shapes = (1, 1, queries, 16), (1, 1, 1, queries)
+    assert decided(monkeypatch, lambda q, mask: SDPA(q, q, q, mask > 0), *shapes)[0] == expected
+
+
 def test_a_large_norm_is_folded(monkeypatch):
     assert "linear + layer_norm" in decided(monkeypatch, normed_sum, (16384, 16), (768, 16), (16384, 768))[0]
 

@@ -4,13 +4,15 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.measure_models import in_fp32
 from benchmarks.models import SMALL_MODEL_CASES
+from fused_vendor.compile import FORCE, backend
 from fused_vendor.ops.modulated_norm import MODULATED_NORM
 from fused_vendor.ops.normed_rotary import NORMED_ROTARY
 from fused_vendor.policy import rewrites
 from fused_vendor.runtime import usage
-from tests.compile.support import only_rewritten, reasons, rewritten
-from tests.support import on_triton, thorough
+from tests.compile.support import only_rewritten, reasons, reported, rewritten
+from tests.support import GPU, on_triton, thorough
 
 CASES = {each.name: each for each in SMALL_MODEL_CASES}
 EXPECTED = {
@@ -41,6 +43,21 @@ def test_a_model_is_rewritten_and_as_accurate_as_in_eager(name):
     ours, eager = [(each - exact).norm() for each in results]
     assert ours <= 1.1 * eager
     assert EXPECTED[name].items() <= rewritten(outcomes).items()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_forced", [False, True], ids=["default", "forced"])
+@pytest.mark.parametrize("name", ["small-qwen3-ragged", *EXPECTED])
+@torch.no_grad()
+def test_on_a_gpu_the_back_end_is_as_accurate_as_eager(name, is_forced):
+    case = CASES[name]
+    with torch.device(GPU):
+        model, inputs = case.build(torch.bfloat16)
+    exact, eager = in_fp32(case, model, inputs), case.runner(model, inputs, None).checked()
+    with reported() as outcomes:
+        ours = case.runner(model, inputs, {"backend": backend, "options": {FORCE: is_forced}}).checked()
+    assert (ours - exact).norm() <= 1.1 * (eager - exact).norm()
+    assert {*EXPECTED.get(name, ())} <= {*rewritten(outcomes)} if is_forced else rewritten(outcomes)
 
 
 def wide_gate(x, weight, gate):
