@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_vendor.core.formats import FORMATS
 from fused_vendor.integrations import vllm as plugin
 from fused_vendor.policy import backends
-from fused_vendor.runtime import torch_ops, usage
+from fused_vendor.runtime import usage
 
 from .vllm_cases import BATCHED_TOKENS, MODELS, SETTLING, SIDES, STEPS, VllmCase, cache_bytes, context_limit
 
@@ -41,15 +40,11 @@ NAMED_KERNELS = 12
 Kernel = tuple[float, float, str]  # its start and end in microseconds, and its name
 
 
-def untried_ops() -> list[str]:
-    """Those whose layers the plugin takes only once `auto` prefers their native kernels."""
-    four_bit = tuple(name for name, each in FORMATS.items() if each.bits == 4)
-    stems = (*four_bit, "paged_attention", "extended_moe", "fp8_extended_moe")
-    return [name for name in torch_ops.DEFINED if name.lstrip("_").startswith(stems)]
-
-
 def prefer_native() -> None:
-    backends.RULES.update(dict.fromkeys(untried_ops(), lambda op, problem: ("native", "triton")))
+    """Switches on every kernel that the policy holds back until it has run on a GPU."""
+    for name in [each for each in vars(backends) if each.startswith("PREFERS_")]:
+        setattr(backends, name, True)
+    backends.RULES["paged_attention"] = lambda op, problem: ("native", "triton")
 
 
 def _draw(name: str, weight: Tensor, layer: Any) -> None:

@@ -39,6 +39,7 @@ FAMILIES = {
         },
     ),
     "phi3": ("Phi3", {}),
+    "gpt-oss": ("GptOss", {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 8}),
 }
 DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -60,11 +61,13 @@ FP8_CONFIGS = {
 }
 
 
-def _stored(model):
+def stored(model):
     """Views of the weights, under their names in a checkpoint, which holds each expert by itself."""
     for name, weight in model.named_parameters():
         stem = name.rpartition(".")[0]
-        if name.endswith("experts.gate_up_proj"):
+        if model.config.model_type == "gpt_oss":  # which alone keeps them stacked
+            yield name, weight
+        elif name.endswith("experts.gate_up_proj"):
             for number, both in enumerate(weight):
                 yield from zip(
                     [f"{stem}.{number}.{each}_proj.weight" for each in ("gate", "up")],
@@ -80,6 +83,12 @@ def _stored(model):
 def _draw(name, weight):
     if weight.dim() == 1:  # a norm's weight starts as 1, or as 0 where 1 is added to it
         return weight + 0.3 * torch.randn_like(weight)
+    if name.endswith("experts.gate_up_proj"):  # gpt-oss's, so large that its clamp matters
+        return torch.randn_like(weight) / 4
+    if name.endswith("experts.down_proj"):
+        return torch.randn_like(weight) / 256
+    if name.endswith("_proj_bias"):
+        return torch.randn_like(weight) / 4
     return torch.randn_like(weight) * weight.shape[-1] ** -0.5
 
 
@@ -91,7 +100,7 @@ def save(folder, family, fp8=None, seed=0, **settings):
     model_class = getattr(transformers, f"{stem}ForCausalLM")
     config = model_class.config_class(**COMMON | own | settings, architectures=[model_class.__name__])
     model, tensors = model_class(config).float().eval(), {}
-    for name, weight in _stored(model):
+    for name, weight in stored(model):
         tensors[name] = values = _draw(name, weight).bfloat16()
         if fp8 and name.endswith("_proj.weight"):
             record = fv.quantize(values, fp8)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fused_vendor.core.device import missing_gpu
+from fused_vendor.policy import backends
 
 HERE = Path(__file__).parent
 
@@ -50,3 +51,10 @@ def log():
     logger.setLevel(logging.INFO)
     yield lambda: text.getvalue().strip()
     logger.removeHandler(handler)
+
+
+@pytest.fixture
+def native(monkeypatch):
+    """Has `auto` prefer the native kernels of 4-bit weights and of experts with biases."""
+    for name in ("PREFERS_NATIVE_FOUR_BIT", "PREFERS_NEW_NATIVE_EXPERTS"):
+        monkeypatch.setattr(backends, name, True)

@@ -150,12 +150,17 @@ class Engine:
         with mock.patch.object(gpu_worker.Worker, "compile_or_warm_up_model"):
             self.worker.compile_or_warm_up_model()
 
-    def reload(self, folder):
+    def reload(self, folder, is_direct=False):
+        """From 0.36 on, vLLM can also load straight into the old tensors."""
         self.config.model_config.model = str(folder)
         weights = get_model_loader(self.config.load_config).get_all_weights(
             self.config.model_config, self.model
         )
         with set_current_vllm_config(self.config):
+            if is_direct and (direct := getattr(reload, "direct", None)):
+                direct.begin_direct_reload(self.model)
+                self.model.load_weights(weights)
+                return direct.finish_direct_reload(self.model, self.config.model_config, torch.device("cpu"))
             reload.initialize_layerwise_reload(self.model)
             self.model.load_weights(weights)
             reload.finalize_layerwise_reload(self.model, self.config.model_config)

@@ -1,11 +1,15 @@
 """Plain torch for those of vLLM's GPU kernels that the tiny models call."""
 
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
+from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.v1.attention.backends import flash_attn
 
 FP8 = torch.float8_e4m3fn
+GPT_OSS_GATE = SimpleNamespace(alpha=1.702, limit=7.0)
 
 
 def kernel(name):
@@ -59,25 +63,31 @@ def _(result, values, scale):
     result.copy_((values.float() / scale.copy_(values.abs().max().float() / 448)).clamp(-448, 448))
 
 
-def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, **_):
+def attend(
+    *, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, s_aux=None, **_
+):
     for index, (length, pages) in enumerate(zip(seqused_k.tolist(), block_table, strict=True)):
         rows = slice(*cu_seqlens_q[index : index + 2].tolist())
         queries, keys, values = q[rows], *[each[pages].flatten(0, 1)[:length] for each in (k, v)]
         age = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
         mask = (age >= 0) & (age <= (window_size[0] if window_size[0] >= 0 else length))
         by_head = [each.transpose(0, 1).float() for each in (queries, keys, values)]
+        if s_aux is not None:  # a sink is a key of zeros with a bias, whose value is zero
+            by_head[1:] = [F.pad(each, (0, 0, 0, 1)) for each in by_head[1:]]
+            bias = torch.where(mask, 0, -torch.inf).expand(len(s_aux), -1, -1)
+            mask = torch.cat([bias, s_aux.float()[:, None, None].expand(-1, len(queries), 1)], -1)
         out[rows] = F.scaled_dot_product_attention(
             *by_head, mask, scale=softmax_scale, enable_gqa=True
         ).transpose(0, 1)
 
 
-def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, *_, **__):
+def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, activation, *_, **__):
     """As vLLM's Triton kernels, which round after each step. In FP8 they also quantise x."""
     settings = self.fused_experts.quant_config
 
-    def product(x, weights, scales, number):
+    def product(x, weights, scales, biases, number):
         if weights.dtype != FP8:
-            return F.linear(x, weights[number])
+            return F.linear(x, weights[number], None if biases is None else biases[number])
         groups = x.float().unflatten(-1, (-1, 128 if settings.block_shape else x.shape[-1]))
         step = groups.abs().amax(-1, keepdim=True) / 448
         rounded = ((groups / step).to(FP8).float() * step).flatten(-2)
@@ -87,9 +97,11 @@ def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, *_, **__):
 
     total = 0
     for number in range(len(w1)):
-        gate, up = product(hidden_states, w1, settings.w1_scale, number).chunk(2, -1)
+        both = product(hidden_states, w1, settings.w1_scale, settings.w1_bias, number)
+        gated = SwigluOAIAndMul if activation.value == "swigluoai" else SiluAndMul
+        hidden = gated.forward_native(*[GPT_OSS_GATE] * (gated is SwigluOAIAndMul), both)
         share = topk_weights.where(topk_ids == number, 0).sum(-1, keepdim=True)
-        total = total + share * product(F.silu(gate) * up, w2, settings.w2_scale, number)
+        total = total + share * product(hidden, w2, settings.w2_scale, settings.w2_bias, number)
     return total.to(hidden_states.dtype)
 
 

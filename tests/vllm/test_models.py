@@ -39,8 +39,8 @@ def compared(engines, folder, reference, stock=None, **options):
     return ours
 
 
-def bytes_of(model):
-    held = [each for layer in model.modules() for each in (*layer.parameters(), *layer.buffers())]
+def bytes_of(model, buffers=True):
+    held = [*model.parameters(), *(model.buffers() if buffers else ())]
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in held}.values())
 
 
@@ -101,15 +101,20 @@ def test_attention_is_taken_once_auto_prefers_the_native_kernels(engines, save, 
     torch.testing.assert_close([each.kv_cache for each in engine.layers], caches, equal_nan=True)
 
 
-def test_a_residual_stays_after_the_all_reduce_of_two_ranks(engines, save, tmp_path):
-    reference = save("qwen3")
+def test_two_ranks_keep_a_residual_after_the_all_reduce_and_take_packed_shards(engines, save, tmp_path):
+    from tests.vllm.packing import Packing, save_packed
+
+    reference, folder = save("qwen3"), tmp_path / "packed"
+    in_four_bits = save_packed(folder, save("qwen3-moe", folder=folder), Packing("awq", has_zeros=True))
     subprocess.run(
         [sys.executable, "-m", "tests.vllm.two_ranks", tmp_path], cwd=ROOT, check=True, timeout=900
     )
     for rank in range(2):
-        stock, ours, calls = torch.load(tmp_path / f"rank{rank}.pt")
+        stock, ours, calls, packed, packed_calls = torch.load(tmp_path / f"rank{rank}.pt")
         assert engines.error_of(ours, reference) <= 1.1 * engines.error_of(stock, reference) < 0.025
         assert calls == NORMED | {"gated_linear": 2, "linear": 5}
+        assert engines.error_of(packed, in_four_bits) < 0.02
+        assert (packed_calls["int4_linear"], packed_calls["int4_moe"]) == (4, 2)
 
 
 @pytest.mark.skipif(

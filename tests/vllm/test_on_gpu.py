@@ -13,6 +13,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.gpu]
 
 # With these the prompts share a prefix, are read in chunks, and repeat themselves for the n-gram drafter.
 LENGTHS = (70, 3, 33, 120, 16, 95)
+# Groups of 64 divide SmolLM2's 576 columns.
+PACKINGS = {"gptq": ("gptq", 64), "awq": ("awq", 64, True), "compressed": ("compressed-tensors", 32)}
 FEATURES = {
     "eager": {"enforce_eager": True},
     "float16": {"dtype": "float16"},
@@ -94,10 +96,39 @@ def test_native_attention(save, tmp_path, family):
     check(tmp_path, save(family), FEATURES["chunks"], ["paged_attention"], "native")
 
 
-@pytest.mark.download
-def test_real_weights(tmp_path):
+@pytest.fixture
+def packing():
+    return importlib.import_module("tests.vllm.packing")
+
+
+@pytest.mark.parametrize("kind", PACKINGS)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
+def test_packed_checkpoints(save, packing, tmp_path, family, kind):
+    reference = packing.save_packed(tmp_path, save(family), packing.Packing(*PACKINGS[kind]))
+    check(tmp_path, reference, {}, ["int4_moe" if "moe" in family else "int4_linear"], "native")
+
+
+@pytest.mark.parametrize("op", ["mxfp4_extended_moe", "extended_moe"])
+def test_gpt_oss(save, packing, tmp_path, op):
+    reference = packing.save_mxfp4(tmp_path, save("gpt-oss")) if "mxfp4" in op else save("gpt-oss")
+    check(tmp_path, reference, {}, [op], "native")
+
+
+@pytest.fixture
+def smollm(tmp_path):
+    """In float32, and saved in bfloat16."""
     kind = importlib.import_module("transformers").AutoModelForCausalLM
-    model = pretrained(kind, "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16)
-    model.save_pretrained(tmp_path)
-    reference = kind.from_pretrained(tmp_path, dtype=torch.float32)
-    check(tmp_path, reference, {}, ["linear", "_qkv_linear", "gated_linear"])
+    pretrained(kind, "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16).save_pretrained(tmp_path)
+    return kind.from_pretrained(tmp_path, dtype=torch.float32)
+
+
+@pytest.mark.download
+def test_real_weights(smollm, tmp_path):
+    check(tmp_path, smollm, {}, ["linear", "_qkv_linear", "gated_linear"])
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("kind", PACKINGS)
+def test_real_weights_in_four_bits(smollm, packing, tmp_path, kind):
+    reference = packing.save_packed(tmp_path / "packed", smollm, packing.Packing(*PACKINGS[kind]))
+    check(tmp_path / "packed", reference, {}, ["int4_linear", "int4_gated_linear"], "native")

@@ -127,8 +127,8 @@ def experts_of(layer):
         (lambda layer: delattr(layer.self_attn.o_proj.quant_method, "fp8_linear"), "not as we know it"),
         (lambda layer: setattr(layer.self_attn.attn.impl, "kv_cache_dtype", "fp8"), "the cache is in fp8"),
         (lambda layer: renamed(layer.self_attn.attn.impl, "FlashMLAImpl"), "not for FlashMLAImpl"),
-        (lambda layer: setattr(experts_of(layer).moe_config, "swiglu_limit", 7.0), "a swiglu_limit"),
-        (lambda layer: setattr(experts_of(layer), "apply_router_weight_on_input", True), "experts' input"),
+        (lambda layer: setattr(experts_of(layer).moe_config, "swiglu_limit", -1.0), "silu with limit -1.0"),
+        (lambda layer: setattr(experts_of(layer), "apply_router_weight_on_input", True), "to be faster"),
         (lambda layer: renamed(experts_of(layer).quant_method.moe_kernel.fused_experts, "X"), "X may lay"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -139,10 +139,11 @@ def test_a_layer_that_we_do_not_know_keeps_its_own_code(
     from fused_vendor.integrations.vllm import takeover
 
     monkeypatch.setitem(backends.RULES, "paged_attention", lambda op, problem: ("native",))
+    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", False)
     save("qwen3-moe", "block", num_hidden_layers=1)
     engine = engines.Engine(tmp_path, flag=False, compilation=engines.EAGER)
     change(engine.model.model.layers[0])
-    takeover.take(engine.model, engine.config)
+    takeover.take(engine.model, engine.config, {})
     owners = [
         getattr(each, name, each) for each in engine.model.modules() for name in ("quant_method", "impl")
     ]

@@ -1,10 +1,11 @@
-"""Runs the checkpoint in a folder on two gloo ranks, over the loopback interface, and saves their results."""
+"""Runs the checkpoints in a folder on two gloo ranks, over the loopback interface, and saves the results."""
 
 import multiprocessing.connection
 import sys
 
 import torch
 
+from benchmarks.vllm_engine import prefer_native
 from tests.vllm import engine
 
 
@@ -12,7 +13,10 @@ def run(folder, rank):
     options = {"rank": rank, "store": f"{folder}/store", "tensor_parallel_size": 2}
     stock = engine.Engine(folder, flag=False, compilation=engine.EAGER, **options)
     ours = engine.Engine(folder, **options)
-    results = stock.log_probabilities(), ours.log_probabilities(), dict(ours.calls)
+    results = [stock.log_probabilities(), ours.log_probabilities(), dict(ours.calls)]
+    prefer_native()
+    packed = engine.Engine(f"{folder}/packed", compilation=engine.EAGER, **options)
+    results += [packed.log_probabilities(), dict(packed.calls)]
     torch.save(results, f"{folder}/rank{rank}.pt")
 
 

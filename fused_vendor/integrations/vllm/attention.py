@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from fused_vendor.core.device import facts_of
 from fused_vendor.integrations.verdicts import Left
+from fused_vendor.integrations.vllm.preference import require_native
 from fused_vendor.ops.packed_attention import PAGED_ATTENTION, paged_attention
-from fused_vendor.policy.backends import preferred
 from fused_vendor.runtime import dispatch
 
 _PLAIN_CACHES = ("auto", "bfloat16", "float16")
@@ -62,17 +61,15 @@ def _empty_batch(impl: Any, cache: Tensor, columns: int, sequences: int, queries
     return _arguments(impl, q, cache, table, offsets, lengths, queries)
 
 
-def _is_preferred(layer: Any, config: Any) -> bool:
-    """Only our native kernels are meant to beat vLLM's, so `auto` must choose them for decode and prefill."""
-    impl, device = layer.impl, facts_of(layer._k_scale.device)
+def _require_native(impl: Any, dtype: torch.dtype) -> None:
     shape = (64, 16, impl.num_kv_heads, 2 * impl.head_size)
-    cache = torch.empty(shape, dtype=config.model_config.dtype, device="meta").transpose(1, 2)
-    for queries in (1, 512):
+    cache = torch.empty(shape, dtype=dtype, device="meta").transpose(1, 2)
+
+    def arguments_for(queries: int) -> Any:
         given, options = _empty_batch(impl, cache, 64, 4, queries)
-        problem = PAGED_ATTENTION.describe(device, *dispatch.bind(PAGED_ATTENTION, *given, **options))
-        if [*preferred(PAGED_ATTENTION, problem)][:1] != ["native"]:
-            return False
-    return True
+        return dispatch.bind(PAGED_ATTENTION, *given, **options)
+
+    require_native(PAGED_ATTENTION, arguments_for)
 
 
 def kind_of(layer: nn.Module) -> str | None:
@@ -89,8 +86,7 @@ def take(layer: Any, config: Any) -> None:
         raise Left("it is no plain attention of a decoder")
     if impl.dcp_world_size > 1:
         raise Left("the keys are spread over several GPUs")
-    if not _is_preferred(layer, config):
-        raise Left("our kernels for it are not known to be faster")
+    _require_native(impl, config.model_config.dtype)
     impl.forward = functools.partial(_forward, impl.forward)
 
 

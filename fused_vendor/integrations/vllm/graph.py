@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from vllm.compilation.backends import VllmBackend
 
 from fused_vendor.core.torch_private import is_erased
-from fused_vendor.integrations.vllm import logger, norms, qkv, tidying
+from fused_vendor.integrations.vllm import logger, norms, preference, qkv, tidying
 from fused_vendor.patterns import effects, gated, linear
 from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.match import Match, NearMiss
@@ -33,6 +33,12 @@ def listed(counts: Mapping[str, int]) -> str:
 
 def _products(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if our_op(node) and product_at(node)]
+
+
+def _is_packed(node: Node) -> bool:
+    """Such a layer was taken for its native kernel, which the joined op must have too."""
+    product = our_op(node) and product_at(node)
+    return bool(product and product.format and product.format.bits == 4)
 
 
 def rewrite(graph: Graph) -> Outcomes:
@@ -55,7 +61,8 @@ def rewrite(graph: Graph) -> Outcomes:
                 outcomes[str(miss) if isinstance(miss, NearMiss) else f"of {miss!r}"][name] += 1
                 continue
             if match and not match.changes_nothing():
-                outcomes[match.why_unsafe() or match.apply() or ""][match.description()] += 1
+                reason = match.why_unsafe() or (_is_packed(node) and preference.why_not_native(match))
+                outcomes[reason or match.apply() or ""][match.description()] += 1
 
     join("qkv", functools.partial(qkv.find, widened={}), _products(graph))
     join("gated_linear", gated.find, _products(graph))

@@ -130,10 +130,10 @@ class Formula:
         return [values[each] for each in ends]
 
 
-def concrete(size: Any) -> Any:
-    """A size or a shape, for a few tokens."""
+def concrete(size: Any, tokens: int = _TOKENS) -> Any:
+    """A size or a shape, for so many tokens."""
     if isinstance(size, (tuple, list)):
-        return tuple(map(concrete, size))
+        return tuple(concrete(each, tokens) for each in size)
     if isinstance(size, int):
         return size
-    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _TOKENS)))
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, tokens)))

@@ -1,4 +1,4 @@
-"""vLLM's linear layers and its head, in 16 bits or FP8.
+"""vLLM's linear layers and its head, in 16 bits, FP8 or 4 bits.
 
 Only the `apply` of a layer's method is replaced. vLLM still makes, loads, shards and reloads the weights, and
 each call reads them from the layer, so there is no copy to go stale.
@@ -20,11 +20,13 @@ from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.schemes import SPAN, spans
 from fused_vendor.integrations.verdicts import Left
+from fused_vendor.integrations.vllm import four_bit
+from fused_vendor.integrations.vllm.preference import require_native
 from fused_vendor.ops.linear import LINEAR
 from fused_vendor.policy.rewrites import NARROWEST
 from fused_vendor.runtime import dispatch
 
-_FP8_LINEAR = LINEAR.in_format["fp8"]
+_FP8_LINEAR, _INT4_LINEAR = LINEAR.in_format["fp8"], LINEAR.in_format["int4"]
 # These do no more than call their kernel.
 _FP8_METHODS = (
     "Fp8LinearMethod",
@@ -118,6 +120,16 @@ def _apply(theirs: Callable[..., Tensor], read: Reader, layer: Any, x: Any, bias
     return torch.ops.fused_vendor.fp8_linear(*tensors, None, scale, None, None, "auto", None)
 
 
+def _apply_packed(names: tuple[Any, ...], layer: Any, x: Tensor, bias: Any = None) -> Tensor:
+    data, scale, zeros, order = [name and getattr(layer, name).data for name in names]
+    if order is not None:  # once for all the stacked weights, which can then take any kernel
+        x = x.index_select(-1, order)
+    tensors: Any = (x, data, None if bias is None else bias.data.to(x.dtype), None, None, scale, zeros, None)
+    if not torch.compiler.is_compiling():
+        return dispatch.call(_INT4_LINEAR, tensors, (None,), "auto", None)
+    return torch.ops.fused_vendor.int4_linear(*tensors, None, "auto", None)
+
+
 def kind_of(layer: nn.Module) -> str | None:
     if isinstance(layer, VocabParallelEmbedding):
         return "embedding or head"  # only a head calls `apply`, and a tied one may be the embedding itself
@@ -129,3 +141,19 @@ def take(layer: Any, config: Any) -> None:
     _check(layer, read)
     layer.quant_method.apply = functools.partial(_apply, layer.quant_method.apply, read)
     layer.requires_unquantized_input = True  # or from 0.36 on, the activation before it would quantise x
+
+
+def take_packed(layer: Any, config: Any) -> None:
+    storage = four_bit.storage_of(layer)
+    weight = storage.outline(layer, config.model_config.dtype)
+    if weight.shape[0] < NARROWEST:
+        raise Left("the weight is too narrow for our tiles")
+
+    def arguments_for(tokens: int) -> Any:
+        x = torch.empty(tokens, weight.shape[1], dtype=weight.dtype, device="meta")
+        return dispatch.bind(LINEAR, x, weight)
+
+    require_native(_INT4_LINEAR, arguments_for)
+    four_bit.repack_instead(layer, storage)
+    layer.quant_method.apply = functools.partial(_apply_packed, storage.names)
+    layer.requires_unquantized_input = True

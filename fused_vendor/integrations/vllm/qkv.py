@@ -154,16 +154,15 @@ class QkvMatch(Match):
         if tables := self._looked_up(editor, self.lookup) if self.lookup else self.tables:
             given = given._replace(cos=tables[0], sin=tables[1])
         if self.product.format:
-            (q_scale,), (k_scale,), (v_scale,) = [each.scale_and_zeros(editor) for each in sections]
-            given = given._replace(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
-        result = editor.op(QKV_LINEAR, *given[: len(QKV_LINEAR.tensor_names)], *self.options)
-        if self.lookup:
-            self.widened[self.lookup.table, before_reshapes(self.lookup.positions), self.interleaved] = [
-                *tables
-            ]
-        return result
+            given = given.with_parts(self.product.format, [each.scale_and_zeros(editor) for each in sections])
+        op = QKV_LINEAR.of(self.product.format)
+        return editor.op(op, *op.tensors(given), *self.options)
 
     def commit(self, editor: Editor, result: Node) -> None:
+        if self.lookup:
+            given = QKV_LINEAR.of(self.product.format).named(result.args)
+            key = self.lookup.table, before_reshapes(self.lookup.positions), self.interleaved
+            self.widened[key] = [given.cos, given.sin]
         for index, end in enumerate(self.results):
             rows = editor.call(operator.getitem, result, index)
             end.replace_all_uses_with(editor.call("view", rows, -1, *value_of(end).shape[1:]))
@@ -206,7 +205,7 @@ def find(node: Node, widened: Widened) -> QkvMatch | None:
         return None
     if match.size not in HEAD_SIZES or any(value_of(each).shape[-1] != match.size for each in results):
         raise NearMiss(f"our kernel works on heads of {' or '.join(map(str, HEAD_SIZES))} features")
-    if product.scheme not in (None, "tensor", "row"):
+    if product.format and product.format.quantizes_x and product.scheme not in ("tensor", "row"):
         raise NearMiss("our kernel for it takes FP8 scales per tensor or per row")
     if same_size(match.cuts[-1].stop, product.width):
         for reading in _readings(match):

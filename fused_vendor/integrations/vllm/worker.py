@@ -55,22 +55,21 @@ class Worker(gpu_worker.Worker):
             reason = f"this vLLM lacks a part that it builds on ({error})"
         if reason:
             stand_aside(reason)
-            return
-        # vLLM keys its compiled graphs on this. The dict may be the caller's, so it is not changed.
-        self.vllm_config.additional_config = self.vllm_config.additional_config | {
-            BUILD_KEY: source_version()
-        }
         self._built: set[Any] = set()
-        self._takeover.prepare(self.vllm_config)
 
     def _building_ahead(self) -> contextlib.AbstractContextManager[None]:
         return building_ahead(self._built) if self._takeover else contextlib.nullcontext()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         self._start()
-        super().load_model(*args, **kwargs)
-        if self._takeover:
-            self._takeover.take(self.get_model(), self.vllm_config)
+        if not self._takeover:
+            return super().load_model(*args, **kwargs)
+        config = self.vllm_config
+        # vLLM keys its compiled graphs on this. The old dict may be the caller's, so it is not changed.
+        config.additional_config = config.additional_config | {BUILD_KEY: (key := [source_version()])}
+        with self._takeover.loading(config) as settled:
+            super().load_model(*args, **kwargs)
+        key.append(self._takeover.take(self.get_model(), config, settled))  # copies of the config share it
 
     def determine_available_memory(self, *args: Any, **kwargs: Any) -> Any:
         with self._building_ahead():
