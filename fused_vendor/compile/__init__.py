@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fused_vendor import patterns
-from fused_vendor.compile import report
+from fused_vendor.compile import masks, report
 from fused_vendor.core.torch_private import inductor_backend
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.norm import NormMatch
@@ -75,6 +75,7 @@ class _Backend:
         for each in _with_regions(module):
             outcomes += patterns.rewrite(each.graph, why_not)
             referee.mark_winners()
+            masks.keep_in_memory(each.graph)
             races.pin(each.graph)
             each.recompile()
         compiled = inductor(module, inputs)

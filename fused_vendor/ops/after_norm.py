@@ -23,6 +23,7 @@ from fused_vendor.core.families import FamiliesByRows, Member, Signatures
 from fused_vendor.core.layouts import Output, vector_layout
 from fused_vendor.core.op import MakeTensor, Op, Options, Rewrite, Sample, Tensors
 from fused_vendor.core.problems.after_norm import AfterNormProblem, first_gemm
+from fused_vendor.core.problems.rows import RowProblem
 from fused_vendor.core.traits import ChainedOp, CopiesOperands, DeclaresResults
 from fused_vendor.ops.common import PrivateOp, widened
 from fused_vendor.ops.fp8_result import QUANTIZE_ROWS
@@ -45,7 +46,16 @@ def check_norm(x: Tensor, weight: Any, eps: Any, offset: Any) -> None:
         raise ValueError(f"norm_offset must be 0 without a norm_weight, got {offset}")
 
 
-def _takes(op: Op[Any], problem: Any) -> bool:
+def _stand_in(weight: Any, offset: float) -> Any:
+    """With the layout of `whole_weight`."""
+    return torch.empty(weight.shape, dtype=torch.float32, device="meta") if offset else weight
+
+
+def describe_norm(device: DeviceFacts, x: Tensor, weight: Any, eps: float, offset: float) -> RowProblem:
+    return RMS_NORM.describe(device, (x, _stand_in(weight, offset)), (eps,))
+
+
+def runs_natively(op: Op[Any], problem: Any) -> bool:
     native = op.implementation("native")
     return bool(native and problem.device.is_hopper and not (native.decline(problem) or build.missing_tool()))
 
@@ -103,15 +113,16 @@ class AfterNorm(
     def describe(self, device: DeviceFacts, tensors: Tensors, options: Options) -> AfterNormProblem:
         (x, *others, weight), (*own, eps, offset) = tensors, options
         product = self.product.describe(device, (x, *others), (*own,))
-        whole = torch.empty(weight.shape, dtype=torch.float32, device="meta") if offset else weight
         normed = torch.empty(x.shape, dtype=x.dtype, device="meta")
         apart = (
-            RMS_NORM.describe(device, (x, whole), (eps,)),
+            describe_norm(device, x, weight, eps, offset),
             self.product.describe(device, (normed, *others), (*own,)),
         )
         gemm, quantized = first_gemm(product), None
         if is_fp8(gemm) and gemm.m > MOST_FP8_TOKENS:
-            quantized = self._quantized(device, (x, *others), (*own,), whole, eps, gemm.x_scheme)
+            quantized = self._quantized(
+                device, (x, *others), (*own,), _stand_in(weight, offset), eps, gemm.x_scheme
+            )
         return AfterNormProblem(
             device, x.dtype, product, vector_layout(weight), eps, offset, apart, quantized
         )
@@ -125,10 +136,14 @@ class AfterNorm(
         second = self.product.describe(
             device, self._with_fp8_x(tensors, data, scale), (*options[:-1], x.dtype)
         )
-        return (first, second) if _takes(QUANTIZE_ROWS, first) and _takes(self.product, second) else None
+        return (
+            (first, second)
+            if runs_natively(QUANTIZE_ROWS, first) and runs_natively(self.product, second)
+            else None
+        )
 
     def stages(self, problem: AfterNormProblem) -> Sequence[tuple[Op[Any], Any]]:
-        if _takes(self, problem) or problem.gemm.k == 0:  # with no K it declines, and plain torch runs
+        if runs_natively(self, problem) or problem.gemm.k == 0:  # with no K it declines, and plain torch runs
             return [(self, problem)]
         norm = QUANTIZE_ROWS if problem.quantized else RMS_NORM
         return [*zip((norm, self.product), problem.quantized or problem.apart, strict=True)]

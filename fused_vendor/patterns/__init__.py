@@ -25,11 +25,13 @@ from fused_vendor.patterns import (
     masks,
     modulation,
     norm,
+    norm_before,
     normed_rotary,
     patches,
     qkv,
     quantizing,
     rotary,
+    router,
     stems,
 )
 from fused_vendor.patterns.editor import take_sizes_from_inputs
@@ -53,6 +55,8 @@ PATTERNS: dict[str, Callable[[Node], Match | None]] = {
     "norm": norm.find,
     # These join ops that the others have made.
     "shared mask": masks.find,
+    "router": router.find,
+    "norm before a product": norm_before.find,
     "quantising": quantizing.find,
     "folded norm": folding.find,
 }

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from fused_vendor.patterns import effects
+from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.spellings import argument, name_of, spelling_of
 from fused_vendor.patterns.values import (
     VALUE,
@@ -20,6 +21,9 @@ from fused_vendor.patterns.values import (
     same_size,
     value_of,
 )
+
+# For our routers: the argument, and the dimension of it, that has the number of experts.
+_EXPERTS_AT = {"_top_experts": (0, -1), "_rms_router": (2, 0)}
 
 
 def rows_taken(node: Any) -> tuple[Node, Node] | None:
@@ -42,6 +46,10 @@ def is_in_range(ids: Node, experts: Any) -> bool:
         fits = same_shape([_size(argument(source, key)) for key in ("min", "max")], [0, experts - 1])
     elif (best := part_of(source, "topk", 1)) and isinstance(dim := argument(best, "dim", -1), int):
         fits = same_size(value_of(argument(best)).shape[dim], experts)
+    elif (router := source.all_input_nodes[:1]) and our_op(router[0]) in _EXPERTS_AT:
+        operand, dim = _EXPERTS_AT[str(our_op(router[0]))]
+        count = value_of(router[0].args[operand]).shape[dim]  # type: ignore[arg-type]
+        fits = value_of(source).dtype == torch.int64 and same_size(count, experts)
     else:
         return False
     return fits and not effects.is_ever_overwritten([ids])

@@ -33,12 +33,14 @@ from fused_vendor.patterns.masks import SharedMaskMatch
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.modulation import ModulationMatch
 from fused_vendor.patterns.norm import NormMatch
+from fused_vendor.patterns.norm_before import NormBeforeMatch, way_to_product
 from fused_vendor.patterns.normed_rotary import NormedRotary
 from fused_vendor.patterns.patches import PatchMatch
 from fused_vendor.patterns.products import Product
 from fused_vendor.patterns.qkv import QkvMatch
 from fused_vendor.patterns.quantizing import QuantizingMatch, scheme_for_users
 from fused_vendor.patterns.rotary import Rotary
+from fused_vendor.patterns.router import RouterMatch
 from fused_vendor.patterns.spellings import argument, name_of
 from fused_vendor.patterns.stems import StemMatch
 from fused_vendor.patterns.values import (
@@ -75,7 +77,9 @@ LEAST_STEM = 2**31
 UNMEASURED: tuple[type[Match], ...] = (
     AdapterMatch,
     ModulationMatch,
+    NormBeforeMatch,
     NormedRotary,
+    RouterMatch,
 )
 _NOT_YET = "its kernel has not run on a GPU, so it is not known to be faster: force takes it"
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
@@ -163,6 +167,20 @@ def _goes_to_memory(node: Node) -> bool:
     return all(_goes_to_memory(each) if is_reshape(each) else _is_library_call(each) for each in node.users)
 
 
+def _may_join_its_product(match: NormMatch) -> bool:
+    """Then it takes Gemma's `1 + weight` along, and a slice of rows before the head."""
+    if NormBeforeMatch in UNMEASURED or match.centred or match.combines_vectors:
+        return False
+    return _is_in_memory(match.x) and value_of(match.x).is_contiguous() and bool(way_to_product(match.root))
+
+
+def _why_not_chained(match: NormBeforeMatch | RouterMatch) -> str | None:
+    """It does not depend on the row count, by which each of these ops chooses its own launches."""
+    if not facts_of(value_of(match.root).device).is_hopper:
+        return "its kernel needs a Hopper GPU"
+    return f"its kernel is built for each model: {no_tool}" if (no_tool := build.missing_tool()) else None
+
+
 def _why_not_norm(match: NormMatch) -> str | None:
     """Alone, ours is as fast as Inductor's or faster, and it starts before the GEMM before it ends."""
     if (
@@ -170,6 +188,8 @@ def _why_not_norm(match: NormMatch) -> str | None:
         and _is_worth_quantizing(match.root)
         and value_of(match.x).is_contiguous()
     ):
+        return None
+    if _may_join_its_product(match):
         return None
     vectors = [vector for _, vector in match.steps]
     is_large = _is_large(match.x, LARGE_NORM)
@@ -296,6 +316,8 @@ def why_not_here(match: Match) -> str | None:
     if result.requires_grad:
         return "it needs gradients, and our backward pass recomputes: use torch.no_grad() for inference"
     computes_in = match.product.dtype if isinstance(match, LinearMatch) else result.dtype
+    if isinstance(match, (NormBeforeMatch, RouterMatch)):
+        computes_in = match.dtype
     if computes_in.itemsize != 2:
         return "our kernels are faster only in 16 bits"
     if not device.is_hopper:  # a race takes the kernels that need no nvcc
@@ -341,6 +363,8 @@ def _why_not_at_its_size(match: Match) -> str | None:
             return _why_not_stem(match)
         case PatchMatch():
             return _why_not_patches(match)
+        case NormBeforeMatch() | RouterMatch():
+            return _why_not_chained(match)
     return None
 
 
@@ -360,7 +384,7 @@ def why_not_in_eager(match: Match) -> str | None:
             return _NOT_YET
         case NormedRotary():
             return _why_not_normed_rotary(match)
-        case AdapterMatch() | SharedMaskMatch() | StemMatch():
+        case AdapterMatch() | SharedMaskMatch() | StemMatch() | NormBeforeMatch() | RouterMatch():
             return _why_not_at_its_size(match)
         case QkvMatch() | ConcatenatedMatch() | AttentionMatch() | PatchMatch():
             return _why_not_at_its_size(match)

@@ -230,6 +230,18 @@ def post_norm(w, x):
     return norm(w, with_residual(w, product(w, x), x))
 
 
+def pre_norm(w, x):
+    """Only in 16 bits can the norm join the product."""
+    normed = norm(w, x)
+    if w.happens(0.25):
+        view = w.one_of(
+            "[:, -1:]", "[:, :1, :]", "[..., :1, :]", ".flip(-1)", ".flatten(0, 1).view(B, T, 16)"
+        )
+        last = product(w, w.let(normed + view), as_layer=1)
+        return w.let(f"{last} + {x}")
+    return w.one_of(product, product, epilogue, gated, qkv)(w, normed)
+
+
 def buffer(w, value):
     return w.member("buffer", f"nn.Buffer({value})", "{m} = {m}.flip(-1)")
 
@@ -477,6 +489,7 @@ CALMER = {
     gated: 0.5,
     attention: 0.6,
     post_norm: 0.5,
+    pre_norm: 0.4,
     rotary: 0.6,
 }
 # With how often each is chosen. The long ones take most of the time.
@@ -485,6 +498,7 @@ FRAGMENTS = {
     gated: 12,
     norm: 12,
     post_norm: 4,
+    pre_norm: 4,
     qkv: 9,
     attention: 7,
     rotary: 4,
