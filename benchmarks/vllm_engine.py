@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fused_vendor.integrations import vllm as plugin
-from fused_vendor.policy import backends
+from fused_vendor.policy import backends, rewrites
 from fused_vendor.runtime import usage
 
 from .vllm_cases import BATCHED_TOKENS, MODELS, SETTLING, SIDES, STEPS, VllmCase, cache_bytes, context_limit
@@ -45,6 +45,7 @@ def prefer_native() -> None:
     for name in [each for each in vars(backends) if each.startswith("PREFERS_")]:
         setattr(backends, name, True)
     backends.RULES["paged_attention"] = lambda op, problem: ("native", "triton")
+    rewrites.UNMEASURED = ()
 
 
 def _draw(name: str, weight: Tensor, layer: Any) -> None:

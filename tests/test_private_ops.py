@@ -13,6 +13,7 @@ from fused_vendor.ops.modulated_norm import MODULATED_NORM
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.normed_rotary import NORMED_ROTARY
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE, Arguments
+from fused_vendor.ops.qkv_pages import QKV_LINEAR_INTO_PAGES
 from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime import dispatch
 from fused_vendor.tools import accuracy
@@ -76,7 +77,7 @@ def test_the_steps_between_products(target, op, name):
 
 @pytest.mark.sanitize
 @pytest.mark.gpu
-@samples_of(QKV_LINEAR, QKV_LINEAR_INTO_CACHE)
+@samples_of(QKV_LINEAR, QKV_LINEAR_INTO_CACHE, QKV_LINEAR_INTO_PAGES)
 def test_qkv(op, name):
     check(NATIVE, op, sample_of(op, name, NATIVE.make).args)
 

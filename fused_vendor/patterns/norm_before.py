@@ -68,7 +68,8 @@ class NormBeforeMatch(Match):
         for view in self.views:
             x = x if is_identity(view) else editor.repeat(view, x)
         op = AFTER_NORM[str(our_op(self.product))]
-        arguments = op.joined((x, *self.product.args[1:-2]), self.weight, self.norm.args[2], self.offset)
+        eps: Any = self.norm.args[2]
+        arguments = op.joined((x, *self.product.args[1:-2]), self.weight, eps, self.offset)
         return editor.op(op, *arguments)
 
     def commit(self, editor: Editor, result: Node) -> None:

@@ -38,7 +38,7 @@ _REACH = 6
 class NormedRotary(Rotary):
     """`x` is what the norm is given, or else all the features."""
 
-    shape: tuple[int, ...]  # heads and features
+    shape: tuple[int, int]  # heads and features
     is_swapped: bool  # whether the result and the tables have their heads before their tokens
     is_x_swapped: bool
     is_partial: bool

@@ -185,7 +185,7 @@ def _from_joined_sides(node: Node) -> Rotary | None:
 
 def _from_complex(node: Node) -> Rotary | None:
     """`node` gives view_as_real(view_as_complex(pairs) * table) the shape of x again."""
-    product = (
+    product: Any = (
         argument(argument(node)) if is_reshape(node) and name_of(argument(node)) == "view_as_real" else None
     )
     for turned, table in both_orders(product) if name_of(product) == "mul" else ():

@@ -21,6 +21,8 @@ from fused_vendor.core.problems.tensors import TensorProblem
 
 # The native dense and q/k/v kernels on 4-bit weights have not yet run on a GPU.
 PREFERS_NATIVE_FOUR_BIT = False
+# Nor has the q/k/v launch that writes a paged cache. The vLLM plugin uses it once this is set.
+PREFERS_PAGED_WRITE = False
 # A wider row crowds a Triton program's registers, and the cluster kernels win.
 WIDEST_FOR_TRITON, WIDEST_WITH_A_MASK = 24576, 8192
 # Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
@@ -181,6 +183,10 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     **dict.fromkeys(("varlen_attention", "paged_attention"), lambda op, problem: ("triton",)),
     **dict.fromkeys(("extended_moe", "fp8_extended_moe", "int4_moe", "mxfp4_moe"), _new_experts),
     **dict.fromkeys(("int4_extended_moe", "mxfp4_extended_moe"), _new_experts),
+    **dict.fromkeys(
+        [f"{format}_qkv_linear_into_pages" for format in ("", "_int4", "_mxfp4")],
+        lambda op, problem: ("native",) * PREFERS_PAGED_WRITE,
+    ),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), _rows),
     **dict.fromkeys(("masked_softmax", "log_softmax"), _rows),
     **dict.fromkeys(("matmul", "bmm", "einsum"), _contraction),

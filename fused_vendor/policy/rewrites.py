@@ -281,7 +281,7 @@ def _why_not_stem(match: StemMatch) -> str | None:
         return "its sizes change from call to call, and our convolution is planned anew for each"
     tensors = *[as_traced(each).to(result.dtype) for each in (x, weight)], None, None, None
     problem = STEM.describe(facts_of(result.device), tensors, match.options)
-    is_large = result.numel() * math.prod(tensors[1].shape[1:]) >= LEAST_STEM
+    is_large = result.numel() * math.prod(as_traced(weight).shape[1:]) >= LEAST_STEM
     return None if is_large and backends.preferred(STEM, problem) else "cuDNN and Inductor are as fast"
 
 

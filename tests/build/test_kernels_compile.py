@@ -21,6 +21,7 @@ from fused_vendor.ops.adapted import ADAPTED
 from fused_vendor.ops.fp8_result import INTO_FP8, QUANTIZE_ROWS
 from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
+from fused_vendor.ops.qkv_pages import QKV_LINEAR_INTO_PAGES
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 from tests.support import H100, sample_of, thorough
@@ -107,8 +108,14 @@ def test_the_largest_native_fp8_kernels(scheme, configs):
         (QUANTIZE_ROWS, "group_1160_layer", ["rows"]),
         (NORMED_LINEAR, "layer_norm", ["pingpong_128x192_c1x2"]),
         pytest.param(ADAPTED["linear"], "gate", ["pingpong_128x208_c2x1"], marks=pytest.mark.thorough),
+        pytest.param(
+            QKV_LINEAR_INTO_PAGES,
+            "halves",
+            ["pingpong_192x128_c1x2", "streaming_16x128_k2"],
+            marks=pytest.mark.thorough,
+        ),
     ],
-    ids=["qkv", "fp8_result", "quantised_norm", "folded_norm", "adapted"],
+    ids=["qkv", "fp8_result", "quantised_norm", "folded_norm", "adapted", "paged"],
 )
 def test_the_kernels_of_private_ops(op, name, configs):
     arguments, count = sample_of(op, name, tensor_maker(torch.bfloat16, "meta")).args, len(op.tensor_names)

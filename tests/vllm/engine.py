@@ -23,6 +23,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 from vllm.v1.worker import gpu_worker
 
 from fused_vendor.core.device import KNOWN_GPUS
+from fused_vendor.core.traits import ChainedOp
 from fused_vendor.integrations import vllm as plugin
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.planning import rewrites_of
@@ -129,7 +130,9 @@ class Engine:
         def counted(op, tensors, options, *others):
             if op.name != "paged_attention":
                 problem = op.describe(KNOWN_GPUS["sm_90"], tensors, options)
-                assert not op.implementation("native").decline(problem), "no kernel would take this call"
+                stages = op.stages(problem) if isinstance(op, ChainedOp) else [(op, problem)]
+                declines = [each.implementation("native").decline(own) for each, own in stages]
+                assert not any(declines), "no kernel would take this call"
                 assert not rewrites_of(op, tensors, options), "an operand would be copied"
             given = dict(zip(op.tensor_names, tensors, strict=True))
             extras = [name for name in ("residual", "q_norm", "cos") if given.get(name) is not None]

@@ -59,11 +59,11 @@ def test_heads_are_joined_only_if_the_op_computes_them(engines, monkeypatch, nam
         return output
 
     def backend(module, inputs):
-        outcomes.update(graph.rewrite(module.graph))
+        outcomes.update(graph.rewrite(module.graph, None))
         module.recompile()
         return module
 
-    monkeypatch.setattr(graph.qkv, "_ATTENTION", "tests.attention")
+    monkeypatch.setattr(graph.qkv, "ATTENTION", "tests.attention")
     for op in engines.ir.op.IrOp.registry.values():
         op.set_default(["native"])
     operands = [torch.randn(each) for each in ((TOKENS, 16), (6 * SIZE, 16), SIZE, SIZE, (50, SIZE))]

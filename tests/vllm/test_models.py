@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fused_vendor.ops.linear import LINEAR
-from fused_vendor.policy import backends
+from fused_vendor.policy import backends, rewrites
 from fused_vendor.runtime import torch_ops
 from tests.support import ROOT
 
@@ -99,6 +99,38 @@ def test_attention_is_taken_once_auto_prefers_the_native_kernels(engines, save, 
     caches = [each.kv_cache.clone() for each in engine.layers]
     engine.warm_up()
     torch.testing.assert_close([each.kv_cache for each in engine.layers], caches, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8", "heads"), [("qwen3", None, " + q_norm + cos"), ("llama", "row", " + cos")]
+)
+def test_with_the_whole_chain_a_layer_is_five_calls(engines, save, tmp_path, monkeypatch, family, fp8, heads):
+    """The first norm follows the embedding and stays vLLM's. The last has no product in its graph."""
+    monkeypatch.setitem(backends.RULES, "paged_attention", lambda op, problem: ("native",))
+    monkeypatch.setattr(backends, "PREFERS_PAGED_WRITE", True)
+    monkeypatch.setattr(rewrites, "UNMEASURED", ())
+    engine, prefix = compared(engines, tmp_path, save(family, fp8)), "fp8_" * bool(fp8)
+    assert engine.calls == {
+        f"qkv_linear_into_pages{heads}": 1,
+        f"rms_qkv_linear_into_pages{heads}": 1,
+        "paged_attention": 2,
+        f"{prefix}linear + residual": 4,
+        f"rms_{prefix}gated_linear": 2,
+        "rms_norm": 1,
+        "linear": 1,
+    }
+    # Padding writes nowhere: just the prompts' tokens are there.
+    for layer in engine.layers:
+        assert layer.kv_cache[:, 0, :, 0].isfinite().sum() == sum(map(len, engines.PROMPTS))
+
+
+def test_all_layers_share_one_lookup_of_the_rotary_tables(engines, save, tmp_path):
+    save("qwen3")
+    engine = engines.Engine(tmp_path)
+    engine.log_probabilities()
+    with torch.profiler.profile() as profile:
+        engine.log_probabilities()
+    assert [each.name for each in profile.events()].count("aten::stack") == len(engines.STEPS)
 
 
 def test_two_ranks_keep_a_residual_after_the_all_reduce_and_take_packed_shards(engines, save, tmp_path):

@@ -15,6 +15,13 @@ constexpr bool kInterleaved = FV_INTERLEAVED;
 using Table = FV_TABLE_DTYPE;  // of the cosines and sines
 using NormWeight = FV_NORM_DTYPE;
 
+// With paged caches, `out` has a batch for each page, and each row of x has a position of its own.
+#ifdef FV_PAGED
+constexpr bool kPaged = true;
+#else
+constexpr bool kPaged = false;
+#endif
+
 constexpr int kSections = 3;
 constexpr int kTileCols = 128;
 
@@ -49,9 +56,15 @@ struct Heads {
     return rsqrtf(squares * (1.0f / kHeadSize) + static_cast<float>(params.eps));
   }
 
+  // Null for a row that is not stored, which only a paged cache has.
   __device__ __forceinline__ T* out_row(uint32_t row) const {
     const Operand& out = section().out;
     if (!are_cached()) return out.as<T>() + row * out.row_stride;
+    if constexpr (kPaged) {
+      const int64_t slot = params.position.as<int64_t>()[row];
+      if (slot >= params.slots) __trap();
+      return slot < 0 ? nullptr : out.as<T>() + out.row_offset(slot);
+    }
     const uint32_t sequence = row / static_cast<uint32_t>(params.length),
                    token = row - sequence * params.length;
     const int64_t stride = params.position.col_stride;

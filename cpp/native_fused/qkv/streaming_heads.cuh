@@ -41,7 +41,8 @@ class HeadStore {
         cos_[i] = *reinterpret_cast<const Quad<Table>*>(heads_.params.cos.at<Table>(batch.row(i), in_head));
         sin_[i] = *reinterpret_cast<const Quad<Table>*>(heads_.params.sin.at<Table>(batch.row(i), in_head));
       }
-      targets_[i] = heads_.out_row(batch.row(i)) + heads_.out_offset(batch.col);
+      T* const row = heads_.out_row(batch.row(i));
+      targets_[i] = kPaged && row == nullptr ? nullptr : row + heads_.out_offset(batch.col);
     }
   }
 
@@ -52,7 +53,7 @@ class HeadStore {
       float* quad = values + 4 * i;
       if (heads_.are_normalised()) normalise(quad);
       if (heads_.are_turned()) turn(quad, cos_[i], sin_[i]);
-      *reinterpret_cast<Quad<T>*>(targets_[i]) = Quad<T>::pack(quad);
+      if (!kPaged || targets_[i] != nullptr) *reinterpret_cast<Quad<T>*>(targets_[i]) = Quad<T>::pack(quad);
     }
   }
 

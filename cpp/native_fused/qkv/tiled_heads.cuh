@@ -103,7 +103,9 @@ class HeadOutput {
   static __device__ __forceinline__ void turn_and_store(const Heads& heads, Head head, int row, int col,
                                                         int width) {
     const Params& params = heads.params;
-    T* out = heads.out_row(row) + heads.out_offset(col);
+    T* out = heads.out_row(row);
+    if (kPaged && out == nullptr) width = 0;
+    out += heads.out_offset(col);
     static_for<kPairs / kPairsAtOnce>([&](auto round) {
       if (heads.are_turned()) {
         turn<round>(head, own_pairs(params.cos.at<Table>(row, 0)), own_pairs(params.sin.at<Table>(row, 0)));

@@ -44,7 +44,8 @@ def _with_adapters(plain: Any, ranks: Sequence[int]) -> tuple[Any, list[str]]:
     """The plain kernel's parameters and then the adapters', and the fields for the adapters' tensors."""
     names = [f"adapter{number}" for number in range(len(ranks))]
     adapters = b"".join(bytes(_ADAPTER(rank=rank)) for rank in ranks)
-    structure = extended(type(plain), *fields(_ADAPTER, *names))
+    base: Any = type(plain)
+    structure = extended(base, *fields(_ADAPTER, *names))
     params = structure.from_buffer_copy(bytes(plain) + adapters)
     return params, [f"{name}.{field}" for name in names for field in ("narrow", "weight")]
 

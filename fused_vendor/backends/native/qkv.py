@@ -15,6 +15,7 @@ from fused_vendor.backends.abi import (
     fields,
     params_class,
 )
+from fused_vendor.backends.backend import decline_extents
 from fused_vendor.backends.native import gemm_choice
 from fused_vendor.backends.native.fp8_gemm import NativeFp8Gemm, as_multiplied
 from fused_vendor.backends.native.fp8_quantize import Quantizer, after_quantizing
@@ -66,6 +67,8 @@ def params_of(problem: QkvProblem, products: Sequence[GemmProblem], gemm_params:
     for each, cache in zip(sections[1:], problem.caches, strict=False):
         each.out.batch_stride, each.head_stride, each.out.row_stride, _ = cache.strides
         values["slots"] = cache.shape[2]
+        if problem.is_paged:
+            each.out.batch_rows, values["slots"] = cache.shape[2], cache.shape[0] * cache.shape[2]
     if problem.position:
         values["position"] = Operand(col_stride=sum(problem.position.strides))
     return config.params(structure, *sections, eps=problem.eps, **values)
@@ -80,6 +83,8 @@ def with_heads(spec: build.BuildSpec, problem: QkvProblem) -> build.BuildSpec:
     pairs = "interleaved" if problem.interleaved else "halves"
     macros = defines(head_size=head_size, interleaved=problem.interleaved, table_dtype=table, norm_dtype=norm)
     name = f"{spec.name}_qkv{head_size}_{pairs}_{dtype_name(table)}_{dtype_name(norm)}"
+    if problem.is_paged:
+        name, macros = f"{name}_paged", macros + defines(paged=True)
     return replace(spec, name=name, defines=spec.defines + macros)
 
 
@@ -112,6 +117,12 @@ def decline_sections(problem: QkvProblem) -> Decline | None:
         return Decline("unaligned", "the norms' weights, the tables and the caches must have aligned rows")
     if problem.position and problem.position.strides == (0,):
         return Decline("unsupported_strides", "the positions must not be expanded")
+    if problem.is_paged and problem.position:
+        pages, _, page_size, _ = problem.caches[0].shape
+        if not problem.position.meta().is_contiguous():
+            return Decline("unsupported_strides", "the positions must be contiguous")
+        if too_large := decline_extents(pages * page_size):
+            return too_large
     for each in problem.products:
         if each.weight_format.transposed or each.n % 8 or (each.bias and not each.bias.has_aligned_rows(4)):
             return Decline(

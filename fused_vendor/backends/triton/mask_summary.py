@@ -58,7 +58,7 @@ class TritonMaskSummary(TritonImplementation[MaskProblem]):
     def resizer(self, problem: MaskProblem, config: str, runs: Sequence[partial[Any]]) -> Resize:
         form, blocks, run = problem.form, _blocks_of(problem.form), runs[0].func
 
-        def resized(sizes: Sizes, _: Tensors) -> Run:
+        def resized(sizes: Sizes, tensors: Tensors) -> Run:
             _, shape, strides = sizes
             (programs, _), own = lists_of(blocks, False, shape, strides)
             outputs = [((form.words(shape),), (1,), torch.int32)]

@@ -21,6 +21,7 @@ class QkvProblem:
     tables: tuple[Layout, ...]  # the cosines and sines, or none
     caches: tuple[Strided, ...]  # of k and v, as [batch, head, slot, feature], or none
     position: Strided | None
+    is_paged: bool = False  # then a cache's batches are its pages, and each row has a position of its own
 
     def as_one_product(self, tile_cols: int) -> GemmProblem:
         """The three side by side, each starting on a new tile."""

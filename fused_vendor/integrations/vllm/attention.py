@@ -1,6 +1,6 @@
 """Attention on vLLM's paged cache, in the place of its FlashAttention call.
 
-vLLM still lays out the cache, writes to it and describes each batch, so any one call can go back to its code.
+vLLM still lays out the cache and describes each batch, so any one call can go back to its code.
 """
 
 import functools
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from fused_vendor.core.checks import dtype_name
 from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm.preference import require_native
 from fused_vendor.ops.packed_attention import PAGED_ATTENTION, paged_attention
 from fused_vendor.runtime import dispatch
 
-_PLAIN_CACHES = ("auto", "bfloat16", "float16")
 # Where a batch has one of these, its keys are shared or masked in a way of their own.
 _SPECIAL = ("mm_prefix_range_tensor", "mm_prefix_query_range_tensor", "rswa_prefix_lens")
 
@@ -76,18 +76,23 @@ def kind_of(layer: nn.Module) -> str | None:
     return "attention" if isinstance(layer, AttentionLayerBase) else None
 
 
-def take(layer: Any, config: Any) -> None:
+def check_plain(layer: Any, dtype: torch.dtype) -> None:
+    """Raises Left, unless the layer's cache has that dtype and is laid out as we know it."""
     impl: Any = getattr(layer, "impl", layer)
     if type(impl).__name__ != "FlashAttentionImpl":
         raise Left(f"we stand in for FlashAttention only, and not for {type(impl).__name__}")
-    if impl.kv_cache_dtype not in _PLAIN_CACHES:
+    if impl.kv_cache_dtype not in ("auto", dtype_name(dtype)):
         raise Left(f"the cache is in {impl.kv_cache_dtype}")
     if impl.attn_type != "decoder" or impl.alibi_slopes is not None or layer.head_size_v != impl.head_size:
         raise Left("it is no plain attention of a decoder")
     if impl.dcp_world_size > 1:
         raise Left("the keys are spread over several GPUs")
-    _require_native(impl, config.model_config.dtype)
-    impl.forward = functools.partial(_forward, impl.forward)
+
+
+def take(layer: Any, config: Any) -> None:
+    check_plain(layer, config.model_config.dtype)
+    _require_native(layer.impl, config.model_config.dtype)
+    layer.impl.forward = functools.partial(_forward, layer.impl.forward)
 
 
 def _powers_of_two(most: int) -> list[int]:

@@ -1,10 +1,18 @@
-"""Reads the calls of vLLM's own operators in a traced graph."""
+"""Reads the calls of vLLM's operators in a traced graph, and defines ours that name a layer as they do."""
 
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
+from vllm.model_executor.layers.attention.attention import unified_kv_cache_update
 
 from fused_vendor.core.torch_private import schema_of
+from fused_vendor.patterns.values import VALUE
+
+ATTENTION, CACHE_WRITE = "vllm.unified_attention_with_output", "vllm.unified_kv_cache_update"
+NAMESPACE = "fused_vendor_vllm"
 
 
 def arguments_of(node: Any, name: str) -> dict[str, Any]:
@@ -22,3 +30,24 @@ def whole_norm_at(node: Any, name: str = "vllm_ir.rms_norm") -> dict[str, Any]:
     given = arguments_of(node, name)
     is_whole = given and given["variance_size"] is None and isinstance(given["epsilon"], float)
     return given if is_whole else {}
+
+
+def layer_named(name: Any, config: Any) -> Any:
+    """`name` is an argument of one of vLLM's operators: a string, or a node whose value wraps one."""
+    if isinstance(name, Node):
+        name = getattr(name.meta[VALUE], "real_obj", name.meta[VALUE]).value
+    return config.compilation_config.static_forward_context[name]
+
+
+def define_for_layer(
+    name: str, parameters: Sequence[str], real: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    """An operator that takes a layer's name first. vLLM's type for that lets layers share compiled code."""
+    of_theirs = torch.library.infer_schema(unified_kv_cache_update, mutates_args=())
+    (kind,) = re.findall(r"(\S+) layer_name", of_theirs)
+    name = name.lstrip("_")
+    schema = f"({', '.join([f'{kind} layer_name', *parameters])}) -> Tensor"
+    torch.library.define(f"{NAMESPACE}::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(f"{NAMESPACE}::{name}", "default", real)
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default

@@ -81,7 +81,8 @@ class Storage:
         elif zeros is None and self.rows_last:  # vLLM takes only symmetric GPTQ, and never reads them either
             zeros = codes.new_full((len(scale), scale.shape[1] // 8), _MIDDLES)
         given = (codes, scale, zeros, None if order is None else order[0], None)[: len(self.layout.suffixes)]
-        data, scale, zeros, order = [*parts_of(self.layout.read(torch.bfloat16, *given)), None, None][:4]
+        parts: list[Any] = [*parts_of(self.layout.read(torch.bfloat16, *given)), None, None]
+        data, scale, zeros, order = parts[:4]
         # The reader drops parts that say nothing, but the next weights to be loaded may need them.
         if zeros is None and self.names[2]:
             zeros = torch.full_like(scale, int4.MIDDLE, dtype=torch.uint8)

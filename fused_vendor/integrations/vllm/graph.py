@@ -17,14 +17,17 @@ from torch.fx import Graph, GraphModule, Node
 from vllm.compilation.backends import VllmBackend
 
 from fused_vendor.core.torch_private import is_erased
-from fused_vendor.integrations.vllm import logger, norms, preference, qkv, tidying
-from fused_vendor.patterns import effects, gated, linear
+from fused_vendor.integrations.verdicts import Left
+from fused_vendor.integrations.vllm import cache_write, logger, norms, preference, qkv, tidying
+from fused_vendor.patterns import effects, gated, linear, norm_before
 from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.products import product_at
+from fused_vendor.policy import rewrites
 
 # How many things of each kind were left, by the reason. Those that were not are under "".
 Outcomes = dict[str, collections.Counter[str]]
+_CACHE_WRITE = "the write into the cache"
 
 
 def listed(counts: Mapping[str, int]) -> str:
@@ -41,7 +44,7 @@ def _is_packed(node: Node) -> bool:
     return bool(product and product.format and product.format.bits == 4)
 
 
-def rewrite(graph: Graph) -> Outcomes:
+def rewrite(graph: Graph, config: Any) -> Outcomes:
     outcomes: Outcomes = collections.defaultdict(collections.Counter)
     if not _products(graph):
         return outcomes
@@ -65,9 +68,18 @@ def rewrite(graph: Graph) -> Outcomes:
                 outcomes[reason or match.apply() or ""][match.description()] += 1
 
     join("qkv", functools.partial(qkv.find, widened={}), _products(graph))
+    tidying.detach_sizes(graph)  # the lookup of the rotary tables has read one
     join("gated_linear", gated.find, _products(graph))
     join("linear", linear.find, _products(graph))
     join("rms_norm", norms.find, [*graph.nodes])
+    if norm_before.NormBeforeMatch not in rewrites.UNMEASURED:
+        join("rms_norm", norm_before.find, [*graph.nodes])
+    for node in [*filter(our_op, graph.nodes)]:
+        try:
+            if cache_write.join(node, config):
+                outcomes[""][_CACHE_WRITE] += 1
+        except Left as left:
+            outcomes[str(left)][_CACHE_WRITE] += 1
     return outcomes
 
 
@@ -79,7 +91,7 @@ def install() -> None:
 
     @functools.wraps(compile_graph)
     def rewrite_and_compile(backend: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        outcomes = rewrite(module.graph)
+        outcomes = rewrite(module.graph, backend.vllm_config)
         if outcomes:
             module.recompile()
         if joined := outcomes.pop("", None):

@@ -27,16 +27,14 @@ def require_native(op: Op[Any], arguments_for: Callable[[int], Any]) -> None:
     for tokens in _TOKENS:
         tensors, options = arguments_for(tokens)
         copied = rewritten(tensors, rewrites_of(op, tensors, options))
-        problem = op.describe(
-            KNOWN_GPUS["sm_90"], copied, options
-        )  # the worker has made sure of a Hopper GPU
+        problem = op.describe(KNOWN_GPUS["sm_90"], copied, options)  # the worker takes no other GPU
         if [*preferred(op, problem)][:1] != ["native"] or not (native := op.implementation("native")):
             raise Left(NOT_FASTER)
         if decline := native.decline(problem):
             raise Left(f"our kernel declines it: {decline.message}")
 
 
-def _on_meta(argument: Any, tokens: int) -> Any:
+def on_meta(argument: Any, tokens: int) -> Any:
     if not isinstance(argument, Node):
         return argument
     value: Tensor = value_of(argument)
@@ -53,7 +51,7 @@ def why_not_native(match: Match) -> str | None:
             op, given = DEFINED[our_op(node) or ""], node.args[:-2]
 
             def arguments_for(tokens: int, count: int = len(op.tensor_names), given: Any = given) -> Any:
-                return (*[_on_meta(each, tokens) for each in given[:count]],), given[count:]
+                return (*[on_meta(each, tokens) for each in given[:count]],), given[count:]
 
             require_native(op, arguments_for)
     except Exception as error:  # Left, or whatever the op's check has against these operands

@@ -1,7 +1,4 @@
-"""The packed product of q, k and v, with the norm of each head and the rotary embedding, as one op.
-
-The write into the paged cache stays vLLM's. It marks padding with a slot of -1, at which our kernel stops.
-"""
+"""The packed product of q, k and v, with the norm of each head and the rotary embedding, as one op."""
 
 import itertools
 import operator
@@ -15,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fused_vendor.backends.native.qkv import HEAD_SIZES
-from fused_vendor.integrations.vllm.calls import arguments_of, whole_norm_at
+from fused_vendor.integrations.vllm.calls import ATTENTION, CACHE_WRITE, arguments_of, whole_norm_at
 from fused_vendor.integrations.vllm.heads import Formula, Lookup, concrete, lookup_at, steps_after
 from fused_vendor.ops.qkv import QKV_LINEAR, Arguments
 from fused_vendor.patterns import effects
@@ -25,7 +22,6 @@ from fused_vendor.patterns.products import Product, product_at
 from fused_vendor.patterns.replay import effect_of
 from fused_vendor.patterns.values import before_reshapes, same_size, value_of
 
-_ATTENTION, _CACHE_WRITE = "vllm.unified_attention_with_output", "vllm.unified_kv_cache_update"
 _UNFAMILIAR = "its heads go through other steps than an RMSNorm and a rotary embedding of all their features"
 # The full tables that were made from a lookup, for each way of pairing features. All layers share them.
 Widened = dict[tuple[Node, Node, bool], list[Node]]
@@ -92,7 +88,7 @@ class QkvMatch(Match):
 
     def why_writes_forbid(self) -> str | None:
         users = {user for each in self.results for user in each.users}
-        if not all(arguments_of(each, _ATTENTION) or arguments_of(each, _CACHE_WRITE) for each in users):
+        if not all(arguments_of(each, ATTENTION) or arguments_of(each, CACHE_WRITE) for each in users):
             return "q, k or v has other users than attention"  # which may count on their strides
         node = min(self.covered)
         while (node := node.next) is not self.place:
@@ -136,7 +132,8 @@ class QkvMatch(Match):
     def _looked_up(self, editor: Editor, lookup: Lookup) -> list[Node]:
         positions = before_reshapes(lookup.positions)
         key = lookup.table, positions, self.interleaved
-        if key not in self.widened or not all(map(_is_only_read, key[:2])):
+        are_fixed = all(each.op == "placeholder" and _is_only_read(each) for each in key[:2])
+        if key not in self.widened or not are_fixed:
             flat = editor.call("flatten", lookup.positions)
             if not same_size(value_of(flat).shape[0], value_of(self.root).shape[0]):  # vLLM ignores any more
                 tokens = editor.call(torch.ops.aten.sym_size.int, self.product.x, -2)
@@ -170,10 +167,12 @@ class QkvMatch(Match):
 
 
 def _is_only_read(node: Node) -> bool:
-    """vLLM's rotary operator is unknown to the patterns, but changes no table and no position."""
-    memory = [each for each in effects.memory_of([node]) if isinstance(each, Node)]
-    users = [(user, each) for each in memory for user in each.users if not lookup_at(user)]
-    return node.op == "placeholder" and not any(each in effects.writes_of(user) for user, each in users)
+    """Through its views too. vLLM's rotary operator is unknown to the patterns, but only reads these."""
+    return all(
+        node not in effects.writes_of(user) and (not effect_of(user).aliases or _is_only_read(user))
+        for user in node.users
+        if not lookup_at(user)
+    )
 
 
 def _readings(match: QkvMatch) -> Iterator[QkvMatch]:
@@ -194,7 +193,7 @@ def _readings(match: QkvMatch) -> Iterator[QkvMatch]:
 def find(node: Node, widened: Widened) -> QkvMatch | None:
     """`node` is the product."""
     product, steps = product_at(node), steps_after(node)
-    calls = [arguments_of(user, _ATTENTION) for each in sorted(steps) for user in each.users]
+    calls = [arguments_of(user, ATTENTION) for each in sorted(steps) for user in each.users]
     if not (product and (call := next(filter(None, calls), None))):
         return None
     results = [call["query"], call["key"], call["value"]]
