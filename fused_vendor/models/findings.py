@@ -37,6 +37,7 @@ class Findings:
         self.is_traced, modules = True, dict(block.named_modules(remove_duplicate=False))
         for each in outcomes:
             if each.rewritten:
+                self.skipped.pop(each.module, None)  # a larger rewrite of it may have been refused first
                 if each.what not in (steps := self.fused.setdefault(each.module, [])):
                     steps.append(each.what)
                 self.with_epilogue |= {*map(patterns.module_of, each.fused_products)}

@@ -23,6 +23,7 @@ from fused_vendor.patterns.products import Product, product_at
 from fused_vendor.patterns.spellings import both_orders, name_of, other_operand
 from fused_vendor.patterns.values import (
     exact_source_of,
+    hint_of,
     is_cast,
     is_identity,
     is_setting,
@@ -142,8 +143,8 @@ def _term(node: Any, base: Product) -> Term | None:
     up = _plain_product(node)
     if not (up and up.bias is None and same_shape(value_of(node).shape, value_of(base.node).shape)):
         return None
-    rank, depth = value_of(up.x).shape[-1], value_of(base.x).shape[-1]
-    if not (isinstance(rank, int) and isinstance(depth, int) and rank < depth and rank <= HIGHEST_RANK):
+    rank, depth = value_of(up.x).shape[-1], hint_of(value_of(base.x).shape[-1])
+    if not (isinstance(rank, int) and rank < depth and rank <= HIGHEST_RANK):
         return None
     if up.dtype == base.dtype:
         return Term(up, scale, None)

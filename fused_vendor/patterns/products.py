@@ -156,15 +156,17 @@ def on_one_x(products: Sequence[Product]) -> list[Product] | None:
 
 def _bare_op_at(node: Node) -> Product | None:
     """A call of our own `linear` that does no more than F.linear does."""
+    if not (name := our_op(node)):
+        return None
     given: Any = node.args
-    if our_op(node) == ADAPTED[LINEAR.name].name:
+    if name == ADAPTED[LINEAR.name].name:
         x, weight, bias, scale, residual, *adapter, activation = given[:-2]
         return (
             None
             if scale or residual or activation
             else Product(node, x, weight, bias, False, adapter=(*adapter,))
         )
-    op = {each.name: each for each in (LINEAR, *LINEAR.in_format.values())}.get(our_op(node) or "")
+    op = {each.name: each for each in (LINEAR, *LINEAR.in_format.values())}.get(name)
     if op is None:
         return None
     x, weight, bias, *epilogue = given[: op.parts_at]
