@@ -12,6 +12,7 @@ from torch._inductor.graph import GraphLowering
 import fused_vendor as fv
 from fused_vendor import patterns
 from fused_vendor.patterns.editor import our_op
+from fused_vendor.patterns.masks import SharedMaskMatch
 from fused_vendor.patterns.values import is_reshape, order_of
 from fused_vendor.policy import rewrites
 from tests.chain.models import DENSE, LAYERS, MIXTURE, decode_step, decoder
@@ -39,8 +40,11 @@ def test_a_dense_layer_is_five_calls(family):
     """The cache counts its tokens too. Inductor does that for all layers at the graph's end."""
     model, steps = decoder(family), []
 
+    def why_not(match):
+        return rewrites.why_not_in_eager(match) if isinstance(match, SharedMaskMatch) else None
+
     def rewrite(module, inputs):
-        assert rewritten([*patterns.rewrite(module.graph, lambda match: None)])
+        assert rewritten([*patterns.rewrite(module.graph, why_not)])
         calls = itertools.dropwhile(lambda each: not our_op(each), module.graph.nodes)
         steps.extend(
             our_op(each) or each.target for each in calls if not (is_reshape(each) or order_of(each))
@@ -74,7 +78,8 @@ def test_inductor_puts_no_launch_between_them():
         r"^ +(?:\w+ = )?(?:torch\.ops\.fused_vendor\.(\w+)|cpp_fused|extern_kernels)", code, re.M
     )
     # Nothing but the first layer's mask may come after the first of our calls, and before the last.
-    ours = " ".join(each or "other" for each in launches).partition("attention")[2]
+    names = (each.removeprefix("_summarized_") or "other" for each in launches)  # force shares the mask
+    ours = " ".join(names).partition("attention")[2]
     assert " ".join([*(DENSE * LAYERS)[2:], "_rms_linear"]) in ours, launches
 
 

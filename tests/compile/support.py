@@ -52,4 +52,4 @@ def only_rewritten(function, why_not=lambda match: None, **settings):
         return module
 
     torch.compiler.reset()
-    return torch.compile(function, backend=rewrite, fullgraph=True, **settings), outcomes
+    return torch.compile(function, backend=rewrite, **{"fullgraph": True} | settings), outcomes

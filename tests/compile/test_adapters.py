@@ -123,9 +123,9 @@ def test_other_kinds_of_adapter_stay_right(settings):
     model, x = adapted_mlp(**settings), torch.randn(3, 5, 32)
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) / 8)
-    fused, outcomes = only_rewritten(model)
+    fused, outcomes = only_rewritten(model, fullgraph=False)  # Dynamo cannot trace all of peft's DoRA
     torch.testing.assert_close(fused(x), model(x), **CLOSE)
-    assert not any("adapter" in each for each in rewritten(outcomes))
+    assert rewritten(outcomes) and not any("adapter" in each for each in rewritten(outcomes))
 
 
 @torch.no_grad()

@@ -49,7 +49,9 @@ FURTHER = {
     **dict.fromkeys(
         ("llama", "llama-eager-attention", "mistral", "qwen2", "gemma2", "phi3", "granite", "cohere"), ROTARY
     ),
-    **{name: {"rotary": 2} for name in ("olmo2", "gpt-neox", "modernbert")},
+    **{name: {"rotary": 2} for name in ("olmo2", "gpt-neox")},
+    "modernbert": ROTARY,
+    "whisper": {"conv1d + gelu": 2, "copy before attention": 3},
     **{name: {"qkv": 1} for name in ("bert", "t5", "vit", "dinov2", "clip", "siglip")},
     "qwen3": NORMED | {"rms_norm": 3},
     "gemma3": NORMED | {"rms_norm": 5},
@@ -79,7 +81,14 @@ END_IN_LAYER_NORM = (
 FOLDED = {
     **{name: {"linear + rms_norm": 1} for name in END_IN_RMS_NORM},
     **{name: {"linear + layer_norm": 1} for name in END_IN_LAYER_NORM},
-    **{name: {"linear + layer_norm": 2} for name in ("bert", "sd3")},
+    "bert": {"linear + layer_norm": 2},
+}
+# What only force makes of them.
+UNMEASURED = {
+    "olmo2": {"rms_norm across heads + rotary": 2, "rotary": 0, "rms_norm": 3},
+    "gpt-neox": {"partial rotary": 2, "rotary": 0},
+    "flux": {"layer_norm + scale and shift": 6, "layer_norm": 0},
+    "sd3": {"layer_norm + scale and shift": 8, "layer_norm": 0},
 }
 # Between them, these have every pattern. The rest spare CI the C++ compiler.
 WITH_GENERATED_CODE = ("qwen3", "dinov2")
@@ -90,7 +99,7 @@ def fused(outcomes):
 
 
 def expected_of(name):
-    counts = EXPECTED[name] | FURTHER.get(name, {}) | FOLDED.get(name, {})
+    counts = EXPECTED[name] | FURTHER.get(name, {}) | FOLDED.get(name, {}) | UNMEASURED.get(name, {})
     return {what: count for what, count in counts.items() if count}
 
 
@@ -136,5 +145,6 @@ def test_in_16_bits_and_with_dynamic_sizes_the_error_is_near_eagers(name):
     exact = output_of(model.bfloat16().float(), inputs)
     ours, outcomes = only_rewritten(model.bfloat16(), dynamic=True)
     error, eagers = ((output_of(each, inputs) - exact).norm() for each in (ours, model))
-    assert fused(outcomes) == expected_of(name)
+    chained = {"rms_norm + qkv_linear": 1, "rms_norm + gated_linear": 1} if name == "gemma3" else {}
+    assert fused(outcomes) == expected_of(name) | chained
     assert error <= 1.1 * eagers

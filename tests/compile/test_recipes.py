@@ -69,6 +69,7 @@ def test_one_import_registers_every_op_that_an_exported_model_can_name():
     program = """
 import importlib, pkgutil
 import fused_vendor
+import fused_vendor.ops.qkv_pages  # only vLLM's graphs name these, and the plugin imports them
 from fused_vendor.runtime.torch_ops import DEFINED
 
 at_first = {*DEFINED}

@@ -91,7 +91,7 @@ def test_optimize_names_packed_experts_and_attention_with_sinks():
 
 
 @torch.no_grad()
-def test_optimize_says_that_wans_gates_are_in_float32():
+def test_optimize_says_that_wans_float32_gates_are_fused():
     from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
     block = WanTransformerBlock(32, 48, 2).bfloat16().eval()
@@ -99,4 +99,4 @@ def test_optimize_says_that_wans_gates_are_in_float32():
     report = fv.optimize(block, force=True)
     block(x, text, gates, None)
     for layer in ("attn1.to_out.0", "ffn.net.2"):
-        assert any(layer in line and "float32" in line for line in str(report).splitlines())
+        assert report.fused[layer] == "linear + scale + residual"

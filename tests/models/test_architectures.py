@@ -36,7 +36,8 @@ def test_it_makes_the_rewrites_that_the_compile_back_end_does(name, calls):
     further = FURTHER.get(name, {})
     is_partial = name in ("phi3", "gpt-neox")  # they read from a table's shape how many features to turn
     assert is_partial or bool(ran["_rotary"]) == any("rotary" in what for what in further)
-    assert bool(ran["_qkv_linear"]) == (any("qkv" in what for what in further) and name != "phi3")
+    is_packed = name in ("phi3", "modernbert")  # their q, k and v are one product already
+    assert bool(ran["_qkv_linear"]) == (any("qkv" in what for what in further) and not is_packed)
     assert (PATCHES in str(report)) == (PATCHES in wanted)
 
 

@@ -74,8 +74,8 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
     result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
     assert not report.skipped
     with_residual = ("fp8_linear", True)
-    qkv = [("fp8_linear", False)] * 3 if layout == "block" else [("_qkv_linear", False)]
-    assert seen == [*qkv, with_residual, ("fp8_gated_linear", False), with_residual]
+    qkv = [("fp8_linear", False)] * 3 if layout == "block" else [("_rms_qkv_linear", False)]
+    assert seen == [*qkv, with_residual, ("_rms_fp8_gated_linear", False), with_residual]
     assert stored_addresses(model) == addresses
     of_library = relative_error(zoo.run(emulated(exact, x_scheme), inputs), expected)
     assert relative_error(result, expected) <= 1.1 * of_library < 0.1

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fused_vendor.core.op import OPS, Sample
+from fused_vendor.ops import qkv_pages  # noqa: F401 (importing it registers the vLLM plugin's ops)
 from fused_vendor.policy.backends import RULES, preferred
+from fused_vendor.runtime.torch_ops import DEFINED
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import problem_of, tensor_maker
 from tests.support import H100
@@ -53,7 +55,7 @@ def test_the_choice(call, backend):
 
 
 def test_every_rule_is_for_an_op():
-    assert RULES.keys() <= OPS.keys()
+    assert RULES.keys() <= DEFINED.keys()
 
 
 def test_more_sms_do_not_favour_our_side_of_an_estimate():
