@@ -50,7 +50,9 @@ def verdicts(numbers, jobs):
         return
     yield from map(try_program, numbers[:8])  # the processes inherit what these import and cache
     gc.freeze()
-    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=PROGRAMS_PER_PROCESS) as pool:
+    # A fork loses torch's thread pool, and autograd's threads crash if they race to make it again.
+    context = multiprocessing.get_context("fork")
+    with context.Pool(jobs, torch.set_num_threads, (1,), PROGRAMS_PER_PROCESS) as pool:
         results = pool.imap_unordered(try_program, numbers[8:])
         yield from (results.next(LONGEST_WAIT) for _ in numbers[8:])
 
