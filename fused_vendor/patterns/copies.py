@@ -30,7 +30,7 @@ class CopyMatch(Match):
         return [self.source]
 
     def why_unsafe(self) -> str | None:
-        if value_of(self.root).requires_grad:
+        if any(value_of(each).requires_grad for each in self.root.users):
             return "the backward pass reads the copy"
         if not effects.stay_unchanged([self.source, self.root], self.root, max(self.root.users)):
             return effects.CHANGED

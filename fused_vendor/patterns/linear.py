@@ -165,7 +165,7 @@ def _with_wide_steps(match: LinearMatch, node: Node, views: tuple[Node, ...]) ->
     """(residual.float() + value * gate).to(dtype), with a float32 gate or none, as in Wan.
 
     The model rounds the value before it multiplies. The op rounds the gate instead, which is as accurate as
-    long as the gate keeps its range: in bfloat16.
+    long as the gate and its product keep their range: in bfloat16.
     """
     dtype, scale = match.product.dtype, match.scale
     while (user := sole_user(node)) and (is_widening(user) or is_identity(user)):
@@ -178,7 +178,7 @@ def _with_wide_steps(match: LinearMatch, node: Node, views: tuple[Node, ...]) ->
             or value_of(gate).dtype not in (dtype, torch.float32)
         ):
             return None
-        if value_of(gate).dtype != dtype and dtype != torch.bfloat16:
+        if dtype != torch.bfloat16 and {value_of(gate).dtype, value_of(user).dtype} != {dtype}:
             return None
         scale, node, user = Operand(gate, views), user, sole_user(user)
     if not (user and name_of(user) == "add" and is_tensor(user) and value_of(user).dtype == torch.float32):

@@ -13,8 +13,9 @@ _MOST_CALLS = 64
 
 
 def _skeleton(node: Node) -> Any:
-    """The call without its nodes. As text, 1 differs from 1.0 and True."""
-    return node.op, node.target, repr(map_arg((node.args, node.kwargs), node.all_input_nodes.index))
+    """The call without its nodes. As text, 1 differs from 1.0, from True and from the second input."""
+    arguments = map_arg((node.args, node.kwargs), lambda each: f"<input {node.all_input_nodes.index(each)}>")
+    return node.op, node.target, repr(arguments)
 
 
 def _is_pure(node: Node) -> bool:

@@ -77,7 +77,7 @@ class Rotary(Match):
     @cached_property
     def covered(self) -> set[Node]:
         sides = [argument(each, "value") for each in self.assignments]
-        return self._leading_to([self.root, *sides]) | {*self.assignments}
+        return self._leading_to(sides or [self.root]) | {self.root, *self.assignments}
 
     def why_writes_forbid(self) -> str | None:
         if not self.assignments:

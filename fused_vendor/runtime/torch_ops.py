@@ -136,7 +136,8 @@ def _with_shortcut(op: Op[Any], overload: Any, dispatched: Callable[..., Any]) -
         packed = binding.pack(tensors) if binding else None
         if (packed is None and observer_of(tensors)) or (written and _overlap(tensors, written)):
             return dispatched(*arguments)
-        return plan_cache.run(op, tensors, own[count:-2], own[-2], own[-1], None, packed)
+        with disable_view_tracking():  # as in `real`
+            return plan_cache.run(op, tensors, own[count:-2], own[-2], own[-1], None, packed)
 
     return call
 

@@ -20,7 +20,7 @@ LINEAR = torch.ops.fused_vendor.linear.default
 @pytest.fixture
 def dispatched():
     """It is called once for each call that has come through the dispatcher."""
-    with mock.patch.object(torch_ops, "disable_view_tracking", wraps=torch_ops.disable_view_tracking) as spy:
+    with mock.patch.object(torch_ops, "disable_autocast", wraps=torch_ops.disable_autocast) as spy:
         yield spy
 
 
@@ -49,6 +49,13 @@ def test_no_call_in_a_graph_with_dynamic_sizes_is_dispatched(dispatched):
     result = function(x)
     assert not dispatched.called
     torch.testing.assert_close(result, layer(x))
+
+
+def test_a_result_can_be_changed_in_place_after_the_first_run_too():
+    layer, x = torch.nn.Linear(16, 16), torch.randn(2, 4, 16)
+    function = compiled(layer)
+    for _ in range(2):
+        torch.testing.assert_close(function(x).relu_(), layer(x).relu())
 
 
 def test_autograd_and_a_wrong_call_still_go_through_the_dispatcher():

@@ -14,6 +14,7 @@ from fused_vendor.runtime import usage
 from tests.compile.support import only_rewritten, reasons, reported, rewritten
 from tests.support import GPU, on_triton, thorough
 
+SDPA = nn.functional.scaled_dot_product_attention
 CASES = {each.name: each for each in SMALL_MODEL_CASES}
 EXPECTED = {
     "small-modernbert-ragged": {"qkv + rotary": 2},
@@ -71,6 +72,55 @@ def test_a_float32_gate_is_rounded_only_where_it_keeps_its_range(dtype, is_fused
     function, outcomes = only_rewritten(wide_gate)
     torch.testing.assert_close(function(x, weight, gate), wide_gate(x, weight, gate), rtol=0.03, atol=0.05)
     assert ("linear + scale + residual" in rewritten(outcomes)) == is_fused
+
+
+def test_a_float16_gate_that_the_model_widens_does_not_overflow():
+    def gated(x, weight, gate, residual):
+        return (residual.float() + nn.functional.linear(x, weight).float() * gate.float()).half()
+
+    sizes_and_values = ((4, 16), 5), ((16, 16), 5), ((16,), 200), ((4, 16), -60000)
+    given = [torch.full(*each, dtype=torch.float16) for each in sizes_and_values]
+    assert only_rewritten(gated)[0](*given).unique().tolist() == [20000]
+
+
+def test_masks_that_differ_only_in_the_place_of_a_size_are_not_shared():
+    def both_ways(q):
+        at = torch.arange(length := q.shape[2])
+        forward = at.view(1, 1, length, 1) >= at.view(1, 1, 1, length)
+        backward = at.view(1, 1, 1, length) >= at.view(1, 1, length, 1)
+        return SDPA(q, q, q, forward), SDPA(q, q, q, backward)
+
+    function, _ = only_rewritten(both_ways)
+    for length in (8, 9):  # the second makes it dynamic
+        q = torch.randn(2, 2, length, 16)
+        torch.testing.assert_close(function(q), both_ways(q))
+
+
+def test_a_frozen_key_keeps_its_copy_when_the_query_needs_gradients():
+    def attend(q, x):
+        k = x.exp()
+        heads = k.transpose(1, 2).contiguous()
+        return SDPA(q, heads, heads).sum() + k.mul_(2).sum()
+
+    q, x = torch.randn(2, 2, 8, 16).double().requires_grad_(), torch.randn(2, 8, 2, 16).double()
+    ours, plain = [torch.autograd.grad(each(q, x), q) for each in (only_rewritten(attend)[0], attend)]
+    torch.testing.assert_close(ours, plain)
+
+
+def test_an_assigned_rotary_embedding_keeps_the_calls_that_shaped_its_result():
+    def assigned(x, cos, sin):
+        even, odd, result = x[..., 0::2], x[..., 1::2], torch.empty_like(torch.rand_like(x))
+        result[..., 0::2] = even * cos - odd * sin
+        result[..., 1::2] = even * sin + odd * cos
+        return result
+
+    given = torch.randn(2, 4, 4, 16), torch.randn(4, 8), torch.randn(4, 8)
+    (function, outcomes), results = only_rewritten(assigned), []
+    for each in (function, assigned):
+        torch.manual_seed(0)
+        results.append((each(*given), torch.rand(3)))
+    torch.testing.assert_close(*results)
+    assert rewritten(outcomes) == {"rotary": 1}
 
 
 def complex_rotary(x, angles):
