@@ -5,7 +5,8 @@
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +23,9 @@ Settings = Mapping[str, Any]
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # that hold each of a word's eight columns
 WHOLE_ROW = -1
 _GPTQS = (".qweight", ".scales", ".qzeros", ".g_idx")
+_COMPRESSED = (".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_g_idx", ".weight_shape")
+_MXFP4S = ("_blocks", "_scales")
+CODES = (_GPTQS[0], _COMPRESSED[0], _MXFP4S[0])  # how the name of a packed weight ends
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,10 @@ class Layout:
     # What follows the layer's name in the names of its tensors, with the codes and scales first. `read`
     # takes them in this order, with None for any that is missing, after the dtype that the values count as.
     suffixes: tuple[str, ...]
-    required: tuple[str, ...]
+    required: Callable[[str], Iterable[str]]  # those that the layer with this name must have
     stored_shape: Callable[[int, int], tuple[int, ...]]  # of the first, for a weight of [N, K]
     read: Callable[..., Quantized]
+    group_sizes: frozenset[int] = frozenset()  # that the settings name
 
 
 def _nibbles(words: Tensor, places: tuple[int, ...] = (*range(8),)) -> Tensor:
@@ -103,9 +108,19 @@ def _require_unset(settings: Settings, *names: str) -> None:
         raise Left(f"it has {found}")
 
 
-def _require_four_bits(settings: Settings) -> None:
+def _variants(settings: Settings) -> list[Settings]:
     """gptqmodel may give some layers settings of their own."""
-    for each in (settings, *filter(None, (settings.get("dynamic") or {}).values())):
+    return [settings, *filter(None, (settings.get("dynamic") or {}).values())]
+
+
+def _group_sizes(settings: Settings) -> frozenset[int]:
+    if "group_size" not in settings:  # its writers differ on what that means
+        return frozenset()
+    return frozenset(each["group_size"] for each in _variants(settings) if "group_size" in each)
+
+
+def _require_four_bits(settings: Settings) -> None:
+    for each in _variants(settings):
         _require(each, "bits", 4)
         _require(each, "group_size", *int4.FORMAT.group_sizes, WHOLE_ROW)
         _require(each, "pack_dtype", "int32", None)
@@ -118,12 +133,9 @@ def _gptq(settings: Settings) -> Layout:
     version = _require(settings, name, "gptq", "gptq_v2")
     if version == "gptq" and "gptqmodel" in str((settings.get("meta") or {}).get("quantizer")):
         version = "borrowing"
-    return Layout(
-        _GPTQS,
-        _GPTQS[: 3 + bool(settings.get("desc_act"))],
-        lambda n, k: (k // 8, n),
-        partial(_read_gptq, version),
-    )
+    required = _GPTQS[: 3 + any(each.get("desc_act") for each in _variants(settings))]
+    read = partial(_read_gptq, version)
+    return Layout(_GPTQS, lambda _: required, lambda n, k: (k // 8, n), read, _group_sizes(settings))
 
 
 def _awq(settings: Settings) -> Layout:
@@ -132,7 +144,23 @@ def _awq(settings: Settings) -> Layout:
     _require(settings, "zero_point", True)
     if settings.get("backend") == "llm-awq":
         raise Left("it is packed for llm-awq")
-    return Layout(_GPTQS[:3], _GPTQS[:3], lambda n, k: (k, n // 8), _read_awq)
+    return Layout(
+        _GPTQS[:3], lambda _: _GPTQS[:3], lambda n, k: (k, n // 8), _read_awq, _group_sizes(settings)
+    )
+
+
+def _required_by(groups: list[Settings], layer: str) -> Iterable[str]:
+    """A group that names the layer goes before one that names its class."""
+
+    def names_it(target: str) -> Any:
+        return re.match(target[3:], layer) if target.startswith("re:") else target.endswith(layer)
+
+    named = [each for each in groups if any(map(names_it, each.get("targets", ())))]
+    by_class = [each for each in groups if "Linear" in each.get("targets", ())]
+    schemes = [each["weights"] for each in named or by_class or groups] or [{}]
+    has_zeros = not any(each.get("symmetric", True) for each in schemes)
+    has_order = all(each.get("actorder") in ("group", "dynamic", True) for each in schemes)
+    return itertools.compress(_COMPRESSED, (True, True, has_zeros, has_order))
 
 
 def _compressed(settings: Settings) -> Layout:
@@ -140,29 +168,22 @@ def _compressed(settings: Settings) -> Layout:
     _require(settings, "format", "pack-quantized")
     _require(settings.get("sparsity_config") or {}, "format", "dense")
     _require_unset(settings, "kv_cache_scheme", "transform_config")
-    for group in (settings.get("config_groups") or {}).values():
+    groups, sizes = [*(settings.get("config_groups") or {}).values()], set()
+    for group in groups:
         if not isinstance(group, Mapping) or not group.get("weights"):
             raise Left("one of its config_groups does not describe its weights")
         _require_unset(group, "input_activations", "output_activations")
         _require(weights := group["weights"], "type", "int")
         _require({"num_bits": 8, **weights}, "num_bits", 4)
-        if _require(weights, "strategy", "group", "channel") == "group":
-            _require(weights, "group_size", *int4.FORMAT.group_sizes)
-    suffixes = [f".weight_{each}" for each in ("packed", "scale", "zero_point", "g_idx", "shape")]
-    schemes = [group["weights"] for group in (settings.get("config_groups") or {}).values()]
-    have_zeros = bool(schemes) and not any(each.get("symmetric", True) for each in schemes)
-    have_groups = bool(schemes) and all(
-        each.get("actorder") in ("group", "dynamic", True) for each in schemes
-    )
-    required = itertools.compress(suffixes, (True, True, have_zeros, have_groups))
-    return Layout((*suffixes,), (*required,), lambda n, k: (n, k // 8), _read_compressed)
+        is_by_row = _require(weights, "strategy", "group", "channel") == "channel"
+        sizes.add(WHOLE_ROW if is_by_row else _require(weights, "group_size", *int4.FORMAT.group_sizes))
+    required = partial(_required_by, groups)
+    return Layout(_COMPRESSED, required, lambda n, k: (n, k // 8), _read_compressed, frozenset(sizes))
 
 
 def _mxfp4(settings: Settings) -> Layout:
     _require_unset(settings, "dequantize")
-    return Layout(
-        suffixes := ("_blocks", "_scales"), suffixes, lambda n, k: (n, k // CHUNK, CHUNK // 2), _read_mxfp4
-    )
+    return Layout(_MXFP4S, lambda _: _MXFP4S, lambda n, k: (n, k // CHUNK, CHUNK // 2), _read_mxfp4)
 
 
 _METHODS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "mxfp4": _mxfp4}

@@ -19,6 +19,33 @@ def _constant(tensor: Tensor | None) -> Any:
     return tensor if tensor is None or isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
 
+def share_orders(block: nn.Module) -> None:
+    """q, k and v have equal orders, and with one tensor for them x is put in that order only once."""
+    known: list[Tensor] = []
+    for layer in _ordered_layers(block).values():
+        order = layer.weight_order
+        same = (each for each in known if each.device == order.device and torch.equal(each, order))
+        layer.weight_order = next(same, order)
+        known.append(layer.weight_order)
+    if len(known) > 1:
+        block.register_load_state_dict_pre_hook(_part_orders)
+
+
+def _ordered_layers(block: nn.Module) -> dict[str, Any]:
+    children = block.named_children()
+    return {name: each for name, each in children if each._parameters.get("weight_order") is not None}
+
+
+def _part_orders(block: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Layers that share an order get one each before they are loaded with different ones."""
+    first: dict[int, Tensor] = {}
+    for name, layer in _ordered_layers(block).items():
+        coming = state.get(f"{prefix}{name}.weight_order", layer.weight_order)
+        other = first.setdefault(id(layer.weight_order), coming)
+        if other is not coming and not torch.equal(other.cpu(), coming.cpu()):
+            layer.weight_order = _constant(layer.weight_order.clone())
+
+
 class PackedLayer(nn.Module):
     """A weight NAME is held as NAME_data, NAME_scale, NAME_zeros and NAME_order."""
 
@@ -92,3 +119,13 @@ class PackedExperts(PackedLayer):
         return without_autocast(
             moe, hidden_states, *weights, top_k_index, top_k_weights, **biases, **self.options
         )
+
+
+class PackedSortedExperts(PackedExperts):
+    """It is called as Llama 4's are: with every token for each expert in turn, most of them times 0."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])
+        own = torch.arange(self.num_experts, device=rows.device)[:, None]
+        ids = own.where(rows.any(-1), -1).view(-1, 1)  # a row of zeros gives zeros, and needs no expert
+        return super().forward(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=rows.dtype))

@@ -31,7 +31,8 @@ def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
         if integrations.holds_experts(module):
             # Llama 4's experts do not see the routing, so the layer around them is the one to change.
             around = dict(modules).get(name.rpartition(".")[0])
-            layer = around if around and integrations.weighs_inputs(type(around)) else module
+            is_plain = "down_proj" in module._parameters
+            layer = around if around and is_plain and integrations.weighs_inputs(type(around)) else module
             if reason := survey.why_out_of_reach(layer) or _why_not_on_moe(layer, force):
                 found.skipped[name] = reason
             else:

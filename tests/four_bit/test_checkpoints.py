@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import json
 import pickle
 import sys
 import weakref
@@ -16,64 +15,23 @@ from fused_vendor.compile import backend
 from fused_vendor.core.formats import FORMATS
 from fused_vendor.integrations import checkpoints
 from fused_vendor.integrations.packed import PackedExperts, PackedLinear
-from fused_vendor.integrations.verdicts import Left
 from fused_vendor.policy import backends
 from fused_vendor.runtime import dispatch, plan_cache
 from tests.compile.support import only_rewritten, rewritten
-from tests.four_bit.make_samples import PATH, SHAPES, digest
+from tests.four_bit.make_samples import SHAPES, digest
+from tests.four_bit.saved import (
+    LAYER,
+    SAMPLES,
+    TOKENS,
+    Auto,
+    generated,
+    llama,
+    plain_model,
+    save,
+    transformers,
+    values_of,
+)
 from tests.support import GPU
-
-transformers = pytest.importorskip("transformers")
-save_file = pytest.importorskip("safetensors.torch").save_file
-SAMPLES = torch.load(PATH)
-SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-SIZES |= {"head_dim": 32, "num_hidden_layers": 1, "vocab_size": 40, "pad_token_id": 0}
-LAYER = "model.layers.0."
-TOKENS = torch.arange(3, 13).view(2, 5)
-Auto = transformers.AutoModelForCausalLM
-
-
-def plain_model(family, **settings):
-    return Auto.from_config(transformers.AutoConfig.for_model(family, **SIZES | settings)).eval()
-
-
-def save(folder, model, settings, packed, replaced):
-    """The model's tensors, but for those whose names hold one of `replaced`, and the packed ones."""
-    kept = {
-        name: each for name, each in model.state_dict().items() if not any(part in name for part in replaced)
-    }
-    save_file(
-        {name: each.contiguous().clone() for name, each in (kept | packed).items()},
-        folder / "model.safetensors",
-    )
-    (folder / "config.json").write_text(
-        json.dumps(model.config.to_dict() | {"quantization_config": settings})
-    )
-    return folder
-
-
-def values_of(kind, layer):
-    layout, tensors = checkpoints.layout_of(SAMPLES[kind]["settings"]), SAMPLES[kind]["tensors"]
-    return layout.read(torch.float32, *[tensors.get(layer + each) for each in layout.suffixes]).dequantize()
-
-
-@torch.no_grad()
-def llama(folder, kind, change=lambda tensors: None, **settings):
-    """The checkpoint's folder, and a plain model with its values."""
-    model, packed = (
-        plain_model("llama"),
-        {LAYER + name: each for name, each in SAMPLES[kind]["tensors"].items()},
-    )
-    for layer in SHAPES:
-        model.get_submodule(LAYER + layer).weight.copy_(values_of(kind, layer))
-    change(packed)
-    return save(folder, model, SAMPLES[kind]["settings"] | settings, packed, ["_proj"]), model
-
-
-def generated(model, **options):
-    return model.generate(
-        TOKENS.to(model.device), max_new_tokens=3, min_new_tokens=3, do_sample=False, **options
-    )
 
 
 @pytest.fixture
@@ -304,158 +262,3 @@ def test_llama_4_is_left_once_its_router_chooses_more_than_the_layer_says(ran):
     layer.router.top_k = 3
     torch.testing.assert_close(layer(x), expected)
     assert "extended_moe" not in ran
-
-
-def with_weights(**changes):
-    groups = copy.deepcopy(SAMPLES["compressed-tensors-zeros"]["settings"]["config_groups"])
-    groups["group_0"]["weights"] |= changes
-    return {"config_groups": groups}
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "reason"),
-    [
-        ("auto-gptq", {"bits": 8}, "its bits is 8, and not 4"),
-        ("auto-gptq", {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "its bits is 8"),
-        ("auto-gptq", {"group_size": 96}, "its group_size is 96, and not 128 or 64 or 32 or -1"),
-        ("auto-gptq", {"checkpoint_format": "marlin"}, "its checkpoint_format is 'marlin'"),
-        ("auto-gptq", {"quant_method": "bitsandbytes"}, "its quant_method is 'bitsandbytes'"),
-        ("awq", {"version": "GEMV"}, "its version is 'gemv', and not 'gemm'"),
-        ("compressed-tensors", with_weights(num_bits=8), "its num_bits is 8"),
-        ("compressed-tensors", with_weights(type="float"), "its type is 'float'"),
-        (
-            "compressed-tensors",
-            {"config_groups": {"a": {"weights": {"num_bits": 4}, "input_activations": {"num_bits": 8}}}},
-            "it has input_activations",
-        ),
-        ("compressed-tensors", {"transform_config": {"config_groups": {"u": {}}}}, "it has transform_config"),
-    ],
-)
-def test_other_widths_and_schemes_are_left(kind, changes, reason):
-    with pytest.raises(Left, match=f"^{reason}"):
-        checkpoints.layout_of(SAMPLES[kind]["settings"] | changes)
-
-
-class Library:
-    """Loads as transformers does only what we have claimed."""
-
-    @staticmethod
-    def from_pretrained(name, **options):
-        return Auto.from_pretrained(name, **options) if "config" in options else options
-
-
-def test_what_is_left_goes_to_transformers_with_a_warning(tmp_path):
-    def embedding(tensors):
-        tensors["model.embed_tokens.qweight"] = torch.zeros(5, 64).int()
-
-    def activation(tensors):
-        tensors[f"{LAYER}mlp.act_fn.scales"] = torch.ones(128)
-
-    def joined(tensors):
-        tensors[f"{LAYER}self_attn.qkv_proj.qweight"] = torch.zeros(64, 16).int()
-
-    for how, reason in [
-        ({"change": joined}, "model.layers.0.self_attn.qkv_proj is quantised, but is neither"),
-        ({"bits": 3}, "its bits is 3"),
-        ({"change": embedding}, "model.embed_tokens is quantised, but is neither"),
-        ({"change": activation}, "it has model.layers.0.mlp.act_fn.scales"),
-    ]:
-        with pytest.warns(UserWarning, match=f"to transformers: {reason}"):
-            assert fv.load_packed(Library, llama(tmp_path, "awq", **how)[0], use_cache=False) == {
-                "use_cache": False
-            }
-
-
-def test_a_damaged_checkpoint_or_a_wrong_call_gets_a_clear_error(tmp_path):
-    q = f"{LAYER}self_attn.q_proj"
-    for change, message in [
-        (lambda tensors: tensors.pop(f"{q}.qzeros"), f"the checkpoint lacks {q}.qzeros"),
-        (lambda tensors: tensors.pop(f"{q}.qweight"), f"the checkpoint lacks {q}.qweight"),
-        (lambda tensors: tensors.update({f"{q}.bias": torch.ones(1)}), r"bias must have shape \[64\]"),
-        (
-            lambda tensors: tensors.update({f"{q}.qweight": torch.zeros(16, 64).int()}),
-            r"qweight must have shape \[8, 64\]",
-        ),
-        (
-            lambda tensors: tensors.update({f"{q}.g_idx": torch.zeros(64).int()}),
-            f"{q} cannot be read: g_idx must give",
-        ),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            fv.load_packed(Auto, llama(tmp_path, "auto-gptq-desc-act", change)[0])
-    with pytest.raises(ValueError, match=f"the checkpoint lacks {q}.weight_zero_point"):
-        fv.load_packed(
-            Auto,
-            llama(
-                tmp_path, "compressed-tensors-zeros", lambda tensors: tensors.pop(f"{q}.weight_zero_point")
-            )[0],
-        )
-    with pytest.raises(ValueError, match="cannot be offloaded"):
-        fv.load_packed(Auto, tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
-    with pytest.raises(TypeError, match="model_class must be a class such as"):
-        fv.load_packed(tmp_path, Auto)
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(
-    ("kind", "place", "settings", "wider"),
-    [
-        ("auto-gptq", "quantize_config.json", {"bits": 4, "desc_act": False}, {"bits": 8}),
-        ("awq", "quant_config.json", {"w_bit": 4, "version": "GEMM"}, {"w_bit": 8}),
-        ("compressed-tensors", "compression_config", None, with_weights(num_bits=8)),
-    ],
-)
-def test_settings_that_transformers_does_not_read_give_no_random_model(
-    kind, place, settings, wider, tmp_path
-):
-    folder, plain = llama(tmp_path, kind)
-
-    def load(changes):
-        config = plain.config.to_dict()
-        if settings:
-            (folder / place).write_text(json.dumps(settings | changes))
-        else:
-            config[place] = SAMPLES[kind]["settings"] | changes
-        (folder / "config.json").write_text(json.dumps(config))
-        return fv.load_packed(Auto, folder, dtype=torch.float32)
-
-    torch.testing.assert_close(load({})(TOKENS).logits, plain(TOKENS).logits)
-    with pytest.raises(ValueError, match=f"bits is 8, and not 4. transformers does not read its {place}"):
-        load(wider)
-
-
-def test_a_plain_checkpoint_is_left(tmp_path):
-    plain_model("llama").config.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="it is not quantised"):
-        assert fv.load_packed(Library, tmp_path) == {}
-
-
-def tensors_of(kind, layer, path):
-    tensors = SAMPLES[kind]["tensors"].items()
-    return {path + name.removeprefix(layer): each for name, each in tensors if name.startswith(layer)}
-
-
-@torch.no_grad()
-def test_a_packed_head_keeps_its_values_though_the_config_ties_it(tmp_path):
-    plain = plain_model("llama", vocab_size=128, tie_word_embeddings=True)
-    plain.lm_head.weight = torch.nn.Parameter(values_of("awq", "mlp.up_proj"))
-    head = tensors_of("awq", "mlp.up_proj", "lm_head")
-    folder = save(tmp_path, plain, SAMPLES["awq"]["settings"], head, ["lm_head"])
-    model = fv.load_packed(Auto, folder, dtype=torch.float32)
-    torch.testing.assert_close(model(TOKENS).logits, plain(TOKENS).logits)
-    assert not hasattr(model.lm_head, "weight")
-
-
-def test_experts_with_groups_of_several_sizes_are_left(tmp_path):
-    plain, packed = (
-        plain_model("qwen3_moe", num_experts=2, num_experts_per_tok=2, moe_intermediate_size=128),
-        {},
-    )
-    for number in range(2):
-        for name in ("gate_proj", "up_proj", "down_proj"):
-            packed |= tensors_of("awq", f"mlp.{name}", f"{LAYER}mlp.experts.{number}.{name}")
-    for part in ("scales", "qzeros"):
-        name = f"{LAYER}mlp.experts.1.down_proj.{part}"
-        packed[name] = packed[name][:1]
-    with pytest.warns(UserWarning, match="differ in their group size"):
-        fv.load_packed(Library, save(tmp_path, plain, SAMPLES["awq"]["settings"], packed, ["experts"]))

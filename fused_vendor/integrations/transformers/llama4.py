@@ -50,6 +50,10 @@ def why_not_llama4(module: nn.Module) -> str | None:
     return verdict(_check, module)[0] or None
 
 
+def options_of_llama4(module: nn.Module) -> dict[str, Any]:
+    return gates.options_of(verdict(_check, module)[1])
+
+
 def run_llama4(module: Any, x: Any) -> tuple[Tensor, Tensor] | None:
     reason, gate, values = verdict(_check, module)
     if reason:

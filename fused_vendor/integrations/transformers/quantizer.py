@@ -1,6 +1,7 @@
 """The quantizer through which `load_packed` takes part in `from_pretrained`. Importing this registers it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -21,9 +22,22 @@ class PackedConfig(QuantizationConfigMixin):
         self.quant_method, self.checkpoint = quant_method, checkpoint  # the checkpoint's own settings
 
 
+def _renamed(name: str, conversions: Sequence[Any]) -> str:
+    return rename_source_key(name, [each for each in conversions if isinstance(each, WeightRenaming)], [])[0]
+
+
+def _missed_renamings(names: Iterable[str], suffixes: Sequence[str], conversions: Sequence[Any]) -> list[Any]:
+    """A rule that ends in `.weight` does not match that weight's packed parts."""
+    missed = []
+    for layer in [each.removesuffix(suffixes[0]) for each in names if each.endswith(suffixes[0])]:
+        wanted = _renamed(f"{layer}.weight", conversions).removesuffix(".weight")
+        if (found := _renamed(layer + suffixes[0], conversions).removesuffix(suffixes[0])) != wanted:
+            missed += [WeightRenaming(f"^{re.escape(found + each)}$", wanted + each) for each in suffixes]
+    return missed
+
+
 def _paths(model: Any, names: Sequence[str], conversions: Sequence[Any]) -> list[str]:
     """What the model calls the checkpoint's tensors. One of the two may be the other's base model."""
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     prefix, children = f"{model.base_model_prefix}.", model._modules
 
     def path(name: str) -> str:
@@ -32,7 +46,7 @@ def _paths(model: Any, names: Sequence[str], conversions: Sequence[Any]) -> list
         is_in_base = model.base_model is not model and name.partition(".")[0] in model.base_model._modules
         return prefix + name if is_in_base else name.removeprefix(prefix)
 
-    return [path(rename_source_key(each, renamings, [])[0]) for each in names]
+    return [path(_renamed(each, conversions)) for each in names]
 
 
 @register_quantizer(METHOD)
@@ -60,6 +74,9 @@ class PackedQuantizer(HfQuantizer):
         stored = {
             name: each for file in files for name, each in load_state_dict(file, map_location="meta").items()
         }
+        layout = layout_of(self.quantization_config.checkpoint)  # type: ignore[attr-defined]
+        if layout.suffixes[0].startswith("."):  # the parts stand for a layer's `weight`
+            conversions = [*conversions, *_missed_renamings(stored, layout.suffixes, conversions)]
         stored = dict(zip(_paths(model, [*stored], conversions), stored.values(), strict=True))
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
 
@@ -71,9 +88,7 @@ class PackedQuantizer(HfQuantizer):
                     return target, each.source_patterns.index(pattern)
             return None
 
-        layout = layout_of(self.quantization_config.checkpoint)  # type: ignore[attr-defined]
-        self.staging = Staging(model, layout, stored, model.dtype)
-        self.staging.plan(joined_into)
+        self.staging = Staging(model, layout, stored, joined_into)
         self.staging.stage()
         for name in [*model.all_tied_weights_keys]:  # a head that is stored packed has values of its own
             if name.rpartition(".")[0] in self.staging.layers and name.endswith(".weight"):

@@ -6,7 +6,7 @@ Each layer first gets buffers with the checkpoint's own names, shapes and dtypes
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,14 +15,18 @@ from torch import Tensor, nn
 from fused_vendor.core.formats import int4
 from fused_vendor.core.formats.four_bit import CHUNK
 from fused_vendor.core.quantized import Quantized
-from fused_vendor.integrations.checkpoints import Layout
-from fused_vendor.integrations.packed import PackedExperts, PackedLayer, PackedLinear
-from fused_vendor.integrations.transformers import experts, stores_transposed
+from fused_vendor.core.schemes import spans
+from fused_vendor.integrations.checkpoints import WHOLE_ROW, Layout
+from fused_vendor.integrations.packed import (
+    PackedExperts,
+    PackedLayer,
+    PackedLinear,
+    PackedSortedExperts,
+    share_orders,
+)
+from fused_vendor.integrations.transformers import experts, llama4, stores_transposed
+from fused_vendor.integrations.transformers.places import JoinedInto, Place, places_of
 from fused_vendor.integrations.verdicts import Left
-
-# For a path that the model lacks, such as one expert's gate: the parameter that transformers would join it
-# into, and the place of its rows there.
-JoinedInto = Callable[[str], tuple[str, int] | None]
 
 
 def _same(orders: Sequence[Any]) -> bool:
@@ -56,56 +60,16 @@ def _joined(weights: Sequence[Quantized], as_experts: bool) -> Quantized:
     )
 
 
-def _is_unused(source: str, modules: Mapping[str, nn.Module]) -> bool:
-    """Whether the model lacks it as a head, or the part that it lies in. transformers reports those."""
-    parent = source.rpartition(".")[0]
-    grandparent = modules.get(parent.rpartition(".")[0])
-    return not parent or (parent not in modules and not (grandparent and experts.holds_experts(grandparent)))
-
-
-@dataclass
-class Staged:
-    """One layer of the model, and where the checkpoint has its weights."""
-
-    path: str
-    own: Any  # the model's module
-    # By a weight's name, its stored matrices: each one's path under (expert, place among its rows).
-    sources: dict[str, dict[tuple[int, int], str]] = field(default_factory=dict)
-
-
 class Staging:
     def __init__(
-        self, model: nn.Module, layout: Layout, stored: Mapping[str, Tensor], dtype: torch.dtype
+        self, model: Any, layout: Layout, stored: Mapping[str, Tensor], joined_into: JoinedInto
     ) -> None:
         """`stored` has a meta tensor for each of the checkpoint's, by its path in the model."""
-        self.model, self.layout, self.stored, self.dtype = model, layout, stored, dtype
-        self.layers: dict[str, Staged] = {}
-
-    def weights(self) -> list[str]:
-        codes = self.layout.suffixes[0]
-        return [name.removesuffix(codes) for name in self.stored if name.endswith(codes)]
-
-    def plan(self, joined_into: JoinedInto) -> None:
-        """Raises Left if a stored weight has no place."""
-        modules, parameters = dict(self.model.named_modules()), dict(self.model.named_parameters())
-        for source in self.weights():
-            if type(own := modules.get(source)) is nn.Linear or (own and stores_transposed(own)):
-                target, at = f"{source}.weight", (0, 0)
-            elif source in parameters:
-                target, at = source, (0, 0)
-            elif own is None and (found := joined_into(source)) and found[0] in parameters:
-                target, at = found[0], (int(source.split(".")[-2]), found[1])
-            elif own is None and _is_unused(source, modules):
-                continue
-            else:
-                raise Left(f"{source} is quantised, but is neither a plain linear layer nor an expert")
-            path, _, name = target.rpartition(".")
-            self.layers.setdefault(path, Staged(path, modules[path])).sources.setdefault(name, {})[at] = (
-                source
-            )
-        if not self.layers:
-            raise Left("none of its weights is packed")
-        self._require_no_strays(modules, parameters)
+        self.model, self.layout, self.stored, self.dtype = model, layout, stored, model.dtype
+        codes = layout.suffixes[0]
+        sources = [name.removesuffix(codes) for name in stored if name.endswith(codes)]
+        self.layers = places_of(model, sources, joined_into)
+        self._require_no_strays(dict(model.named_modules()), dict(model.named_parameters()))
 
     def _require_no_strays(self, modules: Mapping[str, nn.Module], parameters: Mapping[str, Tensor]) -> None:
         """Such as the scales that AWQ gives some activations. Without them the model would be another."""
@@ -134,7 +98,7 @@ class Staging:
         if (found := [*self.stored[name].shape]) != [*shape]:
             raise ValueError(f"{name} must have shape {[*shape]}, got {found}")
 
-    def _linear(self, layer: Staged) -> PackedLayer:
+    def _linear(self, layer: Place) -> PackedLayer:
         n, k = layer.own.weight.shape[:: -1 if stores_transposed(layer.own) else 1]
         packed = PackedLinear(k, n)
         self._add_buffers(packed, layer.path, layer.path, (n, k))
@@ -143,15 +107,18 @@ class Staging:
             packed.bias = nn.Parameter(torch.empty(n, dtype=self.dtype, device="meta"))
         return packed
 
-    def _experts(self, layer: Staged) -> PackedLayer:
-        if reason := experts.why_not_experts(layer.own):
+    def _experts(self, layer: Place) -> PackedLayer:
+        around = self.model.get_submodule(layer.path.rpartition(".")[0])
+        is_sorted = llama4.weighs_inputs(type(around))
+        if reason := llama4.why_not_llama4(around) if is_sorted else experts.why_not_experts(layer.own):
             raise Left(f"{layer.path} is quantised, and {reason}")
         if layer.sources.keys() != {*experts.WEIGHTS}:
             raise Left(f"only some of the weights of {layer.path} are quantised")
-        packed = PackedExperts(len(layer.own.down_proj), experts.options_of_experts(layer.own))
+        options = llama4.options_of_llama4(around) if is_sorted else experts.options_of_experts(layer.own)
+        packed = (PackedSortedExperts if is_sorted else PackedExperts)(len(layer.own.down_proj), options)
         for name, sources in layer.sources.items():
             weight = getattr(layer.own, name)
-            count, n, k = (weight.mT if layer.own.is_transposed else weight).shape
+            count, n, k = (weight.mT if is_sorted or layer.own.is_transposed else weight).shape
             if sources == {(0, 0): f"{layer.path}.{name}"}:
                 self._add_buffers(packed, layer.path, sources[0, 0], (count, n, k))
                 continue
@@ -168,7 +135,7 @@ class Staging:
         if shape[-1] % CHUNK:
             raise Left(f"{source} has {shape[-1]} columns, which is no multiple of {CHUNK}")
         names = [source + each for each in self.layout.suffixes]
-        if missing := [each for each in self.layout.required if source + each not in self.stored]:
+        if missing := [each for each in self.layout.required(source) if source + each not in self.stored]:
             raise ValueError(f"the checkpoint lacks {source}{missing[0]}")
         self._require_shape(names[0], (*shape[:-2], *self.layout.stored_shape(*shape[-2:])))
         for name in filter(self.stored.__contains__, names):
@@ -186,12 +153,23 @@ class Staging:
             tensors.append(self.model.get_submodule(path)._buffers.pop(last, None))
         try:
             if tensors[0].dim() == len(self.layout.stored_shape(0, 0)):
-                return self.layout.read(self.dtype, *tensors)
-            return _joined([self.layout.read(self.dtype, *each) for each in zip(*tensors, strict=True)], True)
+                return self._matrix(*tensors)
+            return _joined([self._matrix(*each) for each in zip(*tensors, strict=True)], True)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{source} cannot be read: {error}") from None
 
-    def _weight(self, layer: Staged, sources: Mapping[tuple[int, int], str]) -> Quantized:
+    def _matrix(self, *tensors: Any) -> Quantized:
+        """Scales that have lost some groups could pass for those of a larger group size."""
+        weight = self.layout.read(self.dtype, *tensors)
+        found, k = weight.scale.shape[-1], weight.shape[-1]
+        counts = sorted({1 if size == WHOLE_ROW else spans(k, size) for size in self.layout.group_sizes})
+        if counts and found not in counts:
+            raise ValueError(
+                f"its group_size makes {' or '.join(map(str, counts))} groups, but it has {found}"
+            )
+        return weight
+
+    def _weight(self, layer: Place, sources: Mapping[tuple[int, int], str]) -> Quantized:
         if "weight" in layer.sources or sources[0, 0].removeprefix(f"{layer.path}.") in layer.sources:
             return self._read(sources[0, 0])
         rows: dict[int, list[Quantized]] = {}
@@ -201,7 +179,6 @@ class Staging:
 
     @torch.no_grad()
     def repack(self) -> None:
-        orders: dict[str, list[Tensor]] = {}
         for layer in self.layers.values():
             packed: Any = self.model.get_submodule(layer.path)
             for name, sources in layer.sources.items():
@@ -212,8 +189,5 @@ class Staging:
                 if name.endswith("bias"):
                     is_needed = getattr(layer.own, name) is not None or bias.any()
                     setattr(packed, name, nn.Parameter(bias.to(self.dtype), False) if is_needed else None)
-            # q, k and v have equal orders, and with one tensor for them x is put in that order only once.
-            if (order := getattr(packed, "weight_order", None)) is not None:
-                known = orders.setdefault(f"{layer.path.rpartition('.')[0]} on {order.device}", [])
-                packed.weight_order = next((each for each in known if torch.equal(each, order)), order)
-                known.append(packed.weight_order)
+        for path in {each.rpartition(".")[0] for each in self.layers}:
+            share_orders(self.model.get_submodule(path))
