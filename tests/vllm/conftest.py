@@ -1,7 +1,6 @@
 """Importing vLLM changes torch's settings for the whole process, so these tests run only by themselves."""
 
 import importlib.util
-import io
 import logging
 from pathlib import Path
 
@@ -45,12 +44,12 @@ def save(tmp_path):
 
 @pytest.fixture
 def log():
-    """Gives what the plugin has logged. vLLM's loggers pass nothing on to the root."""
-    logger, text = logging.getLogger("vllm.fused_vendor"), io.StringIO()
-    logger.addHandler(handler := logging.StreamHandler(text))
+    """Gives what the plugin has logged. A handler would be lost when vLLM first sets its logging up."""
+    logger, records = logging.getLogger("vllm.fused_vendor"), []
+    logger.addFilter(keep := records.append)
     logger.setLevel(logging.INFO)
-    yield lambda: text.getvalue().strip()
-    logger.removeHandler(handler)
+    yield lambda: "\n".join(each.getMessage() for each in records)
+    logger.removeFilter(keep)
 
 
 @pytest.fixture

@@ -58,6 +58,10 @@ def test_the_flag_chooses_the_worker_and_nothing_else_does(engines, save, tmp_pa
     with pytest.raises(ValueError, match="must be true or false, got 'yes'"):
         worker(additional_config={"fused_vendor": "yes"})
     assert worker(worker_cls="my.Worker") == "my.Worker" and "this engine has my.Worker" in log()
+    executor = "vllm.v1.executor.cuda_checkpoint_executor.CUDACheckpointExecutor"
+    assert (
+        worker(distributed_executor_backend=executor) == plugin.VLLMS_WORKER and "CUDA checkpoints" in log()
+    )
     with mock.patch("vllm.__version__", "0.30.0"):
         assert worker() == plugin.VLLMS_WORKER and "but this is 0.30.0" in log()
 
@@ -116,6 +120,44 @@ def experts_of(layer):
     return layer.mlp.experts.routed_experts
 
 
+def kernel_of(layer):
+    return experts_of(layer).quant_method.moe_kernel.fused_experts
+
+
+@needs_vllm
+@pytest.mark.parametrize(("name", "value"), [("post_gemm2_hook", print), ("defer_finalize", True)])
+def test_experts_whose_results_the_model_sums_are_left(engines, save, tmp_path, log, name, value):
+    from fused_vendor.integrations.vllm import takeover
+
+    save("qwen3-moe", num_hidden_layers=1)
+    engine = engines.Engine(tmp_path, flag=False, compilation=engines.EAGER, moe_backend="triton")
+    setattr(kernel_of(layer := engine.model.model.layers[0]), name, value)
+    takeover.take(engine.model, engine.config, {})
+    assert "sums the experts' results itself" in log() and "apply" not in vars(experts_of(layer).quant_method)
+
+
+@needs_vllm
+def test_triton_only_goes_first_and_only_for_experts_that_we_expect_to_take(
+    engines, save, tmp_path, monkeypatch
+):
+    from fused_vendor.integrations.vllm import experts
+
+    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", False)
+    save("qwen3-moe", num_hidden_layers=1)
+    engine = engines.Engine(tmp_path, compilation=engines.EAGER)
+    assert engine.config.kernel_config.moe_backend == "auto"
+    config, kinds = (
+        experts_of(engine.model.model.layers[0]).moe_config,
+        experts.unquantized.UnquantizedMoeBackend,
+    )
+    theirs = [kinds.FLASHINFER_CUTLASS, kinds.TRITON, kinds.BATCHED_TRITON]
+    monkeypatch.setattr(experts, "_get_priority_backends", lambda _: theirs)
+    with experts.keeping_weights_plain():
+        assert experts.unquantized._get_priority_backends(config) == [theirs[each] for each in (1, 0, 2)]
+        config.has_bias = True
+        assert experts.unquantized._get_priority_backends(config) == theirs
+
+
 @needs_vllm
 @pytest.mark.parametrize(
     ("change", "reason"),
@@ -129,7 +171,7 @@ def experts_of(layer):
         (lambda layer: renamed(layer.self_attn.attn.impl, "FlashMLAImpl"), "not for FlashMLAImpl"),
         (lambda layer: setattr(experts_of(layer).moe_config, "swiglu_limit", -1.0), "silu with limit -1.0"),
         (lambda layer: setattr(experts_of(layer), "apply_router_weight_on_input", True), "to be faster"),
-        (lambda layer: renamed(experts_of(layer).quant_method.moe_kernel.fused_experts, "X"), "X may lay"),
+        (lambda layer: renamed(kernel_of(layer), "X"), "X may lay"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

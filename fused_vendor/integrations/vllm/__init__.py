@@ -41,6 +41,8 @@ def _choose_worker(config: Any) -> None:
     parallel = config.parallel_config
     if reason := why_not_version(vllm.__version__):
         stand_aside(reason)
+    elif "CUDACheckpointExecutor" in str(parallel.distributed_executor_backend):
+        stand_aside("CUDA checkpoints take no worker but vLLM's own")
     elif parallel.worker_cls in (VLLMS_WORKER, OUR_WORKER):
         parallel.worker_cls = OUR_WORKER
     else:

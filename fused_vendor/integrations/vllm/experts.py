@@ -1,12 +1,16 @@
 """vLLM's routed experts. The router, any shared experts and the all-reduce stay vLLM's."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import _get_priority_backends
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from fused_vendor.core.formats.fp8 import FP8
@@ -17,6 +21,7 @@ from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm import four_bit
 from fused_vendor.integrations.vllm.preference import require_native
 from fused_vendor.ops.moe import EXTENDED_MOE, MOE, moe
+from fused_vendor.policy import backends
 from fused_vendor.runtime import dispatch
 
 # These do no more than call their kernel.
@@ -28,6 +33,7 @@ _METHODS = (
     "Fp8PtpcOnlineMoEMethod",
     "CompressedTensorsW8A8Fp8MoEMethod",
 )
+_USUAL_GATES = ("silu", "gelu", "gelu_tanh")
 _BY_STEEPNESS = {1.0: "silu", 1.702: "quick_gelu"}  # x * sigmoid(steepness * x)
 _GPT_OSS = {"activation": "quick_gelu", "interleaved": True, "limit": 7.0, "up_offset": 1.0}
 _BIASES = {"gate_up_bias": "w13_bias", "down_bias": "w2_bias"}
@@ -35,16 +41,27 @@ _BIASES = {"gate_up_bias": "w13_bias", "down_bias": "w2_bias"}
 Weights = Callable[[Any, torch.dtype], Sequence[Any]]  # gives a layer's gate_up and down
 
 
-def keep_weights_plain(config: Any) -> None:
-    """Some of vLLM's kernels reorder 16-bit experts as they are loaded. Its Triton kernel does not."""
-    parallel, kernels = config.parallel_config, config.kernel_config
-    is_spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
-    if (
-        config.model_config.is_moe
-        and not (config.quant_config or is_spread)
-        and kernels.moe_backend == "auto"
-    ):
-        kernels.moe_backend = "triton"
+def _may_take(config: Any) -> bool:
+    """As far as that is known before the layer is made."""
+    parallel, limit = config.moe_parallel_config, getattr(config, "swiglu_limit", None)
+    is_usual = config.activation.value in _USUAL_GATES and not (config.has_bias or limit)
+    return not (parallel.use_ep or parallel.dp_size > 1) and (is_usual or backends.PREFERS_NEW_NATIVE_EXPERTS)
+
+
+@contextlib.contextmanager
+def keeping_weights_plain() -> Iterator[None]:
+    """Some of vLLM's kernels reorder 16-bit experts as they load. Its Triton kernel does not, so goes first.
+
+    vLLM still takes another where that one cannot run, and any that the user has named.
+    """
+    triton = unquantized.UnquantizedMoeBackend.TRITON
+
+    def in_order(config: Any) -> list[Any]:
+        theirs = _get_priority_backends(config)
+        return sorted(theirs, key=lambda each: each is not triton) if _may_take(config) else theirs
+
+    with mock.patch.object(unquantized, "_get_priority_backends", in_order):
+        yield
 
 
 def _plain_or_fp8(layer: Any, dtype: torch.dtype) -> list[Any]:
@@ -70,7 +87,7 @@ def _gate_of(layer: Any, settings: Any) -> dict[str, Any]:
 
     name, limit = layer.activation.value, setting("gemm1_clamp_limit", "swiglu_limit")
     alpha, beta = [setting(f"gemm1_{each}", f"swiglu_{each}") for each in ("alpha", "beta")]
-    if name in ("silu", "gelu", "gelu_tanh") and limit is alpha is beta is None:
+    if name in _USUAL_GATES and limit is alpha is beta is None:
         return {"activation": name}
     if name == "swigluoai" and limit in (None, 7) and alpha in (None, 1.702) and beta in (None, 1):
         return _GPT_OSS
@@ -105,8 +122,10 @@ def _formula_of(layer: Any, settings: Any, dtype: torch.dtype) -> tuple[dict[str
 def _check_kernel(method: Any) -> None:
     if type(method).__name__ not in _METHODS:
         raise Left(f"we do not read the weights of {type(method).__name__}")
-    if (name := type(method.moe_kernel.fused_experts).__name__) != "TritonExperts":
+    if (name := type(kernel := method.moe_kernel.fused_experts).__name__) != "TritonExperts":
         raise Left(f"{name} may lay the weights out in its own way; --moe-backend triton does not")
+    if getattr(kernel, "post_gemm2_hook", None) or getattr(kernel, "defer_finalize", False):
+        raise Left("the model sums the experts' results itself")
     if type(method.moe_kernel.prepare_finalize).__name__ != "MoEPrepareAndFinalizeNoDPEPModular":
         raise Left("the experts are spread over several GPUs")
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 from torch import nn
 from vllm.config import CompilationMode
@@ -24,7 +25,6 @@ _PACKED_TAKERS = (linears, experts)
 @contextlib.contextmanager
 def loading(config: Any) -> Iterator[dict[nn.Module, str]]:
     """Around the making of the model. It gives the layers that are settled early, and why any was left."""
-    experts.keep_weights_plain(config)
     graph.install()
     settled, process = dict[nn.Module, str](), base_loader.process_weights_after_loading
 
@@ -35,11 +35,12 @@ def loading(config: Any) -> Iterator[dict[nn.Module, str]]:
                 settled[layer] = _why_left(taker.take_packed, layer, config)
         return process(model, model_config, *args, **kwargs)
 
-    base_loader.process_weights_after_loading = take_and_process  # vLLM has no hook before it repacks
-    try:
+    with (
+        experts.keeping_weights_plain(),
+        # vLLM has no hook before it repacks.
+        mock.patch.object(base_loader, "process_weights_after_loading", take_and_process),
+    ):
         yield settled
-    finally:
-        base_loader.process_weights_after_loading = process
 
 
 def take(model: nn.Module, config: Any, settled: dict[nn.Module, str]) -> str:
