@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_aggregate
 
 from fused_vendor.core.checks import DTYPES
 from fused_vendor.core.op import Op
@@ -132,6 +133,8 @@ class Editor:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """`target` is a function, or the name of a tensor's method."""
         kind = "call_method" if isinstance(target, str) else "call_function"
+        # A graph cannot hold a symbol, such as a width that was traced as dynamic. `int` guards its value.
+        args, kwargs = map_aggregate((args, kwargs), lambda a: int(a) if isinstance(a, torch.SymInt) else a)
         with self.graph.inserting_before(self.place):
             node = self.graph.create_node(kind, target, args, kwargs)
         self.added.append(node)

@@ -124,6 +124,20 @@ def test_our_kernels_run_and_are_as_accurate_as_eager(name, dtype):
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("error:fused_vendor ran")
+def test_a_table_whose_width_is_traced_as_a_formula():
+    """Ernie 4.5 repeats half of its rotary table, so the width is twice a half."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 40}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model("ernie4_5", **sizes)).eval()
+    expected = model(tokens := torch.arange(3, 13).view(2, 5)).last_hidden_state
+    report = fv.optimize(model, force=True)
+    torch.testing.assert_close(model(tokens).last_hidden_state, expected, **CLOSE)
+    assert not report.skipped and "qkv + rotary" in report.fused.values()
+
+
+@torch.no_grad()
 def test_a_model_on_the_meta_device_still_runs():
     model, inputs = zoo.build("vit")
     shape = zoo.run(model, inputs).shape
