@@ -46,8 +46,7 @@ def test_the_first_decision_stands(path):
     assert stood == [UNFINISHED, WON, WON, WON] and kept(path) == [asdict(WON)]
 
 
-def test_writers_at_once_lose_nothing(path, monkeypatch):
-    monkeypatch.setattr(outcomes, "LOCK_SECONDS", 60)
+def test_writers_at_once_lose_nothing(path):
     many = [replace(WON, calls=str(number)) for number in range(12)]
     with ThreadPoolExecutor(4) as pool:
         [*pool.map(lambda each: outcomes.save(path, A100, each), many)]

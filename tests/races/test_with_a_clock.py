@@ -5,6 +5,7 @@ import random
 import threading
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -144,6 +145,48 @@ def test_such_a_graphs_outcome_serves_whatever_size_comes_first(track):
     run_mlp(Optimized, rows=6)
     track.launches.clear()
     assert run_mlp(Optimized, rows=11).rewrites == GATED and len(track.launches) == 1
+
+
+class OnLastToken(Mlp):
+    def forward(self, x):
+        return super().forward(x[:, -1:])
+
+
+def test_a_length_that_shows_only_in_a_stride_brings_no_new_race(track, path):
+    for length in (7, 9):
+        as_in_a_new_process()
+        (model := Optimized(OnLastToken().half().eval()))(torch.randn(2, length, 32).half())
+        assert model.rewrites == GATED and len(kept(path)) == 1
+
+
+@both
+def test_a_win_under_one_autocast_does_not_count_under_another(way, track):
+    for dtype, spoil, expected in ((torch.float16, 0, GATED), (torch.bfloat16, 1, set())):
+        as_in_a_new_process()
+        track.spoil = partial(torch.add, other=spoil)
+        with torch.autocast("cpu", dtype):
+            (model := way(Mlp().eval()))(torch.randn(2, 6, 32))
+        assert model.rewrites == expected
+
+
+def test_a_file_that_cannot_be_written_is_tried_once_before_any_race(track, path, monkeypatch):
+    store.save(path, A100, [])
+    monkeypatch.setattr(store, "write_atomically", write := mock.Mock(side_effect=OSError("no space")))
+    model = Compiled(nn.Sequential(*[Mlp(32, 32) for _ in range(3)]).half().eval())
+    model(torch.randn(2, 6, 32).half())
+    assert write.call_count == 1 and "no space" in model.told and not track.launches
+
+
+def test_a_race_runs_no_global_hook(track, monkeypatch):
+    seen, real = [], races.Contest.run
+
+    def run(*arguments):
+        with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+            return real(*arguments)
+
+    monkeypatch.setattr(races.Contest, "run", run)
+    (model := Compiled(Mlp().half().eval()))(torch.randn(2, 6, 32).half())
+    assert model.rewrites == GATED and not seen
 
 
 def test_a_graph_of_fixed_sizes_races_at_its_own(track):

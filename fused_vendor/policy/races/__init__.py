@@ -50,6 +50,10 @@ def _stands(outcome: RaceOutcome | None) -> bool:
     return bool(outcome and (outcome.unfinished_in is None or outcome.unfinished_in >= seconds_allowed()))
 
 
+def _lock_seconds() -> float:
+    return min(1.0, ALLOWANCE.left(share=1))
+
+
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and is_stream_capturing()
 
@@ -72,6 +76,7 @@ class Referee:
     def __init__(self, rival: Rival) -> None:
         self._rival = rival
         self._outcomes: dict[DeviceFacts, dict[str, RaceOutcome]] = {}
+        self._why_unwritable = ""
         self._latest: tuple[Graph, set[Node], str] | None = None  # a graph, its nodes then, and a winner
 
     def why_not(self, match: Match) -> str | None:
@@ -117,8 +122,14 @@ class Referee:
                 raise CannotRace(f"{VARIABLE} is 0")
             if _is_capturing():
                 raise CannotRace("a CUDA graph is being captured")
-            with ALLOWANCE.spending():
-                known[calls] = self._new_outcome(excerpt, has_pass, facts, calls)
+            if self._why_unwritable:
+                raise CannotRace(self._why_unwritable)
+            try:
+                with ALLOWANCE.spending():
+                    known[calls] = self._new_outcome(excerpt, has_pass, facts, calls)
+            except OSError as error:  # a full disk or a held lock, which each layer would meet again
+                self._why_unwritable = _first_line(error)
+                raise
         if (winner := known[calls].backend) and winner not in entrants.backends_for(facts):
             raise CannotRace(f"{path} names {winner} as its winner, which takes no part")
         return known[calls]
@@ -126,20 +137,21 @@ class Referee:
     def _new_outcome(self, excerpt: Excerpt, has_pass: bool, facts: DeviceFacts, calls: str) -> RaceOutcome:
         """It raises at once if the outcome could not be kept, since then every run would race."""
         path, version = store.path_for(facts), entrants.version_for(facts)
-        outcomes.prepare(path, facts)
+        outcomes.prepare(path, facts, _lock_seconds())
         label = f"{excerpt.match.description()} at {excerpt.shape_at()}"
         outcome = partial(RaceOutcome, label, calls, version)
         try:
             with _alone_on_the_track(path):
                 if (meanwhile := outcomes.read(path, facts, version).get(calls)) and _stands(meanwhile):
                     return meanwhile
-                return outcomes.save(path, facts, outcome(*self._verdict(excerpt, has_pass, facts)))
+                verdict = self._verdict(excerpt, has_pass, facts)
+                return outcomes.save(path, facts, outcome(*verdict), _lock_seconds())
         except Exception as error:
             finding = _NOT_RACED + _why_unfinished(error)
             traceback.clear_frames(error.__traceback__)  # which hold the race's tensors
         finally:
             torch.cuda.empty_cache()
-        return outcomes.save(path, facts, outcome(finding, None, seconds_allowed()))
+        return outcomes.save(path, facts, outcome(finding, None, seconds_allowed()), _lock_seconds())
 
     def _verdict(self, excerpt: Excerpt, has_pass: bool, facts: DeviceFacts) -> Verdict:
         device = value_of(excerpt.match.root).device

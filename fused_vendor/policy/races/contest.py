@@ -114,7 +114,7 @@ class Contest:
         """Sizes may be tied to each other in ways that the ladder does not know. torch then refuses them."""
         try:
             with self._as_in_the_model():
-                runnable.on_backend(self._theirs, "torch")(*self._operands(heat)[0])
+                runnable.on_backend(self._theirs, "torch").forward(*self._operands(heat)[0])
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError):
@@ -122,12 +122,12 @@ class Contest:
         return True
 
     def _fault_at(self, heat: _Heat, backend: str, checkpoint: Callable[[], None]) -> str | None:
-        """Each side gets operands of its own, since it may write to them."""
+        """Each side gets operands of its own, since it may write to them. `forward` runs no global hooks."""
         ours = runnable.on_backend(self._ours, backend, is_direct=True, once_compiled=checkpoint)
         with self._as_in_the_model():
-            results = ours(*self._operands(heat)[1])
-            eager = runnable.on_backend(self._theirs, backend)(*self._operands(heat)[0])
-        exact = runnable.in_float32(self._theirs)(*map(_widened, self._operands(heat)[0]))
+            results = ours.forward(*self._operands(heat)[1])
+            eager = runnable.on_backend(self._theirs, backend).forward(*self._operands(heat)[0])
+        exact = runnable.in_float32(self._theirs).forward(*map(_widened, self._operands(heat)[0]))
         return _fault(results, eager, exact)
 
     def _speed_up_at(self, heat: _Heat, backend: str, checkpoint: Callable[[], None]) -> float:

@@ -125,7 +125,8 @@ class Excerpt:
             args, kwargs = map_arg((node.args, node.kwargs), numbers.__getitem__)
             name = getattr(node.target, "__name__", node.target)
             named = {key: plain(each) for key, each in kwargs.items()}
-            lines.append((name, [*map(plain, args)], named, node.meta.get(BACKEND)))
+            dtypes = [each.dtype for each in tensors_of(node)]  # which autocast may have chosen
+            lines.append((name, [*map(plain, args)], named, dtypes, node.meta.get(BACKEND)))
         return hashlib.sha256(repr(lines).encode()).hexdigest()[:16]
 
     def shape_at(self, values: Values | None = None) -> str:

@@ -21,9 +21,13 @@ def _symbols(*sizes: Any) -> list[Any]:
     return [symbol for each in found for symbol in each]
 
 
+def _strides(tensor: torch.Tensor) -> list[Any]:
+    return [*tensor.stride()] if tensor.layout == torch.strided else []
+
+
 def _numbers_in(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
-        return [*value.shape, *(value.stride() if value.layout == torch.strided else ())]
+        return [*value.shape, *_strides(value)]
     return (
         [each for part in value for each in _numbers_in(part)]
         if isinstance(value, (tuple, list))
@@ -56,6 +60,10 @@ class Sizes:
         widths = {symbol for shape in results for symbol in _symbols(*shape[-1:])}
         leading = [symbol for shape in self._shapes for symbol in _symbols(*shape[:-1])]
         self._varying = [each for each in dict.fromkeys(leading) if each not in widths]
+        # Such as the length of the sequence whose last token is taken.
+        strides = [step for each in operands for tensor in tensors_of(each) for step in _strides(tensor)]
+        in_shapes = {symbol for shape in self._shapes for symbol in _symbols(*shape)}
+        self._only_in_strides = [each for each in dict.fromkeys(_symbols(*strides)) if each not in in_shapes]
         has_batch = [shape for shape in self._shapes if any(map(_is_not_one, shape[1:-1]))]
         self._batches = {symbol for shape in has_batch for symbol in _symbols(shape[0])} - widths
 
@@ -67,7 +75,8 @@ class Sizes:
         """Its dtype and layout, in words that do not depend on the traced call's batch or length."""
         import sympy
 
-        names = self.traced | {each: sympy.Symbol(f"n{at}") for at, each in enumerate(self._varying)}
+        unknown = [*self._varying, *self._only_in_strides]
+        names = self.traced | {each: sympy.Symbol(f"n{at}") for at, each in enumerate(unknown)}
         numbers = [
             each.node.expr.xreplace(names) if isinstance(each, _SYMBOLIC) else each
             for each in _numbers_in(node.meta[VALUE])

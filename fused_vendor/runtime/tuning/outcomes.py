@@ -16,7 +16,6 @@ from fused_vendor.runtime.tuning import store
 FIELD = "races"
 # Installs of several versions may share the file, so expired outcomes go only as the oldest.
 MOST_KEPT = 2000
-LOCK_SECONDS = 1.0
 _SCHEMA = {
     **dict.fromkeys(("rewrite", "calls", "version", "finding"), TEXT),
     "backend?": Kind("a back end", AUTOMATIC_BACKENDS.__contains__),
@@ -54,17 +53,15 @@ def read(path: Path, device: DeviceFacts, version: str) -> dict[str, RaceOutcome
     return {each.calls: each for each in found if each and each.version == version}
 
 
-def prepare(path: Path, device: DeviceFacts) -> None:
-    """Makes the file if there is none, and raises if it could not take an outcome."""
-    store.check_can_save(path, device)
-    if not path.exists():
-        with store.editing(path, device, LOCK_SECONDS):
-            pass
+def prepare(path: Path, device: DeviceFacts, lock_seconds: float) -> None:
+    """Writes the file, and so raises if it could not take an outcome."""
+    with store.editing(path, device, lock_seconds):
+        pass
 
 
-def save(path: Path, device: DeviceFacts, new: RaceOutcome) -> RaceOutcome:
+def save(path: Path, device: DeviceFacts, new: RaceOutcome, lock_seconds: float = -1) -> RaceOutcome:
     """It gives the outcome that stands. If another process has decided first, all follow that one."""
-    with store.editing(path, device, LOCK_SECONDS) as content:
+    with store.editing(path, device, lock_seconds) as content:
         kept = []
         for written in _written(content, path):
             if not (old := _parsed(written)) or (old.calls, old.version) != (new.calls, new.version):
