@@ -67,6 +67,8 @@ class Scoring:
     def check(self) -> None:
         if self.scale is not None:
             checks.check_number("scale", self.scale)
+            if abs(self.scale) > torch.finfo(torch.float32).max:
+                raise ValueError(f"scale must be finite in float32, got {self.scale}")
         for side in (self.left, self.right):
             if side is not None and side < 0:
                 raise ValueError(f"window must be at least 0 on each side, or None for no limit, got {side}")

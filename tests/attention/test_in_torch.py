@@ -162,6 +162,7 @@ MISTAKES = {
     "window must be at least 0 on each side, or None": lambda: varlen(window=(-1, -1)),
     "softcap must be None, or from": lambda: paged(softcap=0),
     "softcap must be None": lambda: fv.attention(Q, Q, Q, softcap=float("nan")),
+    "scale must be finite in float32": lambda: varlen(scale=-1e39),
     "sinks must have shape [4]": lambda: varlen(sinks=torch.zeros(2)),
     "sinks must have shape [1]": lambda: fv.attention(Q, Q, Q, sinks=torch.zeros(5)),
     "k must have shape [7, 2, 8]": lambda: varlen(k=ROWS[..., :4]),
