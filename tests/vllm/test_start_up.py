@@ -58,12 +58,16 @@ def test_the_flag_chooses_the_worker_and_nothing_else_does(engines, save, tmp_pa
     with pytest.raises(ValueError, match="must be true or false, got 'yes'"):
         worker(additional_config={"fused_vendor": "yes"})
     assert worker(worker_cls="my.Worker") == "my.Worker" and "this engine has my.Worker" in log()
-    executor = "vllm.v1.executor.cuda_checkpoint_executor.CUDACheckpointExecutor"
-    assert (
-        worker(distributed_executor_backend=executor) == plugin.VLLMS_WORKER and "CUDA checkpoints" in log()
-    )
     with mock.patch("vllm.__version__", "0.30.0"):
         assert worker() == plugin.VLLMS_WORKER and "but this is 0.30.0" in log()
+
+
+@needs_vllm
+def test_an_executor_that_takes_only_vllms_worker_keeps_it(engines, save, tmp_path, log):
+    module = pytest.importorskip("vllm.v1.executor.cuda_checkpoint_executor")  # 0.26 has none
+    save("qwen3")
+    config = engines.configure(tmp_path, distributed_executor_backend=module.CUDACheckpointExecutor)
+    assert config.parallel_config.worker_cls == plugin.VLLMS_WORKER and "CUDA checkpoints" in log()
 
 
 @needs_vllm
