@@ -93,8 +93,8 @@ class Notes:
         """None is noted if the program has overwritten what autograd needs."""
         outputs = [each for each in _tensors_in(result) if each.requires_grad]
         if outputs and (parameters := dict(model.named_parameters())):
-            total = sum(each.float().sin().sum() for each in outputs)
             with contextlib.suppress(RuntimeError):
+                total = sum(each.float().sin().sum() for each in outputs)
                 found = torch.autograd.grad(
                     total, [*parameters.values()], allow_unused=True, materialize_grads=True
                 )
