@@ -71,7 +71,6 @@ def _parser(command: str) -> Parser:
     add("--warmup", type=_at_least(0), help="replays before each round (default: half a round)")
     add("--iters", type=_at_least(1), help="samples per path (default: as many as fill 9 rounds)")
     add("--max-autotune", action="store_true", help="add torch.compile's max-autotune, up to a minute a case")
-    add("--side", **any_of(vllm_cases.OUR_SIDES), help="our engines in suite vllm (default: plugin)")
     add("--json", type=_file_or_stdout, metavar="FILE", help="save the results; - is standard output")
     add("--plot", type=user_path, metavar="FILE", help=f"save a chart ({', '.join(plot.FORMATS)})")
     for backend in CPP_BACKENDS:
@@ -222,7 +221,7 @@ def main(
         device, skipped, arguments.max_autotune, arguments.iters, arguments.warmup, only_paths
     )
     wanted = _jobs(arguments, small=device.kind == "cpu")
-    engines = Race.on(device, arguments.side or ["plugin"]) if arguments.suite == ["vllm"] else None
+    engines = Race.on(device) if arguments.suite == ["vllm"] else None
     reasons = {job: engines.obstacle(*job) if engines else _obstacle(job, device) for job in wanted}
     obstacles = {job: reason for job, reason in reasons.items() if reason}
     if not (jobs := [job for job in wanted if job not in obstacles]):

@@ -23,13 +23,12 @@ class Side:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+OURS = "plugin"
 SIDES = {
     "stock": Side("stock vLLM"),
     "marlin": Side("stock vLLM, Marlin", options={"linear_backend": "marlin"}),
-    "plugin": Side("fused_vendor", "ours"),
-    "native": Side("fused_vendor, all native", "ours"),  # also the kernels that `auto` leaves out
+    OURS: Side("fused_vendor", "ours"),
 }
-OUR_SIDES = [name for name, side in SIDES.items() if side.kind == "ours"]
 
 
 @dataclass(frozen=True)
@@ -131,13 +130,13 @@ def cache_bytes(cases: Sequence[VllmCase]) -> int:
     return tokens * MODELS[cases[0].model].token_bytes
 
 
-def sides_of(model: str, ours: Sequence[str]) -> list[str]:
-    return [*MODELS[model].stock_sides, *ours]
+def sides_of(model: str) -> list[str]:
+    return [*MODELS[model].stock_sides, OURS]
 
 
-def bytes_needed(cases: Sequence[VllmCase], ours: Sequence[str]) -> int:
+def bytes_needed(cases: Sequence[VllmCase]) -> int:
     one = int(MODELS[name := cases[0].model].gibibytes * GIB) + OVERHEAD + cache_bytes(cases)
-    return one * len(sides_of(name, ours))
+    return one * len(sides_of(name))
 
 
 def _cases() -> Iterator[VllmCase]:

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from fused_vendor.integrations import vllm as plugin
-from fused_vendor.policy import backends, rewrites
 from fused_vendor.runtime import usage
 
 from .vllm_cases import BATCHED_TOKENS, MODELS, SETTLING, SIDES, STEPS, VllmCase, cache_bytes, context_limit
@@ -38,14 +37,6 @@ LIKELIEST = 20  # the tokens by which two engines' results are compared
 NAMED_KERNELS = 12
 
 Kernel = tuple[float, float, str]  # its start and end in microseconds, and its name
-
-
-def prefer_native() -> None:
-    """Switches on every kernel that the policy holds back until it has run on a GPU."""
-    for name in [each for each in vars(backends) if each.startswith("PREFERS_")]:
-        setattr(backends, name, True)
-    backends.RULES["paged_attention"] = lambda op, problem: ("native", "triton")
-    rewrites.UNMEASURED = ()
 
 
 def _draw(name: str, weight: Tensor, layer: Any) -> None:
@@ -78,8 +69,7 @@ def register_loader() -> None:
 
 
 def options_of(side: str) -> dict[str, Any]:
-    """The side's name keeps its compiled graphs apart from another's."""
-    flag = {"additional_config": {plugin.FLAG: True, "side": side}}
+    flag = {"additional_config": {plugin.FLAG: True}}
     return SIDES[side].options | (flag if SIDES[side].kind == "ours" else {})
 
 
@@ -91,8 +81,6 @@ def start_engine(folder: Path, side: str, **options: Any) -> Any:
     register_loader()
     if SIDES[side].kind == "ours":
         plugin.register()
-    if side == "native":
-        prefer_native()
     return LLM(model=str(folder), skip_tokenizer_init=True, **options_of(side) | options)
 
 

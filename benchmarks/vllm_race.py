@@ -25,7 +25,7 @@ from fused_vendor.tools import memory, timing
 from . import provenance, vllm_cases, vllm_engine, vllm_server
 from .measure import timing_fields
 from .remote import Failed, Remote
-from .vllm_cases import GIB, MODELS, OUTPUT_TOKENS, PROMPT_TOKENS, ROUNDS, SIDES, VllmCase
+from .vllm_cases import GIB, MODELS, OURS, OUTPUT_TOKENS, PROMPT_TOKENS, ROUNDS, SIDES, VllmCase
 
 SERVERS_SHARE = 0.9  # of the GPU's memory
 # Of the likeliest tokens, the part that two engines must share. Rounding moves some, and a fault moves all.
@@ -65,15 +65,15 @@ class Heat:
         self.runners.pop(side).close()
 
     def note_plugin(self, read: Callable[[Any], set[tuple[str, str]]]) -> None:
-        """What each of our sides ran. One that ran nothing would only be stock under another name."""
+        """What our side ran. With nothing, it would only be stock under another name."""
 
         def note(side: str, runner: Any) -> None:
-            if SIDES[side].kind != "ours":
+            if side != OURS:
                 return
             lines = runner.log.read_text(errors="replace").splitlines()
             said = [each[each.index("] fused_vendor ") + 2 :] for each in lines if "] fused_vendor " in each]
             if side not in self.ran:
-                show("\n  ".join([f"{self.model}, side {side}:", *said]), sys.stderr)
+                show("\n  ".join([f"{self.model}:", *said]), sys.stderr)
             self.ran[side] = read(runner)
             if not self.ran[side]:
                 raise Failed(" ".join(["none of our ops ran.", *said]))
@@ -99,8 +99,8 @@ def _described(case: VllmCase) -> tuple[str, str, str]:
 class Race:
     """`measure` runs a case's whole heat, and starts beside it the next heats that fit in the memory."""
 
-    def __init__(self, ours: Sequence[str], device_index: int, free_bytes: int) -> None:
-        self._ours, self._free_bytes = ours, free_bytes
+    def __init__(self, device_index: int, free_bytes: int) -> None:
+        self._free_bytes = free_bytes
         self._waves: list[list[Heat]] = []  # those of one start together
         self._heats: list[Heat] = []
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -108,16 +108,15 @@ class Race:
         self._environment = {"CUDA_VISIBLE_DEVICES": gpu}
 
     @classmethod
-    def on(cls, device: DeviceFacts, ours: Sequence[str]) -> Race:
-        return cls(ours, device.index, torch.cuda.mem_get_info(device.index)[0])
-
-    def _needs(self, cases: Sequence[VllmCase]) -> int:
-        return vllm_cases.bytes_needed(cases, self._ours)
+    def on(cls, device: DeviceFacts) -> Race:
+        return cls(device.index, torch.cuda.mem_get_info(device.index)[0])
 
     def obstacle(self, case: Any, dtype: torch.dtype) -> str | None:
         if dtype.itemsize != 2 or (dtype != torch.bfloat16 and case.model.startswith("gpt-oss")):
             return f"{case.name} does not run in {dtype_name(dtype)}"
-        if (needed := self._needs([case])) > self._free_bytes * (SERVERS_SHARE if case.needs_server else 1):
+        if (needed := vllm_cases.bytes_needed([case])) > self._free_bytes * (
+            SERVERS_SHARE if case.needs_server else 1
+        ):
             return (
                 f"{case.name} needs {needed // GIB} GiB for its sides, and {self._free_bytes // GIB} are free"
             )
@@ -129,7 +128,9 @@ class Race:
         for case, dtype in jobs:
             key = case.model, dtype, case.needs_server
             heats.setdefault(key, Heat(*key)).cases.append(case)
-        waiting = sorted(heats.values(), key=lambda heat: (heat.needs_server, -self._needs(heat.cases)))
+        waiting = sorted(
+            heats.values(), key=lambda heat: (heat.needs_server, -vllm_cases.bytes_needed(heat.cases))
+        )
         for heat in waiting:
             if wave := next((each for each in self._waves if self._fits([*each, heat])), None):
                 wave.append(heat)
@@ -140,7 +141,7 @@ class Race:
 
     def _fits(self, wave: Sequence[Heat]) -> bool:
         """A server measures the free memory, so it starts alone."""
-        needed = sum(self._needs(heat.cases) for heat in wave)
+        needed = sum(vllm_cases.bytes_needed(heat.cases) for heat in wave)
         return needed <= self._free_bytes and not any(heat.needs_server for heat in wave)
 
     @contextlib.contextmanager
@@ -164,18 +165,18 @@ class Race:
         show(f"starting the engines of {', '.join(heat.model for heat in wave)}", sys.stderr)
         for heat in wave:
             folder, options = self._folder(heat), vllm_engine.options_for(heat.cases, dtype_name(heat.dtype))
-            for side in vllm_cases.sides_of(heat.model, self._ours):
+            for side in vllm_cases.sides_of(heat.model):
                 given = vllm_engine.Engine, folder, side, options
                 heat.runners[side] = Remote(self._log(heat, side), self._environment, *given)
                 heat.runners[side].ask("likeliest_tokens")
         for heat in wave:
             heat.each(lambda _, engine: engine.answer())
             tokens = heat.each(lambda _, engine: engine.answer())
-            for side in tokens.keys() & self._ours if "stock" in tokens else ():
-                pairs = zip(tokens["stock"], tokens[side], strict=True)
+            if tokens.keys() >= {"stock", OURS}:
+                pairs = zip(tokens["stock"], tokens[OURS], strict=True)
                 shared = statistics.fmean(len({*theirs} & {*own}) / len(theirs) for theirs, own in pairs)
                 if shared < LEAST_SHARED:
-                    heat.drop(side, f"it shares only {shared:.0%} of stock vLLM's likeliest tokens")
+                    heat.drop(OURS, f"it shares only {shared:.0%} of stock vLLM's likeliest tokens")
             heat.note_plugin(lambda engine: engine.call("ran"))
 
     def _race_engines(self, heat: Heat) -> None:
@@ -195,7 +196,7 @@ class Race:
     def _start_servers(self, heat: Heat, *, own_caches: bool, together: bool) -> dict[str, dict[str, Any]]:
         """Together, each has a part of the cores and a KV cache of a given size. Alone, it sizes its own."""
         heat.close()
-        sides = [each for each in vllm_cases.sides_of(heat.model, self._ours) if each not in heat.failures]
+        sides = [each for each in vllm_cases.sides_of(heat.model) if each not in heat.failures]
         cores, folder = sorted(os.sched_getaffinity(0)), self._folder(heat)
         options = MODELS[heat.model].options | {"dtype": dtype_name(heat.dtype), "max_model_len": 4096}
         options["gpu_memory_utilization"] = 0.02 if together else SERVERS_SHARE / max(2, len(sides))
@@ -256,7 +257,7 @@ class Race:
             heat.close()
         rows, (op, shape, detail) = heat.rows[case], _described(case)
         failures = {side: reason for side, reason in heat.failures.items() if side not in rows}
-        if not rows.keys() - self._ours:
+        if not rows.keys() - {OURS}:
             raise memory.DoesNotFit(f"stock vLLM did not run: {failures['stock']}")
         paths = [{"path": SIDES[side].path, "kind": SIDES[side].kind, **row} for side, row in rows.items()]
         return {
@@ -268,7 +269,7 @@ class Race:
             "flops": 0,
             "bytes": 0,
             "paths": sorted(paths, key=lambda row: row["p50_us"]),
-            "skipped": {SIDES[side].path: why for side, why in failures.items() if side not in self._ours},
-            "wrong": {SIDES[side].path: why for side, why in failures.items() if side in self._ours},
+            "skipped": {SIDES[side].path: why for side, why in failures.items() if side != OURS},
+            "wrong": {SIDES[side].path: why for side, why in failures.items() if side == OURS},
             "sources": provenance.sources_of(set().union(*heat.ran.values())),
         }

@@ -24,16 +24,13 @@ from fused_vendor.runtime import torch_ops
 
 from . import vllm_engine
 from .remote import PATIENCE, Failed, tail_of
-from .vllm_cases import OUTPUT_TOKENS, PROMPT_TOKENS, SIDES, SPREAD
+from .vllm_cases import OURS, OUTPUT_TOKENS, PROMPT_TOKENS, SPREAD
 
 HOST = "127.0.0.1"
 COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSED_VENDOR_CACHE_DIR")
-# Under names of their own, so that they serve whether or not the package is installed.
-_ENTRY_POINTS = {
-    "race_plugin": f"{plugin.__name__}:register",
-    "race_native": f"{vllm_engine.__name__}:prefer_native",
-}
+# A name of its own, so that it serves whether or not the package is installed.
+_ENTRY_POINT = "race_plugin"
 
 
 def save_tokenizer(folder: Path, words: int) -> None:
@@ -49,13 +46,13 @@ def environment_of(side: str, scratch: Path) -> dict[str, str]:
     package = scratch / "race-1.dist-info"
     package.mkdir(exist_ok=True)
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: race\nVersion: 1\n")
-    lines = [f"{name} = {target}\n" for name, target in _ENTRY_POINTS.items()]
-    (package / "entry_points.txt").write_text("".join(["[vllm.general_plugins]\n", *lines]))
+    (package / "entry_points.txt").write_text(
+        f"[vllm.general_plugins]\n{_ENTRY_POINT} = {plugin.__name__}:register\n"
+    )
     places = [os.environ.get("PYTHONPATH"), scratch, Path(fused_vendor.__file__).parents[1]]
-    plugins = [*_ENTRY_POINTS][: (SIDES[side].kind == "ours") + (side == "native")]
     return vllm_engine.ENVIRONMENT | {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, places))),
-        "VLLM_PLUGINS": ",".join(plugins),
+        "VLLM_PLUGINS": _ENTRY_POINT * (side == OURS),
     }
 
 

@@ -96,5 +96,5 @@ def test_our_own_kernel_copies_nothing(cold_plans):
     q, k = Target("triton", GPU, torch.bfloat16).make(2, 2, 2, 64, 64)
     k = spread(k, 0, 2**30)
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
-    assert fv.explain(fv.attention, q, k, k).backend == "triton"
+    fv.attention(q, k, k, backend="triton")
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1

@@ -19,7 +19,6 @@ from fused_vendor.integrations.torchao import read_weight
 from fused_vendor.integrations.transformers import OPERATOR_SYNONYMS, stores_transposed
 from fused_vendor.integrations.transformers.experts import (
     holds_experts,
-    needs_extended_moe,
     options_of_experts,
     packed_stacks,
     run_experts,
@@ -31,7 +30,6 @@ __all__ = [
     "OPERATOR_SYNONYMS",
     "has_accelerates_hook",
     "holds_experts",
-    "needs_extended_moe",
     "options_of_experts",
     "packed_stacks",
     "read_weight",

@@ -9,7 +9,7 @@ from fused_vendor.integrations import run_experts, run_llama4, weighs_inputs
 from fused_vendor.models import graphs
 from fused_vendor.models.blocks import wants_plain_calls
 from fused_vendor.models.patching import Forward, Fusion
-from fused_vendor.policy.rewrites import is_in_place_to_gain, needs_races, why_not_extended_experts
+from fused_vendor.policy.rewrites import is_in_place_to_gain, needs_races
 
 
 def must_win_a_race(weight: Any) -> bool:
@@ -38,11 +38,10 @@ class ExpertsFusion(Fusion):
         def forward(experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             result: Any = None
             if len(args) == count and not kwargs and self._applies(experts):
-                may_extend = self.forced or not why_not_extended_experts()
                 result = (
                     run_llama4(experts, *args)
                     if count == 1
-                    else run_experts(experts, args[0], args[1], args[2], may_extend)
+                    else run_experts(experts, args[0], args[1], args[2])
                 )
             return cls.forward(experts, *args, **kwargs) if result is None else result
 

@@ -11,17 +11,13 @@ from fused_vendor.models.encoder_layer import EncoderLayerFusion
 from fused_vendor.models.experts import ExpertsFusion, must_win_a_race
 from fused_vendor.models.findings import Findings
 from fused_vendor.models.layers import LinearFusion
-from fused_vendor.policy.rewrites import why_not_extended_experts
 
 Named = tuple[str, nn.Module]
 
 
-def _why_not_on_moe(layer: nn.Module, force: bool) -> str | None:
+def _why_not_on_moe(layer: nn.Module) -> str | None:
     weighs_inputs = integrations.weighs_inputs(type(layer))
-    if reason := (integrations.why_not_llama4 if weighs_inputs else integrations.why_not_experts)(layer):
-        return reason
-    needs_extended = weighs_inputs or integrations.needs_extended_moe(layer)
-    return why_not_extended_experts() if needs_extended and not force else None
+    return (integrations.why_not_llama4 if weighs_inputs else integrations.why_not_experts)(layer)
 
 
 def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
@@ -33,7 +29,7 @@ def _fuse_layers(modules: list[Named], force: bool, found: Findings) -> None:
             around = dict(modules).get(name.rpartition(".")[0])
             is_plain = "down_proj" in module._parameters
             layer = around if around and is_plain and integrations.weighs_inputs(type(around)) else module
-            if reason := survey.why_out_of_reach(layer) or _why_not_on_moe(layer, force):
+            if reason := survey.why_out_of_reach(layer) or _why_not_on_moe(layer):
                 found.skipped[name] = reason
             else:
                 patching.patch(layer, experts)

@@ -80,7 +80,8 @@ def needs(call: Call, device: DeviceFacts) -> tuple[set[build.BuildSpec], list[t
             others.append((problem, choice))
         elif not specs.issuperset(own):
             # A cost model may take any tile between two of our sizes.
-            is_free = call[4] is None and KERNEL_BACKENDS[implementation.backend].builds_every_config
+            is_free = call[4] is None and isinstance(call[0], FamiliesByRows)
+            is_free &= KERNEL_BACKENDS[implementation.backend].builds_every_config
             configs = implementation.configs(problem) if is_free else ()
             specs.update(own, *[implementation.builds(problem, each) for each in configs])
     op, tensors, options, _, _ = call

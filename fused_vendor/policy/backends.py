@@ -19,17 +19,10 @@ from fused_vendor.core.problems.gemm import GemmProblem
 from fused_vendor.core.problems.rows import RowProblem
 from fused_vendor.core.problems.tensors import TensorProblem
 
-# The native dense and q/k/v kernels on 4-bit weights have not yet run on a GPU.
-PREFERS_NATIVE_FOUR_BIT = False
-# Nor has the q/k/v launch that writes a paged cache. The vLLM plugin uses it once this is set.
-PREFERS_PAGED_WRITE = False
 # A wider row crowds a Triton program's registers, and the cluster kernels win.
 WIDEST_FOR_TRITON, WIDEST_WITH_A_MASK = 24576, 8192
 # Up to this many multiply-adds in q @ k.mT, cuDNN's longer start outweighs its faster loop.
 SMALL_PRODUCT = 2**30
-# The native experts in 4 bits, and with the options of gpt-oss and Llama 4, have not yet run on a GPU. With
-# this set, `auto` prefers them, and `optimize` gives them those two models' layers.
-PREFERS_NEW_NATIVE_EXPERTS = False
 
 
 def _as_listed(op: Op[Any], problem: Any) -> Sequence[str]:
@@ -60,19 +53,11 @@ def _gated_linear(op: Op[Any], problem: GemmProblem) -> Sequence[str]:
     return _as_listed(op, problem)
 
 
-def _new_experts(op: Op[Any], problem: Any) -> Sequence[str]:
-    return _as_listed(op, problem) if PREFERS_NEW_NATIVE_EXPERTS else ("triton",)
-
-
 def _rows(op: Op[Any], problem: RowProblem) -> Sequence[str]:
     if not problem.device.is_hopper:
         return ("triton",)
     widest = WIDEST_WITH_A_MASK if op.name == "masked_softmax" and problem.other else WIDEST_FOR_TRITON
     return ("native", "triton") if problem.width > widest else ("triton", "native")
-
-
-def _four_bit_products(op: Op[Any], problem: Any) -> Sequence[str]:
-    return _as_listed(op, problem) if PREFERS_NATIVE_FOUR_BIT else ("triton",)
 
 
 def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
@@ -89,7 +74,7 @@ def _is_slow_in_cudnn(problem: AttentionProblem) -> bool:
 
 
 def _attention(op: Op[Any], problem: AttentionProblem) -> Sequence[str]:
-    """With no mask, SDPA has cuDNN's kernels. Its fp32 kernel builds each product from three in TF32."""
+    """With no mask SDPA beats Triton, by cuDNN's kernels, or in fp32 by three products in TF32 for each."""
     sdpa_is_faster = (
         problem.device.kind == "cuda"
         and problem.mask is None
@@ -103,7 +88,7 @@ def _attention(op: Op[Any], problem: AttentionProblem) -> Sequence[str]:
         and max(problem.q.shape[:2]) <= MAX_SDPA_GRID
         and (problem.dtype.itemsize == 2 or (problem.tf32 and problem.q.shape[1] == problem.k.shape[1]))
     )
-    return () if sdpa_is_faster else ("triton",)
+    return (*["native"] * problem.device.is_hopper, *["triton"] * (not sdpa_is_faster))
 
 
 def _triton_unless(torch_wins: Callable[[Any, Any], bool], op: Op[Any], problem: Any) -> Sequence[str]:
@@ -178,15 +163,7 @@ def _torch_wins_conv(triton: Any, problem: TensorProblem) -> bool:
 RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     "linear": _linear,
     "gated_linear": _gated_linear,
-    # These three leave out "native" until its kernels have run on a GPU. It declines what it cannot take.
     **dict.fromkeys(("attention", "_summarized_attention"), _attention),
-    **dict.fromkeys(("varlen_attention", "paged_attention"), lambda op, problem: ("triton",)),
-    **dict.fromkeys(("extended_moe", "fp8_extended_moe", "int4_moe", "mxfp4_moe"), _new_experts),
-    **dict.fromkeys(("int4_extended_moe", "mxfp4_extended_moe"), _new_experts),
-    **dict.fromkeys(
-        [f"{format}_qkv_linear_into_pages" for format in ("", "_int4", "_mxfp4")],
-        lambda op, problem: ("native",) * PREFERS_PAGED_WRITE,
-    ),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), _rows),
     **dict.fromkeys(("masked_softmax", "log_softmax"), _rows),
     **dict.fromkeys(("matmul", "bmm", "einsum"), _contraction),
@@ -197,5 +174,4 @@ RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
 
 def preferred(op: Op[Any], problem: Any) -> Sequence[str]:
     """The back ends that are faster than torch, fastest first."""
-    has_four_bits = op.format and op.format.name in ("int4", "mxfp4")
-    return RULES.get(op.name, _four_bit_products if has_four_bits else _as_listed)(op, problem)
+    return RULES.get(op.name, _as_listed)(op, problem)

@@ -73,15 +73,6 @@ MANY_QUERIES = 2048
 SHORTEST_PART = 768
 # Our convolution has been timed against Inductor's on stems a few times this large, in multiply-adds.
 LEAST_STEM = 2**31
-# These kernels have not run on a GPU, so only `force` takes their rewrites. Take one out to turn it on.
-UNMEASURED: tuple[type[Match], ...] = (
-    AdapterMatch,
-    ModulationMatch,
-    NormBeforeMatch,
-    NormedRotary,
-    RouterMatch,
-)
-_NOT_YET = "its kernel has not run on a GPU, so it is not known to be faster: force takes it"
 _INDUCTOR_FUSES = "Inductor fuses it with the calls next to it"
 _UNALIGNED = "its rows are unaligned, so our kernel would first copy them"
 _NATIVE = KERNEL_BACKENDS["native"]
@@ -169,7 +160,7 @@ def _goes_to_memory(node: Node) -> bool:
 
 def _may_join_its_product(match: NormMatch) -> bool:
     """Then it takes Gemma's `1 + weight` along, and a slice of rows before the head."""
-    if NormBeforeMatch in UNMEASURED or match.centred or match.combines_vectors:
+    if match.centred or match.combines_vectors:
         return False
     return _is_in_memory(match.x) and value_of(match.x).is_contiguous() and bool(way_to_product(match.root))
 
@@ -228,6 +219,14 @@ def _why_not_rotary(match: Rotary) -> str | None:
     return None if is_whole_head and is_large and is_computed else _INDUCTOR_FUSES
 
 
+def _suits_native_attention(match: AttentionMatch) -> bool:
+    """That kernel is level with SDPA or ahead at every size."""
+    q, v = value_of(match.q), value_of(match.v)
+    has_plain_heads = _is_aligned(q.shape[-1]) and hint_of(q.shape[-1]) == hint_of(v.shape[-1])
+    has_plain_mask = match.mask is None or value_of(match.mask).dtype == torch.bool
+    return has_plain_heads and has_plain_mask and not (needs_races(q.device) or build.missing_tool())
+
+
 def _why_not_attention(match: AttentionMatch) -> str | None:
     q, k, v = map(value_of, (match.q, match.k, match.v))
     if max(hint_of(q.shape[-1]), hint_of(v.shape[-1])) > MAX_HEAD_SIZE:
@@ -235,7 +234,13 @@ def _why_not_attention(match: AttentionMatch) -> str | None:
     # cuDNN takes milliseconds to plan each new length.
     is_dynamic = not all(isinstance(each.shape[-2], int) for each in (q, k))
     is_short = hint_of(q.shape[-2]) <= FEW_QUERIES
-    if match.drops_repeats or match.is_spelled_out or is_dynamic or is_short:
+    if (
+        _suits_native_attention(match)
+        or match.drops_repeats
+        or match.is_spelled_out
+        or is_dynamic
+        or is_short
+    ):
         return None
     if match.mask is None:
         return "with no mask, SDPA is as fast"
@@ -256,13 +261,6 @@ def _is_decoding(match: AttentionMatch) -> bool:
     # transformers may pass the heads that share keys as the queries of one head. Their number is fixed.
     are_heads = isinstance(queries, int) and queries <= MOST_STACKED and not isinstance(keys, int)
     return are_heads or (same_size(queries, 1) and not same_size(keys, 1))
-
-
-def why_not_extended_experts() -> str | None:
-    """For 16-bit experts with biases, an unusual gate or weighted inputs, as gpt-oss and Llama 4 have."""
-    if backends.PREFERS_NEW_NATIVE_EXPERTS:
-        return None
-    return "`moe`'s kernels for such experts are not known to be faster: force=True takes them"
 
 
 def _is_large(node: Node, least: int) -> bool:
@@ -331,8 +329,6 @@ def why_not_here(match: Match) -> str | None:
 
 def _why_not_at_its_size(match: Match) -> str | None:
     match match:
-        case _ if isinstance(match, UNMEASURED):
-            return _NOT_YET
         case AdapterMatch():
             return _why_not_adapter(match)
         case QkvMatch():
@@ -378,10 +374,10 @@ def why_not_in_eager(match: Match) -> str | None:
     match match:
         case QuantizingMatch() | FoldingMatch():
             return "it pays only with many rows, and one trace serves every row count"
-        case AttentionMatch() if not (match.is_spelled_out or _is_decoding(match)):
+        case AttentionMatch() if not (
+            match.is_spelled_out or _is_decoding(match) or _suits_native_attention(match)
+        ):
             return "SDPA is as fast, except for one query on a cache"
-        case _ if isinstance(match, UNMEASURED):
-            return _NOT_YET
         case NormedRotary():
             return _why_not_normed_rotary(match)
         case AdapterMatch() | SharedMaskMatch() | StemMatch() | NormBeforeMatch() | RouterMatch():

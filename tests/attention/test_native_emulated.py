@@ -39,9 +39,9 @@ def test_decode_gives_the_same_bits_on_any_schedule_and_on_a_used_workspace(monk
     assert workspace.cache_info().hits == 2 and all(torch.equal(each, results[0]) for each in results)
 
 
-def test_a_small_batch_gives_each_cluster_a_sequence_and_may_peek_at_its_pages():
+def test_a_small_batch_gives_each_cluster_a_sequence_and_peeks_at_its_pages():
     with emulated():
-        cases.check_lookups(Batch("paged", [(1, 320), (2, 33)], width=128), "cpu", f"{DECODE}_peek")
+        cases.check_lookups(Batch("paged", [(1, 320), (2, 33)], width=128), "cpu", DECODE)
 
 
 def test_decode_deals_out_more_sequences_than_a_warp_has_lanes():

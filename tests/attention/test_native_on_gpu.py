@@ -25,7 +25,7 @@ def every_config():
     for layout, width in itertools.product(LAYOUTS, (64, 80, 96, 128, 192, 256)):
         configs = [Config(None, each) for each in tiles_for(width)]
         if width in WIDTHS:
-            configs += [Config(each, None) for each in LISTED if each.suits(layout, width, False)]
+            configs += [Config(each, None) for each in LISTED if each.suits(width, False)]
         if layout != "dense":
             configs.append(Config(SHORT, tiles_for(width)[0]))
         yield from [(layout, width, each.name) for each in configs]

@@ -185,8 +185,8 @@ def test_a_call_that_it_cannot_take_is_refused_with_a_reason(launches, reason, c
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_auto_leaves_out_kernels_that_have_not_run_on_a_gpu(name):
+def test_auto_prefers_them_at_every_size(name):
     for size in lengths(10):
         function, *arguments = CALLS[name](*size)
         op = OPS[function.__name__]
-        assert "native" not in preferred(op, problem_of(op, Sample("", arguments), H100))
+        assert preferred(op, problem_of(op, Sample("", arguments), H100))[0] == "native"

@@ -1,6 +1,7 @@
-"""Follows every path through a library's machine code, to see what touches a running product's registers.
+"""Follows every path through a library's machine code, to find two races that the source does not show.
 
-ptxas before 13.3 can reuse a register that wgmma still reads. Nothing in the source shows whether it has.
+ptxas before 13.3 can reuse a register that wgmma still reads. And any ptxas may release a stage to TMA while
+a load from it is still queued.
 """
 
 import os
@@ -67,6 +68,15 @@ def product_of(instruction):
     )
 
 
+def successors(at, instruction):
+    is_branch = instruction.name.startswith("BRA")
+    if is_branch:
+        yield int(instruction.operands.split()[-1], 16)
+    may_go_on = instruction.is_conditional or "," in instruction.operands
+    if may_go_on or not (is_branch or instruction.name == "EXIT"):
+        yield at + 16
+
+
 def clashes(code):
     """The instructions that write a running product's left operand, or use its sums."""
     found, seen, paths = set(), set(), [(0, (Product(),))]
@@ -86,10 +96,25 @@ def clashes(code):
             uses = writes | registers(instruction.operands)
             if any(writes & each.left or uses & each.sums for each in groups):
                 found.add(f"{at:#x}: {instruction.name}{instruction.operands}")
-        is_branch = instruction.name.startswith("BRA")
-        if is_branch:
-            paths.append((int(instruction.operands.split()[-1], 16), groups))
-        may_go_on = instruction.is_conditional or "," in instruction.operands
-        if may_go_on or not (is_branch or instruction.name == "EXIT"):
-            paths.append((at + 16, groups))
+        paths += [(each, groups) for each in successors(at, instruction)]
+    return sorted(found)
+
+
+def early_releases(code):
+    """The arrivals on a barrier that can come while a load from shared memory is still queued."""
+    found, seen, paths = set(), set(), [(0, frozenset())]
+    while paths:
+        at, awaited = path = paths.pop()  # loads end in order, so only the latest one's registers count
+        if path in seen or at not in code:
+            continue
+        seen.add(path)
+        instruction = code[at]
+        width = 4 if re.search(r"HMMA|128", instruction.name) else 1
+        if registers(instruction.operands, width) & awaited or instruction.name.startswith(("MEMBAR", "BAR")):
+            awaited = frozenset()
+        if instruction.name.startswith("LDS"):
+            awaited = written(instruction)
+        if awaited and instruction.name.startswith("SYNCS.ARRIVE"):
+            found.add(f"{at:#x}")
+        paths += [(each, awaited) for each in successors(at, instruction)]
     return sorted(found)

@@ -24,6 +24,7 @@ from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
 from fused_vendor.ops.qkv_pages import QKV_LINEAR_INTO_PAGES
 from fused_vendor.tools.coverage import HARDWARE
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
+from tests.build.machine_code import early_releases, kernels_of
 from tests.support import H100, sample_of, thorough
 
 pytestmark = pytest.mark.compile
@@ -39,6 +40,8 @@ def assert_clean(specs):
         assert f"for '{spec.arch}'" in log
         assert not re.search(r"C75\d\d", log), log
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= TRIVIAL_SPILL_BYTES, spec.name
+        if "fp8" in spec.name and "streaming" in spec.name:  # its warps read the stages with their own loads
+            assert not any(map(early_releases, kernels_of(library))), spec.name
         assert build.load_library(spec).fv_params_bytes() == ctypes.sizeof(params)
 
 

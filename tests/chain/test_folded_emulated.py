@@ -27,7 +27,7 @@ def thorough(*values):
         (Layer("qkv"), "16x128", 19),
         (HALF, "16x64", 3),
         thorough(Layer("plain", "block"), "16x64", 5),
-        thorough(Layer("gated", "row"), "32x128", 30),
+        thorough(Layer("gated", "row"), "16x128", 15),
     ],
     ids=str,
 )

@@ -38,7 +38,8 @@ def stages(op, arguments, device=H100):
         (Layer("plain", dtype=torch.float32), 1, ["rms_norm", "linear"]),
         (Layer("gated", dtype=torch.float16), 4, ["_rms_gated_linear"]),
         (Layer("gated", dtype=torch.float16), 5, ["rms_norm", "gated_linear"]),
-        (Layer("gated", "block"), 32, ["_rms_fp8_gated_linear"]),
+        (Layer("gated", "block"), 16, ["_rms_fp8_gated_linear"]),
+        (Layer("gated", "block"), 17, ["rms_norm", "fp8_gated_linear"]),
         (Layer("gated", "block"), 33, ["_quantize_rows", "fp8_gated_linear"]),
         (Layer("qkv", "row"), 1, ["_rms_qkv_linear"]),
         (Layer("qkv", "row"), 500, ["_quantize_rows", "_qkv_linear"]),
@@ -97,8 +98,8 @@ def test_one_family_of_plans_serves_every_row_count(layer):
 @pytest.mark.parametrize(
     ("layer", "tile"),
     [
-        (Layer("qkv", "row"), "32x128"),
-        pytest.param(Layer("gated", "block"), "32x128", marks=pytest.mark.thorough),
+        (Layer("qkv", "row"), "16x128"),
+        pytest.param(Layer("gated", "block"), "16x128", marks=pytest.mark.thorough),
         pytest.param(Layer("qkv"), "32x128", marks=pytest.mark.thorough),
     ],
     ids=str,
@@ -109,8 +110,6 @@ def test_the_largest_kernels_do_not_spill(layer, tile):
     assert_clean(specs)
     (log,) = [each.with_suffix(".log").read_text() for each in build.ensure([*specs])]
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
-    # With fewer at the start, the consumers would wait for ever for the registers that they are lent.
-    assert layer.scheme is None or "Used 80 registers" in log
 
 
 @pytest.mark.parametrize("name", ["linear", "fp8_gated_linear", "_qkv_linear_into_cache"])

@@ -117,8 +117,6 @@ def test_one_line_of_the_policy_switches_it_on(monkeypatch):
     given = [torch.randn(shape).bfloat16() for shape in ((2, 3, 32), (32,), (48, 32))]
     monkeypatch.setattr(rewrites, "facts_of", lambda device: fv.core.device.KNOWN_GPUS["sm_90"])
     monkeypatch.setattr(rewrites.build, "missing_tool", lambda *needs: None)
-    assert ops() == ["linear"]
-    monkeypatch.setattr(rewrites, "UNMEASURED", ())
     assert ops() == ["_rms_linear"]
 
 

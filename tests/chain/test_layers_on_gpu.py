@@ -5,10 +5,9 @@ import copy
 import pytest
 import torch
 
-from fused_vendor.policy import backends
 from tests.chain.layers import ERROR_FACTOR
 from tests.chain.models import LAYERS, decode_step, decoder
-from tests.compile.support import FORCED, compiled
+from tests.compile.support import compiled
 from tests.fp8.support import relative_error
 from tests.support import GPU
 
@@ -17,11 +16,10 @@ SIZES = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "vocab_
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_a_layer_is_five_launches(family, monkeypatch, cold_plans):
-    monkeypatch.setitem(backends.RULES, "attention", lambda op, problem: ("native",))
+def test_a_layer_is_five_launches(family):
     torch.compiler.reset()
     model = decoder(family, GPU, **SIZES)
-    step = decode_step(model, compiled(model, FORCED))
+    step = decode_step(model, compiled(model, {}))
     exact = decode_step(copy.deepcopy(model).float())().double()
     assert relative_error(step(), exact) <= ERROR_FACTOR * relative_error(decode_step(model)(), exact)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import fused_vendor as fv
 from fused_vendor.policy import rewrites
-from tests.compile.support import only_rewritten, reasons, rewritten
+from tests.compile.support import only_rewritten, rewritten
 from tests.models import zoo
 from tests.programs.counting import fused_calls
 
@@ -142,12 +142,8 @@ def test_swapping_an_adapter_compiles_nothing():
 
 
 @torch.no_grad()
-def test_the_kernel_waits_for_a_gpu_run_unless_it_is_forced(monkeypatch):
+def test_the_policy_takes_an_adapter_unforced():
     model, x = adapted_mlp(torch.bfloat16), torch.randn(300, 32, dtype=torch.bfloat16)
-    fused, outcomes = only_rewritten(model, rewrites.why_not_in_eager)
-    fused(x)
-    assert not with_steps(outcomes) and "has not run on a GPU" in reasons(outcomes)
-    monkeypatch.setattr(rewrites, "UNMEASURED", ())
     fused, outcomes = only_rewritten(model, rewrites.why_not_in_eager)
     fused(x)
     assert with_steps(outcomes) == FUSED_MLP

@@ -83,8 +83,8 @@ FOLDED = {
     **{name: {"linear + layer_norm": 1} for name in END_IN_LAYER_NORM},
     "bert": {"linear + layer_norm": 2},
 }
-# What only force makes of them.
-UNMEASURED = {
+# What then becomes one of Triton's steps between products.
+BETWEEN = {
     "olmo2": {"rms_norm across heads + rotary": 2, "rotary": 0, "rms_norm": 3},
     "gpt-neox": {"partial rotary": 2, "rotary": 0},
     "flux": {"layer_norm + scale and shift": 6, "layer_norm": 0},
@@ -99,7 +99,7 @@ def fused(outcomes):
 
 
 def expected_of(name):
-    counts = EXPECTED[name] | FURTHER.get(name, {}) | FOLDED.get(name, {}) | UNMEASURED.get(name, {})
+    counts = EXPECTED[name] | FURTHER.get(name, {}) | FOLDED.get(name, {}) | BETWEEN.get(name, {})
     return {what: count for what, count in counts.items() if count}
 
 

@@ -68,6 +68,8 @@ def norm_before_fp8(x, w):
             "linear of a concatenation + residual",
         ),
         (norm_before_fp8, [(300, 32), (32, 32)], "rms_norm + quantising"),
+        (norm_before_fp8, [(4, 32), (32, 32)], "rms_norm + fp8_linear"),
+        (lambda q: SDPA(q, q, q), [HEADS], "attention"),
         (turned, [(1, 8, 4096, 64), (4096, 64)], "rotary"),
     ],
 )
@@ -83,7 +85,7 @@ def test_a_win_is_taken(monkeypatch, function, shapes, expected):
         (relu_of_linear, [(300, 33), (32, 33)], "unaligned"),
         (lambda x, g: F.rms_norm(x, (32,), g).sin(), [(300, 32), (32,)], "Inductor fuses"),
         (lambda x, g: F.rms_norm(x, (32,), 1 + g), [(300, 32), (32,)], "weight is computed"),
-        (lambda q: SDPA(q, q, q), [HEADS], "SDPA is as fast"),
+        (lambda q: SDPA(q, q, q), [(1, 2, 300, 20)], "SDPA is as fast"),
         (lambda q, mask: SDPA(q, q, q, mask > 0), [LONG, (256, 256)], "wider than"),
         (lambda x, w: F.conv2d(x, w, stride=2), [(1, 8, 4, 4), (32, 8, 2, 2)], "cuDNN"),
     ],
@@ -99,7 +101,6 @@ def test_the_rest_is_left_with_its_reason(monkeypatch, function, shapes, reason)
         (normed_heads, [(1, 4, 32), (48,), *[(96, 32)] * 3], "+ rms_norm", "heads of"),
         (of_two_parts, [(4, 768), (4, 768), (32, 1536), (4, 32)], "concatenation", "more than the copy"),
         (of_two_parts, [(300, 64), (300, 768), (32, 832), (300, 32)], "concatenation", "more than the copy"),
-        (norm_before_fp8, [(4, 32), (32, 32)], "quantising", "stays in 16 bits"),
         (normed_sum, [(300, 16), (768, 16), (300, 768)], "+ layer_norm", "too small"),
         (normed_sum, [(4096, 16), (4096, 16), (4096, 4096)], "+ layer_norm", "so wide"),
         (normed_sum, [(8192, 16), (640, 16), (8192, 640)], "+ layer_norm", "a few whole tiles"),
@@ -120,8 +121,8 @@ def test_a_wider_fusion_is_left_with_its_reason(monkeypatch, function, shapes, l
 
 
 @pytest.mark.parametrize(("queries", "expected"), [(1024, ["attention"]), (2048, [])])
-def test_a_mask_that_only_pads_is_left_to_sdpa_on_many_queries(monkeypatch, queries, expected):
-    shapes = (1, 1, queries, 16), (1, 1, 1, queries)
+def test_with_only_triton_a_mask_that_pads_is_left_to_sdpa_on_many_queries(monkeypatch, queries, expected):
+    shapes = (1, 1, queries, 20), (1, 1, 1, queries)
     assert decided(monkeypatch, lambda q, mask: SDPA(q, q, q, mask > 0), *shapes)[0] == expected
 
 

@@ -11,7 +11,7 @@ from fused_vendor.ops.modulated_norm import MODULATED_NORM
 from fused_vendor.ops.normed_rotary import NORMED_ROTARY
 from fused_vendor.policy import rewrites
 from fused_vendor.runtime import usage
-from tests.compile.support import only_rewritten, reasons, reported, rewritten
+from tests.compile.support import only_rewritten, reported, rewritten
 from tests.support import GPU, on_triton, thorough
 
 SDPA = nn.functional.scaled_dot_product_attention
@@ -154,14 +154,14 @@ def gemma_heads(x, weight, cos, sin):
     return torch.cat((first * cos + partners * sin, rest), -1)
 
 
-def test_a_wide_heads_norm_joins_a_partial_rotary_embedding_but_only_under_force():
+def test_a_wide_heads_norm_joins_a_partial_rotary_embedding():
     arguments = torch.randn(2, 5, 768), torch.randn(256), *torch.randn(2, 1, 1, 5, 64)
     function, outcomes = only_rewritten(gemma_heads, dynamic=False)
     torch.testing.assert_close(function(*arguments), gemma_heads(*arguments))
     assert rewritten(outcomes) == {"rms_norm + partial rotary": 1}
     function, outcomes = only_rewritten(gemma_heads, rewrites.why_not_in_eager)
     function(*arguments)
-    assert rewritten(outcomes) == {"rms_norm": 1, "rotary": 1} and "not run on a GPU" in reasons(outcomes)
+    assert rewritten(outcomes) == {"rms_norm + partial rotary": 1}
 
 
 @on_triton((torch.float32,))

@@ -65,7 +65,7 @@ def test_mxfp4_in_float16(schedule):
 
 
 @pytest.mark.parametrize(("schedule", "kinds"), [*zip(SCHEDULES, INT4_PAIRS, strict=True)])
-@pytest.mark.parametrize("config", ["streaming_16x24", *thorough("grouped_384x64")])
+@pytest.mark.parametrize("config", ["streaming_16x16", *thorough("grouped_384x64")])
 def test_int4(config, kinds, schedule):
     with emulated(sm_count=2, schedule=schedule):
         for sizes, options in zip(sizes_for(config), ({}, WEIGHTED), strict=True):

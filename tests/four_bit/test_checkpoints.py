@@ -15,7 +15,6 @@ from fused_vendor.compile import backend
 from fused_vendor.core.formats import FORMATS
 from fused_vendor.integrations import checkpoints
 from fused_vendor.integrations.packed import PackedExperts, PackedLinear
-from fused_vendor.policy import backends
 from fused_vendor.runtime import dispatch, plan_cache
 from tests.compile.support import only_rewritten, rewritten
 from tests.four_bit.make_samples import SHAPES, digest
@@ -130,13 +129,13 @@ def test_optimize_the_back_end_and_generate(tmp_path, ran):
 @torch.no_grad()
 @pytest.mark.parametrize("kind", ["gptqmodel-gptq", "awq", "compressed-tensors"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_on_a_gpu_every_way_runs_on_triton(kind, dtype, tmp_path):
+def test_on_a_gpu_every_way_runs_on_our_kernels(kind, dtype, tmp_path):
     folder, plain = llama(tmp_path, kind)
     model, tokens = fv.load_packed(Auto, folder, dtype=dtype, device_map=GPU), TOKENS.to(GPU)
     exact = plain.to(GPU)(tokens).logits
     allowed = 1.5 * (plain.to(dtype)(tokens).logits - exact).norm()  # of so few values
     weight = model.model.layers[0].mlp.up_proj.quantized()
-    assert fv.explain(fv.linear, model.model.embed_tokens(tokens), weight).backend == "triton"
+    assert fv.explain(fv.linear, model.model.embed_tokens(tokens), weight).backend == "native"
     assert (model(tokens).logits - exact).norm() <= allowed
     assert (torch.compile(model, backend=backend)(tokens).logits - exact).norm() <= allowed
     fv.optimize(model)
@@ -217,12 +216,9 @@ def llama_4():
 @pytest.mark.usefixtures("as_on_a_hopper")
 @pytest.mark.parametrize(("build", "name"), [(gpt_oss, "mlp"), (llama_4, "feed_forward")])
 @pytest.mark.parametrize("force", [True, False], ids=["forced", "preferred"])
-def test_their_plain_experts_run_on_moe_only_when_forced_or_preferred(build, name, force, ran, monkeypatch):
+def test_their_plain_experts_run_on_moe_unforced_too(build, name, force, ran):
     layer, x = getattr(build().model.layers[0], name), torch.randn(2, 5, 64)
     expected = layer(x)
-    assert "not known to be faster" in fv.optimize(layer).skipped["experts"]
-    fv.restore(layer)
-    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", not force)
     assert fv.optimize(layer, force=force).fused["experts"].startswith("moe with")
     torch.testing.assert_close(layer(x), expected)
     assert ran.count("extended_moe") == 1

@@ -178,15 +178,10 @@ def test_mistakes_name_what_would_do():
             call()
 
 
-@pytest.mark.parametrize("prefers_native", [False, True])
 @of_kinds(INT4, MXFP4)
-def test_one_switch_makes_auto_prefer_the_native_products(kind, prefers_native, monkeypatch):
-    monkeypatch.setattr(policy, "PREFERS_NATIVE_FOUR_BIT", prefers_native)
+def test_auto_prefers_the_native_products(kind):
     for op in (LINEAR, GATED_LINEAR, QKV_LINEAR, QKV_LINEAR_INTO_CACHE):
-        assert [*policy.preferred(op.in_format[kind.format], None)] == [
-            *["native"] * prefers_native,
-            "triton",
-        ]
+        assert [*policy.preferred(op.in_format[kind.format], None)] == ["native", "triton"]
 
 
 def test_the_pages_examples_run():

@@ -202,12 +202,13 @@ def test_rewrites_cut_a_weights_rows_but_neither_its_order_nor_its_columns():
 
 @pytest.mark.gpu
 @of_kinds(ACT_ORDER, MXFP4)
-def test_auto_takes_triton_and_a_graph_follows_new_values(kind):
+def test_auto_takes_native_and_a_graph_follows_new_values(kind):
     target = Target("triton", GPU, torch.bfloat16)
     x, (weight, values) = target.make(4, 2880), kind.random(target, 512, 2880)
-    assert fv.explain(fv.linear, x, weight).backend == "triton"
+    assert fv.explain(fv.linear, x, weight).backend == "native"
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = fv.linear(x, weight, backend="triton")
+        results = [fv.linear(x, weight, backend=each) for each in ("native", "triton")]
     x.normal_()
     graph.replay()
-    assert_as_accurate(result, F.linear, x, values)
+    for result in results:
+        assert_as_accurate(result, F.linear, x, values)

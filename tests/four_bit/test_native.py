@@ -17,7 +17,7 @@ from fused_vendor.core.op import operators
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools import accuracy
-from tests.build.machine_code import clashes, kernels_of
+from tests.build.machine_code import clashes, early_releases, kernels_of
 from tests.emulator import SCHEDULES, emulated
 from tests.four_bit.support import ACT_ORDER, INT4, KINDS, MXFP4, Kind, assert_as_accurate, of_kinds
 from tests.four_bit.test_qkv import call_of, steps_of
@@ -81,7 +81,9 @@ class Build:
 
 EMULATED = (
     Build("linear", "streaming_16x128", INT4, BF16, BF16),
+    Build("linear", "streaming_16x64", SMALL_GROUPS, FP16),
     Build("linear", "tiled_128x256", SMALL_GROUPS, BF16),
+    Build("gated_linear", "streaming_16x128", MXFP4, BF16),
     Build("gated_linear", "streaming_64x128", ACT_ORDER, FP16, BF16),
     Build("gated_linear", "tiled_128x256", MXFP4, BF16),
     Build("qkv", "tiled_128x256", SMALL_GROUPS, FP16),
@@ -93,8 +95,8 @@ def builds_of(*forms):
     on_gpu = [
         Build(form, tile, kind, dtype, dtype if kind == INT4 else FP16, GPU)
         for form, tile, kind, dtype in itertools.product(forms, TILES, KINDS, HALF_DTYPES)
-        if not (kind.order and "tiled" in tile and form != "linear")
-        and (form != "qkv" or (kind in (INT4, ACT_ORDER, MXFP4) and dtype == BF16))
+        if form == "linear" or not (tile.endswith("x64") or (kind.order and "tiled" in tile))
+        if form != "qkv" or (kind in (INT4, ACT_ORDER, MXFP4) and dtype == BF16)
     ]
     on_gpu += [replace(each, device=GPU) for each in EMULATED if each.form in forms]
     marks = [(each, pytest.mark.compile) for each in EMULATED if each.form in forms]
@@ -123,10 +125,11 @@ def test_every_weight_is_its_exact_value_rounded_once(case):
 @builds_of("gated_linear")
 def test_both_weights_of_a_gate_are_exact(case):
     (x, columns), ((gate, up), values) = picking(case), zip(case.weight(136), case.weight(136), strict=True)
-    rounded = [each.T[columns].float().to(case.dtype) for each in values]
+    scales_sums = "_16x" in case.tile  # and so never rounds a weight
+    gates, ups = [each.T[columns].float().to(torch.float32 if scales_sums else case.dtype) for each in values]
     for config in case.runs():
         result = case.target.run(fv.gated_linear, x, gate, up, activation=None, config=config)
-        assert torch.equal(result, rounded[0] * rounded[1]), config
+        assert torch.equal(result, (gates * ups).to(case.dtype)), config
 
 
 def check(case, config, function, *args, **kwargs):
@@ -184,9 +187,13 @@ def test_products_run_undisturbed_and_nothing_spills(case):
     config = next(name for name, each in CONFIGS.items() if each.tile == case.tile)
     (library,) = build.ensure(op.implementation("native").builds(problem, config))
     log = library.with_suffix(".log").read_text()
-    assert not re.search(r"C75\d\d|[1-9]\d* bytes spill", log), log
+    assert not re.search(r"C75\d\d", log), log
+    # With zero points and small groups, the tile of 16 tokens reloads an address or two in each step.
+    allowed = 16 if "_16x" in case.tile and case.kind.zeros else 0
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= allowed, log
     (code,) = kernels_of(library)
-    assert any("GMMA" in each.name for each in code.values()) and not clashes(code)
+    assert any("MMA" in each.name for each in code.values())
+    assert not clashes(code) and not early_releases(code)
 
 
 SMALLEST = EMULATED[0]
@@ -257,9 +264,9 @@ def test_what_the_kernels_cannot_read_is_declined(change, reason):
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (4096, 14336), (896, 896), (2880, 2880)])
 def test_the_choice_fills_the_gpu_and_pads_few_tokens(n, k):
-    layer = Layer(H100.sm_count, -(-n // 128), -(-k // 256), False, True)
+    layer = Layer(H100.sm_count, -(-n // 128), -(-k // 256), False, True, True)
     for m in (1, 16, 17, 64, 128, 300, 1024, 16384):
         chosen = CONFIGS[four_bit_configs.ranked(layer, m)[0]]
-        blocks = -(-m // chosen.tokens) * -(-layer.panels // chosen.panels) * chosen.splits
+        blocks = -(-m // chosen.tokens) * -(-n // (chosen.panels * chosen.rows)) * chosen.splits
         assert blocks >= min(H100.sm_count, layer.panels * layer.steps) / 2.1, (m, chosen)
         assert chosen.tokens <= max(16, 2 * m) and (m < 16384 or chosen.panels == 2), (m, chosen)

@@ -101,6 +101,8 @@ def compiled(function, graphs, **options):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
+# By default, torch 2.11's compiler misses a module's first hook, with or without us.
+@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
 def test_a_later_change_is_followed(change, is_compiled, calls):
     layer, inputs, graphs = future_experts(), routed(), []
     run = compiled(layer, graphs) if is_compiled else layer

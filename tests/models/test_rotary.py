@@ -8,7 +8,6 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fused_vendor as fv
-from fused_vendor.ops.rotary import ROTARY
 from fused_vendor.runtime import dispatch
 
 
@@ -18,7 +17,8 @@ def rotations(monkeypatch):
     found, real = [], dispatch._run_plan
 
     def spy(op, tensors, options, *rest):
-        found.extend(options[:1] if op is ROTARY else ())
+        names = [each.split()[1] for each in op.option_schema]
+        found.extend([options[names.index("interleaved")]] if "rotary" in op.name else ())
         return real(op, tensors, options, *rest)
 
     monkeypatch.setattr(dispatch, "_run_plan", spy)

@@ -79,8 +79,9 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
                 assert kernels(problem, choice) <= ready, (size, call[0].name, choice.config)
 
 
+@pytest.mark.parametrize("chosen", ["auto", "triton"])
 @pytest.mark.parametrize("is_masked", [False, True])
-def test_one_decode_step_warms_attention_for_every_cache(is_masked, monkeypatch):
+def test_one_decode_step_warms_attention_for_every_cache(is_masked, chosen, monkeypatch):
     for backend in KERNEL_BACKENDS.values():
         monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
     make = tensor_maker(torch.bfloat16, "meta")
@@ -88,12 +89,17 @@ def test_one_decode_step_warms_attention_for_every_cache(is_masked, monkeypatch)
     def step(batch, keys):
         mask = make(batch, 1, 1, keys) > 0 if is_masked else None
         return fv.attention(
-            make(batch, 32, 1, 128), make(batch, 8, keys, 128), make(batch, 8, keys, 128), mask
+            make(batch, 32, 1, 128),
+            make(batch, 8, keys, 128),
+            make(batch, 8, keys, 128),
+            mask,
+            backend=chosen,
         )
 
     def needed(*size):
         ((call, _),) = warming.rehearse(step, *size)
-        return set().union(*[kernels(*each) for each in warming.needs(call, H100)[1]])
+        specs, others = warming.needs(call, H100)
+        return specs.union(*[kernels(*each) for each in others])
 
     ready = needed(2, 9)
     assert 0 < len(ready) < 40
@@ -121,12 +127,13 @@ def cut_from_a_wider_one(make, batch, queries, keys):
 @pytest.mark.parametrize(
     ("masked", "settings", "device"),
     [
-        (None, {}, H100),
-        (None, {"causal": True, "backend": "native"}, H100),
+        (None, {"backend": "triton"}, H100),
+        (None, {"causal": True}, H100),
         (by_query, {}, H100),
+        (by_query, {"backend": "triton"}, H100),
         (padding, {"window": (100, 0)}, KNOWN_GPUS["sm_80"]),
         (added, {}, H100),
-        pytest.param(cut_from_a_wider_one, {}, H100, marks=pytest.mark.thorough),
+        pytest.param(cut_from_a_wider_one, {"backend": "triton"}, H100, marks=pytest.mark.thorough),
     ],
 )
 def test_one_prompt_warms_attention_for_every_length_and_batch(masked, settings, device, monkeypatch):

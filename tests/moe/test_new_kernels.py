@@ -15,7 +15,7 @@ from fused_vendor.core.op import Sample
 from fused_vendor.ops.moe import EXTENDED_MOE, MOE
 from fused_vendor.policy import backends
 from fused_vendor.tools.workloads import problem_of
-from tests.build.machine_code import clashes, kernels_of
+from tests.build.machine_code import clashes, early_releases, kernels_of
 from tests.four_bit.support import MXFP4, assert_as_accurate
 from tests.four_bit.test_experts import GPT_OSS, by_hand
 from tests.moe.exact_checks import (
@@ -58,7 +58,7 @@ def gpt_oss_problem(tokens, format="mxfp4", change=lambda parts: parts, dtype=to
 
 
 def test_the_tile_grows_with_an_experts_rows():
-    chosen = [NATIVE.default_config(gpt_oss_problem(tokens)) for tokens in (1, 16, 64, 128, 256, 16384)]
+    chosen = [NATIVE.default_config(gpt_oss_problem(tokens)) for tokens in (1, 16, 32, 256, 16384)]
     assert chosen == [FOUR_BIT_CONFIGS[0], *FOUR_BIT_CONFIGS]
 
 
@@ -79,13 +79,8 @@ def test_what_the_4_bit_kernels_cannot_read_is_declined():
     assert NATIVE.decline(shifted).reason == "unaligned"
 
 
-def test_auto_takes_them_only_once_the_policy_says_so(monkeypatch):
-    def first_choices():
-        return {op.name: backends.preferred(op, None)[0] for op in (MOE, *MOE.forms())}
-
-    assert {name for name, each in first_choices().items() if each == "native"} == {"moe", "fp8_moe"}
-    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", True)
-    assert [*first_choices().values()] == ["native"] * 8
+def test_auto_prefers_them_in_every_form():
+    assert [backends.preferred(op, None)[0] for op in dict.fromkeys((MOE, *MOE.forms()))] == ["native"] * 8
 
 
 @pytest.mark.compile
@@ -109,6 +104,7 @@ def test_nothing_spills_or_touches_a_running_products_registers(format, config):
     assert not re.search(r"C75\d\d|[1-9]\d* bytes spill", log), log
     products = [code for code in kernels_of(library) if any("MMA." in each.name for each in code.values())]
     assert len(products) >= 2 and not any(map(clashes, products))
+    assert not any(map(early_releases, products))
 
 
 @pytest.mark.sanitize

@@ -19,6 +19,7 @@ from fused_vendor.core.op import OPS
 from fused_vendor.models import warming
 from fused_vendor.ops.qkv import QKV_LINEAR, QKV_LINEAR_INTO_CACHE
 from fused_vendor.ops.rotary import ROTARY
+from fused_vendor.policy import backends
 from fused_vendor.runtime import plan_cache, planning, usage
 from fused_vendor.runtime.tuning import store
 from fused_vendor.tools import accuracy
@@ -43,6 +44,13 @@ pytestmark = pytest.mark.usefixtures("cold_plans")
 @pytest.fixture
 def gpu(monkeypatch):
     """Runs all of the host's part on meta tensors, and notes the launches that a GPU would get."""
+    # tests/attention has the native kernels' plans.
+    listed = backends.RULES["attention"]
+    for name, rule in {
+        "attention": lambda *given: [each for each in listed(*given) if each != "native"],
+        **dict.fromkeys(("varlen_attention", "paged_attention"), lambda *_: ["triton"]),
+    }.items():
+        monkeypatch.setitem(backends.RULES, name, rule)
     fake = SimpleNamespace(facts=H100, launches=[], kernels=set())
 
     def launcher(

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from fused_vendor.core.device import missing_gpu
-from fused_vendor.policy import backends
 
 HERE = Path(__file__).parent
 
@@ -50,10 +49,3 @@ def log():
     logger.setLevel(logging.INFO)
     yield lambda: "\n".join(each.getMessage() for each in records)
     logger.removeFilter(keep)
-
-
-@pytest.fixture
-def native(monkeypatch):
-    """Has `auto` prefer the native kernels of 4-bit weights and of experts with biases."""
-    for name in ("PREFERS_NATIVE_FOUR_BIT", "PREFERS_NEW_NATIVE_EXPERTS"):
-        monkeypatch.setattr(backends, name, True)

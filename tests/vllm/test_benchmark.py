@@ -22,6 +22,8 @@ ROW = {"p50_us": 2e6, "p99_us": 3e6, "tokens_per_s": 90.0}
 class PretendLlm:
     """A step reads so many tokens of the prompts, and gives a token for each prompt that is read."""
 
+    wrong_side = None
+
     def __init__(self, folder, side, **options):
         self.llm_engine, self.side, self.room = self, side, options["max_num_batched_tokens"]
 
@@ -36,7 +38,7 @@ class PretendLlm:
         return [each for each in self.left if each[1] <= 0]
 
     def generate(self, prompts, sampling, use_tqdm):
-        likeliest = range(100, 120) if self.side == "native" else range(20)
+        likeliest = range(100, 120) if self.side == self.wrong_side else range(20)
         return [mock.Mock(outputs=[mock.Mock(logprobs=[likeliest])]) for _ in prompts]
 
     def wait_for_completion(self, use_tqdm):
@@ -100,7 +102,7 @@ def test_a_whole_batch_decodes_in_every_step_that_is_timed(pretend_engines):
 
 
 def test_every_case_fits_an_h100_and_engines_start_together():
-    race = vllm_race.Race(["plugin"], 0, 78 * GIB)
+    race = vllm_race.Race(0, 78 * GIB)
     assert not any(race.obstacle(case, torch.bfloat16) for case in CASES)
     jobs = [(case, torch.bfloat16) for case in CASES if case.is_profiled]
     assert {*race.plan(jobs)} == {*jobs} and len(race._waves) <= 4
@@ -122,9 +124,10 @@ def test_engines_and_servers_are_raced_saved_and_published(run):
 
 def test_a_side_that_is_wrong_or_fails_is_not_ranked(run, monkeypatch):
     monkeypatch.setattr(vllm_server, "ran_by", lambda log: set())
-    status, cases = run("--case", "*-8b-batch-4", "--side", "plugin,native")
+    monkeypatch.setattr(PretendLlm, "wrong_side", "plugin")
+    status, cases = run("--case", "*-8b-batch-4")
     ((paths, wrong),) = [(len(each["paths"]), each["wrong"]) for each in cases.values()]
-    assert (status, paths) == (1, 2) and "only 0%" in wrong["fused_vendor, all native"]
+    assert (status, paths) == (1, 1) and "only 0%" in wrong["fused_vendor"]
     status, cases = run("--case", "*-serve-1")
     assert status == 1 and "none of our ops ran" in cases["vllm-llama-8b-serve-1"]["wrong"]["fused_vendor"]
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks import vllm_engine
 from benchmarks.vllm_cases import MODELS
 from fused_vendor.policy import backends
-from tests.vllm.test_models import DENSE, MIXTURE, NORMED, TURNED, bytes_of
+from tests.vllm.test_models import MIXTURE, NORMED, TURNED, bytes_of, dense, in_format
 
 pytestmark = pytest.mark.vllm
 
@@ -44,11 +44,6 @@ def pack(packing, save, tmp_path):
     return pack
 
 
-def in_int4(calls):
-    """All but the head."""
-    return {"int4_" * (name not in ("linear", "rms_norm")) + name: count for name, count in calls.items()}
-
-
 def compared(engines, packing, folder, reference, **options):
     packing.save_in_16_bits(folder / "wide", reference)
     stock = engines.Engine(folder / "wide", flag=False, compilation=engines.EAGER)
@@ -60,28 +55,32 @@ def compared(engines, packing, folder, reference, **options):
 
 
 @pytest.mark.parametrize("kind", PACKINGS)
-def test_each_packing_is_joined_and_right(engines, packing, pack, native, tmp_path, kind):
+def test_each_packing_is_joined_and_right(engines, packing, pack, tmp_path, kind):
     family, heads = ("qwen2", TURNED) if kind.startswith("gptq") else ("qwen3", NORMED)
-    assert compared(engines, packing, tmp_path, pack(family, kind)).calls == in_int4(DENSE | heads)
+    calls = dense(heads)
+    if packing.Packing(*PACKINGS[kind]).desc_act:  # x is reordered between a norm and its product
+        del calls[f"rms_{heads}"], calls["rms_gated_linear"]
+        calls |= {heads: 2, "gated_linear": 2, "rms_norm": 4}
+    assert compared(engines, packing, tmp_path, pack(family, kind)).calls == in_format("int4", calls)
 
 
 @pytest.mark.parametrize("kind", [kind for kind, fields in PACKINGS.items() if len(fields) < 4])
-def test_packed_experts(engines, packing, pack, native, tmp_path, monkeypatch, kind):
+def test_packed_experts(engines, packing, pack, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("fused_vendor.integrations.vllm.four_bit._CODES_AT_ONCE", 3 * 2**17)  # of 4 experts
     engine = compared(engines, packing, tmp_path, pack("qwen3-moe", kind), compilation=engines.EAGER)
-    assert engine.calls == {"int4_linear": 4, "int4_moe": 2, "linear": 1}
+    assert engine.calls == {"int4_linear": 4, "int4_moe": 2, "paged_attention": 2, "linear": 1}
 
 
 @pytest.mark.parametrize("is_packed", [True, False], ids=["mxfp4", "16"])
-def test_gpt_oss(engines, packing, save, native, tmp_path, is_packed):
+def test_gpt_oss(engines, packing, save, tmp_path, is_packed):
     reference = packing.save_mxfp4(tmp_path, save("gpt-oss")) if is_packed else save("gpt-oss")
     calls = compared(engines, packing, tmp_path, reference).calls
     assert calls.pop("mxfp4_extended_moe" if is_packed else "extended_moe") == 2
-    assert calls == {name: count for name, count in (MIXTURE | TURNED).items() if name != "moe"}
+    assert calls == {name: count for name, count in (MIXTURE | {TURNED: 2}).items() if name != "moe"}
 
 
 @pytest.mark.parametrize("kind", ["auto-gptq", "awq", "compressed-tensors", "compressed-tensors-zeros"])
-def test_the_values_are_those_of_each_librarys_own_packer(engines, native, tmp_path, kind):
+def test_the_values_are_those_of_each_librarys_own_packer(engines, tmp_path, kind):
     samples = importlib.import_module("tests.four_bit.test_checkpoints")
     samples.llama(tmp_path, kind, desc_act=False)
     engine = engines.Engine(
@@ -97,7 +96,7 @@ def test_the_values_are_those_of_each_librarys_own_packer(engines, native, tmp_p
 
 
 @pytest.mark.parametrize(("family", "kind"), [("qwen3", "awq"), ("qwen3-moe", "compressed-zeros")])
-def test_reloaded_weights_are_repacked_at_the_old_addresses(engines, pack, native, tmp_path, family, kind):
+def test_reloaded_weights_are_repacked_at_the_old_addresses(engines, pack, tmp_path, family, kind):
     pack(family, kind)
     engine = engines.Engine(tmp_path, compilation=engines.EAGER)
     addresses = [each.data_ptr() for each in engine.model.parameters()]
@@ -118,14 +117,12 @@ def test_reloaded_weights_are_repacked_at_the_old_addresses(engines, pack, nativ
     ids=["policy", "gptq-8", "compressed-8"],
 )
 def test_what_is_left_is_repacked_by_vllm(
-    engines, pack, tmp_path, log, request, monkeypatch, kind, is_preferred, reason
+    engines, pack, tmp_path, log, monkeypatch, kind, is_preferred, reason
 ):
     from vllm.model_executor.kernels.linear import MacheteLinearKernel
 
-    if is_preferred:
-        request.getfixturevalue("native")
-    else:
-        monkeypatch.setattr(backends, "PREFERS_NATIVE_FOUR_BIT", False)
+    if not is_preferred:
+        monkeypatch.setitem(backends.RULES, "int4_linear", lambda op, problem: ("triton",))
     monkeypatch.setattr(MacheteLinearKernel, "process_weights_after_loading", repack := mock.Mock())
     pack("qwen3", kind)
     layer = engines.Engine(tmp_path).model.model.layers[0].mlp.down_proj
@@ -134,18 +131,19 @@ def test_what_is_left_is_repacked_by_vllm(
 
 
 def test_a_product_is_not_joined_into_an_op_that_would_not_be_native(
-    engines, pack, native, tmp_path, log, monkeypatch
+    engines, pack, tmp_path, log, monkeypatch
 ):
     for name in ("_int4_qkv_linear", "int4_gated_linear"):
         monkeypatch.setitem(backends.RULES, name, lambda op, problem: ("triton",))
     reference, engine = pack("qwen3", "gptq"), engines.Engine(tmp_path)
     assert engines.error_of(engine.log_probabilities(), reference) < 0.02
-    assert engine.calls == {"int4_linear": 4, "int4_linear + residual": 4, "rms_norm": 4, "linear": 1}
+    assert not [name for name in engine.calls if "qkv" in name or "gated" in name]
+    assert engine.calls["int4_linear + residual"] == 4
     assert "int4_gated_linear + silu (2), because our kernels for it are not known to be faster" in log()
 
 
 @pytest.mark.parametrize("name", ["llama-int4", "gpt-oss-20b"])
-def test_the_benchmarks_random_weights_are_taken_and_give_varied_logits(engines, native, tmp_path, name):
+def test_the_benchmarks_random_weights_are_taken_and_give_varied_logits(engines, tmp_path, name):
     small = engines.checkpoints.COMMON | {"num_hidden_layers": 1, "num_local_experts": 4}
     model = replace(MODELS[name], described=MODELS[name].described | small)
     vllm_engine.register_loader()

@@ -4,6 +4,7 @@ On the CPU our ops run as plain torch. So these show that the right ops get the 
 """
 
 import os
+import re
 import subprocess
 import sys
 
@@ -11,20 +12,25 @@ import pytest
 import torch
 
 from fused_vendor.ops.linear import LINEAR
-from fused_vendor.policy import backends, rewrites
 from fused_vendor.runtime import torch_ops
 from tests.support import ROOT
 
 pytestmark = pytest.mark.vllm
 
-DENSE = {"linear + residual": 4, "rms_norm": 4, "gated_linear": 2, "linear": 1}
-TURNED, NORMED = {"qkv_linear + cos": 2}, {"qkv_linear + q_norm + cos": 2}
-MIXTURE = {"linear + residual": 2, "rms_norm": 2, "moe": 2, "linear": 1}
+# Of two layers. A norm after the embedding or experts stays vLLM's, and the last has no product to join.
+DENSE = {"paged_attention": 2, "linear + residual": 4, "rms_gated_linear": 2, "rms_norm": 1, "linear": 1}
+MIXTURE = {"paged_attention": 2, "linear + residual": 2, "rms_norm": 2, "moe": 2, "linear": 1}
+TURNED, NORMED = "qkv_linear_into_pages + cos", "qkv_linear_into_pages + q_norm + cos"
 
 
-def in_fp8(calls):
-    """All but the head."""
-    return {"fp8_" * (name not in ("linear", "rms_norm")) + name: count for name, count in calls.items()}
+def dense(qkv):
+    return DENSE | {qkv: 1, f"rms_{qkv}": 1}
+
+
+def in_format(format, calls):
+    """All products but the head. FP8 has no q/k/v op of its own."""
+    products = r"(gated_linear|linear \+|qkv_linear)" if format != "fp8" else r"(gated_linear|linear \+)"
+    return {re.sub(products, rf"{format}_\1", name): count for name, count in calls.items()}
 
 
 def compared(engines, folder, reference, stock=None, **options):
@@ -47,15 +53,15 @@ def bytes_of(model, buffers=True):
 @pytest.mark.parametrize(
     ("family", "fp8", "calls"),
     [
-        ("llama", None, DENSE | TURNED),
-        ("qwen2", None, DENSE | TURNED),
-        ("qwen3", None, DENSE | NORMED),
-        ("phi3", None, DENSE | TURNED),
-        ("gemma3", None, NORMED | {"gated_linear": 2, "linear": 5}),
-        ("qwen3-moe", None, MIXTURE | NORMED),
-        ("llama", "tensor", in_fp8(DENSE) | TURNED),
-        ("qwen3", "row", in_fp8(DENSE) | NORMED),
-        ("qwen3", "block", in_fp8(DENSE) | {"fp8_linear": 2}),
+        ("llama", None, dense(TURNED)),
+        ("qwen2", None, dense(TURNED)),
+        ("qwen3", None, dense(NORMED)),
+        ("phi3", None, dense(TURNED)),
+        ("gemma3", None, {NORMED: 2, "paged_attention": 2, "gated_linear": 2, "linear": 5}),
+        ("qwen3-moe", None, MIXTURE | {NORMED: 2}),
+        ("llama", "tensor", in_format("fp8", dense(TURNED))),
+        ("qwen3", "row", in_format("fp8", dense(NORMED))),
+        ("qwen3", "block", in_format("fp8", DENSE) | {"fp8_linear": 1, "rms_fp8_linear": 1}),
     ],
     ids=lambda each: "" if isinstance(each, dict) else each or "16",
 )
@@ -76,7 +82,8 @@ def test_a_traced_model_is_joined_and_right(engines, save, tmp_path, family, fp8
     ids=["float16", "quantised-on-loading", "experts-tensor", "experts-row", "experts-block"],
 )
 def test_with_no_graph_the_layers_are_taken(engines, save, tmp_path, log, family, fp8, options, calls):
-    assert compared(engines, tmp_path, save(family, fp8), compilation=engines.EAGER, **options).calls == calls
+    engine = compared(engines, tmp_path, save(family, fp8), compilation=engines.EAGER, **options)
+    assert engine.calls == calls | {"paged_attention": 2}
     assert "only in a graph that vLLM compiles" in log()
 
 
@@ -92,8 +99,7 @@ def test_reloaded_weights_are_used(engines, save, tmp_path, family, fp8):
     assert engine.calls.total() >= 7
 
 
-def test_attention_is_taken_once_auto_prefers_the_native_kernels(engines, save, tmp_path, monkeypatch):
-    monkeypatch.setitem(backends.RULES, "paged_attention", lambda op, problem: ("native",))
+def test_warming_attention_up_leaves_the_cache_alone(engines, save, tmp_path):
     engine = compared(engines, tmp_path, save("gemma3"), compilation=engines.EAGER)
     assert engine.calls["paged_attention"] == 2
     caches = [each.kv_cache.clone() for each in engine.layers]
@@ -101,25 +107,8 @@ def test_attention_is_taken_once_auto_prefers_the_native_kernels(engines, save, 
     torch.testing.assert_close([each.kv_cache for each in engine.layers], caches, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("family", "fp8", "heads"), [("qwen3", None, " + q_norm + cos"), ("llama", "row", " + cos")]
-)
-def test_with_the_whole_chain_a_layer_is_five_calls(engines, save, tmp_path, monkeypatch, family, fp8, heads):
-    """The first norm follows the embedding and stays vLLM's. The last has no product in its graph."""
-    monkeypatch.setitem(backends.RULES, "paged_attention", lambda op, problem: ("native",))
-    monkeypatch.setattr(backends, "PREFERS_PAGED_WRITE", True)
-    monkeypatch.setattr(rewrites, "UNMEASURED", ())
-    engine, prefix = compared(engines, tmp_path, save(family, fp8)), "fp8_" * bool(fp8)
-    assert engine.calls == {
-        f"qkv_linear_into_pages{heads}": 1,
-        f"rms_qkv_linear_into_pages{heads}": 1,
-        "paged_attention": 2,
-        f"{prefix}linear + residual": 4,
-        f"rms_{prefix}gated_linear": 2,
-        "rms_norm": 1,
-        "linear": 1,
-    }
-    # Padding writes nowhere: just the prompts' tokens are there.
+def test_padding_writes_nowhere_in_the_cache(engines, save, tmp_path):
+    engine = compared(engines, tmp_path, save("qwen3"))
     for layer in engine.layers:
         assert layer.kv_cache[:, 0, :, 0].isfinite().sum() == sum(map(len, engines.PROMPTS))
 
@@ -144,7 +133,7 @@ def test_two_ranks_keep_a_residual_after_the_all_reduce_and_take_packed_shards(e
     for rank in range(2):
         stock, ours, calls, packed, packed_calls = torch.load(tmp_path / f"rank{rank}.pt")
         assert engines.error_of(ours, reference) <= 1.1 * engines.error_of(stock, reference) < 0.025
-        assert calls == NORMED | {"gated_linear": 2, "linear": 5}
+        assert calls == {NORMED: 2, "paged_attention": 2, "gated_linear": 2, "linear": 5}
         assert engines.error_of(packed, in_four_bits) < 0.02
         assert (packed_calls["int4_linear"], packed_calls["int4_moe"]) == (4, 2)
 
@@ -160,6 +149,6 @@ def test_inductor_compiles_the_joined_graph_and_the_cache_serves_it(engines, sav
         torch.compiler.reset()
         engine = engines.Engine(tmp_path, compilation={"mode": 3, "backend": "inductor"})
         results.append(engine.log_probabilities())
-        assert engine.calls == (in_fp8(DENSE) | TURNED if fp8 else DENSE | NORMED)
+        assert engine.calls == (in_format("fp8", dense(TURNED)) if fp8 else dense(NORMED))
     assert torch.equal(*results) and engines.error_of(results[0], reference) < (0.15 if fp8 else 0.02)
     assert fp8 or engine.model.model.was_aot_compile_fn_loaded_from_disk

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.gpu]
 LENGTHS = (70, 3, 33, 120, 16, 95)
 # Groups of 64 divide SmolLM2's 576 columns.
 PACKINGS = {"gptq": ("gptq", 64), "awq": ("awq", 64, True), "compressed": ("compressed-tensors", 32)}
+ATTENTION = ("_qkv_linear_into_pages", "paged_attention")
 FEATURES = {
     "eager": {"enforce_eager": True},
     "float16": {"dtype": "float16"},
@@ -48,10 +49,10 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def check(folder, reference, options, ops, side="plugin", reloaded=None):
+def check(folder, reference, options, ops, reloaded=None):
     generate = importlib.import_module("tests.vllm.real_engine").generate
     stock, ours = [
-        in_new_process(generate, folder, each, prompts(), options, reloaded) for each in ("stock", side)
+        in_new_process(generate, folder, each, prompts(), options, reloaded) for each in ("stock", "plugin")
     ]
     assert error_of(ours, reference) <= 1.1 * error_of(stock, reference) < 0.5
     assert {(op, "native") for op in ops} <= ours["ran"]
@@ -64,7 +65,7 @@ def check(folder, reference, options, ops, side="plugin", reloaded=None):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3-moe", "mistral", "gemma3", "phi3"])
 def test_each_family_is_as_right_as_in_stock_vllm(save, tmp_path, family):
-    check(tmp_path, save(family), {}, ["linear", "_qkv_linear", "moe" if "moe" in family else "gated_linear"])
+    check(tmp_path, save(family), {}, ["linear", *ATTENTION, "moe" if "moe" in family else "gated_linear"])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
@@ -91,9 +92,8 @@ def test_captured_graphs_follow_reloaded_weights(save, tmp_path, fp8):
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
-def test_native_attention(save, tmp_path, family):
-    check(tmp_path, save(family), FEATURES["chunks"], ["paged_attention"], "native")
+def test_a_sliding_window_in_chunks(save, tmp_path):
+    check(tmp_path, save("gemma3"), FEATURES["chunks"], ATTENTION)
 
 
 @pytest.fixture
@@ -105,13 +105,13 @@ def packing():
 @pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
 def test_packed_checkpoints(save, packing, tmp_path, family, kind):
     reference = packing.save_packed(tmp_path, save(family), packing.Packing(*PACKINGS[kind]))
-    check(tmp_path, reference, {}, ["int4_moe" if "moe" in family else "int4_linear"], "native")
+    check(tmp_path, reference, {}, ["int4_moe" if "moe" in family else "int4_linear"])
 
 
 @pytest.mark.parametrize("op", ["mxfp4_extended_moe", "extended_moe"])
 def test_gpt_oss(save, packing, tmp_path, op):
     reference = packing.save_mxfp4(tmp_path, save("gpt-oss")) if "mxfp4" in op else save("gpt-oss")
-    check(tmp_path, reference, {}, [op], "native")
+    check(tmp_path, reference, {}, [op])
 
 
 @pytest.fixture
@@ -124,11 +124,11 @@ def smollm(tmp_path):
 
 @pytest.mark.download
 def test_real_weights(smollm, tmp_path):
-    check(tmp_path, smollm, {}, ["linear", "_qkv_linear", "gated_linear"])
+    check(tmp_path, smollm, {}, ["linear", *ATTENTION, "gated_linear"])
 
 
 @pytest.mark.download
 @pytest.mark.parametrize("kind", PACKINGS)
 def test_real_weights_in_four_bits(smollm, packing, tmp_path, kind):
     reference = packing.save_packed(tmp_path / "packed", smollm, packing.Packing(*PACKINGS[kind]))
-    check(tmp_path / "packed", reference, {}, ["int4_linear", "int4_gated_linear"], "native")
+    check(tmp_path / "packed", reference, {}, ["int4_linear", "int4_gated_linear"])

@@ -9,7 +9,6 @@ import torch
 import fused_vendor as fv
 from fused_vendor.integrations import vllm as plugin
 from fused_vendor.models import warming
-from fused_vendor.policy import backends
 from tests.support import ROOT, run_python
 
 needs_vllm = pytest.mark.vllm
@@ -107,8 +106,8 @@ def test_the_log_says_what_runs_where(engines, save, tmp_path, log):
     engine.warm_up()
     *lines, last = log().splitlines()
     assert lines == [
-        f"fused_vendor {fv.__version__} takes: embedding or head (2), linear (4), experts (2).",
-        "fused_vendor leaves to vLLM: attention (2), because our kernels for it are not known to be faster.",
+        f"fused_vendor {fv.__version__} takes: "
+        "embedding or head (2), linear (4), attention (2), experts (2).",
         "fused_vendor leaves to vLLM: linear (2), because the weight is too narrow for our tiles.",
         "fused_vendor joins: linear + residual (2), rms_norm (2).",
         "fused_vendor does not join: qkv (2), because our kernel works on heads of 32 or 64 or 128 features.",
@@ -146,7 +145,6 @@ def test_triton_only_goes_first_and_only_for_experts_that_we_expect_to_take(
 ):
     from fused_vendor.integrations.vllm import experts
 
-    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", False)
     save("qwen3-moe", num_hidden_layers=1)
     engine = engines.Engine(tmp_path, compilation=engines.EAGER)
     assert engine.config.kernel_config.moe_backend == "auto"
@@ -158,7 +156,7 @@ def test_triton_only_goes_first_and_only_for_experts_that_we_expect_to_take(
     monkeypatch.setattr(experts, "_get_priority_backends", lambda _: theirs)
     with experts.keeping_weights_plain():
         assert experts.unquantized._get_priority_backends(config) == [theirs[each] for each in (1, 0, 2)]
-        config.has_bias = True
+        config.moe_parallel_config.use_ep = True
         assert experts.unquantized._get_priority_backends(config) == theirs
 
 
@@ -174,7 +172,6 @@ def test_triton_only_goes_first_and_only_for_experts_that_we_expect_to_take(
         (lambda layer: setattr(layer.self_attn.attn.impl, "kv_cache_dtype", "fp8"), "the cache is in fp8"),
         (lambda layer: renamed(layer.self_attn.attn.impl, "FlashMLAImpl"), "not for FlashMLAImpl"),
         (lambda layer: setattr(experts_of(layer).moe_config, "swiglu_limit", -1.0), "silu with limit -1.0"),
-        (lambda layer: setattr(experts_of(layer), "apply_router_weight_on_input", True), "to be faster"),
         (lambda layer: renamed(kernel_of(layer), "X"), "X may lay"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -184,8 +181,6 @@ def test_a_layer_that_we_do_not_know_keeps_its_own_code(
 ):
     from fused_vendor.integrations.vllm import takeover
 
-    monkeypatch.setitem(backends.RULES, "paged_attention", lambda op, problem: ("native",))
-    monkeypatch.setattr(backends, "PREFERS_NEW_NATIVE_EXPERTS", False)
     save("qwen3-moe", "block", num_hidden_layers=1)
     engine = engines.Engine(tmp_path, flag=False, compilation=engines.EAGER)
     change(engine.model.model.layers[0])

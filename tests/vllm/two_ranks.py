@@ -5,7 +5,6 @@ import sys
 
 import torch
 
-from benchmarks.vllm_engine import prefer_native
 from tests.vllm import engine
 
 
@@ -14,7 +13,6 @@ def run(folder, rank):
     stock = engine.Engine(folder, flag=False, compilation=engine.EAGER, **options)
     ours = engine.Engine(folder, **options)
     results = [stock.log_probabilities(), ours.log_probabilities(), dict(ours.calls)]
-    prefer_native()
     packed = engine.Engine(f"{folder}/packed", compilation=engine.EAGER, **options)
     results += [packed.log_probabilities(), dict(packed.calls)]
     torch.save(results, f"{folder}/rank{rank}.pt")

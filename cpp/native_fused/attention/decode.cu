@@ -8,7 +8,6 @@
 #include "common/launch.cuh"
 #include "native_fused/attention/decode_merge.cuh"
 #include "native_fused/attention/decode_prefetch.cuh"
-#include "native_fused/attention/decode_schedule.cuh"
 
 namespace fv::attention::decode {
 
@@ -27,10 +26,11 @@ __device__ __forceinline__ void attend(const Arguments& args, const Place& place
   copy_queries(params, place, share, shared);
 #pragma unroll
   for (int i = 0; i < kStages; ++i) loader.fill(i, key + i * round, found[i]);
-  merge.prepare();
   Softmax softmax(params, place, share);
   wait_for_copy_groups<kStages>();
   __syncthreads();  // the queries are there
+  merge.prepare();
+  __syncwarp();
 
   KeyPlace next = found[kStages];
 #pragma unroll 1
@@ -55,16 +55,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const void* lookup = likely_lookup(args.params, place);
   if (lookup) prefetch_to_l2(lookup);
   prefetch_first_steps(args, place);
+  __syncwarp();
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (lookup) prefetch_to_l1(lookup);
-  for_each_share(args, place.team, [&](const Share& share) { attend(args, place, share, shared); });
+  for_each_share<false>(args, place.team, [&](const Share& share) { attend(args, place, share, shared); });
   clear_padding(args.params, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
 }
 
 struct DecodeParams : Params {
-  int32_t cluster;  // or 0, to choose it from the sizes
-  int32_t peeks;    // whether it may look at the table before the previous kernel has ended
+  int64_t cluster;  // or 0, to choose it from the sizes
   int64_t workspace_bytes;
 };
 
@@ -73,9 +73,10 @@ inline int room_for_blocks(const Params& params, int cluster) {
   return kBlocksPerSm * (cluster > 2 ? params.sm_count * 10 / 11 : params.sm_count);
 }
 
-// The largest that leaves a team for each sequence, and keys for each block.
+// The largest that leaves a team for each sequence, and keys for each block. Long tiles are cut among teams
+// anyway, and smaller clusters then fill the SMs more evenly.
 inline int cluster_for(const Params& params, int slices) {
-  int cluster = kMostCluster;
+  int cluster = params.max_keys > kUncutKeys * kMostCluster ? kMostCluster / 2 : kMostCluster;
   while (cluster > 1 && (int64_t{params.sequences} * slices * cluster > room_for_blocks(params, cluster) ||
                          cluster / 2 * kWarps * kStepKeys >= params.max_keys))
     cluster /= 2;
@@ -98,7 +99,7 @@ void launch(const DecodeParams& params, void* workspace, cudaStream_t stream) {
   const bool is_one_part_each = params.max_keys <= kUncutKeys * args.cluster && queries <= args.tile_queries;
   const int most_teams = is_one_part_each ? lesser(params.sequences, Tally::kMostBlocks) : Tally::kMostBlocks;
   args.teams = max(1, lesser(room_for_blocks(params, args.cluster) / team_blocks, most_teams));
-  if (kLayout == Layout::dense || params.peeks) args.early_steps = early_steps_for(args);
+  args.early_steps = ceil_div(kPrefetchBytes, args.teams * team_blocks * kWarps * 2 * kStepBytes);
   args.page_keys = Divisor::of(params.key_rows);
   if (args.teams > 1) {
     const int64_t floats = int64_t{2} * args.teams * args.slices * kRows * kSumsPitch;

@@ -18,7 +18,7 @@ __device__ __forceinline__ void copy_head(uint32_t tile, int row, const T* head,
 #pragma unroll
   for (int line = 0; line < kWidth / 64; ++line) {
     const int col = line * 64 + first * 8;
-    copy_piece(tile + piece_offset(row, first) + line * 128, head + col, col < width);
+    copy_piece_once(tile + piece_offset(row, first) + line * 128, head + col, col < width);
   }
 }
 

@@ -86,7 +86,7 @@ struct Merge {
     return {args.tallies + (share.first_team * args.slices + place.slice) * args.cluster + place.rank};
   }
 
-  // Early, so that its round trips lie under those of the first keys.
+  // Early, so that its round trips lie under those of the first keys. No other warp should wait for it.
   __device__ void prepare() const {
     if (has_tally() && threadIdx.x == 0) tally().join();
   }

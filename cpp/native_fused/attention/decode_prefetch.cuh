@@ -1,16 +1,15 @@
 // What a block does while the previous kernel still runs.
 //
-// A short call is a chain of round trips: lengths, table, keys. In such a call each team has the sequence of
-// its own number, so the chain can be guessed and brought into L2. A wrong guess changes no result.
-// Paged keys can be prefetched only after a peek at the table, which a configuration must ask for.
+// A call starts with a chain of round trips: lengths, table, keys. A block peeks at the first two, and brings
+// all three into L2. A wrong guess changes no result.
 #pragma once
 
-#include "native_fused/attention/decode_config.cuh"
+#include "native_fused/attention/decode_schedule.cuh"
 
 namespace fv::attention::decode {
 
-// As in the streaming GEMM: more would leave L2 again before it is used.
-constexpr int kPrefetchBytes = 6 << 20;
+// About what DRAM delivers while one launch merges and the next one starts.
+constexpr int kPrefetchBytes = 12 << 20;
 
 // For this thread, a line of the lengths, the table or the sinks, or null.
 __device__ __forceinline__ const void* likely_lookup(const Params& params, const Place& place) {
@@ -28,52 +27,32 @@ __device__ __forceinline__ const void* likely_lookup(const Params& params, const
   return nullptr;
 }
 
-// None unless the sequence's first key is the first that is read, and is found in one round trip.
-inline int early_steps_for(const Arguments& args) {
-  const Params& params = args.params;
-  const bool reads_from_start = params.left >= params.max_keys && !kMasked && kLayout != Layout::packed;
-  if (!reads_from_start || params.sequences > args.teams) return 0;
-  const int64_t round_bytes = int64_t{4} * params.sequences * params.key_heads * params.width
-                              << args.round_shift;
-  return lesser(kStages, kPrefetchBytes / round_bytes);
-}
-
-// The previous kernel may still be writing this. The value steers only a prefetch, and stays out of L1, where
-// a later load could find it.
-__device__ __forceinline__ int peek(const int32_t* pointer) {
-  int value;
-  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(pointer));
-  return value;
-}
-
+// For the team's first share, as far as the lengths and the table that are there now can tell.
 __device__ __forceinline__ void prefetch_first_steps(const Arguments& args, const Place& place) {
   const Params& params = args.params;
-  if (args.early_steps == 0 || place.team >= params.sequences) return;
-  constexpr bool kIsPaged = kLayout == Layout::paged;
-  const int room = kIsPaged ? params.table_width * params.key_rows : params.key_rows;
-  const int keys = kIsPaged ? min(room, peek(params.key_counts + place.team)) : room;
-  const auto key_of = [&](int step) {
-    return place.first_key(args) + (step << args.round_shift) + lane_index() % kStepKeys;
-  };
-  int pages[kStages] = {};
-#pragma unroll
-  for (int step = 0; kIsPaged && step < kStages; ++step) {
-    if (step < args.early_steps && key_of(step) < room)
-      pages[step] =
-          peek(params.table + place.team * params.table_stride + args.page_keys.quotient(key_of(step)));
-  }
-#pragma unroll
-  for (int step = 0; step < kStages; ++step) {
-    const int key = key_of(step);
-    if (step >= args.early_steps || key >= keys) break;
-    const int batch = kIsPaged ? clamped(pages[step], 0, params.pages - 1) : place.team;
-    const int row = kIsPaged ? key - args.page_keys.quotient(key) * params.key_rows : key;
+  if (kMasked) return;
+  for_each_share<true>(args, place.team, [&](const Share& share) {
+    // The lanes take as many steps at once as they have keys for.
+    constexpr int kAtOnce = 32 / kStepKeys;
+    const int round = 1 << args.round_shift, end = share.keys.first + share.keys.count;
+    int key = share.keys.first + place.first_key(args) + lane_index() / kStepKeys * round +
+              lane_index() % kStepKeys;
 #pragma unroll 1
-    for (int col = lane_index() / kStepKeys * 64; col < params.width; col += 32 / kStepKeys * 64) {
-      prefetch_to_l2(params.k.at(batch, row, place.key_head) + col);
-      prefetch_to_l2(params.v.at(batch, row, place.key_head) + col);
+    for (int step = lane_index() / kStepKeys; step < args.early_steps && key < end;
+         step += kAtOnce, key += kAtOnce * round) {
+      int batch = share.sequence.batch(), row = share.sequence.keys.first + key;
+      if constexpr (kLayout == Layout::paged) {
+        const int slot = args.page_keys.quotient(key);
+        batch = read<true>(params.table + share.sequence.index * params.table_stride + slot);
+        batch = clamped(batch, 0, params.pages - 1), row = key - slot * params.key_rows;
+      }
+#pragma unroll 1
+      for (int col = 0; col < params.width; col += 64) {
+        prefetch_to_l2(params.k.at(batch, row, place.key_head) + col);
+        prefetch_to_l2(params.v.at(batch, row, place.key_head) + col);
+      }
     }
-  }
+  });
 }
 
 }  // namespace fv::attention::decode

@@ -15,8 +15,9 @@ struct Tiles {
   Span keys;
   int count, length;
 
+  template <bool kPeeks>
   static __device__ Tiles of(const Arguments& args, int index) {
-    const Sequence sequence = Sequence::at(args.params, index);
+    const Sequence sequence = Sequence::at<kPeeks>(args.params, index);
     const int queries = sequence.queries.count > args.params.few_queries ? 0 : sequence.queries.count;
     const Span keys = sequence.keys_seen(args.params, {0, queries});
     const int count = queries <= args.tile_queries ? queries > 0 : (queries - 1) / args.tile_queries + 1;
@@ -31,12 +32,16 @@ struct Stretch {
   int index, end_index;
   int64_t position, begin, end, length;
 
+  template <bool kPeeks>
   static __device__ Stretch of(const Arguments& args, int team) {
     const int sequences = args.params.sequences, lane = lane_index(), run = (sequences + 31) / 32;
     int64_t mine = 0, longest = 0;
 #pragma unroll 1
-    for (int index = lane * run; index < min(sequences, (lane + 1) * run); ++index) {
-      const int64_t length = Tiles::of(args, index).total();
+    for (int i = 0; i < run; ++i) {
+      // All lanes take every turn, since a warp that has parted is slow to join again.
+      const int index = lane * run + i;
+      const int64_t found = Tiles::of<kPeeks>(args, min(index, sequences - 1)).total();
+      const int64_t length = index < sequences ? found : 0;
       mine += length;
       longest = max(longest, length);
     }
@@ -66,13 +71,14 @@ __device__ __forceinline__ Span overlap(Span a, Span b) {
   return {first, max(0, min(a.first + a.count, b.first + b.count) - first)};
 }
 
-template <class Body>
+// A peek gives only the first share.
+template <bool kPeeks, class Body>
 __device__ __forceinline__ void for_each_share(const Arguments& args, int team, Body&& body) {
-  Stretch stretch = Stretch::of(args, team);
+  Stretch stretch = Stretch::of<kPeeks>(args, team);
   const int shift = args.round_shift, round = 1 << shift;
 #pragma unroll 1
   for (; stretch.index < stretch.end_index && stretch.position < stretch.end; ++stretch.index) {
-    const Tiles tiles = Tiles::of(args, stretch.index);
+    const Tiles tiles = Tiles::of<kPeeks>(args, stretch.index);
     int64_t start = stretch.position;
     stretch.position += tiles.total();
     if (stretch.position <= stretch.begin) continue;
@@ -101,6 +107,7 @@ __device__ __forceinline__ void for_each_share(const Arguments& args, int team, 
         share.number = min(first_part, team - share.first_team);
       }
       body(share);
+      if constexpr (kPeeks) return;
     }
   }
 }

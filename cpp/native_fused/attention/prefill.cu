@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __gri
     if (warp == 1) {
       const Rings rings = Rings::after(header);
       rings.queries.init(1, kConsumerWarps);
-      rings.keys.init(1, kConsumerWarps);
+      rings.keys.init(1, kConsumerWarps + kHasValueLoader);
       rings.values.init(1, kConsumerWarps);
       Mbarrier::publish_inits();
     } else if (warp == 2) {
@@ -32,9 +32,10 @@ __global__ void __launch_bounds__(Warps::kThreads, 1) attend_prefill(const __gri
     Warps::become_producer();
     if (warp == 0) {
       Loader(args, header).run();
-    } else {
-      constexpr int kIdle = 32 * (Warps::kProducerWarps - 1);
-      clear_padding(args.params, blockIdx.x * kIdle + threadIdx.x - 32, gridDim.x * kIdle);
+    } else if (warp > 1) {
+      clear_padding(args.params, blockIdx.x * 64 + threadIdx.x - 64, gridDim.x * 64);
+    } else if constexpr (kHasValueLoader) {
+      Loader(args, header).follow_with_values();
     }
   } else {
     Warps::become_consumer();
@@ -79,8 +80,9 @@ void launch(const PrefillParams& params, void*, cudaStream_t stream) {
   const bool has_mask = kIsDense && params.mask.data != nullptr;
   const bool is_even = params.left == kUnbounded && params.right == kUnbounded;
   const bool is_one_band = int64_t{params.sequences} * params.key_heads <= band_of(params.key_rows);
-  if (!kIsDense || has_mask || args.parts || !(is_even || is_one_band || tiles == blocks))
-    args.tickets = workspace.take<Tickets>(1);
+  const bool is_balanced =
+      params.key_rows <= kShortKeys || (!has_mask && (is_even || is_one_band || tiles == blocks));
+  if (!kIsDense || args.parts || !is_balanced) args.tickets = workspace.take<Tickets>(1);
   Workspace given = {static_cast<char*>(params.summary), INT64_MAX};
   if (has_mask) args.mask = summary_for(params, args.run, params.summary ? given : workspace);
   if (has_mask && !params.summary) {

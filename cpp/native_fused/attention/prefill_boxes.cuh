@@ -47,11 +47,6 @@ inline BoxMap make_box_map(const Heads& tensor, Extents extents, int box_rows, i
   return result;
 }
 
-struct Box {
-  int batch, head;
-  Span rows;  // at most a box of them
-};
-
 // All slabs of a box.
 template <int kSlabBytes>
 __device__ __forceinline__ void load_box(uint32_t destination, const BoxMap& map, Box box, Mbarrier done,

@@ -107,10 +107,21 @@ struct alignas(16) TileNote {
 
 // And of a step. Query i of the run sees the block's keys from first + i up to, but without, end + i.
 struct alignas(16) StepNote {
-  static constexpr int kEndsTile = 1, kHasEdge = 2, kHasMask = 4, kNoMore = 8, kBlockShift = 4;
-  int flags_and_block;
+  static constexpr int kEndsTile = 1, kHasEdge = 2, kHasMask = 4, kNoMore = 8;
+  // Above the flags: how many *plain* steps follow, which have no flag and whose notes go unread.
+  static constexpr int kPlainShift = 4, kMostPlain = 31, kBlockShift = 9;
+  uint32_t flags_and_block;
   int first, end, keys;
 };
+
+// Some rows of one head of q, k or v: at most a box of them.
+struct Box {
+  int batch, head;
+  Span rows;
+};
+
+// Pages take many copies, so then a second warp loads the values. It follows the keys' stages.
+constexpr bool kHasValueLoader = kLayout == Layout::paged;
 
 // A tile's note is last read in the next tile's first step, which is after its queries are released.
 constexpr int kTileNotes = 4;
@@ -120,8 +131,10 @@ struct alignas(1024) Header {
   uint64_t query_barriers[2][kQueryStages], key_barriers[2][kStages], value_barriers[2][kStages];
   TileNote tiles[kTileNotes];
   StepNote steps[2][kStages];  // two for each stage, since a note is read after its keys are released
+  Box blocks[2][kStages];      // the same, for the value loader
 
   __device__ StepNote& step_at(RingPosition at) { return steps[at.parity][at.stage]; }
+  __device__ Box& block_at(RingPosition at) { return blocks[at.parity][at.stage]; }
 };
 
 constexpr int kQueryBytes = kSlabs * kQuerySlabBytes, kKeyBytes = kSlabs * kKeySlabBytes;

@@ -38,6 +38,9 @@ class Consumer {
     float
         factors[2];  // for the sums so far: to the new largest logit, or if their tile is over, to its result
     while (true) {
+#pragma unroll 1
+      for (int left = step_ >> StepNote::kPlainShift & StepNote::kMostPlain; left > 0; --left)
+        take_plain_step(sums, weights);
       const bool starts_tile = step_ & StepNote::kEndsTile;
       if (starts_tile) end_softmax(factors);
       if (!await_step(starts_tile)) break;
@@ -58,8 +61,7 @@ class Consumer {
       } else {
         finish_sums(sums);
         narrow(logits, weights);
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; ++i) sums[i] *= factors[i / 2 % 2];
+        rescale(sums, factors);
       }
     }
     start_sums(sums, weights);
@@ -115,6 +117,30 @@ class Consumer {
         masks_[row] = bits[min(tile.first_query + place_of(row).query, mask.rows - 1) * 4 + lane_index() % 4];
     }
     return true;
+  }
+
+  // The general step's branches leave the tensor cores idle for a seventh of it.
+  __device__ __forceinline__ void take_plain_step(Sums& sums, Weights& weights) {
+    Logits logits;
+    float factors[2];
+    rings_.keys.wait_until_full(key_position_);
+    await_turn();
+    start_logits(logits);
+    start_sums(sums, weights);
+    pass_turn();
+    mma_wait<1>();
+    pin_accumulators(logits);
+    release(rings_.keys, key_position_);
+    weigh(logits, rows_, args_.to_exponent, [&](int row, float factor) { factors[row] = factor; });
+    pin_accumulators(logits);
+    finish_sums(sums);
+    narrow(logits, weights);
+    rescale(sums, factors);
+  }
+
+  static __device__ __forceinline__ void rescale(Sums& sums, const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] *= factors[i / 2 % 2];
   }
 
   __device__ __forceinline__ void end_softmax(float (&factors)[2]) {
@@ -208,7 +234,7 @@ class Consumer {
   uint32_t places_ = 0;  // both rows', to save registers
   RingPosition query_position_, key_position_, value_position_;
   uint32_t tiles_ = 0;  // how many have begun
-  int step_;            // its flags and block
+  uint32_t step_;       // its flags and block
   RowSum rows_[2] = {no_keys(), no_keys()};
   Bits masks_[2];
 };

@@ -18,22 +18,36 @@ class Loader {
     rings_.keys.wait_until_empty(key_position_);
     if (elect_one()) {
       header_.step_at(key_position_) = {StepNote::kNoMore};
+      if constexpr (kHasValueLoader) header_.block_at(key_position_) = kNoBlock;
       rings_.keys.full[key_position_.stage].arrive();
+    }
+  }
+
+  // The whole job of the second warp.
+  __device__ __forceinline__ void follow_with_values() {
+    for (;; key_position_.advance(kStages)) {
+      rings_.keys.wait_until_full(key_position_);
+      waiting_ = header_.block_at(key_position_);
+      if (waiting_.rows.count < 0) return;
+      __syncwarp();
+      if (elect_one()) rings_.keys.empty[key_position_.stage].arrive();
+      load_values();
     }
   }
 
  private:
   // For paged keys, `batch` is the sequence and `rows` count from its start.
   using Block = Box;
+  static constexpr Block kNoBlock = {0, 0, {0, -1}};
 
   __device__ __forceinline__ void load_tile(const Tile& tile) {
     const Params& params = args_.params;
     const Sequence& sequence = tile.sequence;
-    const int first_query = tile.run * args_.run;
-    const Span queries = {first_query, min(args_.run, sequence.queries.count - first_query)};
+    bool has_mask = kLayout == Layout::dense && args_.mask.bits != nullptr;
+    const Span queries = queries_of(tile, params.right < kUnbounded && !has_mask);
+    const int first_query = queries.first;
     const Span rows = {sequence.queries.first + first_query, queries.count};
     const Span seen = sequence.keys_seen(params, queries);
-    bool has_mask = kLayout == Layout::dense && args_.mask.bits != nullptr;
     const int64_t matrix = has_mask ? args_.mask.matrix(sequence.index, tile.first_head) : 0;
     const Coverage* coverages = has_mask ? args_.mask.coverages_of(matrix, tile.run) : nullptr;
 
@@ -72,24 +86,45 @@ class Loader {
 
     const int own = sequence.own_key(first_query), last_key = start + (blocks - 1) * kKeys;
     const int key_head = uint32_t(tile.first_head) / (args_.pack * args_.packs_of_key_head);
+    const auto note_at = [&](int key) -> StepNote {
+      return {0, own - params.left - key, own + params.right + 1 - key, min(kKeys, end - key)};
+    };
+    const auto has_edge = [&](const StepNote& note) {
+      return note.first + queries.count > 1 || min(note.end, note.keys) < kKeys;
+    };
 #pragma unroll 1
     for (int key = start; key <= last_key; key += kKeys) {
       const int block = key / kKeys;
       const Coverage coverage = has_mask ? coverages[block] : Coverage::kShown;
       if (coverage == Coverage::kHidden) continue;
-      StepNote note = {0, own - params.left - key, own + params.right + 1 - key, min(kKeys, end - key)};
-      const bool has_edge = note.first + queries.count > 1 || min(note.end, note.keys) < kKeys;
-      note.flags_and_block = block << StepNote::kBlockShift | (key == last_key) * StepNote::kEndsTile |
-                             has_edge * StepNote::kHasEdge |
+      // Each lane looks at one of the steps that follow.
+      const int later = key + (1 + lane_index()) * kKeys;
+      const bool is_plain = later < last_key && params.softcap == 0 && !has_edge(note_at(later)) &&
+                            (!has_mask || coverages[later / kKeys] == Coverage::kShown);
+      const int plain = __ffs(~__ballot_sync(~0u, is_plain) | 1u << StepNote::kMostPlain) - 1;
+      StepNote note = note_at(key);
+      note.flags_and_block = uint32_t(block) << StepNote::kBlockShift | plain << StepNote::kPlainShift |
+                             (key == last_key) * StepNote::kEndsTile | has_edge(note) * StepNote::kHasEdge |
                              (coverage == Coverage::kMixed) * StepNote::kHasMask;
       const Block next = {
           kLayout == Layout::packed ? 0 : sequence.index, key_head, {sequence.keys.first + key, note.keys}};
-      load_block(rings_.keys, key_position_, args_.k_map, next,
-                 [&] { header_.step_at(key_position_) = note; });
+      load_block(rings_.keys, key_position_, args_.k_map, next, [&] {
+        header_.step_at(key_position_) = note;
+        if constexpr (kHasValueLoader) header_.block_at(key_position_) = next;
+      });
+      if constexpr (kHasValueLoader) continue;
       // The consumers want a step's values after the next step's keys.
       load_values();
       waiting_ = next;
     }
+  }
+
+  // Where late queries see more keys, the run that is not full is the first and cheapest.
+  __device__ __forceinline__ Span queries_of(const Tile& tile, bool counts_from_end) const {
+    const int count = tile.sequence.queries.count;
+    const int spare = counts_from_end ? parts_of(count, args_.run) * args_.run - count : 0;
+    const int first = max(0, tile.run * args_.run - spare);
+    return {first, min(count, (tile.run + 1) * args_.run - spare) - first};
   }
 
   static __device__ __forceinline__ int up_to_last_shown(const Coverage* coverages, int blocks) {
@@ -144,7 +179,7 @@ class Loader {
   const Rings rings_;
   RingPosition query_position_, key_position_, value_position_;
   uint32_t tiles_ = 0;
-  Block waiting_ = {0, 0, {0, -1}};  // whose values are still to be loaded; at first none
+  Block waiting_ = kNoBlock;  // whose values are still to be loaded
 };
 
 }  // namespace fv::attention::prefill

@@ -3,19 +3,22 @@
 // Tiles are numbered so that the dear ones come first and the cheap ones fill the end: sequences with many
 // keys before those with few, and late queries before early ones. Heads go in *bands* whose keys and values
 // fit L2 together. A block draws the next number from a counter, which a launch before this kernel sets.
-// Where the costs fall steadily, the blocks instead take the numbers back and forth, and that launch is
-// saved.
+// Where the costs are even or fall steadily, the blocks instead take the numbers back and forth, and that
+// launch is saved.
 #pragma once
 
 #include "native_fused/attention/prefill_config.cuh"
 
 namespace fv::attention::prefill {
 
-constexpr int kBandBytes = 20 << 20;
+constexpr int kBandBytes = 8 << 20;
+// Up to here all tiles cost about the same, and do best in the order of memory.
+constexpr int kShortKeys = 2 * kKeys;
 
 // How many key heads a band holds.
 __host__ __device__ __forceinline__ int band_of(int keys) {
-  const int heads = kBandBytes / (2 * kWidth * int{sizeof(T)}) / (keys > 0 ? keys : 1);
+  if (keys <= kShortKeys) return 1;
+  const int heads = kBandBytes / (2 * kWidth * int{sizeof(T)}) / keys;
   return heads > 0 ? heads : 1;
 }
 

@@ -1,5 +1,5 @@
 // Where a sequence's queries and keys lie. Offsets, counts and page numbers come from the GPU's memory, so
-// they are clamped here and nothing else need doubt them. Read them only after wait_for_previous_kernel().
+// they are clamped here and nothing else need doubt them. Before wait_for_previous_kernel(), only peek.
 #pragma once
 
 #include "native_fused/attention/params.h"
@@ -12,21 +12,35 @@ struct Span {
   int first, count;
 };
 
+// A *peek* comes while the previous kernel may still be writing, so it must steer nothing but a prefetch. It
+// stays out of L1, where a later load could find it.
+template <bool kPeeks>
+__device__ __forceinline__ int read(const int32_t* pointer) {
+  if constexpr (!kPeeks) return *pointer;
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(pointer));
+  return value;
+}
+
+template <bool kPeeks>
 __device__ __forceinline__ Span span_of(const int32_t* offsets, int index, int rows) {
-  const int first = clamped(offsets[index], 0, rows);
-  return {first, clamped(offsets[index + 1], first, rows) - first};
+  const int given = read<kPeeks>(offsets + index), end = read<kPeeks>(offsets + index + 1);
+  const int first = clamped(given, 0, rows);
+  return {first, clamped(end, first, rows) - first};
 }
 
 struct Sequence {
   int index;
   Span queries, keys;  // rows of their batch; paged keys start at 0, and are found through the table
 
+  template <bool kPeeks = false>
   static __device__ Sequence at(const Params& params, int index) {
     if constexpr (kLayout == Layout::dense) return {index, {0, params.query_rows}, {0, params.key_rows}};
-    const Span queries = span_of(params.query_offsets, index, params.query_rows);
+    const Span queries = span_of<kPeeks>(params.query_offsets, index, params.query_rows);
     if constexpr (kLayout == Layout::packed)
-      return {index, queries, span_of(params.key_offsets, index, params.key_rows)};
-    return {index, queries, {0, clamped(params.key_counts[index], 0, params.table_width * params.key_rows)}};
+      return {index, queries, span_of<kPeeks>(params.key_offsets, index, params.key_rows)};
+    const int keys = read<kPeeks>(params.key_counts + index);
+    return {index, queries, {0, clamped(keys, 0, params.table_width * params.key_rows)}};
   }
 
   // Of q and the result, and of k and v unless they are paged.

@@ -7,6 +7,9 @@
 //   Group                   what it keeps of a group's scale and zero point
 //   group(scale, zero)      makes that from their stored bits
 //   pair(word, j, group)    register j
+// A kernel can instead scale each group's sum, in float32. For that it has:
+//   scale(stored)                  the scale
+//   unscaled_pair(word, j, zero)   register j without it, where `zero` is the Group's
 #pragma once
 
 #include "common/elements.cuh"

@@ -9,10 +9,23 @@
 
 namespace fv {
 
+template <class Scale>
+struct GroupPlace {
+  const Scale* scale;
+  const uint8_t* zero;
+};
+
+// Stands in for a decoder where sums are scaled: a group's factor is then the bits of a float32.
+template <class Decoder>
+struct ForSums : Decoder {
+  static __device__ __forceinline__ typename Decoder::Group group(uint32_t scale, uint32_t zero) {
+    return {{__float_as_uint(Decoder::scale(scale))}, Decoder::group(scale, zero).zero};
+  }
+};
+
 // A lane has kRows rows, and each turn of its main loop needs kGroups groups of them.
 template <class Decoder, int kRows, int kGroups>
 class GroupScales {
-  using Group = typename Decoder::Group;
   using Bits =
       std::conditional_t<sizeof(typename Decoder::Scale) == 4, uint32_t,
                          std::conditional_t<sizeof(typename Decoder::Scale) == 2, uint16_t, uint8_t>>;
@@ -20,17 +33,14 @@ class GroupScales {
   static_assert(4 * kPerLane % kGroups == 0);
 
  public:
-  struct Place {
-    const typename Decoder::Scale* scale;
-    const uint8_t* zero;
-  };
+  using Group = typename Decoder::Group;
 
-  // locate(row, group) gives a Place. It is asked for some groups beyond the last, and must stay inside.
+  // locate(row, group) gives a GroupPlace. It is asked for some groups beyond the last, and must stay inside.
   template <class Locate>
   __device__ __forceinline__ void request(int turn, Locate&& locate) {
 #pragma unroll
     for (int i = 0; i < kRows * kPerLane; ++i) {
-      const Place place = locate(i / kPerLane, turn * kGroups + i % kPerLane * 4 + lane_index() % 4);
+      const auto place = locate(i / kPerLane, turn * kGroups + i % kPerLane * 4 + lane_index() % 4);
       scales_[i] = *reinterpret_cast<const Bits*>(place.scale);
       if constexpr (Decoder::kHasZeros) zeros_[i] = *place.zero;
     }
@@ -46,16 +56,26 @@ class GroupScales {
     request(turn + kTurnsPerBatch, locate);
   }
 
-  // One of this turn's groups.
+  // One of this turn's groups, or a part of one.
   __device__ __forceinline__ Group get(int row, int group) const {
-    Group result = batch_[row * kPerLane + group / 4];
-    const int lane = first_lane_ + group % 4;
-    result.factor.bits = __shfl_sync(~0u, result.factor.bits, lane, 4);
-    if constexpr (Decoder::kHasZeros) result.zero = __shfl_sync(~0u, result.zero, lane, 4);
-    return result;
+    return {{factor(row, group)}, zero(row, group)};
+  }
+
+  __device__ __forceinline__ uint32_t factor(int row, int group) const {
+    return __shfl_sync(~0u, batch_[place_of(row, group)].factor.bits, first_lane_ + group % 4, 4);
+  }
+
+  __device__ __forceinline__ uint32_t zero(int row, int group) const {
+    if constexpr (!Decoder::kHasZeros) return 0;
+    return __shfl_sync(~0u, batch_[place_of(row, group)].zero, first_lane_ + group % 4, 4);
   }
 
  private:
+  // With one for each lane, the group need not be a constant.
+  static __device__ int place_of(int row, int group) {
+    return kPerLane == 1 ? row : row * kPerLane + group / 4;
+  }
+
   uint32_t scales_[kRows * kPerLane], zeros_[kRows * kPerLane] = {};  // on their way
   Group batch_[kRows * kPerLane] = {};
   int first_lane_;

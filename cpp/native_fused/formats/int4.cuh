@@ -22,9 +22,20 @@ struct Int4 {
     return {Factor<T, Scale>::of(scale), masked_or(twice_low(zero), kCodes, kBase)};
   }
 
+  static __device__ __forceinline__ float scale(uint32_t stored) {
+    if constexpr (sizeof(Scale) == 4) {
+      return __uint_as_float(stored);
+    } else {
+      return unpack_pair<Scale>(stored).x;
+    }
+  }
+
+  static __device__ __forceinline__ uint32_t unscaled_pair(uint32_t word, int j, uint32_t zero) {
+    return subtract_pairs<T>(masked_or(word >> 4 * j, kCodes, kBase), kHasZeros ? zero : kBase | 0x00080008);
+  }
+
   static __device__ __forceinline__ uint32_t pair(uint32_t word, int j, const Group& group) {
-    const uint32_t codes = masked_or(word >> 4 * j, kCodes, kBase);
-    return group.factor.times(subtract_pairs<T>(codes, kHasZeros ? group.zero : kBase | 0x00080008));
+    return group.factor.times(unscaled_pair(word, j, group.zero));
   }
 };
 

@@ -29,15 +29,26 @@ struct Mxfp4 {
     uint32_t zero;  // unused
   };
 
-  // 0 is a subnormal power of two, and 255 is NaN.
+  // In bfloat16. 0 is a subnormal power of two, and 255 is NaN.
+  static __device__ __forceinline__ uint32_t bits_of(uint32_t scale) {
+    return scale << 7 | (scale - 1 >= 254 ? 0x40 : 0);
+  }
+
   static __device__ __forceinline__ Group group(uint32_t scale, uint32_t) {
-    return {Factor<T, bfloat16>::of(scale << 7 | (scale - 1 >= 254 ? 0x40 : 0))};
+    return {Factor<T, bfloat16>::of(bits_of(scale))};
+  }
+
+  static __device__ __forceinline__ float scale(uint32_t stored) {
+    return __uint_as_float(bits_of(stored) << 16);
+  }
+
+  // The factor is 2^14 or 2^126, by which the biases of the exponents differ.
+  static __device__ __forceinline__ uint32_t unscaled_pair(uint32_t word, int j, uint32_t) {
+    return multiply_pairs<T>(tiny_pair<T>(word, j), kIsFloat16<T> ? 0x74007400 : 0x7e807e80);
   }
 
   static __device__ __forceinline__ uint32_t pair(uint32_t word, int j, const Group& group) {
-    const uint32_t tiny = tiny_pair<T>(word, j);
-    // 2^14 or 2^126, by which the biases of the exponents differ.
-    return group.factor.times(multiply_pairs<T>(tiny, kIsFloat16<T> ? 0x74007400 : 0x7e807e80));
+    return group.factor.times(unscaled_pair(word, j, 0));
   }
 };
 

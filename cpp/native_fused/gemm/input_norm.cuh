@@ -35,7 +35,6 @@ class StageNorm {
 
  public:
   static constexpr bool kMeasuresFirst = std::is_same_v<Element, float16>, kScalesSums = !kMeasuresFirst;
-  // With the producer's, they make a warpgroup.
   static constexpr int kWarps = 3, kThreads = 32 * kWarps;
   static constexpr int kStepBytes = kStepCols * sizeof(Weight);  // of the norm's weight
   static constexpr int kSquaresBytes = kParts * kTokens * sizeof(float);

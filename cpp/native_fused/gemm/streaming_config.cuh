@@ -10,8 +10,8 @@ constexpr int kTokens = kMmaN;
 // Of 64 weight rows, each for a warpgroup. When gated, group 0 is the gate weight and group 1 the up weight.
 constexpr int kGroups = FV_WEIGHT_ROWS / kMmaM;
 constexpr int kOutN = kGated ? kMmaM : kGroups * kMmaM;
-#if FV_SCALED
-constexpr int kConsumers = 256;  // see streaming_widened.cuh
+#if FV_SCALED || defined(FV_DECODER)
+constexpr int kConsumers = 256;  // they widen the weights, which is most of the work
 // Teams of consumer warps take the steps in turn. In the smallest tile, that gives a warp enough to do for
 // each wait on a stage. A stage is always the same team's.
 constexpr int kTeams = kGroups == 1 && kTokens == 16 ? 2 : 1;
@@ -37,11 +37,6 @@ static_assert(!kGated || kGroups == 2);
 #if FV_NORMS_X
 using Norm = StageNorm<XInput, FV_X_NORM_DTYPE, kTokens, kXBoxes>;
 constexpr int kFillers = 2;  // of a stage: the producer, and one of the norm's warps
-// Two blocks to an SM leave each thread 80 registers, and widening takes 96. The producer and the norm's
-// warps are one warpgroup, which lends the rest.
-constexpr bool kLendsRegisters = sizeof(Input) == 1;
-constexpr int kKeptRegisters = 48, kRaisedRegisters = 96;
-static_assert(!kLendsRegisters || (kConsumers == 256 && Norm::kThreads == 96));
 
 // What a kernel's parameters hold besides its job's.
 struct Settings {

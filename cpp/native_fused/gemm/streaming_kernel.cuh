@@ -41,6 +41,7 @@ __device__ __forceinline__ void produce(const Arguments<Job>& args, const SplitT
       tma_load(ring.address(at) + offset, map, row, col, ring.full[at.stage], eviction);
     });
   };
+#pragma unroll 1
   for (int step = 0; step < early_steps; ++step) load_weights(step, {step});
 #else
   constexpr int early_steps = 0;
@@ -63,6 +64,7 @@ __device__ __forceinline__ void produce(const Arguments<Job>& args, const SplitT
 
 #if FV_NORMS_X
   RingPosition position;
+#pragma unroll 1
   for (int step = 0; step < tile.steps; ++step, position.advance(ring.stages)) {
     ring.wait_until_empty(position);
     if (step == max(0, tile.steps - args.trigger_lead)) let_next_kernel_start();
@@ -170,8 +172,15 @@ __device__ __forceinline__ void consume(Output& output, const GemmParams& gemm, 
   output.write(partials, norm);
 }
 
+// With a norm's warps, two blocks to an SM leave each thread 80 registers. Widening mostly needs 96.
+#if FV_NORMS_X && FV_SCALED && !(FV_GATED && FV_MMA_N == 16)
+#define FV_STREAMING_BOUNDS __maxnreg__(96)
+#else
+#define FV_STREAMING_BOUNDS __launch_bounds__(kThreads, 2)
+#endif
+
 template <class Element, class Job>
-__global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_constant__ Arguments<Job> args) {
+__global__ void FV_STREAMING_BOUNDS streaming_gemm(const __grid_constant__ Arguments<Job> args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Mbarrier barriers = {shared_address(shared)};
   const int stages = args.stages;
@@ -199,7 +208,6 @@ __global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_const
   float* partials = reinterpret_cast<float*>(shared + kBarrierBytes);
 #if FV_NORMS_X
   if (warp >= kConsumers / 32) {
-    if constexpr (kLendsRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kKeptRegisters));
     if (warp > kConsumers / 32) {
       normalise(norm, tile, ring, warp - kConsumers / 32 - 1);
     } else if (elect_one()) {
@@ -211,8 +219,6 @@ __global__ void __launch_bounds__(kThreads, 2) streaming_gemm(const __grid_const
       cluster_wait();
     }
   } else {
-    if constexpr (kLendsRegisters)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRaisedRegisters));
 #else
   if (warp == kConsumers / 32) {
     if (elect_one()) produce<Element>(args, tile, ring, norm);

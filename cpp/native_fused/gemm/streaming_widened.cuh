@@ -1,12 +1,12 @@
 // How the streaming GEMM multiplies FP8 weights: it widens them to 16 bits in registers. So a 16-bit x needs
 // no quantising, and all sums are in fp32.
 //
-// It uses the warp's own matrix instruction, which keeps up with DRAM for this few tokens. wgmma could take
-// the weights from registers too, but ptxas before 13.3 is reported to reuse those while they are read.
+// It uses the warp's own matrix instruction, which keeps up with DRAM for this few tokens.
 #pragma once
 
 #include "native_fused/formats/fp8_scales.cuh"
 #include "native_fused/gemm/streaming_config.cuh"
+#include "native_fused/pipeline/release.cuh"
 #include "native_fused/sm90/mma.cuh"
 #include "native_fused/sm90/shared_memory.cuh"
 
@@ -70,8 +70,7 @@ class WidenedProducts {
       } else {
         add_step(sums, ring.address(position), 0);
       }
-      __syncwarp();
-      if (lane_index() == 0) ring.empty[position.stage].arrive();
+      release_after(ring, position, witness_of(sums));
       position.stage += kTeams;
       if (position.stage >= ring.stages) position = {team, position.parity ^ 1};
     }

@@ -55,7 +55,7 @@ class Widening {
     asm("" : "+l"(zeros));
     __builtin_assume(__isGlobal(scales));
     if constexpr (Decoder::kHasZeros) __builtin_assume(__isGlobal(zeros));
-    const auto locate = [&](int row, int chunk) -> typename Groups::Place {
+    const auto locate = [&](int row, int chunk) -> GroupPlace<typename Decoder::Scale> {
       const uint32_t index = starts[row / 2] + row % 2 * 8 * parts.groups + parts.group_of(chunk);
       return {scales + index, zeros + index};
     };

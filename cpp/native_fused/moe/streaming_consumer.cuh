@@ -6,6 +6,7 @@
 #pragma once
 
 #include "native_fused/moe/streaming_config.cuh"
+#include "native_fused/pipeline/release.cuh"
 #include "native_fused/sm90/mma.cuh"
 #include "native_fused/sm90/shared_memory.cuh"
 
@@ -110,9 +111,8 @@ class Consumer {
     if constexpr (sizeof(Element) == 4) return load_shared<uint32_t>(address);
   }
 
-  __device__ __forceinline__ void release() {
-    __syncwarp();
-    if (lane_index() == 0) ring_.empty[position_.stage].arrive();
+  __device__ __forceinline__ void release(float result = 0) {
+    release_after(ring_, position_, result);
     position_.advance(ring_.stages);
   }
 
@@ -145,7 +145,6 @@ class Consumer {
         scales[i] = load_bits<Scale>(stage + scale_offsets[i]);
         if constexpr (Decoder::kHasZeros) zeros[i] = load_bits<uint8_t>(stage + zero_offsets[i]);
       }
-      release();
       using Usual = UsualMxfp4<T>;
       if (std::is_same_v<Decoder, Mxfp4<T>> &&
           __all_sync(~0u, Usual::takes(scales[0]) && Usual::takes(scales[1]))) {
@@ -153,6 +152,7 @@ class Consumer {
       } else {
         add_slice<Decoder>(sums, codes, scales, zeros, x);
       }
+      release(sums[0][0]);
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile)
         store_shared_piece(kept + tile * kTileSumsBytes, Words::pack(sums[tile]));

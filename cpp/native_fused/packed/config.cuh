@@ -1,7 +1,7 @@
 // The sizes and arguments of one variant of the GEMMs on 4-bit weights, derived from its build's FV_
 // definitions.
 //
-// A *panel* is two blocks of 64 weight rows: the tile of gemm/streaming_kernel.cuh.
+// A *panel* is two blocks of 64 weight rows, or for few tokens one: the tile of gemm/streaming_kernel.cuh.
 // A *step* is 128 bytes of each row's codes, and a *turn* the part of that which one stage of x covers.
 #pragma once
 
@@ -13,6 +13,7 @@
 namespace fv::packed {
 
 using streaming::kOutN;
+using streaming::kTeams;
 using Decoder = FV_DECODER<T, FV_SCALE_DTYPE, FV_ZEROS>;
 constexpr int kGroupSize = FV_GROUP_SIZE;  // a row's one scale has a stride of 0, so it serves for any
 
@@ -20,18 +21,19 @@ constexpr int kGroupSize = FV_GROUP_SIZE;  // a row's one scale has a stride of 
 constexpr int kPanels = FV_PANELS, kBlocks = kPanels;
 constexpr int kConsumerWarps = 8;
 constexpr int kTileTokens = kMmaN;
-constexpr int kWeightBytes = 2 * kPanels * kSquareBytes;
+constexpr int kTileBlocks = streaming::kGroups * kPanels, kWeightBytes = kTileBlocks * kSquareBytes;
 
 // Weights whose columns are stored in an order of their own each bring an x in that order.
 constexpr bool kXPerWeight = FV_X_PER_WEIGHT;
 constexpr int kXTiles = kXPerWeight && kGated ? 2 : 1;
 // The tensor cores run dry at the end of a turn, so turns are as long as x's stages can be.
-constexpr int kBoxes = kTileTokens == 16 ? 4 : 2;
+constexpr int kBoxes = kTileTokens <= 32 ? 4 : 2;
 constexpr int kTurnDepth = kBoxes * kBoxDepth, kTurnsPerStep = kPackedBoxes / kBoxes;
 constexpr int kXBoxBytes = kTileTokens * kRowBytes, kXTileBytes = kBoxes * kXBoxBytes;
 constexpr int kXBytes = kXTiles * kXTileBytes;
 
-static_assert(streaming::kGroups == 2 && kTurnDepth % kGroupSize == 0 && (kPanels == 1 || !kXPerWeight));
+static_assert(streaming::kGroups * kTeams == 2 && kTurnDepth % kGroupSize == 0 &&
+              (kPanels == 1 || !kXPerWeight));
 
 // A Job gives one for each of its weight maps, as `weight(index)`.
 struct Weight {
@@ -94,6 +96,10 @@ struct Operands {
   }
 };
 
+struct Positions {
+  RingPosition weights, x;
+};
+
 // The codes are an eighth or less of what a step of x is for as many rows, and they come from DRAM. So each
 // has a ring and a loading thread of its own, and the weights run further ahead.
 struct Rings {
@@ -111,8 +117,8 @@ struct Rings {
   template <class Job>
   __device__ __forceinline__ void set_up(const Operands<Job>& operands, int warp) const {
     if (elect_one()) {
-      if (warp == 0) weights.init(1, kConsumerWarps), Mbarrier::publish_inits();
-      if (warp == 1) x.init(1, kConsumerWarps), Mbarrier::publish_inits();
+      if (warp == 0) weights.init(1, kConsumerWarps / kTeams), Mbarrier::publish_inits();
+      if (warp == 1) x.init(1, kConsumerWarps / kTeams), Mbarrier::publish_inits();
       if (warp == 2) operands.prefetch_maps();
     }
     __syncthreads();

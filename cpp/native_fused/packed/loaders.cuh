@@ -34,7 +34,7 @@ struct WeightLoader {
   template <class Box>
   __device__ __forceinline__ void for_boxes(int tile_col, int step, Box&& box) const {
 #pragma unroll
-    for (int number = 0; number < 2 * kPanels; ++number) {
+    for (int number = 0; number < kTileBlocks; ++number) {
       const WeightBlock block = operands.block(tile_col, number);
       box(operands.job.weight_maps[block.index], block.row, step * (kRowBytes / 4), number * kSquareBytes);
     }

@@ -1,56 +1,27 @@
 // A consumer warp's share of a tile: 16 rows of each of its warpgroup's blocks, times all the tile's tokens.
 #pragma once
 
-#include "native_fused/formats/group_scales.cuh"
-#include "native_fused/packed/config.cuh"
+#include "native_fused/packed/scale_rows.cuh"
 
 namespace fv::packed {
 
 using Accumulators = float[kBlocks][kAccumulators];
 
-struct Positions {
-  RingPosition weights, x;
-};
-
 class Products {
-  using Scale = Decoder::Scale;
   using Scales = GroupScales<Decoder, 2 * kBlocks, kTurnDepth / kGroupSize>;
 
  public:
   template <class Job>
   __device__ Products(const Operands<Job>& operands, int tile_col, Span span, int warp)
-      : warp_(warp),
-        turns_(span.turns(operands.gemm().k)),
-        first_group_(span.depth() / kGroupSize),
-        last_group_(static_cast<uint32_t>(operands.gemm().k - 1) / kGroupSize) {
-#pragma unroll
-    for (int row = 0; row < 2 * kBlocks; ++row) {
-      const WeightBlock block = operands.block(tile_col, warp / 4 * kBlocks + row / 2);
-      const Weight weight = operands.job.weight(block.index);
-      // Rows past the weight repeat its last one.
-      const int in_weight = min(block.row + warp % 4 * 16 + row % 2 * 8 + lane_index() / 4, weight.n - 1);
-      row_offsets_[row] = in_weight * static_cast<uint32_t>(weight.scale.row_stride);
-      parts_[row / 2] = {weight.scale.as<Scale>(), weight.zeros.as<uint8_t>()};
-      group_strides_[row / 2] = weight.scale.col_stride;
-    }
-  }
+      : warp_(warp), turns_(span.turns(operands.gemm().k)), rows_(operands, span, [&](int strip) {
+          const WeightBlock block = operands.block(tile_col, warp / 4 * kBlocks + strip);
+          return WeightBlock{block.index, block.row + warp % 4 * 16};
+        }) {}
 
-  // A sector at a time.
-  __device__ __forceinline__ void prefetch_scales() const {
-    constexpr int kInSector = 32 / sizeof(Scale);
-    const int groups = turns_ * (kTurnDepth / kGroupSize);
-#pragma unroll 1
-    for (int group = lane_index() % 4 * kInSector; group < groups; group += 4 * kInSector) {
-#pragma unroll
-      for (int row = 0; row < 2 * kBlocks; ++row) {
-        prefetch_to_l2(locate(row, group).scale);
-        if constexpr (Decoder::kHasZeros) prefetch_to_l2(locate(row, group).zero);
-      }
-    }
-  }
+  __device__ __forceinline__ void prefetch_scales() const { rows_.prefetch(turns_); }
 
   __device__ __forceinline__ void add_to(Accumulators& sums, const Rings& rings, Positions& at) const {
-    const auto place = [&](int row, int group) { return locate(row, group); };
+    const auto place = [&](int row, int group) { return rows_.locate(row, group); };
     const auto release = [](const Ring& ring, RingPosition& position) {
       if (lane_index() == 0) ring.empty[position.stage].arrive();
       position.advance(ring.stages);
@@ -84,18 +55,9 @@ class Products {
   }
 
  private:
-  __device__ __forceinline__ Scales::Place locate(int row, int group) const {
-    const uint32_t offset =
-        row_offsets_[row] + min(first_group_ + group, last_group_) * group_strides_[row / 2];
-    return {parts_[row / 2].scale + offset, parts_[row / 2].zero + offset};
-  }
-
   const int warp_;
   const uint32_t turns_;
-  const int first_group_, last_group_;
-  // To save registers, the zero points have the scales' strides, and offsets have 32 bits.
-  Scales::Place parts_[kBlocks];
-  uint32_t row_offsets_[2 * kBlocks], group_strides_[kBlocks];
+  const ScaleRows<kBlocks> rows_;
 };
 
 }  // namespace fv::packed

@@ -4,7 +4,11 @@
 
 #include "native_fused/gemm/streaming_output.cuh"
 #include "native_fused/packed/loaders.cuh"
-#include "native_fused/packed/products.cuh"
+#if FV_MMA_N == 16
+#include "native_fused/packed/few_products.cuh"
+#else
+#include "native_fused/packed/panel_products.cuh"
+#endif
 
 namespace fv::packed {
 
@@ -14,7 +18,7 @@ constexpr int kHalfOfSm = 112 * 1024, kMostXStages = 4;
 constexpr int kBlocksPerSm = kMostXStages * kXBytes + 3 * kWeightBytes <= kHalfOfSm ? 2 : 1;
 constexpr int kRingBytes = 2 * kHalfOfSm / kBlocksPerSm;
 // About what DRAM delivers between two launches.
-constexpr int kPrefetchBytes = 6 << 20;
+constexpr int kPrefetchBytes = 3 << 20;
 constexpr int kTriggerLead = 4;
 
 static_assert(kPanels == 1 && kConsumers == streaming::kConsumers);
@@ -64,29 +68,18 @@ __device__ __forceinline__ void load_x(const Arguments<Job>& args, const streami
   loader.load(tile.col, tile.token, span);
 }
 
-// Puts a warp's sums where the Output takes them from.
-__device__ __forceinline__ void leave_sums(const float (&sums)[kAccumulators], float* partials, int warp) {
-  using streaming::kPartialPitch;
-  float* mine = partials + lane_index() % 4 * 2 * kPartialPitch + 16 * warp + lane_index() / 4;
-#pragma unroll
-  for (int i = 0; i < kAccumulators; ++i) mine[(i / 4 * 8 + i % 2) * kPartialPitch + i % 4 / 2 * 8] = sums[i];
-}
-
 template <class Job>
 __device__ __forceinline__ void consume(const Operands<Job>& operands, const streaming::SplitTile& tile,
                                         const Rings& rings, float* partials, int warp) {
-  const Products products(operands, tile.col, {tile.first_step, tile.steps}, warp);
+  PanelProducts products(operands, tile.col, {tile.first_step, tile.steps}, warp);
   products.prefetch_scales();
   operands.job.with_output(tile, [](auto output) { output.prefetch(); });
   wait_for_previous_kernel();
-  Accumulators sums = {};
-  Positions at;
-  products.add_to(sums, rings, at);
+  products.multiply(rings, operands.gemm().m - tile.token);
   // The main loop leaves no registers for the epilogue's operands, so they come while the blocks meet.
   operands.job.with_output(tile, [&](auto output) {
     output.load_operands();
-    sync_threads(streaming::kConsumerBarrier, kConsumers);  // no warp still reads the stages
-    leave_sums(sums[0], partials, warp);
+    products.leave_sums(partials);
     if (tile.splits > 1) {
       cluster_arrive();
       cluster_wait();
@@ -122,6 +115,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   meet_cluster();  // a block must outlive its neighbours' reads of its partial sums
 }
 
+// How many stages each ring gets. Teams need even counts.
+struct Depths {
+  int weights, x;
+};
+
+// With few tokens, a deep ring holds x's first loads up behind the weights', and pays only on a long K.
+inline Depths depths_for(int steps, bool shares_sms) {
+  const int x = lesser(kMostXStages, (kRingBytes - 2 * kWeightBytes) / kXBytes);
+  if (kTeams == 2) return steps <= 12 || shares_sms ? Depths{4, 4} : Depths{8, 6};
+  if (kXBytes <= 8 * 1024 && shares_sms) return {3, 3};
+  return {(kRingBytes - x * kXBytes) / kWeightBytes, x};
+}
+
 template <class Job, class JobParams>
 void launch_job(const JobParams& params, int splits, cudaStream_t stream) {
   Arguments<Job> args = {};
@@ -132,12 +138,12 @@ void launch_job(const JobParams& params, int splits, cudaStream_t stream) {
   const dim3 grid = grid_of(ceil_div(args.operands.job.columns(), kOutN) * args.token_tiles * splits);
 
   const int steps = ceil_div(steps_of(gemm.k), splits);
-  args.x_stages =
-      lesser(lesser(kMostXStages, (kRingBytes - 2 * kWeightBytes) / kXBytes), steps * kTurnsPerStep);
-  args.weight_stages = lesser(steps, (kRingBytes - args.x_stages * kXBytes) / kWeightBytes);
+  const Depths depths = depths_for(steps, grid.x > gemm.sm_count);
+  args.x_stages = lesser(depths.x, steps * kTurnsPerStep);
+  args.weight_stages = lesser(depths.weights, steps);
   // Tiles of the same panel share a prefetch.
   const int panels = ceil_div(lesser(grid.x, gemm.sm_count * kBlocksPerSm), args.token_tiles);
-  args.prefetch_steps = max(2, kPrefetchBytes / (panels * kWeightBytes));
+  args.prefetch_steps = max(1, kPrefetchBytes / (panels * kWeightBytes));
 
   constexpr auto kKernel = packed_streaming_gemm<Job>;
   allow_shared_bytes<kKernel>(kMaxSharedBytes);

@@ -20,7 +20,9 @@ from fused_vendor.core.reasons import Decline
 # Every block normalises its own copy of x, which with more rows costs more than a launch. In float16 it also
 # reads x twice.
 MOST_ROWS = {torch.bfloat16: 32, torch.float16: 4}
-TILES = tuple(dict.fromkeys(each.tile for each in STREAMING if each.tokens <= max(MOST_ROWS.values())))
+MOST_FP8_ROWS = 16  # a taller tile would need so many registers that no second block fits beside it
+# Each of a head's many blocks would normalise x again.
+MOST_COLUMNS = 65536
 # What a kernel does while the one before it runs, by the ending of a configuration's name: how deep it
 # prefetches weights into L2, in percent of the usual depth, and whether it loads its first stages too.
 # "early" is wrong if the kernel before writes the weights, so only a caller who names it gets it.
@@ -30,6 +32,15 @@ _SETTINGS = (
     *fields(ctypes.c_float, "x_norm_eps", "x_norm_offset"),
     *fields(ctypes.c_int32, "prefetch_percent", "loads_early"),
 )
+
+
+def most_rows(dtype: torch.dtype, in_fp8: bool) -> int:
+    return min(MOST_ROWS[dtype], MOST_FP8_ROWS) if in_fp8 else MOST_ROWS[dtype]
+
+
+def _tiles(problem: AfterNormProblem) -> tuple[str, ...]:
+    tallest = most_rows(torch.bfloat16, problem.gemm.weight_format.name == "fp8")
+    return tuple(dict.fromkeys(each.tile for each in STREAMING if each.tokens <= tallest))
 
 
 def _split(config: str) -> tuple[str, str]:
@@ -56,8 +67,10 @@ class NativeAfterNorm(Implementation[AfterNormProblem]):
         gemm, weight = problem.gemm, problem.weight
         if gemm.weight_format.name not in (None, "fp8") or problem.dtype not in MOST_ROWS:
             return Decline("unsupported_dtype", "it takes a 16-bit x, and weights in 16 bits or FP8")
-        if gemm.m > (most := MOST_ROWS[problem.dtype]):
+        if gemm.m > (most := most_rows(problem.dtype, gemm.weight_format.name == "fp8")):
             return Decline("unsupported_shape", f"it takes at most {most} rows")
+        if gemm.n > MOST_COLUMNS:
+            return Decline("unsupported_shape", f"it takes at most {MOST_COLUMNS} columns")
         if gemm.k % 8 or not gemm.has_aligned_inputs or (weight and not weight.has_aligned_rows()):
             return Decline("unaligned", "x's rows and the norm's weight must start and end on 16 bytes")
         if declined := self.product.decline(problem.product):
@@ -65,15 +78,16 @@ class NativeAfterNorm(Implementation[AfterNormProblem]):
         return None if self.candidates(problem) else Decline("unsupported_shape", "no streaming tile fits")
 
     def candidates(self, problem: AfterNormProblem) -> Sequence[str]:
-        return [name for name in self.product.configs(problem.product) if CONFIGS[name].tile in TILES]
+        tiles = _tiles(problem)
+        return [name for name in self.product.configs(problem.product) if CONFIGS[name].tile in tiles]
 
     def configs(self, problem: AfterNormProblem) -> Sequence[str]:
         return [name + ending for ending in STARTS for name in self.candidates(problem)]
 
     def default_config(self, problem: AfterNormProblem) -> str:
         """What the product alone would take, if that streams."""
-        name = self.product.default_config(problem.product)
-        return name if CONFIGS[name].tile in TILES else gemm_choice.fastest(problem.gemm, TILES).name
+        name, tiles = self.product.default_config(problem.product), _tiles(problem)
+        return name if CONFIGS[name].tile in tiles else gemm_choice.fastest(problem.gemm, tiles).name
 
     def variant_of(self, problem: AfterNormProblem, config: str | None) -> Variant | None:
         return lambda sizes: gemm_choice.rounded_rows(sizes[1])

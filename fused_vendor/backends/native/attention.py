@@ -127,7 +127,7 @@ class NativeAttention(Implementation[P]):
     def accepts(self, problem: P, config: str) -> bool:
         if (chosen := CONFIGS.get(config)) is None or (width := problem.q.shape[-1]) > MAX_HEAD_SIZE:
             return False
-        if chosen.decode and not chosen.decode.suits(self.layout, width, self.is_masked(problem)):
+        if chosen.decode and not chosen.decode.suits(width, self.is_masked(problem)):
             return False
         if chosen.prefill and (
             self.decline_prefill(problem) or chosen.prefill not in prefill.tiles_for(width)
@@ -145,11 +145,12 @@ class NativeAttention(Implementation[P]):
         queries, width = self.queries(problem), problem.q.shape[-1]
         has_many = queries > self.few_queries(problem)
         rows = self.group(problem) * (1 if has_many else queries)
-        is_tall = rows > decode.SHORT.rows and decode.TALL.suits(self.layout, width, self.is_masked(problem))
+        is_tall = rows > decode.SHORT.rows and decode.TALL.suits(width, self.is_masked(problem))
         for_few = decode.TALL if is_tall else decode.SHORT
         if not has_many:
             return for_few.name
-        return Config(for_few if self.may_be_mixed(problem) else None, prefill.tiles_for(width)[0]).name
+        for_many = prefill.default_tiles(width, self.is_masked(problem))
+        return Config(for_few if self.may_be_mixed(problem) else None, for_many).name
 
     def candidates(self, problem: P) -> Sequence[str]:
         has_many = self.queries(problem) > self.few_queries(problem)
@@ -212,7 +213,7 @@ class NativeAttention(Implementation[P]):
         few_queries = self.few_queries(problem) if config.prefill else ANY_QUERIES
         workspace = tiles.workspace_bytes(problem.q.shape[-1], problem.device.sm_count)
         rest = abi.options_of(problem, few_queries, clears_padding=not config.prefill)
-        rest += struct.pack("2iq", tiles.cluster, tiles.peeks, workspace)
+        rest += struct.pack("2q", tiles.cluster, workspace)
         params = abi.DecodeParams.from_buffer_copy(start + rest)
         run = self._launcher(problem, spec, params, {}, workspace_bytes=workspace)
         return run, lambda _, start, shape: build.refitted(run, start + rest, (shape,))

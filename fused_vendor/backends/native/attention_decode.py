@@ -1,6 +1,5 @@
 """The configurations of the native decode kernel. See cpp/native_fused/attention/decode.cu."""
 
-import itertools
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,7 +25,6 @@ class DecodeTiles:
     warps: int
     stages: int
     cluster: int = 0  # 0 leaves it to the launch, which knows the batch
-    peeks: bool = False  # at the table while the previous kernel runs, so as to prefetch the first pages
 
     @property
     def build_name(self) -> str:
@@ -34,7 +32,7 @@ class DecodeTiles:
 
     @property
     def name(self) -> str:
-        return self.build_name + f"_c{self.cluster}" * bool(self.cluster) + "_peek" * self.peeks
+        return self.build_name + f"_c{self.cluster}" * bool(self.cluster)
 
     def blocks_per_sm(self, width: int) -> int:
         width = built_width(width)
@@ -43,10 +41,9 @@ class DecodeTiles:
             self.warps * self.stages * stage_bytes + 2 * self.rows * width + SPARE_BLOCK_BYTES
         )
 
-    def suits(self, layout: str, width: int, is_masked: bool) -> bool:
+    def suits(self, width: int, is_masked: bool) -> bool:
         """With wider heads or a mask, 32 rows do not fit in the registers."""
-        fits = self.blocks_per_sm(width) > 0 and (self.rows == 16 or (width <= 128 and not is_masked))
-        return fits and (layout == "paged" or not self.peeks)
+        return self.blocks_per_sm(width) > 0 and (self.rows == 16 or (width <= 128 and not is_masked))
 
     def workspace_bytes(self, width: int, sm_count: int) -> int:
         """At any size of call, a block leaves the sums of at most two tiles, and has one tally."""
@@ -72,12 +69,9 @@ class DecodeTiles:
         )
 
 
-# The defaults are chosen by reasoning: two blocks on an SM, so that one reads while the other merges.
+# The defaults have two blocks on an SM, so that one reads while the other merges.
 SHORT, TALL = DecodeTiles(16, 4, 3), DecodeTiles(32, 4, 3)
 BUILT = (SHORT, TALL, DecodeTiles(16, 4, 2), DecodeTiles(16, 8, 3))
-LISTED = (*BUILT, *[replace(SHORT, cluster=each) for each in CLUSTERS], replace(SHORT, peeks=True))
+LISTED = (*BUILT, *[replace(SHORT, cluster=each) for each in CLUSTERS])
 # Any of these can be named.
-TILES = tuple(
-    replace(tiles, cluster=cluster, peeks=peeks)
-    for tiles, cluster, peeks in itertools.product(BUILT, (0, *CLUSTERS), (True, False))
-)
+TILES = tuple(replace(tiles, cluster=cluster) for tiles in BUILT for cluster in (0, *CLUSTERS))

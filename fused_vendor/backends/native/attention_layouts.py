@@ -13,7 +13,7 @@ from fused_vendor.core.op import Sizes, Variant
 from fused_vendor.core.problems.attention import AttentionProblem, PackedAttentionProblem
 from fused_vendor.core.reasons import Decline
 
-# Keys up to this many need no split, so a batch that has long queries does without the decode kernel.
+# A batch with long queries does without the decode kernel if no keys are longer than those, or than this.
 SHORT_KEYS = 1024
 
 
@@ -99,7 +99,8 @@ class NativePackedAttention(NativeAttention[PackedAttentionProblem]):
         return 0 in problem.q.strides + problem.k.strides + problem.v.strides
 
     def may_be_mixed(self, problem: PackedAttentionProblem) -> bool:
-        return problem.sequences > 1 and (problem.max_seqlen_k is None or problem.max_seqlen_k > SHORT_KEYS)
+        longest = max(SHORT_KEYS, problem.max_seqlen_q)
+        return problem.sequences > 1 and (problem.max_seqlen_k is None or problem.max_seqlen_k > longest)
 
     def decline(self, problem: PackedAttentionProblem) -> Decline | None:
         if problem.sequences == 0 or problem.most_keys == 0:

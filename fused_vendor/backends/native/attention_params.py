@@ -45,9 +45,7 @@ class Params(ctypes.Structure):
     )
 
 
-DecodeParams = extended(
-    Params, *fields(ctypes.c_int32, "cluster", "peeks"), ("workspace_bytes", ctypes.c_int64)
-)
+DecodeParams = extended(Params, *fields(ctypes.c_int64, "cluster", "workspace_bytes"))
 PrefillParams = extended(
     Params,
     ("workspace", ctypes.c_void_p),

@@ -97,7 +97,7 @@ def _tiles(*shapes: tuple[int, int]) -> tuple[PrefillTiles, ...]:
     )
 
 
-# Those that fit a thread's registers. The default is the first at any length, so that no new one compiles.
+# Those that fit a thread's registers. The first is usually the fastest.
 TILES = {
     32: _tiles((192, 128), (128, 128)),
     64: _tiles((192, 128), (128, 128), (192, 64)),
@@ -111,3 +111,8 @@ TILES = {
 
 def tiles_for(width: int) -> tuple[PrefillTiles, ...]:
     return TILES[built_width(width)]
+
+
+def default_tiles(width: int, is_masked: bool) -> PrefillTiles:
+    """The same at any length, so that no new one compiles. Lower tiles skip more of what a mask hides."""
+    return PrefillTiles(128, 128) if is_masked and width <= 64 else tiles_for(width)[0]

@@ -1,7 +1,4 @@
-"""The configurations of the native GEMMs on 4-bit weights, how each is built, and which is chosen.
-
-The estimates count cycles from the hardware's rates. They are reasoned, and not fitted to timings.
-"""
+"""The configurations of the native GEMMs on 4-bit weights, how each is built, and which is chosen."""
 
 import ctypes
 from collections.abc import Sequence
@@ -19,15 +16,28 @@ from fused_vendor.core.op import Variant
 from fused_vendor.core.problems.gemm import ZERO_OPERANDS, GemmProblem
 
 PANEL_ROWS, STEP_DEPTH = 128, 256
+BYTES_PER_MICROSECOND = 3e6
 PART_OPERANDS = ("weight_scale", "up_weight_scale", *ZERO_OPERANDS, "up_x")
 
-# Of one SM. Widening 64 x 16 weights takes about as long as multiplying them by this many tokens.
-LEAST_TOKENS = 40
-DRAM_BYTES_PER_CYCLE = 13
-BLOCK_CYCLES, SPLIT_CYCLES = 1500, 100
-CYCLES_PER_SUM = {1: 1 / 4, 2: 1 / 24}  # in the epilogue, by the panels in a tile
-# The share of the shorter of reading and multiplying that the longer does not hide.
-UNHIDDEN = 0.25
+
+class Pace(NamedTuple):
+    """A tile's microseconds on an H100."""
+
+    step: float
+    ends: float  # for each round of blocks
+    blocks_per_sm: int = 1
+
+
+# By a tile's tokens and weight rows.
+PACES = {
+    (16, 64): Pace(0.27, 2.6, 2),
+    (16, 128): Pace(0.52, 2.6, 2),
+    (32, 128): Pace(0.72, 3.4, 2),
+    (64, 128): Pace(1.0, 3.8, 2),
+    (128, 128): Pace(1.3, 8.4),
+    (128, 256): Pace(2.3, 6.5),
+}
+LARGE_CLUSTER_MICROSECONDS = 0.8
 
 
 class FourBitParams(GemmParams):
@@ -42,6 +52,7 @@ class Layer(NamedTuple):
     steps: int
     has_x_per_weight: bool
     can_stage: bool  # whether the tiled kernel can write its result
+    can_halve: bool  # whether a panel may be one block, which a gate or a head cannot
 
     @classmethod
     def of(cls, problem: GemmProblem, has_x_per_weight: bool) -> "Layer":
@@ -51,7 +62,7 @@ class Layer(NamedTuple):
         can_stage = is_by_column and not (
             problem.has_fp32_out or moves_by_threads(replace(problem, scale=None))
         )
-        return cls(problem.device.sm_count, panels, steps, has_x_per_weight, can_stage)
+        return cls(problem.device.sm_count, panels, steps, has_x_per_weight, can_stage, not problem.gated)
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class Config:
     tokens: int
     panels: int
     splits: int = 1
+    rows: int = PANEL_ROWS  # of a panel
 
     @cached_property
     def kernel(self) -> str:
@@ -68,29 +80,28 @@ class Config:
 
     @cached_property
     def tile(self) -> str:
-        return f"{'streaming' if self.panels == 1 else 'tiled'}_{self.tokens}x{self.panels * PANEL_ROWS}"
+        return f"{'streaming' if self.panels == 1 else 'tiled'}_{self.tokens}x{self.panels * self.rows}"
 
     @cached_property
     def name(self) -> str:
         return f"{self.tile}_k{self.splits}" if self.panels == 1 else self.tile
 
     def suits(self, layer: Layer) -> bool:
-        return self.splits <= layer.steps and (
-            self.panels == 1 or (layer.can_stage and not layer.has_x_per_weight)
-        )
+        if self.splits > layer.steps or (self.rows < PANEL_ROWS and not layer.can_halve):
+            return False
+        return self.panels == 1 or (layer.can_stage and not layer.has_x_per_weight)
 
-    def cycles(self, layer: Layer, m: int) -> float:
-        blocks = -(-m // self.tokens) * -(-layer.panels // self.panels) * self.splits
-        sms = round(layer.sm_count * (LARGE_CLUSTER_FILL if self.splits > 2 else 1))
-        rounds, steps = -(-blocks // sms), -(-layer.steps // self.splits)
-        multiplying = rounds * steps * self.panels * 16 * max(self.tokens, LEAST_TOKENS)
-        reading = (
-            layer.panels * layer.steps * PANEL_ROWS * STEP_DEPTH / 2 / DRAM_BYTES_PER_CYCLE / layer.sm_count
-        )
-        # The tiled kernel's blocks start only once. A split's sums are read by its neighbours.
-        starts = (rounds if self.panels == 1 else 1) * (BLOCK_CYCLES + SPLIT_CYCLES * (self.splits - 1))
-        sums = rounds * self.tokens * self.panels * PANEL_ROWS * CYCLES_PER_SUM[self.panels]
-        return max(multiplying, reading) + UNHIDDEN * min(multiplying, reading) + starts + sums
+    def microseconds(self, layer: Layer, m: int) -> float:
+        rows = self.panels * self.rows
+        pace, is_large = PACES[self.tokens, rows], self.splits > 2
+        blocks = -(-m // self.tokens) * -(-layer.panels * PANEL_ROWS // rows) * self.splits
+        sms = round(layer.sm_count * (LARGE_CLUSTER_FILL if is_large else 1))
+        # Large clusters are not spread evenly, so some SMs get two blocks while others have none.
+        on_an_sm = max(-(-blocks // sms), pace.blocks_per_sm if is_large and 2 * blocks > sms else 1)
+        multiplying = on_an_sm * -(-layer.steps // self.splits) * pace.step
+        reading = layer.panels * layer.steps * PANEL_ROWS * STEP_DEPTH / 2 / BYTES_PER_MICROSECOND
+        rounds = -(-on_an_sm // pace.blocks_per_sm)
+        return max(multiplying, reading) + rounds * (pace.ends + is_large * LARGE_CLUSTER_MICROSECONDS)
 
     def spec(self, problem: GemmProblem, has_x_per_weight: bool, source: str = "linear.cu") -> BuildSpec:
         assert problem.format and problem.weight_scale
@@ -116,7 +127,7 @@ class Config:
             group_size=problem.group_size,
             x_per_weight=has_x_per_weight,
             mma_n=self.tokens,
-            weight_rows=PANEL_ROWS,
+            weight_rows=self.rows,
             panels=self.panels,
         )
         return BuildSpec("_".join(words), f"native_fused/packed/{source}", "sm_90a", macros)
@@ -128,7 +139,7 @@ class Config:
 CONFIGS = {
     config.name: config
     for config in (
-        *[Config(tokens, 1, splits) for tokens in (16, 32, 64, 128) for splits in (1, 2, 3, 4, 6, 8)],
+        *[Config(tokens, 1, splits, rows) for tokens, rows in [*PACES][:-1] for splits in (1, 2, 3, 4, 6, 8)],
         Config(128, 2),
     )
 }
@@ -137,7 +148,7 @@ CONFIGS = {
 @lru_cache(4096)
 def _ranked(layer: Layer, m: int) -> Sequence[str]:
     suited = [each for each in CONFIGS.values() if each.suits(layer)]
-    return [each.name for each in sorted(suited, key=lambda each: each.cycles(layer, m))]
+    return [each.name for each in sorted(suited, key=lambda each: each.microseconds(layer, m))]
 
 
 def ranked(layer: Layer, m: int) -> Sequence[str]:

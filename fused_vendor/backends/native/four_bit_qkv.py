@@ -20,7 +20,7 @@ from fused_vendor.core.reasons import Decline
 
 def _layer(problem: QkvProblem) -> Layer:
     layer = Layer.of(problem.as_one_product(qkv.TILE_COLS), any(map(has_order, problem.products)))
-    return layer._replace(can_stage=True)  # threads store these results
+    return layer._replace(can_stage=True, can_halve=False)  # threads store these results
 
 
 class NativeFourBitQkv(Implementation[QkvProblem]):

@@ -80,12 +80,11 @@ FEW_ROWS = Config(128, 32)
 MANY_ROWS = Config(256, 192, loads_rows_by_tma=True)
 MANY_QUANTIZED_ROWS = Config(256, 128)
 # Each with the most pairs that an average expert may have, for it to be the default. A streaming tile that an
-# expert outgrows widens its weights twice, so those have room to spare. These are reasoned, and not measured.
+# expert outgrows widens its weights twice, so those have room to spare.
 FOUR_BIT = {
     Config(16, 8): 3,
-    Config(16, 16): 9,
-    Config(16, 24): 16,
-    Config(384, 64): 52,
+    Config(16, 16): 6,
+    Config(384, 64): 48,
     Config(256, 160, loads_rows_by_tma=True): None,
 }
 

@@ -152,21 +152,12 @@ def options_of_experts(module: nn.Module) -> dict[str, Any]:
     return gates.options_of(verdict(_check, module)[1].partition(",")[0])
 
 
-def _is_extended(finding: str, values: dict[str, Any]) -> bool:
-    return bool(_biases(values)) or not finding.partition(",")[0].endswith(gates.USUAL)
-
-
-def needs_extended_moe(module: nn.Module) -> bool:
-    """Whether its plain weights come with biases or an unusual gate."""
-    return not isinstance(module, PackedExperts) and _is_extended(*verdict(_check, module)[1:])
-
-
-def run_experts(module: nn.Module, x: Any, ids: Any, weights: Any, may_extend: bool = True) -> Tensor | None:
+def run_experts(module: nn.Module, x: Any, ids: Any, weights: Any) -> Tensor | None:
     """Like `grouped_mm`, it multiplies in the dtype of 16-bit weights, and answers in that of x."""
     if isinstance(module, PackedExperts):  # its own code is a call of `moe`
         return None
     reason, finding, values = verdict(_check, module)
-    if reason or (not may_extend and _is_extended(finding, values)):
+    if reason:
         return None
     gate_up, down = _weights(values)
     data = values[".down_proj"]

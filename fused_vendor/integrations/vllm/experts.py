@@ -21,7 +21,6 @@ from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm import four_bit
 from fused_vendor.integrations.vllm.preference import require_native
 from fused_vendor.ops.moe import EXTENDED_MOE, MOE, moe
-from fused_vendor.policy import backends
 from fused_vendor.runtime import dispatch
 
 # These do no more than call their kernel.
@@ -43,9 +42,9 @@ Weights = Callable[[Any, torch.dtype], Sequence[Any]]  # gives a layer's gate_up
 
 def _may_take(config: Any) -> bool:
     """As far as that is known before the layer is made."""
-    parallel, limit = config.moe_parallel_config, getattr(config, "swiglu_limit", None)
-    is_usual = config.activation.value in _USUAL_GATES and not (config.has_bias or limit)
-    return not (parallel.use_ep or parallel.dp_size > 1) and (is_usual or backends.PREFERS_NEW_NATIVE_EXPERTS)
+    parallel = config.moe_parallel_config
+    is_known = config.activation.value in (*_USUAL_GATES, "swigluoai", "swigluoai_uninterleave")
+    return is_known and not (parallel.use_ep or parallel.dp_size > 1)
 
 
 @contextlib.contextmanager

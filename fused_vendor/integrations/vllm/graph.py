@@ -23,7 +23,6 @@ from fused_vendor.patterns import effects, gated, linear, norm_before
 from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.products import product_at
-from fused_vendor.policy import rewrites
 
 # How many things of each kind were left, by the reason. Those that were not are under "".
 Outcomes = dict[str, collections.Counter[str]]
@@ -72,8 +71,7 @@ def rewrite(graph: Graph, config: Any) -> Outcomes:
     join("gated_linear", gated.find, _products(graph))
     join("linear", linear.find, _products(graph))
     join("rms_norm", norms.find, [*graph.nodes])
-    if norm_before.NormBeforeMatch not in rewrites.UNMEASURED:
-        join("rms_norm", norm_before.find, [*graph.nodes])
+    join("rms_norm", norm_before.find, [*graph.nodes])
     for node in [*filter(our_op, graph.nodes)]:
         try:
             if cache_write.join(node, config):
