@@ -194,6 +194,7 @@ CASES = [
     packed_case("paged-uneven", [1] * 64, _log_uniform(64, 16, 32768), (32, 8)),
     packed_case("paged-speculative", [4] * 16, [2048] * 16, (32, 8)),
     packed_case("paged-mixed", [1024, *[1] * 31], [1024, *_log_uniform(31, 64, 8192)], (32, 8)),
+    packed_case("paged-prefills", [2048] * 2, [2048] * 2, (32, 8)),
     packed_case("sinks-prefill", [2048] * 2, [2048] * 2, (64, 8), 64, paged=False, window=128),
     packed_case("sinks-decode", [1] * 128, [1024] * 128, (64, 8), 64, window=128),
 ]

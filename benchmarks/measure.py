@@ -251,7 +251,7 @@ def measure(case: Case, dtype: torch.dtype, settings: Settings) -> dict[str, Any
     paths = [path for path in paths if path.name not in wrong]
     paths.append(Path(case.yardstick, "yardstick", lambda index: inputs[index][1]()))
 
-    round_ms = 2 if device.kind == "cpu" else 100 if work.flops >= LONG_ROUNDS_FROM_FLOPS else 20
+    round_ms = 2 if device.kind == "cpu" else 50 if work.flops >= LONG_ROUNDS_FROM_FLOPS else 20
     schedule = timing.Schedule(round_ms=round_ms, samples=settings.samples, warmup=settings.warmup)
     timings = timing.race({path.name: path.run for path in paths}, len(inputs), work, device, schedule)
     on_gpu = device.kind != "cpu"

@@ -105,9 +105,7 @@ def measure_model(case: ModelCase, dtype: torch.dtype, settings: Settings) -> di
     }
     paths = {name: functools.partial(_run, each) for name, each in runners.items() if name not in wrong}
     peaks = {name: _peak_mib(path) for name, path in paths.items()} if on_gpu else {}
-    schedule = timing.Schedule(
-        round_ms=100 if on_gpu else 2, samples=settings.samples, warmup=settings.warmup
-    )
+    schedule = timing.Schedule(round_ms=50 if on_gpu else 2, samples=settings.samples, warmup=settings.warmup)
     if isinstance(case, GenerationCase):  # one call takes seconds
         schedule = replace(schedule, rounds=3, warmup=settings.warmup or 0)
     timings = timing.race(paths, 1, ONE_CALL_PER_GRAPH, device, schedule, graphed=case.graphed)

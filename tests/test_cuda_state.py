@@ -6,6 +6,7 @@ import torch
 import fused_vendor as fv
 from fused_vendor.backends.triton import attention
 from fused_vendor.core.op import OPS
+from fused_vendor.policy import backends
 from tests.support import GPU, Target, run_python
 
 pytestmark = pytest.mark.gpu
@@ -25,13 +26,15 @@ mask, image = ones(128, 128, dtype=torch.bool), ones(2, 8, 5, 5, dtype=torch.flo
 query, keys = ones(4, 8, 1, 64), ones(4, 8, 256, 64)
 # The call, the back end that must take it, and the value of every element of its result.
 calls = [
-    (lambda: fv.explain(fv.attention, heads, heads, heads, mask), "triton", 1),
+    (lambda: fv.explain(fv.attention, heads, heads, heads, mask), "native", 1),
+    (lambda: fv.explain(fv.attention, heads, heads, heads, mask, backend="triton"), "triton", 1),
     (lambda: fv.explain(fv.linear, x, x, backend="triton", config="tma_128x256x64_s3"), "triton", 64),
     (lambda: fv.explain(fv.linear, x, x), "native", 64),
     (lambda: fv.explain(fv.linear, single, single), "cublaslt", 64),
     (lambda: fv.explain(fv.masked_softmax, x), "triton", 1 / 64),
     (lambda: fv.explain(fv.gated_linear, single, single, single, activation="relu"), "torch", 64 * 64),
-    (lambda: fv.explain(fv.attention, query, keys, keys), "triton", 1),
+    (lambda: fv.explain(fv.attention, query, keys, keys), "native", 1),
+    (lambda: fv.explain(fv.attention, query, keys, keys, backend="triton"), "triton", 1),
     (lambda: fv.explain(fv.attention, query, keys, keys, backend="torch"), "torch", 1),
     (lambda: fv.explain(extras.conv2d, image, image), "torch", 200),
 ]
@@ -93,6 +96,7 @@ def test_a_kernel_that_does_not_fit_is_passed_over_every_time(monkeypatch, cold_
     monkeypatch.setitem(attention.CONFIGS, too_deep.name, too_deep)
     monkeypatch.setattr(OPS["attention"].implementation("triton"), "default_config", lambda _: too_deep.name)
     monkeypatch.setattr("fused_vendor.runtime.planning._warned", set())
+    monkeypatch.setitem(backends.RULES, "attention", lambda op, problem: ("triton",))
     target = Target("triton", GPU, torch.bfloat16)
     with pytest.warns(RuntimeWarning, match="out of resource"):
         for batch in (2, 3, 4):

@@ -18,6 +18,7 @@ from fused_vendor.patterns.values import (
     is_tensor,
     is_vector,
     same_shape,
+    same_size,
     sole_user,
     value_of,
 )
@@ -76,6 +77,8 @@ def find(node: Node) -> ModulationMatch | None:
     except NearMiss:
         return None
     if not (plain and value_of(plain.x).dim() == 3 and isinstance(width := value_of(plain.x).shape[-1], int)):
+        return None
+    if same_size(value_of(plain.x).shape[1], 1):  # in a decode step, a residual would pass for a shift
         return None
     match, found = (
         ModulationMatch(plain.root, exact_source_of(plain.x), plain.centred, plain.eps, plain.steps),

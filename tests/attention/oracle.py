@@ -59,7 +59,9 @@ def varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, *hints, **options):
 
 def paged_attention(q, k_cache, v_cache, block_table, cu_seqlens_q, seqlens_k, hint, causal=True, **options):
     def gathered(cache, pages, length):
-        return cache[pages.long().clamp(0, len(cache) - 1)].flatten(0, 1)[: max(length, 0)]
+        length = max(length, 0)
+        used = pages[: -(-length // cache.shape[1])]
+        return cache[used.long().clamp(0, len(cache) - 1)].flatten(0, 1)[:length]
 
     rows = zip(block_table, seqlens_k.tolist(), strict=True)
     pairs = [(gathered(k_cache, *each), gathered(v_cache, *each)) for each in rows]

@@ -46,7 +46,8 @@ def test_a_few_queries_of_heads_that_share_their_keys(target, queries, keys, mas
     q, k, v = operands(target, queries, keys, heads=6)
     by_token = q.transpose(1, 2).contiguous().transpose(1, 2)
     check(target, fv.attention, q, k, v, target.make(*mask_shape, keys) > 0, sinks=target.make(6) + 4)
-    check(target, fv.attention, by_token, k, v, target.make(*mask_shape, keys))
+    added = target.make(*mask_shape, keys)
+    check(target, fv.attention, by_token, k, v, added > 0 if target.backend == "native" else added)
 
 
 @on_kernels(interpreted=False)

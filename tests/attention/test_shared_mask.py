@@ -52,7 +52,7 @@ def test_the_native_prefill_reads_shared_bits_in_the_emulator():
     with emulated(sm_count=4):
         check(
             Target("native", "cpu", torch.float16),
-            ["bits_96x128", "bits_192x128"],
+            ["bits_64x128", "bits_128x128"],
             [(2, 20, 259), (3, 100, 131)],
         )
 
@@ -61,7 +61,7 @@ def test_the_native_prefill_reads_shared_bits_in_the_emulator():
 def test_the_native_prefill_reads_shared_bits():
     check(
         Target("native", GPU, torch.bfloat16),
-        ["bits_96x128", "bits_192x128"],
+        ["bits_64x128", "bits_128x128"],
         [(2, 20, 259), (7, 1530, 1530)],
     )
 

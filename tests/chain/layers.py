@@ -91,7 +91,8 @@ def assert_exact(layer, rows, config, *, offset=0.0, has_weight=True):
     weight = layer.integers(layer.k) if has_weight else None
     op, arguments = layer.call(layer.rows_of_known_rms(rows), layer.integers, weight, offset=offset)
     for result, exact in zip(run(op, arguments, config), in_float64(op, arguments), strict=True):
-        assert torch.equal(result, exact.to(layer.dtype)), config
+        # On a GPU the reference's mean multiplies by 1 / K, which is not exact.
+        assert torch.equal(result, ((exact * 64).round() / 64).to(layer.dtype)), config
 
 
 def assert_as_close_as_eager(op, arguments, config):

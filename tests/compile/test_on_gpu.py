@@ -102,7 +102,7 @@ def test_generate_with_a_static_cache_gives_eagers_logits():
         ("bert", {"hidden_size": 768, "max_position_embeddings": 512}, "linear + layer_norm"),
         ("llama", {"hidden_size": 768, "head_dim": 64}, "linear + rms_norm"),
         ("phi3", {"hidden_size": 512}, "qkv + rotary"),
-        ("gemma3_text", {"hidden_size": 512, "head_dim": 256}, "rotary"),
+        ("gemma3_text", {"hidden_size": 512, "head_dim": 256}, "rms_norm + rotary"),
     ],
 )
 def test_rewrites_that_need_a_large_batch(family, settings, expected):

@@ -168,8 +168,12 @@ def test_a_plan_serves_other_row_counts(target, monkeypatch):
             (fv.linear, (gate,), {"residual": residual}),
             (fv.gated_linear, (gate, up), {}),
         ):
-            result, expected = [function(x, *args, **kwargs, backend=each) for each in ("triton", "torch")]
-            torch.testing.assert_close(result, expected, rtol=0.02, atol=0.02)
+            wide = {name: each.float() for name, each in kwargs.items()}
+            expected = function(
+                x.float(), *[each.dequantize(torch.float32) for each in args], **wide, backend="torch"
+            )
+            result = function(x, *args, **kwargs, backend="triton")
+            torch.testing.assert_close(result.float(), expected, rtol=0.02, atol=0.02)
 
     check(2, 3)
     monkeypatch.setattr(plan_cache, "make_plan", None)

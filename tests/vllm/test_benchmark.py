@@ -72,7 +72,7 @@ def pretend_engines(monkeypatch):
 def run(pretend_engines, monkeypatch, tmp_path):
     """Gives the command's exit status, and the cases that it saved."""
     monkeypatch.setattr(vllm_engine, "kernels_of", lambda run: run() or [(0, 80, "a kernel")])
-    monkeypatch.setattr(vllm_engine.Engine, "ran", lambda self: {("linear", "native")})
+    monkeypatch.setattr(vllm_engine.Engine, "ran", lambda self: {("_rms_qkv_linear_into_pages", "native")})
     monkeypatch.setattr(vllm_race, "Remote", InThisProcess)
     monkeypatch.setattr(vllm_race, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(vllm_server, "COMMAND", PRETEND_SERVER)

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.gpu]
 LENGTHS = (70, 3, 33, 120, 16, 95)
 # Groups of 64 divide SmolLM2's 576 columns.
 PACKINGS = {"gptq": ("gptq", 64), "awq": ("awq", 64, True), "compressed": ("compressed-tensors", 32)}
-ATTENTION = ("_qkv_linear_into_pages", "paged_attention")
+ATTENTION = ("qkv_linear_into_pages", "paged_attention")
 FEATURES = {
     "eager": {"enforce_eager": True},
     "float16": {"dtype": "float16"},
@@ -55,8 +55,12 @@ def check(folder, reference, options, ops, reloaded=None):
         in_new_process(generate, folder, each, prompts(), options, reloaded) for each in ("stock", "plugin")
     ]
     assert error_of(ours, reference) <= 1.1 * error_of(stock, reference) < 0.5
-    assert {(op, "native") for op in ops} <= ours["ran"]
-    assert not [op for op, backend in ours["ran"] if backend == "torch"]
+    # A product may have taken the norm before it, whose back end then comes first.
+    natives = {
+        op.removeprefix("_rms").lstrip("_") for op, backend in ours["ran"] if backend.endswith("native")
+    }
+    assert {*ops} <= natives
+    assert not [op for op, backend in ours["ran"] if "torch" in backend]
     assert any("fv::" in name for name in ours["kernels"]) and not any(
         "fv::" in name for name in stock["kernels"]
     )
