@@ -58,17 +58,20 @@ def _is_watched() -> bool:
     return has_global_hooks() or (has_function_mode() and not _is_exporting())
 
 
-def _first_weight(block: nn.Module) -> tuple[tuple[str, ...], str]:
-    """The path of its module, and its name. A norm's weight may be in float32 where a matrix is not."""
-    named = [*block.named_parameters()]
-    matrices = [name for name, each in named if type(each) is nn.Parameter and each.dim() > 1]
-    *path, name = (matrices + [name for name, _ in named] + [""])[0].split(".")
+def _main_weight(block: nn.Module) -> tuple[tuple[str, ...], str]:
+    """The largest one's module and name. A norm, a router or a table may be in float32 where it is not."""
+    largest, most = "", -1
+    for name, each in block.named_parameters():
+        size = each.numel() if type(each) is nn.Parameter else 0
+        if size > most:
+            largest, most = name, size
+    *path, name = largest.split(".")
     return (*path,), name
 
 
 class BlockFusion(Fusion):
     excluded: tuple[str, ...] = ()  # paths inside the block
-    weight: Any = None  # as `_first_weight` gives it
+    weight: Any = None  # as `_main_weight` gives it
     numbered: tuple[str, ...] | None = None
 
     def __init__(self, forced: bool, excluded: tuple[str, ...]) -> None:
@@ -104,13 +107,13 @@ class BlockFusion(Fusion):
     def learn_paths(self, block: nn.Module) -> None:
         numbered = caches.numbered_part(block)
         self.numbered = None if numbered is None else (*filter(None, numbered.split(".")),)
-        self.weight = _first_weight(block)
+        self.weight = _main_weight(block)
 
     def may_gain(self, block: nn.Module, args: tuple[Any, ...]) -> bool:
         """A model that gains nothing pays only for this. With no weight to judge by, the input will do."""
         if self.forced:
             return True
-        path, name = _first_weight(block) if _is_dynamo() else self.weight
+        path, name = _main_weight(block) if _is_dynamo() else self.weight
         parameters: Any = getattr(survey.member(block, path), "_parameters", ())
         weight = parameters[name] if name in parameters else args[0] if args else None
         if not isinstance(weight, torch.Tensor):

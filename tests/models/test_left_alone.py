@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 import fused_vendor as fv
 from fused_vendor.core.torch_private import FakeTensorMode
+from fused_vendor.models import blocks
 from fused_vendor.policy import rewrites
 from tests.models import zoo
 from tests.support import GPU
@@ -319,6 +320,20 @@ class TwoLayers(nn.Module):
 
     def forward(self, x):
         return x + self.linear2(self.linear1(x).relu())
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("table, layers", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+@torch.no_grad()
+def test_a_block_is_judged_by_its_largest_weight(table, layers, is_compiled, calls, monkeypatch):
+    """Wan's blocks start with a small table that stays in float32."""
+    monkeypatch.setattr(blocks, "is_in_place_to_gain", lambda weight: weight.dtype != torch.float32)
+    block = TwoLayers().to(layers).eval()
+    block.table = nn.Parameter(torch.randn(1, 6, 8, dtype=table))
+    fv.optimize(block)
+    run = torch.compile(block, backend="eager", fullgraph=True) if is_compiled else block
+    run(torch.randn(3, 8, dtype=layers))
+    assert bool(calls) == (layers == torch.bfloat16)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
