@@ -37,16 +37,13 @@ HEADLINE_CASES = ("headline", "headline-fp8-row", "bert-up", "decode-16", "llama
 HEADLINE_MODELS = (
     "bert-base",
     "vit-base",
-    "gpt2",
     "llama-4-layers-prefill",
     "llama-4-layers-decode",
-    "flux-4-blocks-fp8",
-    "qwen3-4-layers-decode",
-    "qwen3-moe-4-layers-prefill",
     "qwen3-moe-4-layers-decode",
     "flux-4-blocks",
-    "llama-8b-generate",
+    "qwen3-embedding-2-layers-ragged",
 )
+VLLM_STEPS = ("*-decode-*", "*-prefill")
 
 Case = dict[str, Any]
 
@@ -88,7 +85,7 @@ def _ratio(case: Case, name: str) -> str | None:
 
 
 def _best_peer(case: Case) -> dict[str, Any] | None:
-    """No peer takes FP8 with block scales."""
+    """Some cases have none, such as experts in FP8."""
     return fastest(case, "peer") if any(row["kind"] == "peer" for row in case["paths"]) else None
 
 
@@ -181,10 +178,29 @@ def _headline_models() -> str:
     return _table(rows)
 
 
-def _against_torch(name: str, rival: str) -> str:
-    """For suites in which `auto` may be torch itself."""
+def _attention() -> str:
+    """In µs, since the yardstick of a packed case computes something else."""
     rows = []
-    for case in _cases(name):
+    for case in _cases("attention"):
+        ours, triton, peer = _row(case, "auto"), path_named(case, "triton"), _best_peer(case)
+        rows.append(
+            {
+                "case": case["name"],
+                "shape": case["shape"],
+                "with": case["detail"] or None,
+                "auto": f"{ours['p50_us']:.1f} {ours['backend']}",
+                "triton": triton and f"{triton['p50_us']:.1f}",
+                "best peer": peer and f"{peer['p50_us']:.1f} {peer['path']}",
+                "speed-up": peer and f"**{peer['p50_us'] / ours['p50_us']:.2f}×**",
+            }
+        )
+    return _table(rows)
+
+
+def _extras() -> str:
+    """Here `auto` may be torch itself."""
+    rows = []
+    for case in _cases("extras"):
         yardstick, peer = fastest(case, "yardstick"), fastest(case, "peer")
         rows.append(
             {
@@ -193,7 +209,7 @@ def _against_torch(name: str, rival: str) -> str:
                 "with": case["detail"] or None,
                 "yardstick µs": f"{yardstick['p50_us']:.1f} {yardstick['path']}",
                 "triton": f"**{_ratio(case, 'triton')}**",
-                rival: _ratio(case, rival),
+                "eager": _ratio(case, "eager"),
                 "best peer": peer and f"{over_yardstick(case, peer):.2f} {peer['path']}",
                 "auto": f"{_ratio(case, 'auto')} {_row(case, 'auto')['backend']}",
             }
@@ -211,18 +227,31 @@ def _serving() -> str:
     return _table(rows)
 
 
-def _vllm(*patterns: str) -> str:
+def _vllm_cases(patterns: Sequence[str]) -> list[Case]:
     """The suite is long, so it may be in several files. If two have a case, the last by name counts."""
     runs = [_cases(path.stem) for path in sorted(RESULTS.glob("vllm*.json"))]
     cases = {(case["name"], case["dtype"]): case for run in runs for case in run}.values()
+    return [case for case in cases if any(fnmatch.fnmatch(case["name"], each) for each in patterns)]
+
+
+def _vllm(*patterns: str) -> str:
     rows = []
-    for case in cases:
-        if any(fnmatch.fnmatch(case["name"], each) for each in patterns):
-            names = {"case": case["name"].removeprefix("vllm-"), "shape": case["shape"]}
-            for row in sorted(case["paths"], key=lambda row: (row["kind"] == "ours", row["path"])):
-                rows.append(names | report.engine_cells(case, row))
-                names = dict.fromkeys(names, "")
+    for case in _vllm_cases(patterns):
+        names = {"case": case["name"].removeprefix("vllm-"), "shape": case["shape"]}
+        for row in sorted(case["paths"], key=lambda row: (row["kind"] == "ours", row["path"])):
+            rows.append(names | report.engine_cells(case, row))
+            names = dict.fromkeys(names, "")
     return _table(rows)
+
+
+def _headline_vllm() -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for case in _vllm_cases(VLLM_STEPS):
+        model, _, batch = case["name"].removeprefix("vllm-").removesuffix("-prefill").partition("-decode-")
+        step = f"decode, batch {batch}" if batch else f"prefill, {case['shape']}"
+        gain = 1 / over_yardstick(case, fastest(case, "ours"))
+        rows.setdefault(model, {"model": model})[step] = f"**{gain:.2f}×**"
+    return _table([*rows.values()])
 
 
 def _cost_model() -> str:
@@ -248,19 +277,20 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": functools.partial(_against_peers, "gemm-bfloat16", "fp8", only=HEADLINE_CASES),
     **{
         name: functools.partial(_against_peers, name)
-        for name in ("gemm-bfloat16", "gemm-float16", "rows", "awkward", "fp8", "moe")
+        for name in ("gemm-bfloat16", "gemm-float16", "rows", "awkward", "fp8", "int4", "moe")
     },
     "back-ends": _back_ends,
     "mlp": _mlp,
     "end-to-end": _models,
     "headline-models": _headline_models,
     "serving": _serving,
-    "vllm-steps": functools.partial(_vllm, "*-decode-*", "*-prefill"),
+    "vllm-steps": functools.partial(_vllm, *VLLM_STEPS),
+    "headline-vllm": _headline_vllm,
     "vllm-sweeps": functools.partial(_vllm, "*-batch-*", "*-context-*", "*-prompt-*"),
     "vllm-start": functools.partial(_vllm, "*-start-*"),
     "vllm-serve": functools.partial(_vllm, "*-serve-*"),
-    "attention": functools.partial(_against_torch, "attention", "SDPA flash"),
-    "extras": functools.partial(_against_torch, "extras", "eager"),
+    "attention": _attention,
+    "extras": _extras,
     "coverage": functools.partial(coverage.table, with_runs=False),
     "cost-model": _cost_model,
 }

@@ -317,17 +317,24 @@ def test_publish_changes_no_page_if_one_has_a_mistake(tmp_path, monkeypatch, cap
 
 def test_publish_shows_a_case_for_as_long_as_its_source_is_what_was_measured(tmp_path, monkeypatch):
     def published(sources):
-        for path in stored:
-            lines = [path.read_text()] if path.suffix == ".json" else path.read_text().splitlines()
-            records = [*map(json.loads, lines)]
-            for case in records[0].get("cases", records):
+        for name, path in stored.items():
+            results = json.loads(path.read_text())
+            for case in results["cases"]:
                 case["sources"] = sources
-            (tmp_path / path.name).write_text("\n".join(map(json.dumps, records)))
+            (tmp_path / f"{name}.json").write_text(json.dumps(results))
+        choice = {"name": "up", "shape": "16×64×64", "dtype": "bfloat16", "over_best": 1.01}
+        (tmp_path / "cost-model.jsonl").write_text(json.dumps(choice | {"sources": sources}))
         assert publish.main([]) == 0
         return page.read_text()
 
-    stored, page = [*publish.RESULTS.iterdir()], tmp_path / "page.md"
-    names = {name for name in publish.TABLES if not name.startswith("vllm")} - {"setting", "coverage"}
+    stand_ins = dict.fromkeys(
+        ("gemm-float16", "awkward", "mlp", "extras"), publish.RESULTS / "gemm-bfloat16.json"
+    )
+    stored, page = (
+        stand_ins | {path.stem: path for path in publish.RESULTS.glob("*.json")},
+        tmp_path / "page.md",
+    )
+    names = {*publish.TABLES} - {"setting", "coverage", "vllm-sweeps", "vllm-start", "vllm-serve"}
     page.write_text("".join(f"<!-- table: {name} -->\n<!-- end -->\n" for name in names))
     for name, value in {"RESULTS": tmp_path, "DOCS": tmp_path, "PAGES": [page]}.items():
         monkeypatch.setattr(publish, name, value)

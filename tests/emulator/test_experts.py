@@ -1,4 +1,4 @@
-"""The native experts that have not yet run on a GPU give exact results on the emulator, and raise no fault.
+"""The native 4-bit and extended experts give exact results on the emulator, and raise no fault.
 
 Building is what takes time, so these share their libraries where they can.
 """

@@ -141,7 +141,9 @@ def check(case, config, function, *args, **kwargs):
 
 @pytest.mark.sanitize
 @builds_of("linear", "gated_linear")
-def test_the_epilogues(case):
+def test_the_epilogues(case, record_property):
+    if case.device == GPU:
+        record_property("runs", (f"{case.kind.format}_{case.form}", "native"))
     make, n = case.target.make, 328
     x, (weight, _), (up, _) = make(2, case.rows // 2 + 1, K), case.weight(n), case.weight(n)
     for config in case.runs():
@@ -154,6 +156,15 @@ def test_the_epilogues(case):
         if "streaming" in config:
             steps = {"output_scale": make(2, 1, 17), "residual": make(x.shape[1], 17).float()}
             check(case, config, fv.linear, x, case.weight(17)[0], **steps)
+
+
+@pytest.mark.gpu
+@of_kinds(INT4, MXFP4)
+def test_an_mlp(kind, record_property):
+    record_property("runs", (f"{kind.format}_mlp", "native"))
+    case = replace(EMULATED[0], kind=kind, device=GPU)
+    x, (first, _), (second, _) = case.target.make(5, K), case.weight(256), case.weight(K, 256)
+    check(case, None, fv.mlp, x, first, second, residual=x)
 
 
 def qkv_call(case, length):
