@@ -31,5 +31,5 @@ def test_a_build_by_pip_does_not_see_the_inherited_packages(tmp_path):
 def test_a_rehearsal_finds_the_kernels_of_a_gpu_test():
     test = "tests/gemm/test_numbers.py::test_infinity_passes_through_each_activation"
     names = run_python("-m", "tests.build_ahead", "--list", "--jobs=1", test).stdout.split()
-    assert {name.partition("_")[0] for name in names} == {"native", "cutlass"}
+    assert {name.partition("_")[0] for name in names} == {"native", "cutlass", "triton"}
     assert any(name.endswith("_silu_residual") for name in names)
