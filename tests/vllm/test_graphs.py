@@ -39,6 +39,10 @@ LEFT = {
     "clamped far out": lambda q, k, a, b, *t: (turned(q.clamp(-99, 99), *t), turned(k, *t)),
     "changed in place": lambda q, k, a, b, *t: (turned(doubled_in_place(q), *t), turned(k, *t)),
     "rounded": lambda q, k, a, b, *t: (turned(q.half().float(), *t), turned(k, *t)),
+    "a weight for each head": lambda q, k, a, b, *t: (norm(q, torch.stack([a, b])), norm(k, b)),
+    "one norm for all heads": lambda q, k, a, b, *t: [
+        norm(each.flatten(1), torch.cat([a, b])).view(-1, 2, SIZE) for each in (q, k)
+    ],
     "weight changed later": lambda q, k, a, b, *t: (norm(q, a), norm(k, doubled_in_place(a))),
 }
 
@@ -74,3 +78,4 @@ def test_heads_are_joined_only_if_the_op_computes_them(engines, monkeypatch, nam
             function(*[each.clone() for each in operands])
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
     assert bool(outcomes.get("")) == (name in JOINED), outcomes
+    assert not any("Error" in reason for reason in outcomes), outcomes

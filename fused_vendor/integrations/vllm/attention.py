@@ -76,6 +76,14 @@ def kind_of(layer: nn.Module) -> str | None:
     return "attention" if isinstance(layer, AttentionLayerBase) else None
 
 
+def with_attention(model: nn.Module) -> list[nn.Module]:
+    """Its modules. vLLM's transformers back end keeps the attention layers apart, in a plain dict."""
+    apart = [
+        layer for each in model.modules() for layer in vars(each).get("attention_instances", {}).values()
+    ]
+    return [*dict.fromkeys([*model.modules(), *apart])]
+
+
 def check_plain(layer: Any, dtype: torch.dtype) -> None:
     """Raises Left, unless the layer's cache has that dtype and is laid out as we know it."""
     impl: Any = getattr(layer, "impl", layer)
@@ -102,7 +110,9 @@ def _powers_of_two(most: int) -> list[int]:
 def warm_up(model: nn.Module, config: Any) -> None:
     """The kernel depends on the numbers of sequences and queries, and vLLM tries only a few of those."""
     taken: list[Any] = [
-        each for each in model.modules() if kind_of(each) and "forward" in vars(getattr(each, "impl", each))
+        each
+        for each in with_attention(model)
+        if kind_of(each) and "forward" in vars(getattr(each, "impl", each))
     ]
     kinds = {
         (each.num_heads, each.kv_cache.stride(), each.impl.sliding_window, each.impl.logits_soft_cap): each

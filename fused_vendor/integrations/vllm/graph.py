@@ -33,6 +33,10 @@ def listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({count})" for name, count in counts.items())
 
 
+def why_unknown(error: AttributeError) -> str:
+    return f"this vLLM's layer is not as we know it ({error})"
+
+
 def _products(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if our_op(node) and product_at(node)]
 
@@ -78,6 +82,8 @@ def rewrite(graph: Graph, config: Any) -> Outcomes:
                 outcomes[""][_CACHE_WRITE] += 1
         except Left as left:
             outcomes[str(left)][_CACHE_WRITE] += 1
+        except AttributeError as error:  # the layer is read before the graph is changed
+            outcomes[why_unknown(error)][_CACHE_WRITE] += 1
     return outcomes
 
 

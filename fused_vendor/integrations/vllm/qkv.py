@@ -185,6 +185,8 @@ def _readings(match: QkvMatch) -> Iterator[QkvMatch]:
     norms = [whole_norm_at(each) for each in formula.norms]
     if any(each["weight"] is None or each["epsilon"] != norms[0]["epsilon"] for each in norms):
         return
+    if any(value_of(each["weight"]).shape != (match.size,) for each in norms):  # OLMo's span all the heads
+        return
     orders = itertools.permutations(formula.norms), itertools.permutations(sorted(formula.tables))
     for own, tables, interleaved in itertools.product(*orders, (False, True)):
         yield replace(match, norms=own, tables=tables, interleaved=interleaved)

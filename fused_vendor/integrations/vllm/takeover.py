@@ -46,7 +46,7 @@ def loading(config: Any) -> Iterator[dict[nn.Module, str]]:
 def take(model: nn.Module, config: Any, settled: dict[nn.Module, str]) -> str:
     """After the weights are loaded, and before the model's first call. It says what was taken."""
     outcomes: graph.Outcomes = collections.defaultdict(collections.Counter)
-    for layer in model.modules():
+    for layer in attention.with_attention(model):
         for taker in _TAKERS:
             if kind := taker.kind_of(layer):
                 reason = settled[layer] if layer in settled else _why_left(taker.take, layer, config)
@@ -69,7 +69,7 @@ def _why_left(take_layer: Callable[[Any, Any], None], layer: nn.Module, config: 
     except Left as left:
         return str(left)
     except AttributeError as error:  # a taker reads all that it needs before it changes anything
-        return f"this vLLM's layer is not as we know it ({error})"
+        return graph.why_unknown(error)
     return ""
 
 
