@@ -38,8 +38,26 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
     ),
+    "gemma2": (
+        "Gemma2",
+        {"attn_logit_softcapping": 1.0, "sliding_window": 8, "tie_word_embeddings": True},
+    ),
     "phi3": ("Phi3", {}),
+    "smollm3": ("SmolLM3", {"no_rope_layers": [1, 0]}),
     "gpt-oss": ("GptOss", {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 8}),
+    # One layer has chunks, a rotary embedding and norms of q and k. The other has a temperature instead.
+    "llama4": (
+        "Llama4",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 1,
+            "intermediate_size": 256,
+            "intermediate_size_mlp": 512,
+            "no_rope_layers": [1, 0],
+            "attention_chunk_size": 16,
+            "floor_scale": 4,
+        },
+    ),
 }
 DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -65,7 +83,7 @@ def stored(model):
     """Views of the weights, under their names in a checkpoint, which holds each expert by itself."""
     for name, weight in model.named_parameters():
         stem = name.rpartition(".")[0]
-        if model.config.model_type == "gpt_oss":  # which alone keeps them stacked
+        if model.config.model_type in ("gpt_oss", "llama4_text"):  # which keep them stacked
             yield name, weight
         elif name.endswith("experts.gate_up_proj"):
             for number, both in enumerate(weight):
@@ -83,13 +101,25 @@ def stored(model):
 def _draw(name, weight):
     if weight.dim() == 1:  # a norm's weight starts as 1, or as 0 where 1 is added to it
         return weight + 0.3 * torch.randn_like(weight)
-    if name.endswith("experts.gate_up_proj"):  # gpt-oss's, so large that its clamp matters
+    if name.endswith("experts.gate_up_proj"):  # so large that gpt-oss's clamp matters
         return torch.randn_like(weight) / 4
     if name.endswith("experts.down_proj"):
         return torch.randn_like(weight) / 256
     if name.endswith("_proj_bias"):
         return torch.randn_like(weight) / 4
     return torch.randn_like(weight) * weight.shape[-1] ** -0.5
+
+
+def _route_by_token(name, values):
+    """Llama 4 takes one expert, so a near tie that a rounding tips would swamp every other error.
+
+    Each token gets one large feature, and each expert's row of the router reads one of those.
+    """
+    if name.endswith("embed_tokens.weight"):
+        tokens = torch.arange(len(values))
+        values[tokens, tokens % FAMILIES["llama4"][1]["num_local_experts"]] = 12
+    elif name.endswith("router.weight"):
+        values.div_(16).fill_diagonal_(1 / 8)
 
 
 @torch.no_grad()
@@ -99,9 +129,12 @@ def save(folder, family, fp8=None, seed=0, **settings):
     stem, own = FAMILIES[family]
     model_class = getattr(transformers, f"{stem}ForCausalLM")
     config = model_class.config_class(**COMMON | own | settings, architectures=[model_class.__name__])
+    config._attn_implementation = "eager"  # SDPA ignores a soft cap
     model, tensors = model_class(config).float().eval(), {}
     for name, weight in stored(model):
         tensors[name] = values = _draw(name, weight).bfloat16()
+        if family == "llama4":
+            _route_by_token(name, values)
         if fp8 and name.endswith("_proj.weight"):
             record = fv.quantize(values, fp8)
             if fp8 == "tensor":  # vLLM rounds q, k and v again unless they have one scale
@@ -119,6 +152,8 @@ def save(folder, family, fp8=None, seed=0, **settings):
             {} if fp8 == "row" else {"ignored_layers": routers}
         )
     (folder / "config.json").write_text(json.dumps(described))
+    if family == "llama4":  # vLLM reads this from here alone, and otherwise turns it off in a short context
+        (folder / "generation_config.json").write_text(json.dumps({"attn_temperature_tuning": True}))
     return model
 
 

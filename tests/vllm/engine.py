@@ -19,7 +19,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model, get_model_loader, reload
 from vllm.model_executor.models import registry
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionMetadata
 from vllm.v1.worker import gpu_worker
 
 from fused_vendor.core.device import KNOWN_GPUS
@@ -91,11 +92,30 @@ class Engine:
         ):
             self.worker.load_model()
         self.model = self.worker.get_model()
-        self.layers = [each for each in self.model.modules() if isinstance(each, Attention)]
+        named = config.compilation_config.static_forward_context
+        self.layers = [each for each in named.values() if isinstance(each, Attention)]
         for layer in self.layers:  # NaN, so that a key that was never written shows
             shape = (PAGES, PAGE, layer.num_kv_heads, 2 * layer.head_size)
             layer.kv_cache = torch.full(shape, torch.nan, dtype=config.model_config.dtype).transpose(1, 2)
+            if target := layer.kv_sharing_target_layer_name:
+                layer.kv_cache = named[target].kv_cache
         self.calls = collections.Counter()
+
+    def _described(self, layer, batch):
+        """Some layers describe the batch in their own way: chunked attention makes each chunk a sequence."""
+        if (backend := layer.get_attn_backend()) is FlashAttentionBackend:
+            return batch
+        shared = ("query_start_loc", "seq_lens", "num_actual_tokens", "max_query_len", "slot_mapping")
+        common = CommonAttentionMetadata(
+            **{name: getattr(batch, name) for name in shared},
+            query_start_loc_cpu=batch.query_start_loc,
+            num_reqs=len(TABLE),
+            max_seq_len=int(batch.seq_lens.max()),
+            block_table_tensor=TABLE,
+        )
+        spec = layer.get_kv_cache_spec(self.config)
+        builder = backend.get_builder_cls()(spec, [layer.layer_name], self.config, self.worker.device)
+        return builder.build(0, common, fast_build=True)
 
     def _step(self, done, counts, padding):
         spans = [torch.arange(start, start + count) for start, count in zip(done, counts, strict=True)]
@@ -116,9 +136,11 @@ class Engine:
             "block_table": TABLE,
             "slot_mapping": slots,
         }
-        names = [each.layer_name for each in self.layers]
-        batches = dict.fromkeys(names, FlashAttentionMetadata(**batch))
-        with set_forward_context(batches, self.config, len(tokens), slot_mapping=dict.fromkeys(names, slots)):
+        batch = FlashAttentionMetadata(**batch)
+        batches = {each.layer_name: self._described(each, batch) for each in self.layers}
+        with set_forward_context(
+            batches, self.config, len(tokens), slot_mapping=dict.fromkeys(batches, slots)
+        ):
             hidden = self.model(input_ids=tokens.int(), positions=positions)
         return self.model.compute_logits(hidden[: sum(counts)]).float().log_softmax(-1).split(counts)
 

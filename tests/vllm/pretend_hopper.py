@@ -20,7 +20,7 @@ OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-os.environ.update(OFFLINE, VLLM_PLUGINS="", VLLM_USE_DEEP_GEMM="0")
+os.environ.update(OFFLINE, VLLM_PLUGINS="", VLLM_USE_DEEP_GEMM="0", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
 
 
 def load_empty_driver():
@@ -39,6 +39,7 @@ load_empty_driver()
 from vllm import platforms  # noqa: E402
 from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
 from vllm.platforms.interface import DeviceCapability  # noqa: E402
+from vllm.utils import torch_utils  # noqa: E402
 
 
 class PretendHopper(NonNvmlCudaPlatform):
@@ -59,5 +60,6 @@ class PretendHopper(NonNvmlCudaPlatform):
 
 
 platforms.current_platform = PretendHopper()
+torch_utils.PIN_MEMORY = False  # it was read before the platform was ours
 torch.accelerator.max_memory_allocated = lambda *_: 0
 torch.accelerator.empty_cache = lambda: None

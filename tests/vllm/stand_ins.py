@@ -64,24 +64,25 @@ def _(result, values, scale):
 
 
 def attend(
-    *, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, s_aux=None, **_
+    *, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, s_aux=None, **options
 ):
     for index, (length, pages) in enumerate(zip(seqused_k.tolist(), block_table, strict=True)):
         rows = slice(*cu_seqlens_q[index : index + 2].tolist())
         queries, keys, values = q[rows], *[each[pages].flatten(0, 1)[:length] for each in (k, v)]
         age = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
         mask = (age >= 0) & (age <= (window_size[0] if window_size[0] >= 0 else length))
-        by_head = [each.transpose(0, 1).float() for each in (queries, keys, values)]
-        if s_aux is not None:  # a sink is a key of zeros with a bias, whose value is zero
-            by_head[1:] = [F.pad(each, (0, 0, 0, 1)) for each in by_head[1:]]
-            bias = torch.where(mask, 0, -torch.inf).expand(len(s_aux), -1, -1)
-            mask = torch.cat([bias, s_aux.float()[:, None, None].expand(-1, len(queries), 1)], -1)
-        out[rows] = F.scaled_dot_product_attention(
-            *by_head, mask, scale=softmax_scale, enable_gqa=True
-        ).transpose(0, 1)
+        keys, values = [
+            each.float().repeat_interleave(q.shape[1] // k.shape[2], 1) for each in (keys, values)
+        ]
+        logits = torch.einsum("qhd,khd->hqk", queries.float(), keys) * softmax_scale
+        if cap := options.get("softcap"):
+            logits = (logits / cap).tanh() * cap
+        sinks = torch.full((q.shape[1],), -torch.inf) if s_aux is None else s_aux.float()
+        logits = torch.cat([logits.where(mask, -torch.inf), sinks.view(-1, 1, 1).expand(-1, len(age), 1)], -1)
+        out[rows] = torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., :-1], values)
 
 
-def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, activation, *_, **__):
+def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, activation, *_, **options):
     """As vLLM's Triton kernels, which round after each step. In FP8 they also quantise x."""
     settings = self.fused_experts.quant_config
 
@@ -95,6 +96,9 @@ def experts(self, hidden_states, w1, w2, topk_weights, topk_ids, activation, *_,
             x.dtype
         )
 
+    if options.get("apply_router_weight_on_input"):  # each token has one expert then
+        hidden_states = hidden_states * topk_weights.to(hidden_states.dtype)
+        topk_weights = torch.ones_like(topk_weights)
     total = 0
     for number in range(len(w1)):
         both = product(hidden_states, w1, settings.w1_scale, settings.w1_bias, number)

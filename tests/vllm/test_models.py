@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.vllm
 # Of two layers. A norm after the embedding or experts stays vLLM's, and the last has no product to join.
 DENSE = {"paged_attention": 2, "linear + residual": 4, "rms_gated_linear": 2, "rms_norm": 1, "linear": 1}
 MIXTURE = {"paged_attention": 2, "linear + residual": 2, "rms_norm": 2, "moe": 2, "linear": 1}
+# Its q and k go through steps that we do not join, and its shared experts run outside the graph.
+LLAMA4 = {"paged_attention": 2, "linear + residual": 2, "rms_norm": 2, "extended_moe": 2, "linear": 7}
 TURNED, NORMED = "qkv_linear_into_pages + cos", "qkv_linear_into_pages + q_norm + cos"
 
 
@@ -58,7 +61,9 @@ def bytes_of(model, buffers=True):
         ("qwen3", None, dense(NORMED)),
         ("phi3", None, dense(TURNED)),
         ("gemma3", None, {NORMED: 2, "paged_attention": 2, "gated_linear": 2, "linear": 5}),
+        ("gemma2", None, {TURNED: 2, "paged_attention": 2, "gated_linear": 2, "linear": 5}),
         ("qwen3-moe", None, MIXTURE | {NORMED: 2}),
+        ("llama4", None, LLAMA4),
         ("llama", "tensor", in_format("fp8", dense(TURNED))),
         ("qwen3", "row", in_format("fp8", dense(NORMED))),
         ("qwen3", "block", in_format("fp8", DENSE) | {"fp8_linear": 1, "rms_fp8_linear": 1}),
@@ -97,6 +102,24 @@ def test_reloaded_weights_are_used(engines, save, tmp_path, family, fp8):
     assert engines.error_of(engine.log_probabilities(), reference) < (0.15 if fp8 else 0.02)
     assert engines.error_of(before, reference) > 1
     assert engine.calls.total() >= 7
+
+
+def test_attention_that_is_no_submodule_is_taken_and_warmed_up(engines, save, tmp_path, log):
+    reference = save("smollm3")
+    reference.model.do_not_compile = True  # vLLM is about to wrap this class, and then reads that
+    engine = compared(engines, tmp_path, reference, model_impl="transformers")
+    assert engine.calls["paged_attention"] == 2 and "attention (2)" in log()
+    with mock.patch("fused_vendor.integrations.vllm.attention.paged_attention") as attend:
+        engine.warm_up()
+    assert attend.called
+
+
+def test_the_cache_write_of_a_layer_that_we_do_not_know_is_left(engines, save, tmp_path, log):
+    lacking = AttributeError("no dcp_world_size")
+    with mock.patch("fused_vendor.integrations.vllm.attention.check_plain", side_effect=lacking):
+        engine = compared(engines, tmp_path, save("qwen3"))
+    assert not [name for name in engine.calls if "page" in name]
+    assert "the write into the cache (2), because this vLLM's layer is not as we know it" in log()
 
 
 def test_warming_attention_up_leaves_the_cache_alone(engines, save, tmp_path):
