@@ -302,11 +302,11 @@ def test_a_bad_field_is_named_on_loading(tmp_path, field, value):
     ("text", "message"),
     [
         ("<!-- table: mpl -->\n<!-- end -->", "table mpl is none of"),
-        ("<!-- table: mlp -->\nMy words.\n<!-- table: rows -->\n<!-- end -->", "lacks its <!-- end -->"),
+        ("<!-- table: moe -->\nMy words.\n<!-- table: rows -->\n<!-- end -->", "lacks its <!-- end -->"),
     ],
 )
 def test_publish_changes_no_page_if_one_has_a_mistake(tmp_path, monkeypatch, capsys, text, message):
-    pages = {tmp_path / "good.md": "<!-- table: mlp -->\n<!-- end -->", tmp_path / "bad.md": text}
+    pages = {tmp_path / "good.md": "<!-- table: moe -->\n<!-- end -->", tmp_path / "bad.md": text}
     for page, content in pages.items():
         page.write_text(content)
     monkeypatch.setattr(publish, "PAGES", pages)

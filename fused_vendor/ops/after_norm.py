@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fused_vendor import build
-from fused_vendor.backends.native.after_norm import MOST_FP8_ROWS, MOST_ROWS, NativeAfterNorm
+from fused_vendor.backends.native.after_norm import MOST_ROWS, TALLEST_TILES, NativeAfterNorm
 from fused_vendor.backends.native.gemm_configs import MOST_FP8_TOKENS, is_fp8
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
@@ -167,7 +167,7 @@ class AfterNorm(
         if (member := self.product.family(tensors[:-1], signatures[:-1])) is None:
             return None
         key, (bucket, rows, leading, spacing) = member
-        is_few = [rows <= most for most in (*MOST_ROWS.values(), MOST_FP8_ROWS)]
+        is_few = [rows <= most for most in (*MOST_ROWS.values(), *TALLEST_TILES.values())]
         return (key, signatures[-1], spacing, *is_few), (bucket, rows, leading, 0)
 
     def samples(self, make: MakeTensor) -> Iterator[Sample]:

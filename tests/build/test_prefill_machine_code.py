@@ -62,6 +62,7 @@ def test_products_run_under_the_softmax_undisturbed(layout, width, tiles):
     (code,) = [each for each in kernels_of(library) if any("GMMA" in line.name for line in each.values())]
     assert not clashes(code)
     listing = " ".join(line.name + line.operands for line in code.values())
-    under_the_product = listing.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
+    # The general step is the last. In a plain one the assembler waits sooner, which costs no time.
+    under_the_product = listing.split("gsb0, 0x1")[-1].split("gsb0, 0x0")[0]
     weights, capped_logits = tiles.keys // 2, tiles.keys // 2
     assert under_the_product.count("MUFU.EX2") >= weights + capped_logits

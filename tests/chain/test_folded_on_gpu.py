@@ -30,7 +30,7 @@ def random_call(layer, rows):
 @on_every_layer
 def test_every_configuration_is_exact_on_integers(layer):
     layer = replace(layer, k=2256)
-    for rows in (1, most_rows(layer.dtype, bool(layer.scheme)) - 1):
+    for rows in (1, most_rows(layer.dtype, 8 if layer.scheme else 16) - 1):
         op, arguments = random_call(layer, rows)
         for config in op.implementation("native").candidates(problem_of(op, arguments)):
             layers.assert_exact(layer, rows, config, offset=float(rows > 1))
@@ -39,7 +39,7 @@ def test_every_configuration_is_exact_on_integers(layer):
 @on_every_layer
 def test_a_real_layer_is_as_close_as_eager_however_it_starts(layer):
     layer = replace(layer, k=4096, n=4096)
-    for rows in (1, most_rows(layer.dtype, bool(layer.scheme)) // 2):
+    for rows in (1, most_rows(layer.dtype, 8 if layer.scheme else 16) // 2):
         op, arguments = random_call(layer, rows)
         layers.assert_as_close_as_eager(op, arguments, None)
         config = op.implementation("native").default_config(problem_of(op, arguments))

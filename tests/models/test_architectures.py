@@ -29,13 +29,17 @@ def test_it_makes_the_rewrites_that_the_compile_back_end_does(name, calls):
     residuals = sum(count for what, count in wanted.items() if "residual" in what)
     assert sum("residual" in given for _, _, given in calls) == residuals
     norms_in_qkv = 2 * sum("q_norm" in given for _, _, given in calls)
-    assert ran["layer_norm"] == wanted["layer_norm"] and ran["rms_norm"] + norms_in_qkv == wanted["rms_norm"]
+    norms_in_rotary = sum(op == "_normed_rotary" and "weight" in given for op, _, given in calls)
+    assert ran["rms_norm"] + norms_in_qkv + norms_in_rotary == wanted["rms_norm"]
+    assert ran["layer_norm"] + ran["_modulated_norm"] == wanted["layer_norm"]
     activations = Counter(what.split(" + ")[-1] for what in wanted.elements() if "lu" in what.split()[-1])
     assert Counter(activation for _, activation, _ in calls if activation) == activations
     # Its heads of 8 features are too narrow for the steps to join the launch, so they are ops of their own.
     further = FURTHER.get(name, {})
     is_partial = name in ("phi3", "gpt-neox")  # they read from a table's shape how many features to turn
-    assert is_partial or bool(ran["_rotary"]) == any("rotary" in what for what in further)
+    assert is_partial or bool(ran["_rotary"] + ran["_normed_rotary"]) == any(
+        "rotary" in what for what in further
+    )
     is_packed = name in ("phi3", "modernbert")  # their q, k and v are one product already
     assert bool(ran["_qkv_linear"]) == (any("qkv" in what for what in further) and not is_packed)
     assert (PATCHES in str(report)) == (PATCHES in wanted)

@@ -40,18 +40,21 @@ CALLS = {
     "long_window": (("conv1d", Sample("", (make(1, 1, 20000), make(64, 1, 16384), make(64), 256))), "torch"),
     "small_cell": (rnn(512, 1024), "triton"),
     "large_cell": (rnn(256, 4096), "torch"),
-    "short_attention": (attention(1, 128, 128), "triton"),
-    "long_attention": (attention(1, 1024, 1024), "torch"),
+    "short_attention": (attention(1, 128, 128), "native"),
+    "long_attention": (attention(1, 1024, 1024), "native"),
     "fp32_attention": (("attention", Sample("", (*make(3, 1, 32, 1024, 128).float(),))), "triton"),
-    "few_queries": (attention(1, 16, 8192), "triton"),
-    "masked_decode": (attention(1, 1, 4096, make(4096) > 0), "triton"),
+    "few_queries": (attention(1, 16, 8192), "native"),
+    "masked_decode": (attention(1, 1, 4096, make(4096) > 0), "native"),
+    "additive_mask": (attention(1, 1024, 1024, make(1024)), "triton"),
 }
 
 
 @pytest.mark.parametrize(("call", "backend"), CALLS.values(), ids=CALLS)
 def test_the_choice(call, backend):
     op = OPS[call[0]]
-    assert (*preferred(op, problem_of(op, call[1], H100)), "torch")[0] == backend
+    problem = problem_of(op, call[1], H100)
+    able = [each for each in preferred(op, problem) if not op.implementation(each).decline(problem)]
+    assert (*able, "torch")[0] == backend
 
 
 def test_every_rule_is_for_an_op():

@@ -20,7 +20,8 @@ from fused_vendor.core.reasons import Decline
 # Every block normalises its own copy of x, which with more rows costs more than a launch. In float16 it also
 # reads x twice.
 MOST_ROWS = {torch.bfloat16: 32, torch.float16: 4}
-MOST_FP8_ROWS = 16  # a taller tile would need so many registers that no second block fits beside it
+# By the weights' bits. With 8, a taller tile would need so many registers that no second block fits beside it.
+TALLEST_TILES = {16: 32, 8: 16}
 # Each of a head's many blocks would normalise x again.
 MOST_COLUMNS = 65536
 # What a kernel does while the one before it runs, by the ending of a configuration's name: how deep it
@@ -34,12 +35,12 @@ _SETTINGS = (
 )
 
 
-def most_rows(dtype: torch.dtype, in_fp8: bool) -> int:
-    return min(MOST_ROWS[dtype], MOST_FP8_ROWS) if in_fp8 else MOST_ROWS[dtype]
+def most_rows(dtype: torch.dtype, weight_bits: int) -> int:
+    return min(MOST_ROWS[dtype], TALLEST_TILES[weight_bits])
 
 
 def _tiles(problem: AfterNormProblem) -> tuple[str, ...]:
-    tallest = most_rows(torch.bfloat16, problem.gemm.weight_format.name == "fp8")
+    tallest = TALLEST_TILES[problem.gemm.weight_format.bits]
     return tuple(dict.fromkeys(each.tile for each in STREAMING if each.tokens <= tallest))
 
 
@@ -65,9 +66,9 @@ class NativeAfterNorm(Implementation[AfterNormProblem]):
 
     def decline(self, problem: AfterNormProblem) -> Decline | None:
         gemm, weight = problem.gemm, problem.weight
-        if gemm.weight_format.name not in (None, "fp8") or problem.dtype not in MOST_ROWS:
-            return Decline("unsupported_dtype", "it takes a 16-bit x, and weights in 16 bits or FP8")
-        if gemm.m > (most := most_rows(problem.dtype, gemm.weight_format.name == "fp8")):
+        if gemm.weight_format.bits not in TALLEST_TILES or problem.dtype not in MOST_ROWS:
+            return Decline("unsupported_dtype", "it takes a 16-bit x, and weights in 16 or 8 bits")
+        if gemm.m > (most := most_rows(problem.dtype, gemm.weight_format.bits)):
             return Decline("unsupported_shape", f"it takes at most {most} rows")
         if gemm.n > MOST_COLUMNS:
             return Decline("unsupported_shape", f"it takes at most {MOST_COLUMNS} columns")

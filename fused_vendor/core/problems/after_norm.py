@@ -25,7 +25,7 @@ class AfterNormProblem:
     eps: float
     offset: float  # added to the norm's weight
     apart: tuple[RowProblem, Product]  # the norm, and the product on its result
-    quantized: tuple[QuantizeProblem, Product] | None  # the same, if that result can be in FP8
+    quantized: tuple[QuantizeProblem, Product] | None  # the same, if that result can be quantised
 
     @property
     def gemm(self) -> GemmProblem:

@@ -207,7 +207,7 @@ def find(node: Node, widened: Widened) -> QkvMatch | None:
     if match.size not in HEAD_SIZES or any(value_of(each).shape[-1] != match.size for each in results):
         raise NearMiss(f"our kernel works on heads of {' or '.join(map(str, HEAD_SIZES))} features")
     if product.format and product.format.quantizes_x and product.scheme not in ("tensor", "row"):
-        raise NearMiss("our kernel for it takes FP8 scales per tensor or per row")
+        raise NearMiss("our kernel for it takes a weight's scales only per tensor or per row")
     if same_size(match.cuts[-1].stop, product.width):
         for reading in _readings(match):
             if reading.agrees():
