@@ -72,6 +72,10 @@ def test_each_family_is_as_right_as_in_stock_vllm(save, tmp_path, family):
     check(tmp_path, save(family), {}, ["linear", *ATTENTION, "moe" if "moe" in family else "gated_linear"])
 
 
+def test_shared_experts_run_beside_ours_on_their_own_stream(save, tmp_path):
+    check(tmp_path, save("llama4"), {}, ["linear", "paged_attention", "extended_moe"])
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
 @pytest.mark.parametrize("scheme", ["tensor", "row", "block"])
 def test_fp8_checkpoints(save, tmp_path, family, scheme):

@@ -20,7 +20,7 @@ from fused_vendor.core.reasons import Decline
 # Every block normalises its own copy of x, which with more rows costs more than a launch. In float16 it also
 # reads x twice.
 MOST_ROWS = {torch.bfloat16: 32, torch.float16: 4}
-# By the weights' bits. With 8, a taller tile would need so many registers that no second block fits beside it.
+# By the weights' bits. With 8, a taller tile's registers would leave no room for a second block.
 TALLEST_TILES = {16: 32, 8: 16}
 # Each of a head's many blocks would normalise x again.
 MOST_COLUMNS = 65536
