@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.backends.triton.block_cost import BYTES_PER_MICROSECOND
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.core.op import Op
@@ -91,6 +92,11 @@ def _attention(op: Op[Any], problem: AttentionProblem) -> Sequence[str]:
     return (*["native"] * problem.device.is_hopper, *["triton"] * (not sdpa_is_faster))
 
 
+def _summarized_attention(op: Op[Any], problem: AttentionProblem) -> Sequence[str]:
+    """The summary takes the form that the first of these reads, so none may be listed that cannot run."""
+    return [each for each in _attention(op, problem) if not KERNEL_BACKENDS[each].missing_tool()]
+
+
 def _triton_unless(torch_wins: Callable[[Any, Any], bool], op: Op[Any], problem: Any) -> Sequence[str]:
     """`torch_wins` is asked about an H100, whose answer stands for every NVIDIA GPU."""
     on_h100 = replace(problem, device=KNOWN_GPUS["sm_90"])
@@ -163,7 +169,8 @@ def _torch_wins_conv(triton: Any, problem: TensorProblem) -> bool:
 RULES: dict[str, Callable[[Op[Any], Any], Sequence[str]]] = {
     "linear": _linear,
     "gated_linear": _gated_linear,
-    **dict.fromkeys(("attention", "_summarized_attention"), _attention),
+    "attention": _attention,
+    "_summarized_attention": _summarized_attention,
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), _rows),
     **dict.fromkeys(("masked_softmax", "log_softmax"), _rows),
     **dict.fromkeys(("matmul", "bmm", "einsum"), _contraction),

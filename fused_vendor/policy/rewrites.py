@@ -22,6 +22,7 @@ from fused_vendor.backends.triton.attention_configs import MAX_HEAD_SIZE
 from fused_vendor.core.device import facts_of
 from fused_vendor.core.layouts import VECTOR_BYTES
 from fused_vendor.core.torch_private import assume_constant_result, is_autocasting
+from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.ops.convolution import STEM
 from fused_vendor.patterns.adapters import AdapterMatch
 from fused_vendor.patterns.attention import AttentionMatch
@@ -219,12 +220,24 @@ def _why_not_rotary(match: Rotary) -> str | None:
     return None if is_whole_head and is_large and is_computed else _INDUCTOR_FUSES
 
 
+def _as_16_bit_operand(node: Node, dtype: torch.dtype) -> torch.Tensor:
+    """Laid out as it is once autocast has given it `dtype`. A report may ask about a float32 model."""
+    cast, value = as_traced(node).to(dtype), value_of(node)
+    offset = hint_of(value.storage_offset()) if value.dtype == dtype else 0
+    return cast.new_empty(0, dtype=torch.bfloat16).as_strided(cast.shape, cast.stride(), offset)
+
+
 def _suits_native_attention(match: AttentionMatch) -> bool:
-    """That kernel is level with SDPA or ahead at every size."""
-    q, v = value_of(match.q), value_of(match.v)
-    has_plain_heads = _is_aligned(q.shape[-1]) and hint_of(q.shape[-1]) == hint_of(v.shape[-1])
-    has_plain_mask = match.mask is None or value_of(match.mask).dtype == torch.bool
-    return has_plain_heads and has_plain_mask and not (needs_races(q.device) or build.missing_tool())
+    """Those kernels are level with SDPA or ahead at every size. A later call may have more queries."""
+    result = value_of(match.root)
+    if needs_races(result.device) or build.missing_tool():
+        return False
+    operands = [_as_16_bit_operand(each, result.dtype) for each in (match.q, match.k, match.v)]
+    tensors = *operands, match.mask and as_traced(match.mask), None
+    options = match.causal, match.scale, None, None, None
+    problem = ATTENTION.describe(facts_of(result.device), tensors, options)
+    native: Any = ATTENTION.implementation("native")
+    return not (native.decline(problem) or native.decline_prefill(problem))
 
 
 def _why_not_attention(match: AttentionMatch) -> str | None:
@@ -253,7 +266,10 @@ def _why_not_attention(match: AttentionMatch) -> str | None:
 def _why_not_shared_mask(match: SharedMaskMatch) -> str | None:
     if needs_races(value_of(match.root).device):
         return "it gains only over several layers, which a race of one cannot show"
-    return None if match.form else "with so few queries, attention reads the mask itself"
+    if match.form is None:
+        return "with so few queries, attention reads the mask itself"
+    no_tool = match.form.kind == "bits" and build.missing_tool()  # a wheel may lack that launch
+    return f"the launch that summarises it cannot be built: {no_tool}" if no_tool else None
 
 
 def _is_decoding(match: AttentionMatch) -> bool:
@@ -322,7 +338,8 @@ def why_not_here(match: Match) -> str | None:
         return None
     if isinstance(match, (LinearMatch, GatedMatch)) and (missing := _NATIVE.missing_tool()):
         return f"our GEMM cannot be built: {missing.message}"
-    if isinstance(match, (QkvMatch, QuantizingMatch, FoldingMatch)) and (no_tool := build.missing_tool()):
+    needs_nvcc = isinstance(match, (AdapterMatch, QkvMatch, QuantizingMatch, FoldingMatch))
+    if needs_nvcc and (no_tool := build.missing_tool()):
         return f"its kernel is built for each model: {no_tool}"
     return None
 
