@@ -10,6 +10,7 @@ import torch
 
 from fused_vendor import build
 from fused_vendor.backends import CPP_BACKENDS, KERNEL_BACKENDS
+from fused_vendor.backends.native.attention_prefill import default_tiles
 from fused_vendor.build import cache
 from fused_vendor.cli.arguments import DTYPES_BY_NAME, add_workload_arguments, parse_device, workloads_from
 from fused_vendor.cli.console import CommandError
@@ -17,11 +18,13 @@ from fused_vendor.cli.parser import any_of, user_path
 from fused_vendor.core.device import KNOWN_GPUS, DeviceFacts, missing_gpu
 from fused_vendor.core.files import check_writable
 from fused_vendor.core.op import OPS, Op, Sample
+from fused_vendor.core.problems.masks import SummaryForm
 from fused_vendor.core.quantized import DEFAULT_FORMAT, quantize
 from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.ops.moe import MOE
 from fused_vendor.ops.packed_attention import PAGED_ATTENTION, VARLEN_ATTENTION
 from fused_vendor.ops.rowwise import RowOp
+from fused_vendor.ops.shared_mask import MASK_SUMMARY
 from fused_vendor.tools.workloads import GemmWorkload, problem_of, tensor_maker
 
 HEADLINE = GemmWorkload(4096, 4096, 4096, "gelu_tanh", residual=True)
@@ -75,6 +78,11 @@ def _attention_calls(dtype: torch.dtype, width: int) -> Iterator[Call]:
         q, k = make(2 * queries, 8, width), make(64, 16, 2, width)
         yield VARLEN_ATTENTION, Sample("", (q, k[0], k[0], index(3), index(3), queries, 16))
         yield PAGED_ATTENTION, Sample("", (q, k, k, index(2, 32), index(3), index(2), queries))
+    tiles = default_tiles(width, is_masked=True)
+    yield (
+        MASK_SUMMARY,
+        Sample("", (make(2, 1, 512, 512) > 0, SummaryForm("bits", tiles.rows, tiles.keys).name)),
+    )
 
 
 def specs_for(

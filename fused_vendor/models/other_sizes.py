@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_vendor.backends.triton.attention import FEW_QUERIES
 from fused_vendor.core.families import BUCKETS, FamiliesByRows
-from fused_vendor.core.op import Op, Tensors
+from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.ops.shared_mask import MASK_SUMMARY, SUMMARIZED_ATTENTION
 
@@ -17,8 +17,9 @@ from fused_vendor.ops.shared_mask import MASK_SUMMARY, SUMMARIZED_ATTENTION
 _LENGTHS = sorted({*range(1, 18), *[each + step for each in BUCKETS if each <= 2**16 for step in (0, 1)]})
 # Attention's kernel depends on the power of two that divides its keys, and on whether they are split.
 _KEYS = sorted({1, 2, 3, 4, 8, 16, 32, 64, *[base + 2**step for base in (256, 8192) for step in range(8)]})
-_QUERIES = (1, 2, 3, FEW_QUERIES, FEW_QUERIES + 1, 130, 4100)
+_QUERIES = (1, 2, 3, 4, FEW_QUERIES, FEW_QUERIES + 1, 130, 4100)
 _BATCHES = (1, 3, 600)
+_HINTS = [2**power for power in range(17)]  # a hint is rounded up to a power of two
 
 
 def on_meta(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -89,6 +90,12 @@ def _of_every_width(mask: Tensor) -> Iterator[Tensors]:
         wanted = {-4: batch, -2: _QUERIES[-2], -1: keys}
         sizes = {dim: size for dim, size in wanted.items() if mask.shape[dim] > 1}
         yield from ((each,) for each in _masks(mask, sizes))
+
+
+def with_every_hint(op: Op[Any], options: Options) -> Iterator[Options]:
+    """The packed attention ops choose their kernels by these, and not by their tensors' sizes."""
+    for hints in itertools.product(_HINTS, repeat=len(op.hints)):
+        yield (*hints, *options[len(hints) :])
 
 
 def at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:

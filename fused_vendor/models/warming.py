@@ -15,7 +15,7 @@ from fused_vendor.core.families import FamiliesByRows
 from fused_vendor.core.op import Op, Options, Tensors, rewritten
 from fused_vendor.core.reasons import BackendError
 from fused_vendor.core.traits import ChainedOp, stages_of
-from fused_vendor.models.other_sizes import at_every_size, on_meta
+from fused_vendor.models.other_sizes import at_every_size, on_meta, with_every_hint
 from fused_vendor.runtime import plan_cache
 from fused_vendor.runtime.plan_cache import Call
 from fused_vendor.runtime.planning import rewrites_of, stage_configs
@@ -28,8 +28,9 @@ def _problem_of(op: Op[Any], tensors: Tensors, options: Options, device: DeviceF
 
 def _choices(call: Call, device: DeviceFacts) -> Iterator[tuple[Any, Choice]]:
     """What each stage of the call would run on, and its problem, at every size."""
-    op, tensors, options, backend, config = call
-    for resized in at_every_size(op, tensors) if backend != "torch" else ():
+    op, tensors, given, backend, config = call
+    sizes = at_every_size(op, tensors) if backend != "torch" else ()
+    for resized, options in itertools.product(sizes, with_every_hint(op, given)):
         if 0 in op.result_shape(*resized, *options):
             continue
         problem = _problem_of(op, resized, options, device)

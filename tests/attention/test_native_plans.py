@@ -122,6 +122,12 @@ def test_a_resized_launch_is_the_one_that_planning_gives(launches, name):
         assert outcome(size) == expected, size
 
 
+@pytest.mark.parametrize(("width", "keys"), [(64, 128), (256, 80)])
+def test_building_ahead_covers_a_shared_mask(width, keys):
+    names = {spec.name for spec in specs_for("native", torch.bfloat16, H100, [], [width])}
+    assert f"native_mask_summary_{keys}" in names
+
+
 def test_building_ahead_covers_every_length(launches):
     for call, width in itertools.product((dense, varlen, paged), (64, 72, 96, 128, 256)):
         for size in lengths(12):

@@ -1,5 +1,6 @@
 """After `warm_up`, no batch size or length needs another kernel."""
 
+import itertools
 import random
 import threading
 
@@ -16,6 +17,7 @@ from fused_vendor.cli.build import specs_for
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.models import warming
 from fused_vendor.ops.attention import ATTENTION
+from fused_vendor.ops.packed_attention import PAGED_ATTENTION, VARLEN_ATTENTION
 from fused_vendor.runtime import plan_cache, planning
 from fused_vendor.runtime.dispatch import bind
 from fused_vendor.tools.workloads import tensor_maker
@@ -106,6 +108,38 @@ def test_one_decode_step_warms_attention_for_every_cache(is_masked, chosen, monk
     monkeypatch.setattr(warming, "at_every_size", lambda op, tensors: [tensors])
     for batch, length in random_sizes(200):
         assert needed(batch, 7 * length + 1) <= ready, (batch, length)
+
+
+@pytest.mark.parametrize("chosen", ["auto", "triton"])
+@pytest.mark.parametrize("group", [1, 3, 5, 8, 12])
+@pytest.mark.parametrize("layout", ["dense", "packed", "paged"])
+def test_one_call_warms_attention_for_any_number_of_queries(layout, group, chosen, monkeypatch):
+    for backend in KERNEL_BACKENDS.values():
+        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+    make = tensor_maker(torch.bfloat16, "meta")
+
+    def call_of(batch, queries):
+        q, k = make(batch, queries, 2 * group, 128), make(batch, 4096, 2, 128)
+        offsets, rows, keys = make(batch + 1).int(), q.flatten(0, 1), k.flatten(0, 1)
+        if layout == "dense":
+            return ATTENTION, *[each.transpose(1, 2) for each in (q, k, k)]
+        if layout == "packed":
+            return VARLEN_ATTENTION, rows, keys, keys, offsets, offsets, queries, 4096
+        pages, table, lengths = k.view(-1, 16, 2, 128), make(batch, 256).int(), make(batch).int()
+        return PAGED_ATTENTION, rows, pages, pages, table, offsets, lengths, queries
+
+    def needed(*size):
+        op, *arguments = call_of(*size)
+        call = (op, *bind(op, *arguments), chosen, None)
+        specs, others = warming.needs(call, H100)
+        return specs.union(*[kernels(*each) for each in others])
+
+    ready = needed(1, 2)
+    assert 0 < len(ready) < 40
+    monkeypatch.setattr(warming, "at_every_size", lambda op, tensors: [tensors])
+    monkeypatch.setattr(warming, "with_every_hint", lambda op, options: [options])
+    for size in itertools.product((1, 3, 200), (*range(1, 19), 33, 700)):
+        assert needed(*size) <= ready, size
 
 
 def padding(make, batch, queries, keys):
