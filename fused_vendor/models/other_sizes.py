@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_vendor.backends.triton.attention import FEW_QUERIES
-from fused_vendor.core.families import BUCKETS, FamiliesByRows
+from fused_vendor.core.families import BUCKETS, FamiliesByRows, HasFamilies
 from fused_vendor.core.op import Op, Options, Tensors
 from fused_vendor.ops.attention import ATTENTION
 from fused_vendor.ops.shared_mask import MASK_SUMMARY, SUMMARIZED_ATTENTION
@@ -94,8 +94,9 @@ def _of_every_width(mask: Tensor) -> Iterator[Tensors]:
 
 def with_every_hint(op: Op[Any], options: Options) -> Iterator[Options]:
     """The packed attention ops choose their kernels by these, and not by their tensors' sizes."""
-    for hints in itertools.product(_HINTS, repeat=len(op.hints)):
-        yield (*hints, *options[len(hints) :])
+    count = len(op.hints) if isinstance(op, HasFamilies) else 0
+    for hints in itertools.product(_HINTS, repeat=count):
+        yield (*hints, *options[count:])
 
 
 def at_every_size(op: Op[Any], tensors: Tensors) -> Iterator[Tensors]:

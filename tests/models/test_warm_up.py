@@ -10,22 +10,26 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_vendor as fv
-from fused_vendor import build
+from fused_vendor import build, extras  # noqa: F401 (importing the extras registers their ops)
 from fused_vendor.backends import KERNEL_BACKENDS
 from fused_vendor.backends.triton import launch
 from fused_vendor.cli.build import specs_for
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.models import warming
 from fused_vendor.ops.attention import ATTENTION
+from fused_vendor.ops.convolution import STEM
+from fused_vendor.ops.normed_linear import NORMED_LINEAR
 from fused_vendor.ops.packed_attention import PAGED_ATTENTION, VARLEN_ATTENTION
 from fused_vendor.runtime import plan_cache, planning
 from fused_vendor.runtime.dispatch import bind
+from fused_vendor.runtime.torch_ops import DEFINED
 from fused_vendor.tools.workloads import tensor_maker
 from tests.compile import zoo
 from tests.support import GPU, H100
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_hidden_layers": 1}
 FAMILIES = {"bert": {}, "gemma3_text": {"head_dim": 128, "vocab_size": 1000}, "mixtral": {"vocab_size": 1000}}
+EVERY_OP = [*DEFINED.values()]  # before any test adds its own
 
 
 def optimized(family, device):
@@ -79,6 +83,17 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
         for call in calls(*size):
             for problem, choice in warming._choices(call, H100):
                 assert kernels(problem, choice) <= ready, (size, call[0].name, choice.config)
+
+
+def test_every_op_that_a_model_can_call_is_warmed(monkeypatch):
+    for backend in KERNEL_BACKENDS.values():
+        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+    assert {STEM, NORMED_LINEAR} <= {*EVERY_OP}  # their plans serve one size only
+    for op in EVERY_OP:
+        sample = next(op.samples(tensor_maker(torch.bfloat16, "meta")))
+        arguments = bind(DEFINED["conv1d"] if op is STEM else op, *sample.args, **sample.kwargs)
+        calls = [(op, *arguments, each.backend, None) for each in op.implementations]
+        assert any(any(warming.needs(call, H100)) for call in calls), op.name
 
 
 @pytest.mark.parametrize("chosen", ["auto", "triton"])
