@@ -28,6 +28,7 @@ FAMILIES = {
     "qwen3": ("Qwen3", {}),
     # Each token takes every expert, or one rounding in the router would change the result by far more.
     "qwen3-moe": ("Qwen3Moe", EXPERTS),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 4}),
     "mistral": ("Mistral", {"sliding_window": 8}),
     "gemma3": (
         "Gemma3",
@@ -98,6 +99,17 @@ def stored(model):
             yield name, weight
 
 
+def _as_in_mixtral(name):
+    for new, old in {
+        "mlp": "block_sparse_moe",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    }.items():
+        name = name.replace(new, old)
+    return name
+
+
 def _draw(name, weight):
     if weight.dim() == 1:  # a norm's weight starts as 1, or as 0 where 1 is added to it
         return weight + 0.3 * torch.randn_like(weight)
@@ -143,6 +155,8 @@ def save(folder, family, fp8=None, seed=0, **settings):
             tensors[name], values = record.data, record.dequantize(torch.float32)
             tensors[name + ("_scale_inv" if fp8 == "block" else "_scale")] = record.scale
         weight.copy_(values)
+    if family == "mixtral":
+        tensors = {_as_in_mixtral(name): values for name, values in tensors.items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     described = json.loads(config.to_json_string()) | {"dtype": "bfloat16"}

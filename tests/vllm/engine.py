@@ -113,7 +113,9 @@ class Engine:
             max_seq_len=int(batch.seq_lens.max()),
             block_table_tensor=TABLE,
         )
-        spec = layer.get_kv_cache_spec(self.config)
+        is_old = hasattr(layer, "get_kv_cache_spec")  # 0.36 gives it inside a config
+        spec = layer.get_kv_cache_spec(self.config) if is_old else layer.get_kv_cache_config(self.config).spec
+        spec = dataclasses.replace(spec, block_size=PAGE)
         builder = backend.get_builder_cls()(spec, [layer.layer_name], self.config, self.worker.device)
         return builder.build(0, common, fast_build=True)
 
@@ -139,7 +141,11 @@ class Engine:
         batch = FlashAttentionMetadata(**batch)
         batches = {each.layer_name: self._described(each, batch) for each in self.layers}
         with set_forward_context(
-            batches, self.config, len(tokens), slot_mapping=dict.fromkeys(batches, slots)
+            batches,
+            self.config,
+            len(tokens),
+            slot_mapping=dict.fromkeys(batches, slots),
+            is_padding=slots < 0,
         ):
             hidden = self.model(input_ids=tokens.int(), positions=positions)
         return self.model.compute_logits(hidden[: sum(counts)]).float().log_softmax(-1).split(counts)

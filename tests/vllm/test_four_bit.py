@@ -13,7 +13,7 @@ import torch
 from benchmarks import vllm_engine
 from benchmarks.vllm_cases import MODELS
 from fused_vendor.policy import backends
-from tests.vllm.test_models import MIXTURE, NORMED, TURNED, bytes_of, dense, in_format
+from tests.vllm.test_models import NORMED, TURNED, bytes_of, dense, in_format, mixture
 
 pytestmark = pytest.mark.vllm
 
@@ -75,8 +75,12 @@ def test_packed_experts(engines, packing, pack, tmp_path, monkeypatch, kind):
 def test_gpt_oss(engines, packing, save, tmp_path, is_packed):
     reference = packing.save_mxfp4(tmp_path, save("gpt-oss")) if is_packed else save("gpt-oss")
     calls = compared(engines, packing, tmp_path, reference).calls
-    assert calls.pop("mxfp4_extended_moe" if is_packed else "extended_moe") == 2
-    assert calls == {name: count for name, count in (MIXTURE | {TURNED: 2}).items() if name != "moe"}
+    assert calls == mixture(TURNED, "mxfp4_extended_moe" if is_packed else "extended_moe")
+
+
+def test_packed_experts_join_their_router_and_residual(engines, packing, pack, tmp_path):
+    calls = compared(engines, packing, tmp_path, pack("qwen3-moe", "awq")).calls
+    assert calls == in_format("int4", mixture(NORMED, "int4_moe"))
 
 
 @pytest.mark.parametrize("kind", ["auto-gptq", "awq", "compressed-tensors", "compressed-tensors-zeros"])

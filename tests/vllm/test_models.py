@@ -18,9 +18,9 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.vllm
 
-# Of two layers. A norm after the embedding or experts stays vLLM's, and the last has no product to join.
+# Of two layers. The norm after the embedding stays vLLM's, and the last has no product to join.
 DENSE = {"paged_attention": 2, "linear + residual": 4, "rms_gated_linear": 2, "rms_norm": 1, "linear": 1}
-MIXTURE = {"paged_attention": 2, "linear + residual": 2, "rms_norm": 2, "moe": 2, "linear": 1}
+MIXTURE = {"paged_attention": 2, "linear + residual": 2, "rms_router": 2, "rms_norm": 1, "linear": 1}
 # Its q and k go through steps that we do not join, and its shared experts run outside the graph.
 LLAMA4 = {"paged_attention": 2, "linear + residual": 2, "rms_norm": 2, "extended_moe": 2, "linear": 7}
 TURNED, NORMED = "qkv_linear_into_pages + cos", "qkv_linear_into_pages + q_norm + cos"
@@ -28,6 +28,10 @@ TURNED, NORMED = "qkv_linear_into_pages + cos", "qkv_linear_into_pages + q_norm 
 
 def dense(qkv):
     return DENSE | {qkv: 1, f"rms_{qkv}": 1}
+
+
+def mixture(qkv, experts="moe"):
+    return MIXTURE | {qkv: 1, f"rms_{qkv}": 1, f"{experts} + residual": 2}
 
 
 def in_format(format, calls):
@@ -62,7 +66,8 @@ def bytes_of(model, buffers=True):
         ("phi3", None, dense(TURNED)),
         ("gemma3", None, {NORMED: 2, "paged_attention": 2, "gated_linear": 2, "linear": 5}),
         ("gemma2", None, {TURNED: 2, "paged_attention": 2, "gated_linear": 2, "linear": 5}),
-        ("qwen3-moe", None, MIXTURE | {NORMED: 2}),
+        ("qwen3-moe", None, mixture(NORMED)),
+        ("mixtral", None, mixture(TURNED)),
         ("llama4", None, LLAMA4),
         ("llama", "tensor", in_format("fp8", dense(TURNED))),
         ("qwen3", "row", in_format("fp8", dense(NORMED))),
@@ -95,7 +100,7 @@ def test_with_no_graph_the_layers_are_taken(engines, save, tmp_path, log, family
 @pytest.mark.parametrize(("family", "fp8"), [("qwen3", "row"), ("qwen3-moe", None), ("qwen3-moe", "block")])
 def test_reloaded_weights_are_used(engines, save, tmp_path, family, fp8):
     save(family, fp8)
-    engine = engines.Engine(tmp_path, compilation=engines.EAGER if "moe" in family else engines.TRACED)
+    engine = engines.Engine(tmp_path, compilation=engines.EAGER if fp8 == "block" else engines.TRACED)
     before = engine.log_probabilities()
     reference = save(family, fp8, seed=1, folder=tmp_path / "new")
     engine.reload(tmp_path / "new")
@@ -136,8 +141,9 @@ def test_padding_writes_nowhere_in_the_cache(engines, save, tmp_path):
         assert layer.kv_cache[:, 0, :, 0].isfinite().sum() == sum(map(len, engines.PROMPTS))
 
 
-def test_all_layers_share_one_lookup_of_the_rotary_tables(engines, save, tmp_path):
-    save("qwen3")
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+def test_all_layers_share_one_lookup_of_the_rotary_tables(engines, save, tmp_path, family):
+    save(family)
     engine = engines.Engine(tmp_path)
     engine.log_probabilities()
     with torch.profiler.profile() as profile:
@@ -164,7 +170,7 @@ def test_two_ranks_keep_a_residual_after_the_all_reduce_and_take_packed_shards(e
 @pytest.mark.skipif(
     not os.environ.get("VLLM_WITH_INDUCTOR"), reason="takes minutes: set VLLM_WITH_INDUCTOR=1"
 )
-@pytest.mark.parametrize(("family", "fp8"), [("qwen3", None), ("llama", "row")])
+@pytest.mark.parametrize(("family", "fp8"), [("qwen3", None), ("llama", "row"), ("qwen3-moe", None)])
 def test_inductor_compiles_the_joined_graph_and_the_cache_serves_it(engines, save, tmp_path, family, fp8):
     reference, results = save(family, fp8), []
     torch_ops._key_compile_caches(LINEAR)  # as the first trace will, and 0.36 has that setting in its key
@@ -172,6 +178,7 @@ def test_inductor_compiles_the_joined_graph_and_the_cache_serves_it(engines, sav
         torch.compiler.reset()
         engine = engines.Engine(tmp_path, compilation={"mode": 3, "backend": "inductor"})
         results.append(engine.log_probabilities())
-        assert engine.calls == (in_format("fp8", dense(TURNED)) if fp8 else dense(NORMED))
+        plain = (mixture if "moe" in family else dense)(NORMED)
+        assert engine.calls == (in_format("fp8", dense(TURNED)) if fp8 else plain)
     assert torch.equal(*results) and engines.error_of(results[0], reference) < (0.15 if fp8 else 0.02)
     assert fp8 or engine.model.model.was_aot_compile_fn_loaded_from_disk

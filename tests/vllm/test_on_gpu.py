@@ -69,7 +69,8 @@ def check(folder, reference, options, ops, reloaded=None):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3-moe", "mistral", "gemma3", "phi3"])
 def test_each_family_is_as_right_as_in_stock_vllm(save, tmp_path, family):
-    check(tmp_path, save(family), {}, ["linear", *ATTENTION, "moe" if "moe" in family else "gated_linear"])
+    feed_forward = ["router", "moe"] if "moe" in family else ["gated_linear"]
+    check(tmp_path, save(family), {}, ["linear", *ATTENTION, *feed_forward])
 
 
 def test_shared_experts_run_beside_ours_on_their_own_stream(save, tmp_path):
@@ -119,7 +120,7 @@ def test_packed_checkpoints(save, packing, tmp_path, family, kind):
 @pytest.mark.parametrize("op", ["mxfp4_extended_moe", "extended_moe"])
 def test_gpt_oss(save, packing, tmp_path, op):
     reference = packing.save_mxfp4(tmp_path, save("gpt-oss")) if "mxfp4" in op else save("gpt-oss")
-    check(tmp_path, reference, {}, [op])
+    check(tmp_path, reference, {}, ["router", op])
 
 
 @pytest.fixture

@@ -9,10 +9,17 @@ from torch.fx import Node
 from vllm.model_executor.layers.attention.attention import unified_kv_cache_update
 
 from fused_vendor.core.torch_private import schema_of
+from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.values import VALUE
 
 ATTENTION, CACHE_WRITE = "vllm.unified_attention_with_output", "vllm.unified_kv_cache_update"
+MIXTURE, MIXTURE_WITH_SHARED = "vllm.moe_forward", "vllm.moe_forward_shared"
 NAMESPACE = "fused_vendor_vllm"
+
+
+def is_ours(node: Any) -> bool:
+    """One of our ops, or an operator that runs them for a named layer."""
+    return bool(our_op(node)) or getattr(getattr(node, "target", None), "namespace", None) == NAMESPACE
 
 
 def arguments_of(node: Any, name: str) -> dict[str, Any]:

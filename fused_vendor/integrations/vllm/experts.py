@@ -1,8 +1,8 @@
-"""vLLM's routed experts. The router, any shared experts and the all-reduce stay vLLM's."""
+"""vLLM's routed experts. Any shared experts and the all-reduce stay vLLM's. mixtures.py has the router."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -167,6 +167,11 @@ def _require_native(
     require_native(op, arguments_for)
 
 
+def unknown_of(names: Iterable[str]) -> set[str]:
+    """vLLM hands the shared experts over too, but only kernels that talk to other GPUs run them."""
+    return {*names} - {"layer", "x", "topk_weights", "topk_ids", "shared_experts", "shared_experts_input"}
+
+
 def _apply(
     theirs: Callable[..., Tensor] | None,
     weights: Weights,
@@ -176,16 +181,21 @@ def _apply(
     x: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
+    *,
+    joined_residual: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
-    """vLLM hands the shared experts over too, but only kernels that talk to other GPUs run them."""
-    if unknown := others.keys() - {"shared_experts", "shared_experts_input"}:
+    if unknown := unknown_of(others):
         if theirs is None:
             raise TypeError(f"fused_vendor has repacked these experts, but does not know {sorted(unknown)}")
         return theirs(layer=layer, x=x, topk_weights=topk_weights, topk_ids=topk_ids, **others)
     options = options | {ours: getattr(layer, name).data for ours, name in biases.items()}
     gate_up, down = weights(layer, x.dtype)
-    return moe(x, gate_up, down, topk_ids, topk_weights, **options)
+    return moe(x, gate_up, down, topk_ids, topk_weights, residual=joined_residual, **options)
+
+
+def is_taken(layer: Any) -> bool:
+    return getattr(layer.quant_method.apply, "func", None) is _apply
 
 
 def kind_of(layer: nn.Module) -> str | None:

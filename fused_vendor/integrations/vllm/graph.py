@@ -18,7 +18,7 @@ from vllm.compilation.backends import VllmBackend
 
 from fused_vendor.core.torch_private import is_erased
 from fused_vendor.integrations.verdicts import Left
-from fused_vendor.integrations.vllm import cache_write, logger, norms, preference, qkv, tidying
+from fused_vendor.integrations.vllm import cache_write, logger, mixtures, norms, preference, qkv, tidying
 from fused_vendor.patterns import effects, gated, linear, norm_before
 from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.match import Match, NearMiss
@@ -64,7 +64,7 @@ def rewrite(graph: Graph, config: Any) -> Outcomes:
             try:
                 match = None if is_erased(node) else find(node)
             except Exception as miss:  # finding changes nothing, so no surprise need stop the engine
-                outcomes[str(miss) if isinstance(miss, NearMiss) else f"of {miss!r}"][name] += 1
+                outcomes[str(miss) if isinstance(miss, (Left, NearMiss)) else f"of {miss!r}"][name] += 1
                 continue
             if match and not match.changes_nothing():
                 reason = match.why_unsafe() or (_is_packed(node) and preference.why_not_native(match))
@@ -74,6 +74,7 @@ def rewrite(graph: Graph, config: Any) -> Outcomes:
     tidying.detach_sizes(graph)  # the lookup of the rotary tables has read one
     join("gated_linear", gated.find, _products(graph))
     join("linear", linear.find, _products(graph))
+    join("mixture", functools.partial(mixtures.find, config=config), [*graph.nodes])
     join("rms_norm", norms.find, [*graph.nodes])
     join("rms_norm", norm_before.find, [*graph.nodes])
     for node in [*filter(our_op, graph.nodes)]:

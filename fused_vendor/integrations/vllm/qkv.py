@@ -20,11 +20,13 @@ from fused_vendor.patterns.editor import Editor, erase
 from fused_vendor.patterns.match import Match, NearMiss
 from fused_vendor.patterns.products import Product, product_at
 from fused_vendor.patterns.replay import effect_of
-from fused_vendor.patterns.values import before_reshapes, same_size, value_of
+from fused_vendor.patterns.spellings import argument
+from fused_vendor.patterns.values import before_reshapes, is_cast, same_size, value_of
 
 _UNFAMILIAR = "its heads go through other steps than an RMSNorm and a rotary embedding of all their features"
-# The full tables that were made from a lookup, for each way of pairing features. All layers share them.
-Widened = dict[tuple[Node, Node, bool], list[Node]]
+# The full tables that were made from a lookup, for each dtype and way of pairing features. All layers
+# share them.
+Widened = dict[tuple[Node, Node, torch.dtype, bool], list[Node]]
 
 
 def _widen(call: Any, rows: Any, interleaved: bool) -> list[Any]:
@@ -129,9 +131,13 @@ class QkvMatch(Match):
         pairs = zip(self.formula.run(self.results, given), expected, strict=True)
         return all(torch.allclose(one, other.view_as(one), 1e-4, 1e-4) for one, other in pairs)
 
+    def _key_of(self, lookup: Lookup) -> tuple[Node, Node, torch.dtype, bool]:
+        """Each layer casts a float32 table for itself, as gpt-oss's do."""
+        table = argument(lookup.table) if is_cast(lookup.table) else lookup.table
+        return table, before_reshapes(lookup.positions), value_of(lookup.table).dtype, self.interleaved
+
     def _looked_up(self, editor: Editor, lookup: Lookup) -> list[Node]:
-        positions = before_reshapes(lookup.positions)
-        key = lookup.table, positions, self.interleaved
+        key = self._key_of(lookup)
         are_fixed = all(each.op == "placeholder" and _is_only_read(each) for each in key[:2])
         if key not in self.widened or not are_fixed:
             flat = editor.call("flatten", lookup.positions)
@@ -158,8 +164,7 @@ class QkvMatch(Match):
     def commit(self, editor: Editor, result: Node) -> None:
         if self.lookup:
             given = QKV_LINEAR.of(self.product.format).named(result.args)
-            key = self.lookup.table, before_reshapes(self.lookup.positions), self.interleaved
-            self.widened[key] = [given.cos, given.sin]
+            self.widened[self._key_of(self.lookup)] = [given.cos, given.sin]
         for index, end in enumerate(self.results):
             rows = editor.call(operator.getitem, result, index)
             end.replace_all_uses_with(editor.call("view", rows, -1, *value_of(end).shape[1:]))
