@@ -20,6 +20,7 @@ from fused_vendor.tools import accuracy
 from tests.fp8.support import random_fp8, relative_error
 from tests.support import (
     GPU,
+    H100,
     HALF_DTYPES,
     Target,
     assert_same_strides,
@@ -134,6 +135,12 @@ def test_a_product_that_quantises_gives_the_bits_of_two_launches(op, name):
             fv.quantize(product, "group"),
         )
         assert torch.equal(scale, expected.scale) and torch.equal(data.float(), expected.data.float()), config
+
+
+@pytest.mark.parametrize(("k", "bucket"), [(64, "16x256x64"), (60, "16x256x60,unaligned")])
+def test_q_k_and_v_are_named_unaligned_only_if_they_are(k, bucket):
+    given = Arguments(*[torch.empty(rows, k, dtype=torch.bfloat16) for rows in (16, 128, 64, 64)])
+    assert QKV_LINEAR.describe(H100, QKV_LINEAR.tensors(given), (0, 0.0, False, None)).bucket() == bucket
 
 
 @pytest.mark.sanitize

@@ -30,4 +30,7 @@ class QkvProblem:
 
     def bucket(self) -> str:
         steps = {"norm": self.norm_weights, "rotary": self.tables, "cache": self.caches}
-        return ",".join([self.as_one_product(1).bucket(), *filter(steps.get, steps)])
+        whole = self.as_one_product(1)
+        # With q's narrower rows for its result, it would always be named unaligned.
+        whole = replace(whole, out=replace(whole.out, row_stride=whole.n))
+        return ",".join([whole.bucket(), *filter(steps.get, steps)])
