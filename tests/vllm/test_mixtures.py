@@ -63,6 +63,10 @@ def has_a_temperature(runner):
     runner.gate.register_forward_hook(lambda gate, inputs, result: (2 * result[0], None))
 
 
+def caps_its_logits(runner):
+    runner.gate.register_forward_hook(lambda gate, inputs, result: (30 * (result[0] / 30).tanh(), None))
+
+
 def scales_its_shares(runner):
     route = type(runner.router)._compute_routing
 
@@ -86,6 +90,7 @@ def wants_float32_logits(runner):
     [
         (scales_its_result, "it does more than choose the experts"),
         (has_a_temperature, "it does more than choose the experts"),
+        (caps_its_logits, "it does more than choose the experts"),
         (scales_its_input, "it does more than choose the experts"),
         (scales_its_shares, "it does more than choose the experts"),
         (has_its_own_router, "OwnRouter chooses the experts in its own way"),

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.utils import torch_utils
 
+from fused_vendor.core.problems import power_of_two_at_least
 from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm import calls, experts, norms, preference
 from fused_vendor.integrations.vllm.calls import MIXTURE, MIXTURE_WITH_SHARED, arguments_of
@@ -129,7 +130,8 @@ def _does_no_more(runner: Any, like: Tensor, config: Any) -> bool:
     """Runs the layer with its products replaced, so that a step that we do not know of shows."""
     generator, count = torch.Generator().manual_seed(0), runner.router.global_num_experts
     ranks = torch.rand(3, count, generator=generator, device="cpu").argsort()
-    logits = ((ranks - count // 2) / 64).to(like.device, like.dtype)  # exact in 16 bits, so with no ties
+    # Exact in 16 bits, so with no ties. They reach up to 8, since a cap would not change small ones.
+    logits = ((ranks - count // 2) * 16 / power_of_two_at_least(count)).to(like.device, like.dtype)
     x, result = torch.randn(2, 3, like.shape[-1], generator=generator, device="cpu").to(logits)
     gate, router = runner.gate, copy.copy(runner.router)
     router.capture_fn = router._routing_replay_out = None
