@@ -109,7 +109,8 @@ def test_the_log_says_what_runs_where(engines, save, tmp_path, log):
         f"fused_vendor {fv.__version__} takes: "
         "embedding or head (2), linear (4), attention (2), experts (2).",
         "fused_vendor leaves to vLLM: linear (2), because the weight is too narrow for our tiles.",
-        "fused_vendor joins: linear + residual (2), rms_norm (2).",
+        "fused_vendor joins: linear + residual (2), rms_norm + router + experts + residual (2), "
+        "rms_norm (2), rms_norm + linear (1).",
         "fused_vendor does not join: qkv (2), because our kernel works on heads of 32 or 64 or 128 features.",
     ]
     assert last.startswith("fused_vendor is warmed up:") and "moe on torch" in last
