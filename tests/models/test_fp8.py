@@ -87,8 +87,8 @@ def test_under_compressed_tensors_own_wrappers_the_layers_still_run_on_the_ops(t
     fv.optimize(model, force=True)
     assert relative_error(zoo.run(model, inputs), zoo.run(exact, inputs).double()) < 0.1
     # Dynamo can follow only some versions' wrappers, and under the others each layer runs alone.
-    weights = {"_rms_qkv_linear": 3, "_rms_fp8_gated_linear": 2, "fp8_linear": 1}
-    assert sum(weights.get(op, 0) for op, _, _ in calls) == 7
+    joined = ["_rms_qkv_linear", "fp8_linear", "_rms_fp8_gated_linear", "fp8_linear", "linear"]
+    assert [op for op, _, _ in calls if "linear" in op] in (joined, ["fp8_linear"] * 7)
 
 
 @torch.no_grad()
