@@ -20,8 +20,7 @@ from fused_vendor.build.cache import cache_dir
 from fused_vendor.cli.console import show
 from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts
-from fused_vendor.ops.after_norm import after_norm
-from fused_vendor.ops.qkv_pages import QKV_LINEAR_INTO_PAGES
+from fused_vendor.ops import qkv_pages  # noqa: F401 (it registers the plugin's ops, whose sources are named)
 from fused_vendor.tools import memory, timing
 
 from . import provenance, vllm_cases, vllm_engine, vllm_server
@@ -34,10 +33,6 @@ SERVERS_SHARE = 0.9  # of the GPU's memory
 LEAST_SHARED = 0.1
 
 Job = tuple[Any, torch.dtype]
-
-# The plugin defines these ops in its engines. This process needs them too, to name their kernels' sources.
-for _form in QKV_LINEAR_INTO_PAGES.forms():
-    after_norm(_form)
 
 
 @dataclass(eq=False)

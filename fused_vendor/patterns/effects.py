@@ -157,6 +157,12 @@ def stay_unchanged(values: Collection[Node], first: Node, last: Node) -> bool:
     )
 
 
+def do_others_write(covered: Collection[Node], last: Node) -> bool:
+    """Whether any other call, from the first covered one up to `last`, writes or switches a mode."""
+    others = (each for each in _between(min(covered), last) if each not in covered)
+    return any(writes_of(each) or effect_of(each).is_barrier for each in others)
+
+
 def why_cannot_move(
     covered: Collection[Node], place: Node, kept: Collection[Node] = (), understood: Collection[Node] = ()
 ) -> str | None:

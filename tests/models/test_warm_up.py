@@ -56,11 +56,21 @@ def kernels(problem, choice):
     return {str((each.kernel, each.signature(), each.options)) for each in calls}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
-    """The model is on the meta device, so this follows the choices and builds nothing."""
+def kernels_needed(call, device):
+    specs, others = warming.needs(call, device)
+    return specs.union(*[kernels(*each) for each in others])
+
+
+@pytest.fixture
+def any_back_end(monkeypatch):
     for backend in KERNEL_BACKENDS.values():
         monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("any_back_end")
+def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
+    """The model is on the meta device, so this follows the choices and builds nothing."""
     model = optimized(family, "meta")
 
     def calls(*size):
@@ -74,8 +84,7 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
 
     ready = set()
     for call in calls(1, 7):
-        specs, others = warming.needs(call, H100)
-        ready.update(specs, *[kernels(*each) for each in others])
+        ready |= kernels_needed(call, H100)
     assert any(isinstance(each, build.BuildSpec) for each in ready)
 
     monkeypatch.setattr(warming, "at_every_size", lambda op, tensors: [tensors])
@@ -85,9 +94,8 @@ def test_on_an_h100_other_sizes_would_need_nothing_more(family, monkeypatch):
                 assert kernels(problem, choice) <= ready, (size, call[0].name, choice.config)
 
 
-def test_every_op_that_a_model_can_call_is_warmed(monkeypatch):
-    for backend in KERNEL_BACKENDS.values():
-        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
+@pytest.mark.usefixtures("any_back_end")
+def test_every_op_that_a_model_can_call_is_warmed():
     assert {STEM, NORMED_LINEAR} <= {*EVERY_OP}  # their plans serve one size only
     for op in EVERY_OP:
         sample = next(op.samples(tensor_maker(torch.bfloat16, "meta")))
@@ -98,9 +106,8 @@ def test_every_op_that_a_model_can_call_is_warmed(monkeypatch):
 
 @pytest.mark.parametrize("chosen", ["auto", "triton"])
 @pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.usefixtures("any_back_end")
 def test_one_decode_step_warms_attention_for_every_cache(is_masked, chosen, monkeypatch):
-    for backend in KERNEL_BACKENDS.values():
-        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
     make = tensor_maker(torch.bfloat16, "meta")
 
     def step(batch, keys):
@@ -115,8 +122,7 @@ def test_one_decode_step_warms_attention_for_every_cache(is_masked, chosen, monk
 
     def needed(*size):
         ((call, _),) = warming.rehearse(step, *size)
-        specs, others = warming.needs(call, H100)
-        return specs.union(*[kernels(*each) for each in others])
+        return kernels_needed(call, H100)
 
     ready = needed(2, 9)
     assert 0 < len(ready) < 40
@@ -128,9 +134,8 @@ def test_one_decode_step_warms_attention_for_every_cache(is_masked, chosen, monk
 @pytest.mark.parametrize("chosen", ["auto", "triton"])
 @pytest.mark.parametrize("group", [1, 3, 5, 8, 12])
 @pytest.mark.parametrize("layout", ["dense", "packed", "paged"])
+@pytest.mark.usefixtures("any_back_end")
 def test_one_call_warms_attention_for_any_number_of_queries(layout, group, chosen, monkeypatch):
-    for backend in KERNEL_BACKENDS.values():
-        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
     make = tensor_maker(torch.bfloat16, "meta")
 
     def call_of(batch, queries):
@@ -146,8 +151,7 @@ def test_one_call_warms_attention_for_any_number_of_queries(layout, group, chose
     def needed(*size):
         op, *arguments = call_of(*size)
         call = (op, *bind(op, *arguments), chosen, None)
-        specs, others = warming.needs(call, H100)
-        return specs.union(*[kernels(*each) for each in others])
+        return kernels_needed(call, H100)
 
     ready = needed(1, 2)
     assert 0 < len(ready) < 40
@@ -185,17 +189,15 @@ def cut_from_a_wider_one(make, batch, queries, keys):
         pytest.param(cut_from_a_wider_one, {"backend": "triton"}, H100, marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.usefixtures("any_back_end")
 def test_one_prompt_warms_attention_for_every_length_and_batch(masked, settings, device, monkeypatch):
-    for backend in KERNEL_BACKENDS.values():
-        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
     make, generator = tensor_maker(torch.bfloat16, "meta"), random.Random(0)
 
     def needed(batch, queries, keys):
         q, k = make(batch, queries, 8, 64).transpose(1, 2), make(batch, keys, 2, 64).transpose(1, 2)
         mask = masked and masked(make, batch, queries, keys)
         call = (ATTENTION, *bind(ATTENTION, q, k, k, mask, **settings), settings.get("backend", "auto"), None)
-        specs, others = warming.needs(call, device)
-        return specs.union(*[kernels(*each) for each in others])
+        return kernels_needed(call, device)
 
     def length():
         return max(1, int(4096 ** generator.random()) & -(2 ** generator.choice([0, 0, 0, 3, 6])))
@@ -224,9 +226,8 @@ def planned_with(libraries, monkeypatch, function, rows):
         return planning.make_plan(*call, None)
 
 
+@pytest.mark.usefixtures("any_back_end")
 def test_an_mlp_with_block_scales_is_warmed_whole_and_can_do_without_its_joint_kernel(monkeypatch):
-    for backend in KERNEL_BACKENDS.values():
-        monkeypatch.setattr(backend, "obstacle", lambda *_, **__: None)
     make = tensor_maker(torch.bfloat16, "meta")
     weights = fv.quantize(make(2816, 1024), "block"), fv.quantize(make(1024, 2816), "block")
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.vllm.test_models import NORMED, compared, in_format, mixture
+from tests.vllm.test_models import NORMED, TURNED, compared, in_format, mixture
 
 pytestmark = pytest.mark.vllm
 
@@ -42,6 +42,14 @@ def test_tokens_take_the_experts_that_vllm_gives_them_and_padding_takes_none(eng
 def test_shares_that_do_not_add_up_to_one_stay_so(engines, save, tmp_path):
     reference = save("qwen3-moe", num_experts_per_tok=3, norm_topk_prob=False)
     assert compared(engines, tmp_path, reference).calls == mixture(NORMED)
+
+
+def test_a_router_that_is_our_own_product_in_the_graph_joins_too(engines, save, tmp_path, log):
+    """The real gpt-oss's is. With four experts it is too narrow, and stays torch's."""
+    reference = save("gpt-oss", num_local_experts=16, num_experts_per_tok=16)
+    engine = compared(engines, tmp_path, reference, engines.TRACED)  # in eager, its rotary table shrinks
+    assert engine.calls == mixture(TURNED, "extended_moe")
+    assert "too narrow" not in log()
 
 
 def test_fp8_experts(engines, save, tmp_path):

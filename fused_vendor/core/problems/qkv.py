@@ -24,7 +24,10 @@ class QkvProblem:
     is_paged: bool = False  # then a cache's batches are its pages, and each row has a position of its own
 
     def as_one_product(self, tile_cols: int) -> GemmProblem:
-        """The three side by side, each starting on a new tile."""
+        """The three side by side, each starting on a new tile.
+
+        Its result keeps q's narrower rows, and so counts as one that threads store, as these kernels' do.
+        """
         first, columns = self.products[0], sum(each.n + -each.n % tile_cols for each in self.products)
         return replace(first, out_shape=(*first.out_shape[:-1], columns))
 

@@ -25,11 +25,10 @@ from fused_vendor.integrations.vllm import calls, experts, norms, preference
 from fused_vendor.integrations.vllm.calls import MIXTURE, MIXTURE_WITH_SHARED, arguments_of
 from fused_vendor.ops.router import ROUTER, TOP_EXPERTS
 from fused_vendor.patterns import effects
-from fused_vendor.patterns.editor import Editor, our_op
+from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.match import Match
-from fused_vendor.patterns.products import cut_of
-from fused_vendor.patterns.replay import effect_of
-from fused_vendor.patterns.spellings import argument, name_of
+from fused_vendor.patterns.products import cut_of, product_at
+from fused_vendor.patterns.spellings import argument
 from fused_vendor.patterns.values import before_reshapes, is_reshape, same_shape, sole_user, value_of
 from fused_vendor.runtime import plan_cache
 
@@ -91,11 +90,7 @@ class MixtureMatch(Match):
         return [self.layer_name, *self.norm.operands(), *self.router, self.residual]
 
     def why_writes_forbid(self) -> str | None:
-        node = min(self.covered)
-        while (node := node.next) < (self.summed or self.root):
-            if node not in self.covered and (effects.writes_of(node) or effect_of(node).is_barrier):
-                return effects.CHANGED
-        return None
+        return effects.CHANGED if effects.do_others_write(self.covered, self.summed or self.root) else None
 
     def build(self, editor: Editor) -> Node:
         return editor.call(_OPERATOR, *self.operands(), self.norm.eps)
@@ -164,16 +159,12 @@ def _does_no_more(runner: Any, like: Tensor, config: Any) -> bool:
 
 def _router_at(logits: Any, normed: Node) -> tuple[Any, Any]:
     """The weight and bias of the bare 16-bit product that gives the logits."""
-    logits = before_reshapes(logits)
-    if name_of(logits) == "linear":
-        x, weight, bias = [argument(logits, name) for name in ("input", "weight", "bias")]
-    elif our_op(logits) == "linear" and not any(logits.args[3:-2]):
-        x, weight, bias = logits.args[:3]
-    else:
+    product = product_at(before_reshapes(logits))
+    if not product or product.format or product.transposed or product.adapter:
         raise Left("the router is no plain linear layer")
-    if before_reshapes(x) is not normed:
+    if before_reshapes(product.x) is not normed:
         raise Left("the router and the experts have different inputs")
-    return weight, bias
+    return product.weight, product.bias
 
 
 def _keeps_all(user: Node, node: Node) -> bool:

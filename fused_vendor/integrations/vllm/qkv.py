@@ -92,11 +92,7 @@ class QkvMatch(Match):
         users = {user for each in self.results for user in each.users}
         if not all(arguments_of(each, ATTENTION) or arguments_of(each, CACHE_WRITE) for each in users):
             return "q, k or v has other users than attention"  # which may count on their strides
-        node = min(self.covered)
-        while (node := node.next) is not self.place:
-            if node not in self.covered and (effects.writes_of(node) or effect_of(node).is_barrier):
-                return effects.CHANGED
-        return None
+        return effects.CHANGED if effects.do_others_write(self.covered, self.place) else None
 
     def may_stay(self, node: Node) -> bool:
         """What is made from the tables alone may serve other layers too."""
