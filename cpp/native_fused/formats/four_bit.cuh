@@ -7,6 +7,7 @@
 //   Group                   what it keeps of a group's scale and zero point
 //   group(scale, zero)      makes that from their stored bits
 //   pair(word, j, group)    register j
+//   zero_in(word, byte)     if it has zero points, the Group's from that byte, whose high half is 0
 // A kernel can instead scale each group's sum, in float32. For that it has:
 //   scale(stored)                  the scale
 //   unscaled_pair(word, j, zero)   register j without it, where `zero` is the Group's

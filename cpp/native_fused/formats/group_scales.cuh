@@ -30,7 +30,7 @@ class GroupScales {
       std::conditional_t<sizeof(typename Decoder::Scale) == 4, uint32_t,
                          std::conditional_t<sizeof(typename Decoder::Scale) == 2, uint16_t, uint8_t>>;
   static constexpr int kPerLane = (kGroups + 3) / 4, kTurnsPerBatch = 4 * kPerLane / kGroups;
-  static_assert(4 * kPerLane % kGroups == 0);
+  static_assert(4 * kPerLane % kGroups == 0 && kRows <= 4);
 
  public:
   using Group = typename Decoder::Group;
@@ -52,7 +52,14 @@ class GroupScales {
     first_lane_ = turn % kTurnsPerBatch * kGroups;
     if (turn % kTurnsPerBatch != 0) return;
 #pragma unroll
-    for (int i = 0; i < kRows * kPerLane; ++i) batch_[i] = Decoder::group(scales_[i], zeros_[i]);
+    for (int i = 0; i < kRows * kPerLane; ++i) factors_[i] = Decoder::group(scales_[i], 0).factor.bits;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      uint32_t word = 0;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) word += zeros_[row * kPerLane + i] << 8 * row;
+      zero_words_[i] = word & 0x0f0f0f0f;
+    }
     request(turn + kTurnsPerBatch, locate);
   }
 
@@ -62,12 +69,16 @@ class GroupScales {
   }
 
   __device__ __forceinline__ uint32_t factor(int row, int group) const {
-    return __shfl_sync(~0u, batch_[place_of(row, group)].factor.bits, first_lane_ + group % 4, 4);
+    return __shfl_sync(~0u, factors_[place_of(row, group)], first_lane_ + group % 4, 4);
   }
 
   __device__ __forceinline__ uint32_t zero(int row, int group) const {
-    if constexpr (!Decoder::kHasZeros) return 0;
-    return __shfl_sync(~0u, batch_[place_of(row, group)].zero, first_lane_ + group % 4, 4);
+    if constexpr (Decoder::kHasZeros) {
+      const uint32_t word = __shfl_sync(~0u, zero_words_[place_of(0, group)], first_lane_ + group % 4, 4);
+      return Decoder::zero_in(word, row);
+    } else {
+      return 0;
+    }
   }
 
  private:
@@ -77,7 +88,8 @@ class GroupScales {
   }
 
   uint32_t scales_[kRows * kPerLane], zeros_[kRows * kPerLane] = {};  // on their way
-  Group batch_[kRows * kPerLane] = {};
+  uint32_t factors_[kRows * kPerLane] = {};
+  uint32_t zero_words_[kPerLane] = {};  // a byte for each row, or the registers would not suffice
   int first_lane_;
 };
 

@@ -22,6 +22,10 @@ struct Int4 {
     return {Factor<T, Scale>::of(scale), masked_or(twice_low(zero), kCodes, kBase)};
   }
 
+  static __device__ __forceinline__ uint32_t zero_in(uint32_t word, int byte) {
+    return __byte_perm(word, kBase, 0x5050 + 0x0101 * byte);
+  }
+
   static __device__ __forceinline__ float scale(uint32_t stored) {
     if constexpr (sizeof(Scale) == 4) {
       return __uint_as_float(stored);

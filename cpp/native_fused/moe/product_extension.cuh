@@ -32,7 +32,7 @@ struct Extension {
 
   // Registers are too scarce to hold the biases through the main loop.
   __device__ __forceinline__ void prefetch() const {
-    if (kExtended && args.gemm.bias.data != nullptr) prefetch_to_l2(bias_of(lane_index() % kRows));
+    if (kExtended && args.gemm.bias.data != nullptr) prefetch_to_l2(bias_of(fresh_lane_index() % kRows));
   }
 
   __device__ __forceinline__ Biases load_biases() const {

@@ -29,18 +29,21 @@ class Products {
     Scales scales;
     scales.request(0, place);
     for (auto& block : sums) pin_accumulators(block);
+    // A box's number changes only the bits that the swizzle does, so one register serves for all.
+    uint32_t own_codes = warp_ / 4 * kBlocks * kSquareBytes + packed_offset(warp_ % 4, 0);
+    asm("" : "+r"(own_codes));
     uint32_t turn = 0;
 #pragma unroll 1
     do {
       const int in_step = turn % kTurnsPerStep;
-      const uint32_t own_blocks = rings.weights.address(at.weights) + warp_ / 4 * kBlocks * kSquareBytes;
+      const uint32_t stage = rings.weights.address(at.weights);
       scales.advance(turn, place);
       if (in_step == 0) rings.weights.wait_until_full(at.weights);
       ++turn;
       add_widened_boxes<T, Decoder, kTileTokens, kBoxes, kXBoxBytes>(
           sums,
           [&](int block, int box) {
-            return own_blocks + block * kSquareBytes + packed_offset(warp_ % 4, in_step * kBoxes + box);
+            return stage + (own_codes ^ (in_step * kBoxes + box) * 2 * kChunkBytes) + block * kSquareBytes;
           },
           [&](int row, int chunk) { return scales.get(row, chunk * kChunkDepth / kGroupSize); },
           [&] {
