@@ -129,6 +129,9 @@ def _with_shortcut(op: Op[Any], overload: Any, dispatched: Callable[..., Any]) -
     def call(*arguments: Any, **named: Any) -> Any:
         if _is_dynamo():
             return overload(*arguments, **named)
+        # Inductor names the arguments that have defaults.
+        if named and [*named] == names[len(arguments) :]:
+            arguments, named = (*arguments, *named.values()), {}
         if named or not least <= len(arguments) <= most or function_mode_count() or is_profiling():
             return dispatched(*arguments, **named)
         own = in_own_order(arguments + (None,) * (most - len(arguments))) if least < most else arguments

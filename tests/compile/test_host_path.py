@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import fused_vendor as fv
@@ -11,7 +12,7 @@ from fused_vendor.core.torch_private import TorchDispatchMode
 from fused_vendor.ops.qkv import QKV_LINEAR_INTO_CACHE
 from fused_vendor.runtime import torch_ops
 from fused_vendor.tools.workloads import tensor_maker
-from tests.compile.support import compiled
+from tests.compile.support import FORCED, compiled, reported, rewritten
 from tests.support import sample_of
 
 LINEAR = torch.ops.fused_vendor.linear.default
@@ -29,7 +30,8 @@ def linear(x):
 
 
 @torch.no_grad()
-def test_no_call_in_a_graph_with_dynamic_sizes_is_dispatched(dispatched):
+@pytest.mark.parametrize("window", [None, (20, 0)])
+def test_no_call_in_a_graph_with_dynamic_sizes_is_dispatched(dispatched, window):
     arguments = sample_of(QKV_LINEAR_INTO_CACHE, "halves", tensor_maker(torch.float32, "cpu")).args
     given = QKV_LINEAR_INTO_CACHE.named(arguments)
     given = given._replace(k_cache=given.k_cache.clone(), cos=None, sin=None)
@@ -38,7 +40,7 @@ def test_no_call_in_a_graph_with_dynamic_sizes_is_dispatched(dispatched):
         tensors = QKV_LINEAR_INTO_CACHE.tensors(given._replace(x=x))
         q = QKV_LINEAR_INTO_CACHE.call(*tensors, 128, 1e-6, False, None)[:, None, :, :128]
         return fv.linear(
-            fv.attention(q, given.k_cache, given.v_cache, window=(20, 0)), given.q_weight[:, :128]
+            fv.attention(q, given.k_cache, given.v_cache, window=window), given.q_weight[:, :128]
         )
 
     function = compiled(layer, dynamic=True)
@@ -49,6 +51,18 @@ def test_no_call_in_a_graph_with_dynamic_sizes_is_dispatched(dispatched):
     result = function(x)
     assert not dispatched.called
     torch.testing.assert_close(result, layer(x))
+
+
+@torch.no_grad()
+def test_a_rewritten_sdpa_is_not_dispatched(dispatched):
+    function = compiled(lambda q: F.scaled_dot_product_attention(q, q, q), FORCED)
+    q = torch.randn(2, 2, 8, 16)
+    with reported() as outcomes:
+        function(q)
+    assert rewritten(outcomes) == {"attention": 1}
+    dispatched.reset_mock()
+    torch.testing.assert_close(function(q), F.scaled_dot_product_attention(q, q, q))
+    assert not dispatched.called
 
 
 def test_a_result_can_be_changed_in_place_after_the_first_run_too():
