@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fused_vendor import patterns
-from fused_vendor.compile import masks, report
+from fused_vendor.compile import masks, outer_products, report
 from fused_vendor.core.torch_private import inductor_backend
 from fused_vendor.patterns.match import Match
 from fused_vendor.patterns.norm import NormMatch
@@ -73,7 +73,9 @@ class _Backend:
         self._by_use_of_cuda_graphs[bool(inductor.config.get("triton.cudagraphs"))] = inductor
         outcomes: list[patterns.Outcome] = []
         for each in _with_regions(module):
-            outcomes += patterns.rewrite(each.graph, why_not)
+            outcomes += (own := [*patterns.rewrite(each.graph, why_not)])
+            if any(outcome.rewritten for outcome in own):
+                outer_products.multiply_elementwise(each.graph)
             referee.mark_winners()
             masks.keep_in_memory(each.graph)
             races.pin(each.graph)

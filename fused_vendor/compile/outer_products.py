@@ -1,0 +1,33 @@
+"""Turns a column times a row, as in a rotary embedding's angles, into a multiplication.
+
+Inductor would call cuBLAS for it, between two kernels of its own. This way it makes one kernel of all three.
+"""
+
+import operator
+
+import torch
+from torch.fx import Graph
+
+from fused_vendor.patterns.editor import Editor
+from fused_vendor.patterns.effects import is_in_place
+from fused_vendor.patterns.spellings import argument, name_of
+from fused_vendor.patterns.values import VALUE, is_tensor, same_size, value_of
+
+
+def multiply_elementwise(graph: Graph) -> None:
+    for node in [*graph.nodes]:
+        if name_of(node) != "matmul" or is_in_place(node):
+            continue
+        left_node, right_node = argument(node), argument(node, "other")
+        if not (is_tensor(left_node) and is_tensor(right_node)):
+            continue
+        result, left, right = map(value_of, (node, left_node, right_node))
+        is_outer = left.dim() > 1 and right.dim() > 1 and same_size(left.shape[-1], 1)
+        # Autocast would round the operands of a matmul, and not those of a multiplication.
+        is_wide = left.dtype == right.dtype == result.dtype == torch.float32
+        if is_outer and is_wide and result.is_contiguous() and not result.requires_grad:
+            editor = Editor(node)
+            product = editor.call("contiguous", editor.call(operator.mul, left_node, right_node))
+            product.meta[VALUE] = result  # later views share their memory with this one
+            node.replace_all_uses_with(product)
+            graph.erase_node(node)
