@@ -6,11 +6,11 @@
 
 namespace fv::attention::prefill {
 
-constexpr int kMaskWarps = 8;
+constexpr int kMostMaskWarps = 32;
 constexpr int kMaskRowsAtOnce = 4;  // for each warp, to keep enough loads in flight
 
 // A block for each step of each of the mask's matrices. It also sets the counters, if there are any.
-__global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(32 * kMostMaskWarps) summarize_mask(const __grid_constant__ Arguments args) {
   const Mask& mask = args.params.mask;
   const MaskSummary& summary = args.mask;
   const int block = blockIdx.x % summary.blocks, tile = blockIdx.x / summary.blocks % summary.tiles;
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(32 * kMaskWarps) summarize_mask(const __grid_c
 
   bool shows = false, hides = false;
   for (int first = tile * args.run + warp_index() * kMaskRowsAtOnce; first < end;
-       first += kMaskWarps * kMaskRowsAtOnce) {
+       first += kMostMaskWarps * kMaskRowsAtOnce) {
     // Lane i reads, for each of a quad's four lanes, the key of that one's i-th logit.
     constexpr int kWords = sizeof(Bits) / 4;
     uint8_t values[kMaskRowsAtOnce][4 * kWords];
@@ -88,7 +88,9 @@ inline MaskSummary summary_for(const Params& params, int run, Workspace& workspa
 inline void launch_summary(const Arguments& args, cudaStream_t stream) {
   const MaskSummary& mask = args.mask;
   const dim3 grid = grid_of(int64_t{mask.batches} * mask.heads * mask.tiles * mask.blocks);
-  DependentLaunch(grid, 32 * kMaskWarps, 1, 0, stream)(summarize_mask, args);
+  // A small mask leaves most SMs idle, so its time is that of one warp's round trips.
+  const int warps = lesser(kMostMaskWarps, parts_of(lesser(mask.rows, args.run), kMaskRowsAtOnce));
+  DependentLaunch(grid, 32 * warps, 1, 0, stream)(summarize_mask, args);
 }
 
 }  // namespace fv::attention::prefill
