@@ -107,6 +107,7 @@ def test_the_largest_native_fp8_kernels(scheme, configs):
     ("op", "name", "configs"),
     [
         (QKV_LINEAR_INTO_CACHE, "halves", ["pingpong_192x128_c1x2", "streaming_16x128_k2"]),
+        (QKV_LINEAR_INTO_PAGES, "halves", ["doubles_128x128_c1x2"]),
         (INTO_FP8["fp8_gated_linear"], "quantised", ["cooperative_256x128_c1x2"]),
         (QUANTIZE_ROWS, "group_1160_layer", ["rows"]),
         (NORMED_LINEAR, "layer_norm", ["pingpong_128x192_c1x2"]),
@@ -118,7 +119,7 @@ def test_the_largest_native_fp8_kernels(scheme, configs):
             marks=pytest.mark.thorough,
         ),
     ],
-    ids=["qkv", "fp8_result", "quantised_norm", "folded_norm", "adapted", "paged"],
+    ids=["qkv", "short_qkv", "fp8_result", "quantised_norm", "folded_norm", "adapted", "paged"],
 )
 def test_the_kernels_of_private_ops(op, name, configs):
     arguments, count = sample_of(op, name, tensor_maker(torch.bfloat16, "meta")).args, len(op.tensor_names)

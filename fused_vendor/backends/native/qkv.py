@@ -33,6 +33,9 @@ TILES = (
     *[f"pingpong_{rows}x{TILE_COLS}" for rows in (192, 128, 64)],
     *[f"streaming_{tokens}x{TILE_COLS}" for tokens in (16, 32, 64)],
 )
+# Under this K the heads' epilogue outlasts the main loop, and teams twice as large shorten it.
+SHORT_DEPTH = 3072
+SHORT_TILES = (f"doubles_128x{TILE_COLS}", *TILES[2:])
 FP8_TILES = ("cooperative_256x128", "cooperative_128x128", *TILES[2:])
 SECTIONS = ("q", "k", "v")
 
@@ -103,7 +106,9 @@ def launcher_options(problem: QkvProblem, parts: Sequence[str]) -> dict[str, Any
 
 
 def _tiles(problem: QkvProblem) -> tuple[str, ...]:
-    return FP8_TILES if is_fp8(problem.products[0]) else TILES
+    """Those that the default is one of."""
+    first = problem.products[0]
+    return FP8_TILES if is_fp8(first) else SHORT_TILES if first.k < SHORT_DEPTH else TILES
 
 
 def decline_sections(problem: QkvProblem) -> Decline | None:
@@ -149,7 +154,8 @@ class NativeQkv(Implementation[QkvProblem]):
 
     def configs(self, problem: QkvProblem) -> Sequence[str]:
         whole = problem.as_one_product(TILE_COLS)
-        return [name for name, each in CONFIGS.items() if each.tile in _tiles(problem) and each.suits(whole)]
+        tiles = FP8_TILES if is_fp8(whole) else (*TILES, *SHORT_TILES)
+        return [name for name, each in CONFIGS.items() if each.tile in tiles and each.suits(whole)]
 
     def default_config(self, problem: QkvProblem) -> str:
         return gemm_choice.fastest(problem.as_one_product(TILE_COLS), _tiles(problem)).name
