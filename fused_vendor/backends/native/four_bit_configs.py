@@ -38,6 +38,9 @@ PACES = {
     (128, 256): Pace(2.3, 6.5),
 }
 LARGE_CLUSTER_MICROSECONDS = 0.8
+# In a model, blocks go two by two to the SMs that the launch before leaves first. Past this many steps, the
+# tiles of 16 tokens do not make that up.
+MOST_UNPAIRED_STEPS = 16
 
 
 class FourBitParams(GemmParams):
@@ -97,8 +100,10 @@ class Config:
         blocks = -(-m // self.tokens) * -(-layer.panels * PANEL_ROWS // rows) * self.splits
         sms = round(layer.sm_count * (LARGE_CLUSTER_FILL if is_large else 1))
         # Large clusters are not spread evenly, so some SMs get two blocks while others have none.
-        on_an_sm = max(-(-blocks // sms), pace.blocks_per_sm if is_large and 2 * blocks > sms else 1)
-        multiplying = on_an_sm * -(-layer.steps // self.splits) * pace.step
+        steps = -(-layer.steps // self.splits)
+        pairs_up = (is_large and 2 * blocks > sms) or (self.tokens == 16 and steps > MOST_UNPAIRED_STEPS)
+        on_an_sm = max(-(-blocks // sms), pace.blocks_per_sm if pairs_up else 1)
+        multiplying = on_an_sm * steps * pace.step
         reading = layer.panels * layer.steps * PANEL_ROWS * STEP_DEPTH / 2 / BYTES_PER_MICROSECOND
         rounds = -(-on_an_sm // pace.blocks_per_sm)
         return max(multiplying, reading) + rounds * (pace.ends + is_large * LARGE_CLUSTER_MICROSECONDS)
