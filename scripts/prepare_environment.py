@@ -53,7 +53,10 @@ def create(folder: Path) -> Path:
 
 
 def is_met_offline(requirements: list[str]) -> bool:
-    return subprocess.run([*PIP, "--no-index", *requirements], capture_output=True).returncode == 0
+    """What those packages pin in turn is left to whoever installed them."""
+    return not subprocess.run(
+        [*PIP, "--no-index", "--no-deps", *requirements], capture_output=True
+    ).returncode
 
 
 def install(requirements: list[str], *, needed: bool = True) -> None:
