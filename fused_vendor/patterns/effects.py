@@ -105,6 +105,9 @@ def switches_a_mode(node: Node) -> bool:
 
 def why_untouchable(graph: Graph) -> str | None:
     """What makes all of a graph's fake tensors unfit to match on."""
+    # Their tensors are wrappers, with no storage to compare.
+    if any("._functorch" in str(getattr(node.target, "__module__", "")) for node in graph.nodes):
+        return "it runs a transform of torch.func, such as vmap"
     for node in graph.nodes:
         if effect_of(node).changes_layout:  # the fake tensor no longer shows what earlier calls saw
             return f"{spelling_of(node) or node.name} changes a tensor's shape in place, or its storage"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fused_vendor.patterns import effects
-from tests.compile.support import compiled, only_rewritten, reasons, rewritten
+from tests.compile.support import compiled, only_rewritten, reasons, reported, rewritten
 from tests.compile.test_patterns import SHAPES
 from tests.compile.test_qkv import Given, caching, halves, rotary
 
@@ -412,3 +412,19 @@ def test_asking_for_a_gpus_capability_is_no_barrier():
     question = torch.fx.Graph().call_function(torch.cuda.get_device_capability, (torch.device("cuda", 0),))
     question.meta["example_value"] = (9, 0)
     assert effects.effect_of(question) == type(effects.effect_of(question))()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.vmap, torch.func.jacrev, torch.func.jacfwd, lambda f: torch.func.grad(lambda x: f(x).sum())],
+    ids=["vmap", "jacrev", "jacfwd", "grad"],
+)
+def test_a_graph_with_a_transform_is_left(transform):
+    weight, x = torch.randn(16, 16), torch.randn(4, 16)
+
+    def function(x):
+        return transform(lambda rows: F.gelu(F.linear(rows.sin(), weight)).sort().values)(x)
+
+    with reported() as outcomes:
+        torch.testing.assert_close(compiled(function)(x), function(x))
+    assert not rewritten(outcomes) and "torch.func" in reasons(outcomes)
