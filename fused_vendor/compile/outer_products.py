@@ -27,7 +27,10 @@ def multiply_elementwise(graph: Graph) -> None:
         is_wide = left.dtype == right.dtype == result.dtype == torch.float32
         if is_outer and is_wide and result.is_contiguous() and not result.requires_grad:
             editor = Editor(node)
-            product = editor.call("contiguous", editor.call(operator.mul, left_node, right_node))
+            terms = editor.call(operator.mul, left_node, right_node)
+            # A matmul's sum starts from 0, so it never gives -0. Inductor may drop an added 0.
+            total = editor.call("masked_fill", terms, editor.call(operator.eq, terms, 0), 0.0)
+            product = editor.call("clone", total, memory_format=torch.contiguous_format)
             product.meta[VALUE] = result  # later views share their memory with this one
             node.replace_all_uses_with(product)
             graph.erase_node(node)

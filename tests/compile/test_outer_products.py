@@ -5,6 +5,7 @@ import torch
 
 from fused_vendor.compile import outer_products
 from fused_vendor.patterns.spellings import name_of
+from tests.compile.support import FORCED, compiled
 
 
 def run(function, *given):
@@ -26,6 +27,7 @@ def run(function, *given):
         ((2, 32, 1), (2, 1, 7), False),
         ((32, 1), (1, 7), False),
         ((3, 1, 5, 1), (4, 1, 7), False),
+        ((2, 5, 1), (2, 1, 1), False),
         ((5, 2), (2, 7), True),
         ((1,), (1, 7), True),
         ((5, 1), (1,), True),
@@ -43,3 +45,12 @@ def test_autocast_still_rounds_the_operands():
     with torch.autocast("cpu"):
         result, has_matmul = run(lambda left, right: left @ right, left, right)
         assert has_matmul and torch.equal(result, left @ right)
+
+
+@torch.no_grad()
+def test_inductor_keeps_the_sign_of_zero():
+    def function(x, left, right):
+        return torch.nn.functional.linear(x, x).relu(), 1 / (left @ right)
+
+    result = compiled(function, FORCED)(torch.randn(16, 16), -torch.ones(2, 5, 1), torch.zeros(2, 1, 3))
+    assert result[1].isposinf().all()
