@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import itertools
+import json
 import os
 import site
 import subprocess
@@ -53,10 +54,12 @@ def create(folder: Path) -> Path:
 
 
 def is_met_offline(requirements: list[str]) -> bool:
-    """What those packages pin in turn is left to whoever installed them."""
-    return not subprocess.run(
-        [*PIP, "--no-index", "--no-deps", *requirements], capture_output=True
-    ).returncode
+    offline = [*PIP, "--no-index", *requirements]
+    if subprocess.run(offline, capture_output=True).returncode == 0:
+        return True
+    # If all are there already, what they pin in turn is left to whoever installed them.
+    plan = subprocess.run([*offline, "--no-deps", "--dry-run", "--report=-"], capture_output=True)
+    return plan.returncode == 0 and not json.loads(plan.stdout)["install"]
 
 
 def install(requirements: list[str], *, needed: bool = True) -> None:
