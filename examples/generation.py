@@ -18,7 +18,9 @@ arguments = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 if arguments.fp8 and device == "cpu":
     parser.error("--fp8 needs a GPU, since torchao quantises to FP8 only there")
-model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16, device_map=device)
+model = AutoModelForCausalLM.from_pretrained(
+    arguments.model, dtype=torch.bfloat16, device_map=device, use_kernels=False
+)
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 prompt = tokenizer(arguments.prompt, return_tensors="pt").to(device)
 torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new length for milliseconds

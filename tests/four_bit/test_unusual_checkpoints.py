@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,15 @@ class Library:
             return Auto.from_pretrained(name, **options)
         del options["output_loading_info"]
         return options, {"unexpected_keys": ()}
+
+
+def test_no_kernel_is_fetched_from_the_hub_unless_asked_for(tmp_path):
+    folder, _ = llama(tmp_path, "awq")
+    with mock.patch.object(Auto, "from_pretrained", side_effect=EOFError) as load:
+        for options in ({}, {"use_kernels": True}):
+            with pytest.raises(EOFError):
+                fv.load_packed(Auto, folder, **options)
+    assert [each.kwargs["use_kernels"] for each in load.call_args_list] == [False, True]
 
 
 def test_what_is_left_goes_to_transformers_with_a_warning(tmp_path):

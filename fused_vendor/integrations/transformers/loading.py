@@ -95,7 +95,8 @@ def _load(model_class: Any, name: Any, options: dict[str, Any]) -> Any:
         for each in holders or [config]:
             each.quantization_config = {"quant_method": METHOD, "checkpoint": settings}
         why = "its names are not the model's"
-        return _from_pretrained(model_class, name, options | {"config": config}, why)
+        # Newer transformers would fetch kernels from the Hub, which hide their steps from our rewrites.
+        return _from_pretrained(model_class, name, {"use_kernels": False, **options, "config": config}, why)
 
     if holders:
         return load_with(holders[0].quantization_config)
