@@ -60,7 +60,7 @@ from torch.cuda.green_contexts import GreenContext
 
 primary = int(driver.cuCtxGetCurrent()[1])
 torch.cuda.synchronize()
-context = GreenContext.create(32, 0)
+context = GreenContext.create(num_sms=32, device_id=0)
 context.set_context()
 green = int(driver.cuCtxGetCurrent()[1])
 assert green != primary
