@@ -14,6 +14,7 @@ from torch.fx import Node
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils import torch_utils
 
+from fused_vendor.build import loader
 from fused_vendor.core.torch_private import is_stream_capturing
 from fused_vendor.integrations.vllm import attention, calls, preference
 from fused_vendor.integrations.vllm.calls import ATTENTION, CACHE_WRITE, arguments_of
@@ -46,7 +47,9 @@ def _define(op: Any) -> Any:
             pages, slots = _stand_in_pages(layer, x), torch.empty(0, dtype=torch.int64, device=x.device)
         if len(slots) != tokens:
             slots = torch.nn.functional.pad(slots, (0, tokens - len(slots)), value=-1)
-        return plan_cache.run(op, *_with_cache(op, arguments, pages, slots), "auto", None)
+        (tensors, options), binding = _with_cache(op, arguments, pages, slots), loader.loaded_binding
+        packed = binding.pack(tensors) if binding else None  # quicker than reading the layouts in Python
+        return plan_cache.run(op, tensors, options, "auto", None, None, packed)
 
     def fake(name: Any, x: Tensor, q_weight: Tensor, *_: Any) -> Tensor:
         return x.new_empty(*x.shape[:-1], q_weight.shape[0])
