@@ -10,7 +10,8 @@ constexpr int kMostMaskWarps = 32;
 constexpr int kMaskRowsAtOnce = 4;  // for each warp, to keep enough loads in flight
 
 // A block for each step of each of the mask's matrices. It also sets the counters, if there are any.
-__global__ void __launch_bounds__(32 * kMostMaskWarps) summarize_mask(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(32 * kMostMaskWarps)
+    summarize_mask(const __grid_constant__ Arguments args) {
   const Mask& mask = args.params.mask;
   const MaskSummary& summary = args.mask;
   const int block = blockIdx.x % summary.blocks, tile = blockIdx.x / summary.blocks % summary.tiles;
