@@ -11,7 +11,7 @@ from torch.fx import Graph
 from fused_vendor.patterns.editor import Editor
 from fused_vendor.patterns.effects import is_in_place
 from fused_vendor.patterns.spellings import argument, name_of
-from fused_vendor.patterns.values import VALUE, is_tensor, same_size, value_of
+from fused_vendor.patterns.values import is_tensor, same_size, value_of
 
 
 def multiply_elementwise(graph: Graph) -> None:
@@ -30,7 +30,4 @@ def multiply_elementwise(graph: Graph) -> None:
             terms = editor.call(operator.mul, left_node, right_node)
             # A matmul's sum starts from 0, so it never gives -0. Inductor may drop an added 0.
             total = editor.call("masked_fill", terms, editor.call(operator.eq, terms, 0), 0.0)
-            product = editor.call("clone", total, memory_format=torch.contiguous_format)
-            product.meta[VALUE] = result  # later views share their memory with this one
-            node.replace_all_uses_with(product)
-            graph.erase_node(node)
+            editor.replace(editor.call("clone", total, memory_format=torch.contiguous_format), [node])
