@@ -114,6 +114,11 @@ def put_before_dispatcher(overload: Any, wrap: Any) -> None:
     overload._op = wrap(overload._op)
 
 
+def is_part_of_a_transform(node: torch.fx.Node) -> bool:
+    """Dynamo spells `vmap` and the rest of torch.func out as calls of functorch."""
+    return "._functorch" in str(getattr(node.target, "__module__", ""))
+
+
 def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fused_vendor.core.torch_private import is_part_of_a_transform
 from fused_vendor.patterns.replay import effect_of
 from fused_vendor.patterns.spellings import argument, name_of, spelling_of
 from fused_vendor.patterns.values import is_tensor, reads_elements, tensors_of, value_of
@@ -105,8 +106,7 @@ def switches_a_mode(node: Node) -> bool:
 
 def why_untouchable(graph: Graph) -> str | None:
     """What makes all of a graph's fake tensors unfit to match on."""
-    # Their tensors are wrappers, with no storage to compare.
-    if any("._functorch" in str(getattr(node.target, "__module__", "")) for node in graph.nodes):
+    if any(map(is_part_of_a_transform, graph.nodes)):  # its tensors are wrappers, with no storage to compare
         return "it runs a transform of torch.func, such as vmap"
     for node in graph.nodes:
         if effect_of(node).changes_layout:  # the fake tensor no longer shows what earlier calls saw

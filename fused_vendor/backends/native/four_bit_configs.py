@@ -99,8 +99,8 @@ class Config:
         pace, is_large = PACES[self.tokens, rows], self.splits > 2
         blocks = -(-m // self.tokens) * -(-layer.panels * PANEL_ROWS // rows) * self.splits
         sms = round(layer.sm_count * (LARGE_CLUSTER_FILL if is_large else 1))
-        # Large clusters are not spread evenly, so some SMs get two blocks while others have none.
         steps = -(-layer.steps // self.splits)
+        # Large clusters are not spread evenly, so some SMs get two blocks while others have none.
         pairs_up = (is_large and 2 * blocks > sms) or (self.tokens == 16 and steps > MOST_UNPAIRED_STEPS)
         on_an_sm = max(-(-blocks // sms), pace.blocks_per_sm if pairs_up else 1)
         multiplying = on_an_sm * steps * pace.step
