@@ -13,7 +13,7 @@ import torch
 from tabulate import tabulate
 
 import fused_vendor as fv
-from fused_vendor.backends.native.after_norm import STARTS
+from fused_vendor.backends.native.after_norm import STARTS, split_ending
 from fused_vendor.backends.native.router import CLUSTERS
 from fused_vendor.cli import console
 from fused_vendor.cli.arguments import parse_device
@@ -68,8 +68,9 @@ def _ways(run: Callable[..., torch.Tensor], every_config: bool, **steps: Step) -
     """`run` takes a configuration for each step, by its name."""
     ways: dict[str, dict[str, Any]] = {APART: dict.fromkeys(steps, APART), "chain": dict.fromkeys(steps)}
     if all(each.default for each in steps.values()):
-        for ending in filter(None, STARTS):
-            ways[f"chain{ending}"] = {name: f"{each.default}{ending}" for name, each in steps.items()}
+        for ending in STARTS:
+            started = {name: split_ending(str(each.default))[0] + ending for name, each in steps.items()}
+            ways[f"chain{ending or '_usual'}"] = started
     for name, step in steps.items():
         for config in [*[APART] * (len(steps) > 1), *step.configs * every_config]:
             ways[f"{name} {config}{' (default)' * (config == step.default)}"] = ways["chain"] | {name: config}

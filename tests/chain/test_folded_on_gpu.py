@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fused_vendor.backends.native.after_norm import most_rows
+from fused_vendor.backends.native.after_norm import most_rows, split_ending
 from tests.chain import layers
 from tests.chain.layers import Layer, problem_of
 from tests.support import GPU
@@ -42,7 +42,7 @@ def test_a_real_layer_is_as_close_as_eager_however_it_starts(layer):
     for rows in (1, most_rows(layer.dtype, 8 if layer.scheme else 16) // 2):
         op, arguments = random_call(layer, rows)
         layers.assert_as_close_as_eager(op, arguments, None)
-        config = op.implementation("native").default_config(problem_of(op, arguments))
+        config, _ = split_ending(op.implementation("native").default_config(problem_of(op, arguments)))
         expected = layers.run(op, arguments, config)
         torch.cuda.synchronize()  # an early start must not follow the kernel that writes the weights
         for ending in ("_shallow", "_deep", "_early"):

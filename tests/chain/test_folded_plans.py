@@ -8,6 +8,7 @@ import torch
 
 import fused_vendor as fv
 from fused_vendor import build
+from fused_vendor.backends.native.after_norm import split_ending
 from fused_vendor.core.device import KNOWN_GPUS
 from fused_vendor.ops.after_norm import AFTER_NORM
 from fused_vendor.runtime import dispatch, plan_cache
@@ -73,6 +74,21 @@ def test_the_tuner_is_never_offered_an_early_start():
     native, problem = op.implementation("native"), problem_of(op, arguments, H100)
     assert "streaming_16x64_k1_early" in native.configs(problem)
     assert not any("early" in each for each in (*native.candidates(problem), native.default_config(problem)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "ending"),
+    [
+        (Layer("gated", k=1024, n=3072), "_shallow"),
+        (Layer("gated", k=2048, n=3072), ""),
+        (Layer("plain", "row"), ""),
+    ],
+    ids=str,
+)
+def test_only_small_weights_in_16_bits_start_shallow(layer, ending):
+    op, arguments = call_of(layer)
+    default = op.implementation("native").default_config(problem_of(op, arguments, H100))
+    assert split_ending(default)[1] == ending
 
 
 @pytest.mark.thorough

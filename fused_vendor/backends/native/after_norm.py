@@ -28,6 +28,8 @@ MOST_COLUMNS = 65536
 # prefetches weights into L2, in percent of the usual depth, and whether it loads its first stages too.
 # "early" is wrong if the kernel before writes the weights, so only a caller who names it gets it.
 STARTS = {"": (100, False), "_shallow": (35, False), "_deep": (250, False), "_early": (100, True)}
+# Up to this size a weight in 16 bits starts "_shallow". A deeper prefetch slows the short launch before it.
+SMALL_WEIGHT_BYTES = 16 * 2**20
 _SETTINGS = (
     ("x_norm_weight", ctypes.c_void_p),
     *fields(ctypes.c_float, "x_norm_eps", "x_norm_offset"),
@@ -44,10 +46,17 @@ def _tiles(problem: AfterNormProblem) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.tile for each in STREAMING if each.tokens <= tallest))
 
 
-def _split(config: str) -> tuple[str, str]:
+def split_ending(config: str) -> tuple[str, str]:
     """The product's own configuration, and the ending."""
     ending = max(filter(config.endswith, STARTS), key=len)
     return config.removesuffix(ending), ending
+
+
+def _is_small(problem: AfterNormProblem) -> bool:
+    product = problem.product
+    gemms = [product] if isinstance(product, GemmProblem) else product.products
+    weight_bytes = sum(2 * each.n * len(each.weights) * each.k for each in gemms)
+    return problem.gemm.weight_format.bits == 16 and weight_bytes <= SMALL_WEIGHT_BYTES
 
 
 def _with_norm(spec: build.BuildSpec, problem: AfterNormProblem) -> build.BuildSpec:
@@ -88,16 +97,19 @@ class NativeAfterNorm(Implementation[AfterNormProblem]):
     def default_config(self, problem: AfterNormProblem) -> str:
         """What the product alone would take, if that streams."""
         name, tiles = self.product.default_config(problem.product), _tiles(problem)
-        return name if CONFIGS[name].tile in tiles else gemm_choice.fastest(problem.gemm, tiles).name
+        if CONFIGS[name].tile not in tiles:
+            name = gemm_choice.fastest(problem.gemm, tiles).name
+        return name + "_shallow" * _is_small(problem)
 
     def variant_of(self, problem: AfterNormProblem, config: str | None) -> Variant | None:
         return lambda sizes: gemm_choice.rounded_rows(sizes[1])
 
     def builds(self, problem: AfterNormProblem, config: str) -> Sequence[build.BuildSpec]:
-        return [_with_norm(each, problem) for each in self.product.builds(problem.product, _split(config)[0])]
+        name, _ = split_ending(config)
+        return [_with_norm(each, problem) for each in self.product.builds(problem.product, name)]
 
     def prepare(self, problem: AfterNormProblem, config: str) -> Launch:
-        (name, ending), product = _split(config), problem.product
+        (name, ending), product = split_ending(config), problem.product
 
         def bind(spec: build.BuildSpec, params: Any, *, inputs: Sequence[str], **others: Any) -> Any:
             """The product's own launcher, with the norm's settings and its weight after all else."""
