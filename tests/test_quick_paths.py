@@ -14,7 +14,7 @@ from fused_vendor import build
 from fused_vendor.backends.triton import launch
 from fused_vendor.build import loader
 from fused_vendor.core import torch_private
-from fused_vendor.runtime import plan_cache, usage
+from fused_vendor.runtime import observers, plan_cache, usage
 from tests.models import zoo
 from tests.support import GPU
 
@@ -135,3 +135,22 @@ def test_tritons_c_function_gets_what_its_own_launcher_would_pass(monkeypatch):
     launch._launcher(kernel, 0)(7, ("x", "y"))
     launcher(7, 1, 1, "stream", "function", "metadata", None, None, None, "x", "y")
     assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_inert", [False, True])
+def test_only_a_subclass_that_is_known_to_be_inert_is_passed_by(device, is_inert, monkeypatch):
+    seen = []
+
+    class Watching(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    x, weight = torch.randn(2, 16, 16, device=device)
+    watched = Watching(weight, requires_grad=False)
+    monkeypatch.setattr(observers, "inert_subclasses", [Watching] * is_inert)
+    result = torch.ops.fused_vendor.linear.default(x, watched, None, None, None, None, "auto", None)
+    assert bool(seen) != is_inert
+    assert torch.equal(result, fv.linear(x, weight))

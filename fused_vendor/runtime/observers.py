@@ -17,6 +17,14 @@ _Tensor = torch.Tensor
 _Parameter = torch.nn.Parameter
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
+# Other libraries' subclasses of Tensor that are known to change no operation.
+inert_subclasses: list[type] = []
+
+
+def without_inert_classes(tensors: Tensors) -> Tensors:
+    """The same tensors, with each of those subclasses as a plain view."""
+    inert = (*inert_subclasses,)
+    return tuple([t.as_subclass(_Tensor) if t is not None and isinstance(t, inert) else t for t in tensors])
 
 
 def observer_of(tensors: Tensors) -> Literal["tracer", "recorder", "autocast"] | None:

@@ -29,8 +29,7 @@ from fused_vendor.core.torch_private import (
     share_storage,
 )
 from fused_vendor.core.traits import Backward, ChecksValues, DeclaresResults, OpWithBackwardKernel, in_torch
-from fused_vendor.runtime import plan_cache
-from fused_vendor.runtime.observers import observer_of
+from fused_vendor.runtime import observers, plan_cache
 
 NAMESPACE = "fused_vendor"
 _PACKAGE = Path(__file__).parents[1]
@@ -137,7 +136,10 @@ def _with_shortcut(op: Op[Any], overload: Any, dispatched: Callable[..., Any]) -
         own = in_own_order(arguments + (None,) * (most - len(arguments))) if least < most else arguments
         tensors, binding = own[:count], loader.loaded_binding
         packed = binding.pack(tensors) if binding else None
-        if (packed is None and observer_of(tensors)) or (written and _overlap(tensors, written)):
+        if packed is None and observers.inert_subclasses:
+            tensors = observers.without_inert_classes(tensors)
+            packed = binding.pack(tensors) if binding else None
+        if (packed is None and observers.observer_of(tensors)) or (written and _overlap(tensors, written)):
             return dispatched(*arguments)
         with disable_view_tracking():  # as in `real`
             return plan_cache.run(op, tensors, own[count:-2], own[-2], own[-1], None, packed)

@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.gpu]
 LENGTHS = (70, 3, 33, 120, 16, 95)
 # Groups of 64 divide SmolLM2's 576 columns.
 PACKINGS = {"gptq": ("gptq", 64), "awq": ("awq", 64, True), "compressed": ("compressed-tensors", 32)}
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = Path(__file__).parents[2] / "benchmarks" / "perplexity.txt"
 ATTENTION = ("qkv_linear_into_pages", "paged_attention")
 FEATURES = {
     "eager": {"enforce_eager": True},
@@ -38,7 +41,7 @@ def prompts():
 def error_of(result, reference):
     errors = []
     for tokens, steps in zip(result["tokens"], result["scores"], strict=True):
-        expected = reference(torch.tensor([tokens[:-1]])).logits[0, -len(steps) :].log_softmax(-1)
+        expected = reference(torch.tensor([tokens[:-1]]), logits_to_keep=len(steps)).logits[0].log_softmax(-1)
         for row, step in zip(expected, steps, strict=True):
             errors.append(torch.tensor([*step.values()]) - row[[*step]])
     return torch.cat(errors).square().mean().sqrt().item()
@@ -49,11 +52,10 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def check(folder, reference, options, ops, reloaded=None):
+def check(folder, reference, options, ops, reloaded=None, texts=None):
     generate = importlib.import_module("tests.vllm.real_engine").generate
-    stock, ours = [
-        in_new_process(generate, folder, each, prompts(), options, reloaded) for each in ("stock", "plugin")
-    ]
+    given = texts or prompts(), options, reloaded
+    stock, ours = [in_new_process(generate, folder, each, *given) for each in ("stock", "plugin")]
     assert error_of(ours, reference) <= 1.1 * error_of(stock, reference) < 0.5
     # A product may have taken the norm before it, whose back end then comes first.
     natives = {
@@ -127,17 +129,37 @@ def test_gpt_oss(save, packing, tmp_path, op):
 def smollm(tmp_path):
     """In float32, and saved in bfloat16."""
     kind = importlib.import_module("transformers").AutoModelForCausalLM
-    pretrained(kind, "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16).save_pretrained(tmp_path)
+    pretrained(kind, SMOLLM, dtype=torch.bfloat16).save_pretrained(tmp_path)
     return kind.from_pretrained(tmp_path, dtype=torch.float32)
 
 
+@pytest.fixture
+def texts():
+    """A trained model's error varies by a third between prompts of nonsense, so it gets many, of prose."""
+    tokenizer = pretrained(importlib.import_module("transformers").AutoTokenizer, SMOLLM)
+    tokens = tokenizer(PROSE.read_text(encoding="utf-8")).input_ids
+    return [tokens[40 * index :][: 36 + index] for index in range(40)]
+
+
 @pytest.mark.download
-def test_real_weights(smollm, tmp_path):
-    check(tmp_path, smollm, {}, ["linear", *ATTENTION, "gated_linear"])
+def test_real_weights(smollm, texts, tmp_path):
+    check(tmp_path, smollm, {}, ["linear", *ATTENTION, "gated_linear"], texts=texts)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("feature", ["eager", "chunks", "preemption", "speculation"])
+def test_real_weights_under_each_feature(smollm, texts, tmp_path, feature):
+    check(tmp_path, smollm, FEATURES[feature], ["linear", "paged_attention"], texts=texts)
+
+
+@pytest.mark.download
+def test_real_weights_after_a_reload(smollm, texts, tmp_path):
+    type(smollm)(smollm.config).bfloat16().save_pretrained(tmp_path / "untrained")
+    check(tmp_path / "untrained", smollm, {}, ["linear", *ATTENTION], reloaded=tmp_path, texts=texts)
 
 
 @pytest.mark.download
 @pytest.mark.parametrize("kind", PACKINGS)
-def test_real_weights_in_four_bits(smollm, packing, tmp_path, kind):
+def test_real_weights_in_four_bits(smollm, texts, packing, tmp_path, kind):
     reference = packing.save_packed(tmp_path / "packed", smollm, packing.Packing(*PACKINGS[kind]))
-    check(tmp_path / "packed", reference, {}, ["int4_linear", "int4_gated_linear"])
+    check(tmp_path / "packed", reference, {}, ["int4_linear", "int4_gated_linear"], texts=texts)

@@ -10,11 +10,15 @@ from unittest import mock
 from torch import nn
 from vllm.config import CompilationMode
 from vllm.model_executor.model_loader import base_loader
+from vllm.model_executor.parameter import BasevLLMParameter
 
 from fused_vendor import __version__
 from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm import attention, experts, four_bit, graph, linears, logger
-from fused_vendor.runtime import usage
+from fused_vendor.runtime import observers, usage
+
+# A compiled graph hands our ops the weights themselves, whose classes only say how to load them.
+observers.inert_subclasses.append(BasevLLMParameter)
 
 # Each has `kind_of(layer)`, None for another's layer, and `take(layer, config)`, which may raise Left.
 _TAKERS = (linears, experts, attention)
