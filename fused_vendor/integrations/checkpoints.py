@@ -26,6 +26,14 @@ _GPTQS = (".qweight", ".scales", ".qzeros", ".g_idx")
 _COMPRESSED = (".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_g_idx", ".weight_shape")
 _MXFP4S = ("_blocks", "_scales")
 CODES = (_GPTQS[0], _COMPRESSED[0], _MXFP4S[0])  # how the name of a packed weight ends
+_WORDS, _BYTES, _INDICES = (torch.int32,), (torch.uint8,), (torch.int32, torch.int64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# Those that each tensor may have, by its suffix. `weight_shape` is never read.
+DTYPES: dict[str, tuple[torch.dtype, ...]] = {
+    **dict(zip(_GPTQS, (_WORDS, _FLOATS, _WORDS, _INDICES), strict=True)),
+    **dict(zip(_COMPRESSED[:4], (_WORDS, _FLOATS, (*_WORDS, torch.int8), _INDICES), strict=True)),
+    **dict.fromkeys(_MXFP4S, _BYTES),
+}
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,114 @@ def test_settings_that_transformers_does_not_read_give_no_random_model(
         load(wider)
 
 
+def with_one_packed(folder, plain, path=f"{LAYER}self_attn.o_proj"):
+    """A float16 checkpoint under transformers' own names, which it may convert, and that of `plain`."""
+    plain.half().save_pretrained(folder / "plain")
+    tensors = transformers.modeling_utils.load_state_dict(folder / "plain" / "model.safetensors")
+    del tensors[f"{path}.weight"]
+    tensors |= tensors_of("awq", "self_attn.o_proj", path)
+    return save(folder, plain, SAMPLES["awq"]["settings"], tensors, [""]), folder / "plain"
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("family", "model_class", "settings"),
+    [
+        ("mixtral", Auto, {"num_local_experts": 2}),
+        ("gpt_neox", Auto, {}),
+        ("qwen2", transformers.AutoModel, {}),
+        ("llama", Auto, {"tie_word_embeddings": True}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "auto"], ids=str)
+def test_plain_layers_get_the_dtype_that_is_asked_for(family, model_class, settings, dtype, tmp_path):
+    path = "gpt_neox.layers.0.attention.dense" if family == "gpt_neox" else f"{LAYER}self_attn.o_proj"
+    folder, _ = with_one_packed(tmp_path, plain_model(family, **settings), path)
+    config = json.loads((folder / "config.json").read_text())
+    config["dtype"] = "bfloat16" if dtype == "auto" else "float16"
+    (folder / "config.json").write_text(json.dumps(config))
+    model = fv.load_packed(model_class, folder, dtype=dtype)
+    for name, each in model.named_parameters():
+        if each.is_floating_point():
+            assert each.dtype == (torch.float16 if name.endswith("_scale") else torch.bfloat16), name
+    assert model(TOKENS)[0].dtype == torch.bfloat16
+    if family == "llama":
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize(
+    "model_class", [Auto, transformers.AutoModel, transformers.AutoModelForSequenceClassification]
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_what_transformers_keeps_in_float32_is_kept_but_for_scales(model_class, dtype, tmp_path, monkeypatch):
+    folder, plain = with_one_packed(tmp_path, plain_model("llama", tie_word_embeddings=True))
+    base = transformers.LlamaPreTrainedModel
+    monkeypatch.setattr(base, "_keep_in_fp32_modules", ["mlp"])
+    monkeypatch.setattr(base, "_keep_in_fp32_modules_strict", ["norm", "o_proj", "lm_head", "score"])
+    found = fv.load_packed(model_class, folder, dtype=dtype).state_dict()
+    for name, each in model_class.from_pretrained(plain, dtype=dtype).state_dict().items():
+        if "o_proj" in name:
+            assert found[f"{name}_scale"].dtype == torch.float16
+        else:
+            assert found[name].dtype == each.dtype, name
+
+
+def test_a_plain_layer_of_the_wrong_shape_is_refused(tmp_path):
+    folder, _ = with_one_packed(tmp_path, plain_model("mixtral", num_local_experts=2))
+    with pytest.raises(ValueError, match=r"embed_tokens.weight must have shape \[200, 64\], got \[40, 64\]"):
+        fv.load_packed(Auto, folder, vocab_size=200)
+    with pytest.raises(ValueError, match=r"gate_up_proj must have shape \[2, 64, 64\], got \[2, 256, 64\]"):
+        fv.load_packed(Auto, folder, intermediate_size=32)
+    classifier = transformers.AutoModelForSequenceClassification
+    folder, _ = with_one_packed(tmp_path, classifier.from_config(plain_model("llama").config))
+    with pytest.raises(
+        ValueError, match=r"score.weight .* \[5, 64\], got \[2, 64\].*ignore_mismatched_sizes"
+    ):
+        fv.load_packed(classifier, folder, num_labels=5, ignore_mismatched_sizes=True)
+
+
+def cast(suffix, dtype):
+    return lambda tensors: tensors.update(
+        {name: each.to(dtype) for name, each in tensors.items() if name.endswith(suffix)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix", "dtype", "taken"),
+    [
+        ("auto-gptq", "qweight", torch.int16, "int32"),
+        ("auto-gptq", "qzeros", torch.float16, "int32"),
+        ("auto-gptq", "g_idx", torch.float16, "int32 or torch.int64"),
+        ("awq", "qweight", torch.float32, "int32"),
+        ("awq", "scales", torch.int32, "float16 or torch.bfloat16 or torch.float32"),
+        ("compressed-tensors", "weight_packed", torch.int16, "int32"),
+        ("compressed-tensors-zeros", "weight_zero_point", torch.uint8, "int32 or torch.int8"),
+    ],
+    ids=str,
+)
+def test_a_packed_tensor_of_the_wrong_dtype_is_refused(kind, suffix, dtype, taken, tmp_path):
+    with pytest.raises(ValueError, match=f"_proj.{suffix} must have dtype torch.{taken}, got {dtype}"):
+        fv.load_packed(Auto, llama(tmp_path, kind, cast(suffix, dtype))[0])
+
+
+@pytest.mark.parametrize("suffix", ["_blocks", "_scales"])
+def test_mxfp4_must_be_stored_as_bytes(suffix, tmp_path):
+    plain, packed = plain_model("gpt_oss", num_local_experts=2, num_experts_per_tok=2), {}
+    for name, n, k in (("gate_up_proj", 256, 64), ("down_proj", 64, 128)):
+        packed[f"{LAYER}mlp.experts.{name}_blocks"] = torch.zeros(2, n, k // 32, 16).byte()
+        packed[f"{LAYER}mlp.experts.{name}_scales"] = torch.zeros(2, n, k // 32).byte()
+    cast(suffix, torch.float16)(packed)
+    with pytest.raises(ValueError, match=f"_proj{suffix} must have dtype torch.uint8, got torch.float16"):
+        fv.load_packed(Auto, save(tmp_path, plain, {"quant_method": "mxfp4"}, packed, []))
+
+
+@torch.no_grad()
+def test_g_idx_may_be_int64(tmp_path):
+    folder, plain = llama(tmp_path, "auto-gptq-desc-act", cast("g_idx", torch.int64))
+    model = fv.load_packed(Auto, folder, dtype=torch.float32)
+    torch.testing.assert_close(model(TOKENS).logits, plain(TOKENS).logits)
+
+
 def test_a_plain_checkpoint_is_left(tmp_path):
     plain_model("llama").config.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="does not say that it is quantised"):

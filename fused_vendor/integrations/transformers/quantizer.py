@@ -1,9 +1,11 @@
 """The quantizer through which `load_packed` takes part in `from_pretrained`. Importing this registers it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -49,6 +51,31 @@ def _paths(model: Any, names: Sequence[str], conversions: Sequence[Any]) -> list
     return [path(_renamed(each, conversions)) for each in names]
 
 
+def _tensors(model: Any) -> dict[str, Tensor]:
+    return {name: each for name, each in model.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
+
+
+def _conform(model: Any, expected: Mapping[str, Tensor], packed: Collection[str]) -> None:
+    """Under a quantizer, transformers may leave a shape unchecked, and a renamed tensor uncast."""
+    loaded = {name: each for name, each in _tensors(model).items() if name in expected}
+    in_float32 = [each.replace("*", ".*") for each in model._get_dtype_plan(model.config.dtype)]
+    seen: set[Tensor] = set()
+    for name in sorted(loaded, key=model.all_tied_weights_keys.__contains__):  # a tie follows its source
+        tensor, shape, dtype = loaded[name], expected[name].shape, expected[name].dtype
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} must have shape {[*shape]}, got {[*tensor.shape]}. "
+                "load_packed does not support ignore_mismatched_sizes"
+            )
+        # Only what came from the checkpoint has this mark. A new layer is not kept in float32.
+        is_plain = name not in packed and getattr(tensor, "_is_hf_initialized", False)
+        if is_plain and dtype.is_floating_point and any(re.search(each, name) for each in in_float32):
+            dtype = torch.float32
+        if tensor not in seen:
+            tensor.data = tensor.data.to(dtype)  # the same object, so that ties hold
+            seen.add(tensor)
+
+
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
     requires_calibration = True  # it takes only checkpoints that are quantised already
@@ -57,6 +84,9 @@ class PackedQuantizer(HfQuantizer):
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
+
+    def param_needs_quantization(self, *_: Any, **__: Any) -> bool:
+        return True  # newer transformers then leaves the shapes to `_conform`, as older ones do
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         places = {*map(str, device_map.values())} if isinstance(device_map, dict) else set()
@@ -103,8 +133,10 @@ class PackedQuantizer(HfQuantizer):
                 if matched - ours:
                     raise Left(f"{min(matched - ours)} is not packed, but others like it are")
                 conversions = [other for other in conversions if other is not each]
+        self.expected = {name: each.detach() for name, each in _tensors(model).items()}, ours
         return conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        _conform(model, *vars(self).pop("expected"))
         vars(self).pop("staging").repack()
         return model

@@ -16,7 +16,7 @@ from fused_vendor.core.formats import int4
 from fused_vendor.core.formats.four_bit import CHUNK
 from fused_vendor.core.quantized import Quantized
 from fused_vendor.core.schemes import spans
-from fused_vendor.integrations.checkpoints import WHOLE_ROW, Layout
+from fused_vendor.integrations.checkpoints import DTYPES, WHOLE_ROW, Layout
 from fused_vendor.integrations.packed import (
     PackedExperts,
     PackedLayer,
@@ -139,6 +139,9 @@ class Staging:
             raise ValueError(f"the checkpoint lacks {source}{missing[0]}")
         self._require_shape(names[0], (*shape[:-2], *self.layout.stored_shape(*shape[-2:])))
         for name in filter(self.stored.__contains__, names):
+            found = self.stored[name].dtype
+            if found not in (taken := DTYPES.get(name.removeprefix(source), (found,))):
+                raise ValueError(f"{name} must have dtype {' or '.join(map(str, taken))}, got {found}")
             *between, last = name.removeprefix(f"{path}.").split(".")
             holder = packed
             for each in between:
