@@ -44,6 +44,7 @@ FAMILIES = {
         {"attn_logit_softcapping": 1.0, "sliding_window": 8, "tie_word_embeddings": True},
     ),
     "phi3": ("Phi3", {}),
+    "ernie": ("Ernie4_5", {}),
     "smollm3": ("SmolLM3", {"no_rope_layers": [1, 0]}),
     "gpt-oss": ("GptOss", {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 8}),
     # One layer has chunks, a rotary embedding and norms of q and k. The other has a temperature instead.

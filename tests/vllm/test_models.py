@@ -109,6 +109,14 @@ def test_reloaded_weights_are_used(engines, save, tmp_path, family, fp8):
     assert engine.calls.total() >= 7
 
 
+def test_rotary_tables_with_an_axis_for_the_heads_are_joined(engines, save, tmp_path, log):
+    """ERNIE's code in transformers makes them so, and vLLM runs that code from 0.36 on."""
+    reference = save("ernie")
+    reference.model.do_not_compile = True  # vLLM may wrap this class, and then reads that
+    calls = compared(engines, tmp_path, reference).calls
+    assert calls[TURNED] + calls[f"rms_{TURNED}"] == 2, log()
+
+
 def test_attention_that_is_no_submodule_is_taken_and_warmed_up(engines, save, tmp_path, log):
     reference = save("smollm3")
     reference.model.do_not_compile = True  # vLLM is about to wrap this class, and then reads that

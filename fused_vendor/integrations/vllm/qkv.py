@@ -143,6 +143,12 @@ class QkvMatch(Match):
             return _widen(editor.call, editor.call("index_select", lookup.table, 0, flat), self.interleaved)
         return self.widened[key]
 
+    def _with_dims_of_x(self, editor: Editor, table: Node) -> Node:
+        """ERNIE's keeps an axis of 1 for the heads. `agrees` has shown that it only broadcasts."""
+        for _ in range(value_of(table).dim() - value_of(self.product.x).dim()):
+            table = editor.call("squeeze", table, 0)
+        return table
+
     def build(self, editor: Editor) -> Node:
         sections = [replace(self.product, cut=cut) for cut in self.cuts]
         weights, biases = zip(*[each.weight_and_bias(editor) for each in sections], strict=True)
@@ -151,7 +157,8 @@ class QkvMatch(Match):
             q_norm, k_norm = [whole_norm_at(each)["weight"] for each in self.norms]
             given = given._replace(q_norm=q_norm, k_norm=k_norm)
         if tables := self._looked_up(editor, self.lookup) if self.lookup else self.tables:
-            given = given._replace(cos=tables[0], sin=tables[1])
+            cos, sin = [self._with_dims_of_x(editor, each) for each in tables]
+            given = given._replace(cos=cos, sin=sin)
         if self.product.format:
             given = given.with_parts(self.product.format, [each.scale_and_zeros(editor) for each in sections])
         op = QKV_LINEAR.of(self.product.format)
