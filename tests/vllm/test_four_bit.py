@@ -4,6 +4,7 @@ vLLM's 4-bit kernels cannot run on a CPU. So the stock engine here has the same 
 """
 
 import importlib
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -55,13 +56,17 @@ def compared(engines, packing, folder, reference, **options):
 
 
 @pytest.mark.parametrize("kind", PACKINGS)
-def test_each_packing_is_joined_and_right(engines, packing, pack, tmp_path, kind):
+def test_each_packing_is_joined_and_right(engines, packing, pack, tmp_path, log, kind):
     family, heads = ("qwen2", TURNED) if kind.startswith("gptq") else ("qwen3", NORMED)
     calls = dense(heads)
-    if packing.Packing(*PACKINGS[kind]).desc_act:  # x is reordered between a norm and its product
+    is_reordered = packing.Packing(*PACKINGS[kind]).desc_act
+    if is_reordered:  # that step lies between a norm and its product
         del calls[f"rms_{heads}"], calls["rms_gated_linear"]
         calls |= {heads: 2, "gated_linear": 2, "rms_norm": 4}
     assert compared(engines, packing, tmp_path, pack(family, kind)).calls == in_format("int4", calls)
+    assert not re.search(r"joins: .*rms_norm \+ int4", log())
+    apart = "rms_norm + int4_gated_linear (2), rms_norm + int4_qkv_linear (1), because before 4-bit weights"
+    assert is_reordered or f"does not join: {apart}" in log()
 
 
 @pytest.mark.parametrize("kind", [kind for kind, fields in PACKINGS.items() if len(fields) < 4])

@@ -19,6 +19,7 @@ from vllm.compilation.backends import VllmBackend
 from fused_vendor.core.torch_private import is_erased
 from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm import cache_write, logger, mixtures, norms, preference, qkv, tidying
+from fused_vendor.ops.after_norm import AFTER_NORM
 from fused_vendor.patterns import effects, gated, linear, norm_before
 from fused_vendor.patterns.editor import our_op
 from fused_vendor.patterns.match import Match, NearMiss
@@ -47,6 +48,14 @@ def _is_packed(node: Node) -> bool:
     return bool(product and product.format and product.format.bits == 4)
 
 
+def _why_still_apart(match: Match) -> str:
+    """The graph gets one op for a norm and its product even where that always makes two launches."""
+    if not isinstance(match, norm_before.NormBeforeMatch):
+        return ""
+    format = AFTER_NORM[str(our_op(match.product))].product.format
+    return "before 4-bit weights a norm keeps its own launch" if format and format.bits == 4 else ""
+
+
 def rewrite(graph: Graph, config: Any) -> Outcomes:
     outcomes: Outcomes = collections.defaultdict(collections.Counter)
     if not _products(graph):
@@ -68,7 +77,8 @@ def rewrite(graph: Graph, config: Any) -> Outcomes:
                 continue
             if match and not match.changes_nothing():
                 reason = match.why_unsafe() or (_is_packed(node) and preference.why_not_native(match))
-                outcomes[reason or match.apply() or ""][match.description()] += 1
+                apart = _why_still_apart(match)
+                outcomes[reason or match.apply() or apart][match.description()] += 1
 
     join("qkv", functools.partial(qkv.find, widened={}), _products(graph))
     tidying.detach_sizes(graph)  # the lookup of the rotary tables has read one
