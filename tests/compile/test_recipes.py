@@ -22,7 +22,7 @@ def tokenizer():
     return hf.BertTokenizer(vocab={word: at for at, word in enumerate(words)})
 
 
-def test_generate_runs_its_prefill_and_its_decode_step_rewritten():
+def test_generate_runs_rewritten_and_a_longer_answer_compiles_nothing():
     model = zoo.transformer("llama", "AutoModelForCausalLM", **zoo.SIZES | zoo.GROUPED).eval()
     padding = {"padding": True, "padding_side": "left", "pad_to_multiple_of": 8}
     inputs = tokenizer()(TEXTS, **padding, return_token_type_ids=False, return_tensors="pt")
@@ -34,13 +34,15 @@ def test_generate_runs_its_prefill_and_its_decode_step_rewritten():
     }
     expected, config = model.generate(**inputs), hf.CompileConfig(**SETTINGS, mode=None, fullgraph=True)
     config._compile_all_devices = True  # transformers otherwise compiles only on a GPU
+    inputs |= {"cache_implementation": "static", "max_cache_len": 32, "prefill_chunk_size": 16}
     with fused_calls() as calls:
-        result = model.generate(
-            **inputs, cache_implementation="static", compile_config=config, prefill_chunk_size=16
-        )
+        result = model.generate(**inputs, compile_config=config)
     torch.testing.assert_close(result.logits, expected.logits)
     ops = [each.op for each in calls]
     assert [*map(ops.count, ("_qkv_linear_into_cache", "attention", "gated_linear"))] == [3, 3, 3]
+    with reported() as outcomes, fused_calls():
+        model.generate(**inputs | {"max_new_tokens": 6}, compile_config=config)
+    assert not outcomes
 
 
 def test_a_sentence_transformer_encodes_any_length_with_one_graph(tmp_path):
@@ -56,7 +58,46 @@ def test_a_sentence_transformer_encodes_any_length_with_one_graph(tmp_path):
     assert [rewritten(outcomes)[each] for each in ("qkv", "attention", "linear + gelu")] == [1, 1, 1]
 
 
-def test_a_diffusers_pipeline_compiles_each_kind_of_block_once():
+def sd3_pipeline():
+    from diffusers import FlowMatchEulerDiscreteScheduler, StableDiffusion3Pipeline
+
+    parts = [part + ending for part in ("text_encoder", "tokenizer") for ending in ("", "_2", "_3")]
+    absent = dict.fromkeys(["vae", *parts])
+    pipeline = StableDiffusion3Pipeline(zoo.build("sd3")[0], FlowMatchEulerDiscreteScheduler(), **absent)
+    return pipeline, {"pooled_prompt_embeds": torch.randn(1, 16)}
+
+
+def unet_pipeline():
+    from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+
+    unet = UNet2DConditionModel(
+        sample_size=8, block_out_channels=(32,), layers_per_block=1, cross_attention_dim=16,
+        down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",), attention_head_dim=4,
+    ).eval()  # fmt: skip
+    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "safety_checker", "feature_extractor"])
+    scheduler = DDIMScheduler(steps_offset=1, clip_sample=False)
+    return StableDiffusionPipeline(
+        unet=unet, scheduler=scheduler, requires_safety_checker=False, **absent
+    ), {}
+
+
+@pytest.mark.parametrize("make", [sd3_pipeline, unet_pipeline])
+def test_a_diffusers_pipeline_runs_its_denoiser_rewritten(make):
+    pipeline, inputs = make()
+    inputs |= {"prompt_embeds": torch.randn(1, 5, 16), "guidance_scale": 1, "num_inference_steps": 2}
+
+    def latents():
+        return pipeline(**inputs, output_type="latent", generator=torch.Generator().manual_seed(0)).images
+
+    expected = latents()
+    denoiser = pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
+    denoiser.compile(**SETTINGS)
+    with reported() as outcomes:
+        torch.testing.assert_close(latents(), expected, rtol=1e-4, atol=1e-4)
+    assert rewritten(outcomes)["attention"] == 2
+
+
+def test_flux_compiles_each_kind_of_block_once():
     pipeline, latents = flux_pipeline(layers=2)
     expected = latents()
     pipeline.transformer.compile_repeated_blocks(**SETTINGS, fullgraph=True)
