@@ -1,6 +1,6 @@
 """Finds out whether a part of torch must see a call. If none must, the call can skip torch's dispatcher."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -23,8 +23,8 @@ inert_subclasses: list[type] = []
 
 def without_inert_classes(tensors: Tensors) -> Tensors:
     """The same tensors, with each of those subclasses as a plain view."""
-    inert = (*inert_subclasses,)
-    return tuple([t.as_subclass(_Tensor) if t is not None and isinstance(t, inert) else t for t in tensors])
+    inert: Any = (*inert_subclasses,)
+    return tuple([t.as_subclass(_Tensor) if isinstance(t, inert) else t for t in tensors])
 
 
 def observer_of(tensors: Tensors) -> Literal["tracer", "recorder", "autocast"] | None:

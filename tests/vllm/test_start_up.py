@@ -53,7 +53,11 @@ def test_the_flag_chooses_the_worker_and_nothing_else_does(engines, save, tmp_pa
 
     assert worker() == plugin.OUR_WORKER
     assert worker(flag=False) == worker(additional_config={"fused_vendor": False}) == plugin.VLLMS_WORKER
+    assert worker(additional_config={"fused-vendor": "True"}) == plugin.OUR_WORKER
+    assert worker(additional_config={"fused-vendor": "false"}) == plugin.VLLMS_WORKER
     assert not log()
+    with pytest.raises(ValueError, match="got True and False"):
+        worker(additional_config={"fused_vendor": True, "fused-vendor": False})
     with pytest.raises(ValueError, match="must be true or false, got 'yes'"):
         worker(additional_config={"fused_vendor": "yes"})
     assert worker(worker_cls="my.Worker") == "my.Worker" and "this engine has my.Worker" in log()

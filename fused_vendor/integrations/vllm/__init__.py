@@ -18,10 +18,13 @@ logger = logging.getLogger("vllm.fused_vendor")  # under vLLM's own, for its han
 
 def is_asked_for(config: Any) -> bool:
     extra = getattr(config, "additional_config", None)
-    flag = extra.get(FLAG, False) if isinstance(extra, dict) else False
-    if not isinstance(flag, bool):
-        raise ValueError(f'"{FLAG}" in additional_config must be true or false, got {flag!r}')
-    return flag
+    # The package's own name has a hyphen, and vLLM's dotted flags can give the value as text.
+    entries = extra.items() if isinstance(extra, dict) else ()
+    given = [value for name, value in entries if str(name).replace("-", "_") == FLAG]
+    if (words := {str(each).lower() for each in given}) not in (set(), {"true"}, {"false"}):
+        got = " and ".join(map(repr, given))
+        raise ValueError(f'"{FLAG}" in additional_config must be true or false, got {got}')
+    return words == {"true"}
 
 
 def why_not_version(version: str) -> str | None:
