@@ -38,9 +38,11 @@ PACES = {
     (128, 256): Pace(2.3, 6.5),
 }
 LARGE_CLUSTER_MICROSECONDS = 0.8
-# In a model, blocks go two by two to the SMs that the launch before leaves first. Past this many steps, the
-# tiles of 16 tokens do not make that up.
-MOST_UNPAIRED_STEPS = 16
+# The part of the SMs that clusters of each size reach. Those of 3 and 6 leave the widest gaps.
+FILLS = {1: 1.0, 2: 1.0, 3: 112 / 132, 4: LARGE_CLUSTER_FILL, 6: 112 / 132, 8: LARGE_CLUSTER_FILL}
+# In a model, blocks go two by two to the SMs that the launch before leaves first. Only a block that is
+# shorter than this makes that up by its early start.
+MOST_UNPAIRED_MICROSECONDS = 3
 
 
 class FourBitParams(GemmParams):
@@ -98,10 +100,10 @@ class Config:
         rows = self.panels * self.rows
         pace, is_large = PACES[self.tokens, rows], self.splits > 2
         blocks = -(-m // self.tokens) * -(-layer.panels * PANEL_ROWS // rows) * self.splits
-        sms = round(layer.sm_count * (LARGE_CLUSTER_FILL if is_large else 1))
+        sms = round(layer.sm_count * FILLS[self.splits])
         steps = -(-layer.steps // self.splits)
         # Large clusters are not spread evenly, so some SMs get two blocks while others have none.
-        pairs_up = (is_large and 2 * blocks > sms) or (self.tokens == 16 and steps > MOST_UNPAIRED_STEPS)
+        pairs_up = (is_large and 2 * blocks > sms) or steps * pace.step > MOST_UNPAIRED_MICROSECONDS
         on_an_sm = max(-(-blocks // sms), pace.blocks_per_sm if pairs_up else 1)
         multiplying = on_an_sm * steps * pace.step
         reading = layer.panels * layer.steps * PANEL_ROWS * STEP_DEPTH / 2 / BYTES_PER_MICROSECOND
@@ -144,7 +146,7 @@ class Config:
 CONFIGS = {
     config.name: config
     for config in (
-        *[Config(tokens, 1, splits, rows) for tokens, rows in [*PACES][:-1] for splits in (1, 2, 3, 4, 6, 8)],
+        *[Config(tokens, 1, splits, rows) for tokens, rows in [*PACES][:-1] for splits in FILLS],
         Config(128, 2),
     )
 }
