@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fused_vendor import build
 from fused_vendor.backends.native.after_norm import MOST_ROWS, TALLEST_TILES, NativeAfterNorm
-from fused_vendor.backends.native.gemm_configs import MOST_FP8_TOKENS, is_fp8
+from fused_vendor.backends.native.gemm_configs import MOST_QUANTIZED_TOKENS, is_fp8
 from fused_vendor.core import checks
 from fused_vendor.core.device import DeviceFacts
 from fused_vendor.core.families import FamiliesByRows, Member, Signatures
@@ -119,7 +119,7 @@ class AfterNorm(
             self.product.describe(device, (normed, *others), (*own,)),
         )
         gemm, quantized = first_gemm(product), None
-        if is_fp8(gemm) and gemm.m > MOST_FP8_TOKENS:
+        if is_fp8(gemm) and gemm.m > MOST_QUANTIZED_TOKENS:
             quantized = self._quantized(
                 device, (x, *others), (*own,), _stand_in(weight, offset), eps, gemm.x_scheme
             )

@@ -13,6 +13,7 @@ import numpy as np
 from fused_vendor.backends.native import gemm_cost
 from fused_vendor.backends.native.gemm_configs import (
     COLUMNS,
+    MOST_QUANTIZED_TOKENS,
     TILED,
     Config,
     form_of,
@@ -109,6 +110,8 @@ def _contending_of_few(problem: GemmProblem, m: np.ndarray, among: Among) -> np.
     """With only a few builds to choose from, the row count decides between the kernels."""
     suits = np.array([each.suits(problem) and each.tile in (among or _BUILDS) for each in COLUMNS])
     streams = (m <= TOKENS) & (np.maximum(2 * m, 17) > TOKENS) & suits[len(TILED) :]
+    if problem.x_scale:  # the tiled kernel need not widen the weights, and has no x to quantise
+        streams &= m <= MOST_QUANTIZED_TOKENS
     clusters = _HAS_USUAL_CLUSTER | ((m > 512) & (CLUSTER_M == 1) & (CLUSTER_SIZE == 2) & (not among))
     return np.hstack([~streams.any(axis=1, keepdims=True) & clusters, streams]) & suits
 

@@ -19,6 +19,8 @@ MOST_SUMS_TO_MOVE = 192
 SCHEDULES = {"pingpong": (2, 1), "cooperative": (1, 2), "doubles": (2, 2)}
 # FP8 weights are widened for the warps' own matrix instruction, which keeps up with DRAM up to here.
 MOST_FP8_TOKENS = 32
+# Over this, the tiled kernel is faster if x is quantised at no cost: by the caller, or by the norm before it.
+MOST_QUANTIZED_TOKENS = 16
 
 
 def is_fp8(problem: GemmProblem) -> bool:
