@@ -44,6 +44,7 @@ HEADLINE_MODELS = (
     "qwen3-embedding-2-layers-ragged",
 )
 VLLM_STEPS = ("*-decode-*", "*-prefill")
+NEWEST_VLLM = "newest/vllm"  # on other versions than all the rest
 
 Case = dict[str, Any]
 
@@ -244,13 +245,25 @@ def _vllm(*patterns: str) -> str:
     return _table(rows)
 
 
-def _headline_vllm() -> str:
+def _gain(case: Case) -> str:
+    return f"**{1 / over_yardstick(case, fastest(case, 'ours')):.2f}×**"
+
+
+def _vllm_steps(cases: Sequence[Case]) -> str:
     rows: dict[str, dict[str, str]] = {}
-    for case in _vllm_cases(VLLM_STEPS):
+    for case in cases:
         model, _, batch = case["name"].removeprefix("vllm-").removesuffix("-prefill").partition("-decode-")
         step = f"decode, batch {batch}" if batch else f"prefill, {case['shape']}"
-        gain = 1 / over_yardstick(case, fastest(case, "ours"))
-        rows.setdefault(model, {"model": model})[step] = f"**{gain:.2f}×**"
+        rows.setdefault(model, {"model": model})[step] = _gain(case)
+    return _table([*rows.values()])
+
+
+def _vllm_sweeps() -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for case in _vllm_cases(["*-batch-*", "*-context-*", "*-prompt-*"]):
+        model = case["name"].removeprefix("vllm-").rsplit("-", 2)[0]
+        step = f"{case['detail']}, {case['shape']}"
+        rows.setdefault(step, {"step": step})[model] = _gain(case)
     return _table([*rows.values()])
 
 
@@ -285,8 +298,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline-models": _headline_models,
     "serving": _serving,
     "vllm-steps": functools.partial(_vllm, *VLLM_STEPS),
-    "headline-vllm": _headline_vllm,
-    "vllm-sweeps": functools.partial(_vllm, "*-batch-*", "*-context-*", "*-prompt-*"),
+    "headline-vllm": lambda: _vllm_steps(_vllm_cases(VLLM_STEPS)),
+    "vllm-newest": lambda: _vllm_steps(_cases(NEWEST_VLLM)),
+    "vllm-sweeps": _vllm_sweeps,
     "vllm-start": functools.partial(_vllm, "*-start-*"),
     "vllm-serve": functools.partial(_vllm, "*-serve-*"),
     "attention": _attention,

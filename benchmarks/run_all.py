@@ -28,6 +28,7 @@ from . import plot, provenance, report, result_file, serving, signals, suites, v
 from .cases import Case, gemm_case
 from .measure import Settings, build_ahead, measure
 from .measure_models import measure_model
+from .model_families import FAMILY_CASES
 from .models import MODEL_CASES, SMALL_MODEL_CASES, ModelCase
 from .serving import ServingCase
 from .vllm_cases import VllmCase
@@ -35,7 +36,7 @@ from .vllm_race import Race
 
 # The suites that need transformers and always take `auto`: their cases on a GPU, and on the CPU.
 MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase | VllmCase], ...]] = {
-    "end-to-end": (MODEL_CASES, SMALL_MODEL_CASES),
+    "end-to-end": ([*MODEL_CASES, *FAMILY_CASES], SMALL_MODEL_CASES),
     "serving": (serving.CASES, serving.SMALL_CASES),
     "vllm": (vllm_cases.CASES, ()),
 }
