@@ -42,7 +42,7 @@ LARGE_CLUSTER_MICROSECONDS = 0.8
 FILLS = {1: 1.0, 2: 1.0, 3: 112 / 132, 4: LARGE_CLUSTER_FILL, 6: 112 / 132, 8: LARGE_CLUSTER_FILL}
 # In a model, blocks go two by two to the SMs that the launch before leaves first. Only a block that is
 # shorter than this makes that up by its early start.
-MOST_UNPAIRED_MICROSECONDS = 3
+MOST_UNPAIRED_MICROSECONDS = 4.4
 
 
 class FourBitParams(GemmParams):
