@@ -44,7 +44,7 @@ HEADLINE_MODELS = (
     "qwen3-embedding-2-layers-ragged",
 )
 VLLM_STEPS = ("*-decode-*", "*-prefill")
-NEWEST_VLLM = "newest/vllm"  # on other versions than all the rest
+NEWEST_VLLM = "newest-vllm"  # on other versions than all the rest
 
 Case = dict[str, Any]
 
@@ -67,7 +67,7 @@ def _table(rows: Sequence[dict[str, Any]]) -> str:
 def _setting() -> str:
     settings = []
     for path in sorted(RESULTS.glob("*.json")):
-        if _cases(path.stem):
+        if path.stem != NEWEST_VLLM and _cases(path.stem):
             results = _results(path.stem)
             results["versions"].pop("fused_vendor", None)  # the kernels' source is what counts
             settings.append(report.setting(results))

@@ -321,7 +321,6 @@ def test_publish_shows_a_case_for_as_long_as_its_source_is_what_was_measured(tmp
             results = json.loads(path.read_text())
             for case in results["cases"]:
                 case["sources"] = sources
-            (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / f"{name}.json").write_text(json.dumps(results))
         choice = {"name": "up", "shape": "16×64×64", "dtype": "bfloat16", "over_best": 1.01}
         (tmp_path / "cost-model.jsonl").write_text(json.dumps(choice | {"sources": sources}))
@@ -331,8 +330,7 @@ def test_publish_shows_a_case_for_as_long_as_its_source_is_what_was_measured(tmp
     stand_ins = dict.fromkeys(
         ("gemm-float16", "awkward", "mlp", "extras"), publish.RESULTS / "gemm-bfloat16.json"
     )
-    files = publish.RESULTS.rglob("*.json")
-    stored = stand_ins | {str(path.relative_to(publish.RESULTS).with_suffix("")): path for path in files}
+    stored = stand_ins | {path.stem: path for path in publish.RESULTS.glob("*.json")}
     page, names = tmp_path / "page.md", {*publish.TABLES} - {"setting", "coverage"}
     page.write_text("".join(f"<!-- table: {name} -->\n<!-- end -->\n" for name in names))
     for name, value in {"RESULTS": tmp_path, "DOCS": tmp_path, "PAGES": [page]}.items():
