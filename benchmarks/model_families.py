@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
-from .models import Built, CalledCase, ModelCase, ragged_case, random_model
+from .models import CalledCase, ModelCase, ragged_case, vit_case
 
 _BATCHES = ((48, 120), (16, 400), (6, 1100))
 _WORDS = 2048
@@ -23,12 +21,8 @@ def _decoder(name: str, family: str, sizes: dict[str, Any], key_heads: int, **se
 
 
 def _vision(name: str, family: str, batch: int, sizes: dict[str, Any], **settings: Any) -> ModelCase:
-    def build(dtype: torch.dtype) -> Built:
-        model = random_model(family, dtype, "sdpa", **sizes | settings)
-        inputs = {"pixel_values": torch.randn(batch, 3, *[model.config.image_size] * 2, dtype=dtype)}
-        return model, lambda: inputs
-
-    return CalledCase(name, f"{batch} images", build)
+    case = vit_case(name, batch, family=family, attention="sdpa", **sizes | settings)
+    return CalledCase(name, case.shape, case.build)
 
 
 _GEMMA3: dict[str, Any] = {

@@ -117,7 +117,7 @@ def _transformers() -> Any:
     return transformers
 
 
-def random_model(
+def _model(
     family: str, dtype: torch.dtype, attention: str = ATTENTION, auto: str = "AutoModel", **settings: Any
 ) -> Any:
     transformers = _transformers()
@@ -137,14 +137,16 @@ def text_case(
 ) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
         inputs = {"input_ids": torch.randint(1000, (batch, length)), "use_cache": False}
-        return random_model(family, dtype, **settings), lambda: inputs
+        return _model(family, dtype, **settings), lambda: inputs
 
     return ModelCase(name, f"{batch}×{length}", build, graphed, autotuned)
 
 
-def vit_case(name: str, batch: int, *, graphed: bool = True, **settings: Any) -> ModelCase:
+def vit_case(
+    name: str, batch: int, *, family: str = "vit", graphed: bool = True, **settings: Any
+) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
-        model = random_model("vit", dtype, **settings)
+        model = _model(family, dtype, **settings)
         inputs = {"pixel_values": torch.randn(batch, 3, *[model.config.image_size] * 2, dtype=dtype)}
         return model, lambda: inputs
 
@@ -157,7 +159,7 @@ def decode_case(
     """One step on a static cache that is a quarter full, under transformers' own mask."""
 
     def build(dtype: torch.dtype) -> Built:
-        model = random_model(family, dtype, "sdpa", **settings)
+        model = _model(family, dtype, "sdpa", **settings)
         cache = _transformers().StaticCache(model.config, max_cache_len=4 * context)
         model(torch.randint(1000, (batch, context)), past_key_values=cache)
         token = torch.randint(1000, (batch, 1))
@@ -184,7 +186,7 @@ def decode_case(
 def generation_case(name: str, prompt: int, new: int, **settings: Any) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
         inputs = {"input_ids": torch.randint(1, 1000, (1, prompt)), "max_new_tokens": new}
-        return random_model("llama", dtype, "sdpa", "AutoModelForCausalLM", **settings), lambda: inputs
+        return _model("llama", dtype, "sdpa", "AutoModelForCausalLM", **settings), lambda: inputs
 
     return GenerationCase(name, f"{new} tokens after {prompt}", build)
 
@@ -224,14 +226,14 @@ def ragged_case(
 
     def build(dtype: torch.dtype) -> Built:
         inputs = {"batches": [padded(*size) for size in sizes]}
-        return random_model(family, dtype, "sdpa", use_cache=False, **settings), lambda: inputs
+        return _model(family, dtype, "sdpa", use_cache=False, **settings), lambda: inputs
 
     return RaggedCase(name, f"{len(sizes)} padded batches", build)
 
 
 def whisper_case(name: str, batch: int, tokens: int, **settings: Any) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
-        model = random_model("whisper", dtype, "sdpa", use_cache=False, **settings)
+        model = _model("whisper", dtype, "sdpa", use_cache=False, **settings)
         frames = 2 * model.config.max_source_positions
         inputs = {
             "input_features": torch.randn(batch, model.config.num_mel_bins, frames, dtype=dtype),

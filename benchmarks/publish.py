@@ -85,6 +85,10 @@ def _ratio(case: Case, name: str) -> str | None:
     return f"{over_yardstick(case, row):.2f}" if row else None
 
 
+def _gain(case: Case, row: dict[str, Any]) -> str:
+    return f"**{1 / over_yardstick(case, row):.2f}×**"
+
+
 def _best_peer(case: Case) -> dict[str, Any] | None:
     """Some cases have none, such as experts in FP8."""
     return fastest(case, "peer") if any(row["kind"] == "peer" for row in case["paths"]) else None
@@ -154,7 +158,7 @@ def _models() -> str:
             "input": case["shape"],
             **{name: row and f"{row['p50_us'] / 1000:.2f}" for name, row in rows.items()},
             **{
-                f"speed-up of {name}": f"**{1 / over_yardstick(case, row):.2f}×** over {yardstick}"
+                f"speed-up of {name}": f"{_gain(case, row)} over {yardstick}"
                 for name in ours
                 if (row := rows[name])
             },
@@ -171,7 +175,7 @@ def _headline_models() -> str:
             "input": case["shape"],
             "torch.compile, ms": f"{_row(case, 'torch.compile')['p50_us'] / 1000:.2f}",
             "with our back end, ms": f"{_row(case, OUR_COMPILE)['p50_us'] / 1000:.2f}",
-            "speed-up": f"**{1 / over_yardstick(case, _row(case, OUR_COMPILE)):.2f}×**",
+            "speed-up": _gain(case, _row(case, OUR_COMPILE)),
         }
         for case in _cases("end-to-end")
         if case["name"] in HEADLINE_MODELS
@@ -245,16 +249,12 @@ def _vllm(*patterns: str) -> str:
     return _table(rows)
 
 
-def _gain(case: Case) -> str:
-    return f"**{1 / over_yardstick(case, fastest(case, 'ours')):.2f}×**"
-
-
 def _vllm_steps(cases: Sequence[Case]) -> str:
     rows: dict[str, dict[str, str]] = {}
     for case in cases:
         model, _, batch = case["name"].removeprefix("vllm-").removesuffix("-prefill").partition("-decode-")
         step = f"decode, batch {batch}" if batch else f"prefill, {case['shape']}"
-        rows.setdefault(model, {"model": model})[step] = _gain(case)
+        rows.setdefault(model, {"model": model})[step] = _gain(case, fastest(case, "ours"))
     return _table([*rows.values()])
 
 
@@ -263,7 +263,7 @@ def _vllm_sweeps() -> str:
     for case in _vllm_cases(["*-batch-*", "*-context-*", "*-prompt-*"]):
         model = case["name"].removeprefix("vllm-").rsplit("-", 2)[0]
         step = f"{case['detail']}, {case['shape']}"
-        rows.setdefault(step, {"step": step})[model] = _gain(case)
+        rows.setdefault(step, {"step": step})[model] = _gain(case, fastest(case, "ours"))
     return _table([*rows.values()])
 
 
