@@ -42,6 +42,7 @@ def stages(op, arguments, device=H100):
         (Layer("gated", "block"), 16, ["_rms_fp8_gated_linear"]),
         (Layer("gated", "block", torch.float16), 16, ["rms_norm", "fp8_gated_linear"]),
         (Layer("gated", "block"), 17, ["_quantize_rows", "fp8_gated_linear"]),
+        (Layer("gated", "block"), 33, ["_quantize_rows", "fp8_gated_linear"]),
         (Layer("qkv", "row"), 1, ["_rms_qkv_linear"]),
         (Layer("qkv", "row"), 500, ["_quantize_rows", "_qkv_linear"]),
     ],
