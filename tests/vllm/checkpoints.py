@@ -47,6 +47,19 @@ FAMILIES = {
     "ernie": ("Ernie4_5", {}),
     "smollm3": ("SmolLM3", {"no_rope_layers": [1, 0]}),
     "gpt-oss": ("GptOss", {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 8}),
+    # Latent attention, at the only sizes that vLLM's kernels for it take.
+    "deepseek": (
+        "DeepseekV2",
+        {"num_key_value_heads": 4, "kv_lora_rank": 512, "q_lora_rank": 256, "first_k_dense_replace": 1}
+        | {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+        | {"n_shared_experts": 1, "n_group": 1, "topk_group": 1},
+    ),
+    "qwen3-next": (
+        "Qwen3Next",
+        EXPERTS
+        | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 256}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    ),
     # One layer has chunks, a rotary embedding and norms of q and k. The other has a temperature instead.
     "llama4": (
         "Llama4",
@@ -61,6 +74,7 @@ FAMILIES = {
         },
     ),
 }
+PROJECTIONS = ("_proj.weight", "_proj_with_mqa.weight")  # what a quantised checkpoint rounds
 DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 FP8_CONFIGS = {
@@ -148,7 +162,7 @@ def save(folder, family, fp8=None, seed=0, **settings):
         tensors[name] = values = _draw(name, weight).bfloat16()
         if family == "llama4":
             _route_by_token(name, values)
-        if fp8 and name.endswith("_proj.weight"):
+        if fp8 and name.endswith(PROJECTIONS):
             record = fv.quantize(values, fp8)
             if fp8 == "tensor":  # vLLM rounds q, k and v again unless they have one scale
                 scale = torch.tensor(6 / 448 * weight.shape[-1] ** -0.5)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 
-from tests.vllm.checkpoints import stored
+from tests.vllm.checkpoints import PROJECTIONS, stored
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def save_packed(folder, model, packing):
     """The float32 `model` is left with exactly the values that were saved."""
     tensors = {}
     for name, weight in stored(model):
-        if name.endswith("_proj.weight"):
+        if name.endswith(PROJECTIONS):
             codes, scales, zeros, groups = parts = packing.rounded(weight)
             weight.copy_((codes - zeros[:, groups]) * scales[:, groups].float())
             tensors |= {

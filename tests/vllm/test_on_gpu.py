@@ -79,6 +79,21 @@ def test_shared_experts_run_beside_ours_on_their_own_stream(save, tmp_path):
     check(tmp_path, save("llama4"), {}, ["linear", "paged_attention", "extended_moe"])
 
 
+def test_linear_attention_stays_right(save, tmp_path):
+    without_a_build = {"gdn_prefill_backend": "triton"}
+    check(tmp_path, save("qwen3-next"), without_a_build, ["linear"])
+
+
+@pytest.mark.parametrize(("fp8", "op"), [(None, "linear"), ("block", "fp8_linear")])
+def test_latent_attention_stays_right(save, tmp_path, fp8, op):
+    check(tmp_path, save("deepseek", fp8), {}, [op])
+
+
+def test_latent_attention_reads_its_packed_weights(save, packing, tmp_path):
+    reference = packing.save_packed(tmp_path, save("deepseek"), packing.Packing(*PACKINGS["compressed"]))
+    check(tmp_path, reference, {}, ["int4_linear"])
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
 @pytest.mark.parametrize("scheme", ["tensor", "row", "block"])
 def test_fp8_checkpoints(save, tmp_path, family, scheme):

@@ -120,6 +120,27 @@ def test_the_log_says_what_runs_where(engines, save, tmp_path, log):
     assert last.startswith("fused_vendor is warmed up:") and "moe on torch" in last
 
 
+@needs_vllm
+@pytest.mark.parametrize(
+    ("options", "captured", "ranks", "sizes"),
+    [
+        ({}, 0, 1, [192, 128, 64]),
+        ({}, 128, 1, [192]),
+        ({"max_num_batched_tokens": 130}, 0, 1, [128, 64]),
+        ({}, 0, 2, []),
+        ({"is_hopper": False}, 0, 1, []),
+    ],
+)
+def test_steps_that_no_graph_covers_are_warmed_up(engines, save, tmp_path, options, captured, ranks, sizes):
+    save("qwen3", max_position_embeddings=256)
+    limits = {"max_model_len": 200, "max_num_batched_tokens": 512}
+    engine = engines.Engine(tmp_path, compilation=engines.EAGER, **limits | options)
+    engine.config.compilation_config.max_cudagraph_capture_size = captured
+    engine.config.parallel_config.data_parallel_size = ranks
+    engine.warm_up()
+    assert [each.args[0] for each in engine.worker.model_runner._dummy_run.call_args_list] == sizes
+
+
 def renamed(owner, name):
     owner.__class__ = type(name, (type(owner),), {})
 

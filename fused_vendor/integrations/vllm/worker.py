@@ -16,6 +16,8 @@ from fused_vendor.models.warming import building_ahead
 from fused_vendor.runtime.torch_ops import source_version
 
 BUILD_KEY = f"{FLAG}_build"
+# A kernel's first call loads it, which takes milliseconds. A longer step than these hardly shows that.
+_WARM_UP_TOKENS = (*range(64, 1024, 64), *range(1024, 2049, 128))
 
 
 def why_not_device(device: torch.device) -> str | None:
@@ -42,6 +44,15 @@ def why_not_settings(config: Any) -> str | None:
     if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
         return "some weights are offloaded to the CPU"
     return None
+
+
+def sizes_to_warm_up(config: Any) -> list[int]:
+    """The steps that are too long for vLLM's CUDA graphs, and that it therefore never tries."""
+    if config.parallel_config.world_size_across_dp > 1:  # a rank that stands aside would hang the others
+        return []
+    captured = config.compilation_config.max_cudagraph_capture_size or 0
+    most = min(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
+    return [tokens for tokens in reversed(_WARM_UP_TOKENS) if captured < tokens <= most]
 
 
 class Worker(gpu_worker.Worker):
@@ -76,8 +87,11 @@ class Worker(gpu_worker.Worker):
             return super().determine_available_memory(*args, **kwargs)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._takeover:
+            return super().compile_or_warm_up_model(*args, **kwargs)
         with self._building_ahead():
+            for tokens in sizes_to_warm_up(self.vllm_config):
+                self.model_runner._dummy_run(tokens, skip_eplb=True, remove_lora=False)
             result = super().compile_or_warm_up_model(*args, **kwargs)
-            if self._takeover:
-                self._takeover.finish(self.get_model(), self.vllm_config)
+            self._takeover.finish(self.get_model(), self.vllm_config)
         return result
