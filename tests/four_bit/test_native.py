@@ -274,8 +274,9 @@ def test_what_the_kernels_cannot_read_is_declined(change, reason):
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (4096, 14336), (896, 896), (2880, 2880)])
-def test_the_choice_fills_the_gpu_and_pads_few_tokens(n, k):
-    layer = Layer(H100.sm_count, -(-n // 128), -(-k // 256), False, True, True)
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_the_choice_fills_the_gpu_and_pads_few_tokens(n, k, has_residual):
+    layer = Layer(H100.sm_count, -(-n // 128), -(-k // 256), False, True, True, has_residual)
     for m in (1, 16, 17, 64, 128, 300, 1024, 16384):
         chosen = CONFIGS[four_bit_configs.ranked(layer, m)[0]]
         blocks = -(-m // chosen.tokens) * -(-n // (chosen.panels * chosen.rows)) * chosen.splits

@@ -42,7 +42,9 @@ LARGE_CLUSTER_MICROSECONDS = 0.8
 FILLS = {1: 1.0, 2: 1.0, 3: 112 / 132, 4: LARGE_CLUSTER_FILL, 6: 112 / 132, 8: LARGE_CLUSTER_FILL}
 # In a model, blocks go two by two to the SMs that the launch before leaves first. Only a block that is
 # shorter than this makes that up by its early start.
-MOST_UNPAIRED_MICROSECONDS = 4.4
+MOST_UNPAIRED_MICROSECONDS = 6
+# A product with a residual follows attention or another product, which end less evenly than a norm does.
+MOST_UNPAIRED_WITH_RESIDUAL = 4.4
 
 
 class FourBitParams(GemmParams):
@@ -58,6 +60,7 @@ class Layer(NamedTuple):
     has_x_per_weight: bool
     can_stage: bool  # whether the tiled kernel can write its result
     can_halve: bool  # whether a panel may be one block, which a gate or a head cannot
+    has_residual: bool = False
 
     @classmethod
     def of(cls, problem: GemmProblem, has_x_per_weight: bool) -> "Layer":
@@ -67,7 +70,8 @@ class Layer(NamedTuple):
         can_stage = is_by_column and not (
             problem.has_fp32_out or moves_by_threads(replace(problem, scale=None))
         )
-        return cls(problem.device.sm_count, panels, steps, has_x_per_weight, can_stage, not problem.gated)
+        traits = has_x_per_weight, can_stage, not problem.gated, problem.residual is not None
+        return cls(problem.device.sm_count, panels, steps, *traits)
 
 
 @dataclass(frozen=True)
@@ -102,8 +106,9 @@ class Config:
         blocks = -(-m // self.tokens) * -(-layer.panels * PANEL_ROWS // rows) * self.splits
         sms = round(layer.sm_count * FILLS[self.splits])
         steps = -(-layer.steps // self.splits)
+        most_unpaired = MOST_UNPAIRED_WITH_RESIDUAL if layer.has_residual else MOST_UNPAIRED_MICROSECONDS
         # Large clusters are not spread evenly, so some SMs get two blocks while others have none.
-        pairs_up = (is_large and 2 * blocks > sms) or steps * pace.step > MOST_UNPAIRED_MICROSECONDS
+        pairs_up = (is_large and 2 * blocks > sms) or steps * pace.step > most_unpaired
         on_an_sm = max(-(-blocks // sms), pace.blocks_per_sm if pairs_up else 1)
         multiplying = on_an_sm * steps * pace.step
         reading = layer.panels * layer.steps * PANEL_ROWS * STEP_DEPTH / 2 / BYTES_PER_MICROSECOND
