@@ -126,6 +126,9 @@ def _as_in_mixtral(name):
 
 
 def _draw(name, weight):
+    # Linear attention that forgets at once gives the sign of one q·k, which a rounding can flip.
+    if name.endswith("dt_bias"):
+        return torch.randn_like(weight) / 4 - 6
     if weight.dim() == 1:  # a norm's weight starts as 1, or as 0 where 1 is added to it
         return weight + 0.3 * torch.randn_like(weight)
     if name.endswith("experts.gate_up_proj"):  # so large that gpt-oss's clamp matters
