@@ -47,7 +47,7 @@ FAMILIES = {
     "ernie": ("Ernie4_5", {}),
     "smollm3": ("SmolLM3", {"no_rope_layers": [1, 0]}),
     "gpt-oss": ("GptOss", {"num_local_experts": 4, "num_experts_per_tok": 4, "sliding_window": 8}),
-    # Latent attention, at the only sizes that vLLM's kernels for it take.
+    # Latent attention, with the head sizes of the real model.
     "deepseek": (
         "DeepseekV2",
         {"num_key_value_heads": 4, "kv_lora_rank": 512, "q_lora_rank": 256, "first_k_dense_replace": 1}

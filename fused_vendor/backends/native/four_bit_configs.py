@@ -60,7 +60,7 @@ class Layer(NamedTuple):
     has_x_per_weight: bool
     can_stage: bool  # whether the tiled kernel can write its result
     can_halve: bool  # whether a panel may be one block, which a gate or a head cannot
-    has_residual: bool = False
+    has_residual: bool
 
     @classmethod
     def of(cls, problem: GemmProblem, has_x_per_weight: bool) -> "Layer":

@@ -16,6 +16,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from vllm.compilation.backends import VllmBackend
 
+from fused_vendor.backends.native.after_norm import TALLEST_TILES
 from fused_vendor.core.torch_private import is_erased
 from fused_vendor.integrations.verdicts import Left
 from fused_vendor.integrations.vllm import cache_write, logger, mixtures, norms, preference, qkv, tidying
@@ -53,7 +54,9 @@ def _why_still_apart(match: Match) -> str:
     if not isinstance(match, norm_before.NormBeforeMatch):
         return ""
     format = AFTER_NORM[str(our_op(match.product))].product.format
-    return "before 4-bit weights a norm keeps its own launch" if format and format.bits == 4 else ""
+    if not format or format.bits in TALLEST_TILES:
+        return ""
+    return f"before {format.bits}-bit weights a norm keeps its own launch"
 
 
 def rewrite(graph: Graph, config: Any) -> Outcomes:

@@ -1,6 +1,5 @@
 """vLLM's worker for GPUs, with our kernels put in once the model is loaded."""
 
-import contextlib
 import importlib
 from typing import Any
 
@@ -68,9 +67,6 @@ class Worker(gpu_worker.Worker):
             stand_aside(reason)
         self._built: set[Any] = set()
 
-    def _building_ahead(self) -> contextlib.AbstractContextManager[None]:
-        return building_ahead(self._built) if self._takeover else contextlib.nullcontext()
-
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         self._start()
         if not self._takeover:
@@ -83,13 +79,15 @@ class Worker(gpu_worker.Worker):
         key.append(self._takeover.take(self.get_model(), config, settled))  # copies of the config share it
 
     def determine_available_memory(self, *args: Any, **kwargs: Any) -> Any:
-        with self._building_ahead():
+        if not self._takeover:
+            return super().determine_available_memory(*args, **kwargs)
+        with building_ahead(self._built):
             return super().determine_available_memory(*args, **kwargs)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         if not self._takeover:
             return super().compile_or_warm_up_model(*args, **kwargs)
-        with self._building_ahead():
+        with building_ahead(self._built):
             for tokens in sizes_to_warm_up(self.vllm_config):
                 self.model_runner._dummy_run(tokens, skip_eplb=True, remove_lora=False)
             result = super().compile_or_warm_up_model(*args, **kwargs)
