@@ -78,14 +78,18 @@ class RaggedCase(CalledCase):
         return Runner(call, real_tokens)
 
 
+@dataclass(frozen=True)
 class GenerationCase(CalledCase):
-    """transformers' `generate`, which compiles only its decode step, and only with a static cache."""
+    """transformers' `generate`, which compiles only with a static cache, and the prefill only in chunks."""
+
+    chunk: int | None = None
 
     def runner(self, model: Any, inputs: Inputs, compiling: Compiling) -> Runner:
         settings: dict[str, Any] = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         if compiling is not None:
             config = _transformers().CompileConfig(**compiling)
             settings |= {"cache_implementation": "static", "compile_config": config}
+            settings |= {"prefill_chunk_size": self.chunk}
 
         def generate(*processors: Callable[[Tensor, Tensor], Tensor]) -> None:
             with sdpa_kernel(_NOT_CUDNN):
@@ -183,12 +187,12 @@ def decode_case(
     return ModelCase(name, f"{batch}×1 after {context}", build, autotuned=autotuned)
 
 
-def generation_case(name: str, prompt: int, new: int, **settings: Any) -> ModelCase:
+def generation_case(name: str, prompt: int, new: int, chunk: int | None = None, **settings: Any) -> ModelCase:
     def build(dtype: torch.dtype) -> Built:
         inputs = {"input_ids": torch.randint(1, 1000, (1, prompt)), "max_new_tokens": new}
         return _model("llama", dtype, "sdpa", "AutoModelForCausalLM", **settings), lambda: inputs
 
-    return GenerationCase(name, f"{new} tokens after {prompt}", build)
+    return GenerationCase(name, f"{new} tokens after {prompt}", build, chunk=chunk)
 
 
 def flux_case(name: str, side: int, text: int, **settings: Any) -> ModelCase:
@@ -353,6 +357,13 @@ MODEL_CASES = [
     vit_case("vit-base-no-graph", 1, graphed=False),
     text_case("gpt2-no-graph", "gpt2", 1, 128, graphed=False),
     generation_case("llama-8b-generate", 256, 128, **_llama(32) | {"vocab_size": 128256}),
+    generation_case(
+        "llama-4-layers-generate-long",
+        4096,
+        4,
+        2048,
+        **_llama(4) | {"vocab_size": 8192, "max_position_embeddings": 8192},
+    ),
     ragged_case("qwen3-embedding-2-layers-ragged", "qwen3", _RAGGED, pads_left=True, **_QWEN3_EMBEDDING),
     ragged_case("modernbert-3-layers-ragged", "modernbert", _RAGGED, num_hidden_layers=3),
     qwen_image_case("qwen-image-2-blocks-lora", 2, 64, 128, 32, num_layers=2),

@@ -22,7 +22,7 @@ from fused_vendor.cli.parser import Parser
 from fused_vendor.core.files import OBJECT, POSITIVE, TEXT, write_atomically
 from fused_vendor.tools import coverage
 
-from . import json_lines, plot, provenance, report, result_file
+from . import compiled_calls, json_lines, plot, provenance, report, result_file
 from .measure_models import OUR_COMPILE
 from .result_file import fastest, over_yardstick, path_named
 
@@ -225,11 +225,21 @@ def _extras() -> str:
 def _serving() -> str:
     rows = []
     for case in _cases("serving"):
+        if case["op"] == compiled_calls.OP:
+            continue
         ours, eager = fastest(case, "ours"), fastest(case, "yardstick")
         names = {"case": case["name"].removeprefix("serving-"), "with": case["detail"]}
         rows.append({**names, "path": report.label(ours), **report.serving_cells(ours)})
         rows.append({"path": eager["path"], **report.serving_cells(eager), **dict.fromkeys(names, "")})
     return _table(rows)
+
+
+def _compiled_calls() -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for case in _cases("serving"):
+        for row in case["paths"] if case["op"] == compiled_calls.OP else ():
+            rows.setdefault(row["path"], {"call": row["path"]})[case["detail"]] = f"{row['host_p50_us']:.1f}"
+    return _table([rows[name] for name in (*compiled_calls.THEIRS, *compiled_calls.OURS) if name in rows])
 
 
 def _vllm_cases(patterns: Sequence[str]) -> list[Case]:
@@ -297,6 +307,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "end-to-end": _models,
     "headline-models": _headline_models,
     "serving": _serving,
+    "compiled-calls": _compiled_calls,
     "vllm-steps": functools.partial(_vllm, *VLLM_STEPS),
     "headline-vllm": lambda: _vllm_steps(_vllm_cases(VLLM_STEPS)),
     "vllm-newest": lambda: _vllm_steps(_cases(NEWEST_VLLM)),

@@ -24,8 +24,9 @@ from fused_vendor.core.checks import dtype_name
 from fused_vendor.core.device import DeviceFacts, missing_gpu
 from fused_vendor.tools import memory
 
-from . import plot, provenance, report, result_file, serving, signals, suites, vllm_cases
+from . import compiled_calls, plot, provenance, report, result_file, serving, signals, suites, vllm_cases
 from .cases import Case, gemm_case
+from .compiled_calls import CompiledCallCase
 from .measure import Settings, build_ahead, measure
 from .measure_models import measure_model
 from .model_families import FAMILY_CASES
@@ -35,15 +36,15 @@ from .vllm_cases import VllmCase
 from .vllm_race import Race
 
 # The suites that need transformers and always take `auto`: their cases on a GPU, and on the CPU.
-MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase | VllmCase], ...]] = {
+MODEL_SUITES: dict[str, tuple[Sequence[ModelCase | ServingCase | CompiledCallCase | VllmCase], ...]] = {
     "end-to-end": ([*MODEL_CASES, *FAMILY_CASES], SMALL_MODEL_CASES),
-    "serving": (serving.CASES, serving.SMALL_CASES),
+    "serving": ([*serving.CASES, *compiled_calls.CASES], [*serving.SMALL_CASES, *compiled_calls.SMALL_CASES]),
     "vllm": (vllm_cases.CASES, ()),
 }
 DEFAULT_DTYPES = {("mlp",): [*DTYPES_BY_NAME], ("vllm",): ["bfloat16"]}
 NOT_REACHED = "the run ended before it"
 
-AnyCase = Case | ModelCase | ServingCase | VllmCase
+AnyCase = Case | ModelCase | ServingCase | CompiledCallCase | VllmCase
 Job = tuple[AnyCase, torch.dtype]
 
 
@@ -143,6 +144,8 @@ def _measure(job: Job, settings: Settings) -> dict[str, Any]:
     assert not isinstance(case, VllmCase)
     if isinstance(case, ServingCase):
         return serving.measure_serving(case, dtype, settings)
+    if isinstance(case, CompiledCallCase):
+        return compiled_calls.measure_compiled(case, dtype, settings)
     return measure(case, dtype, settings) if isinstance(case, Case) else measure_model(case, dtype, settings)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -227,16 +228,15 @@ def _counts() -> Counter[tuple[str, str]]:
     return counts
 
 
-def _microseconds(
-    rivals: Rivals, paths: dict[str, Callable[..., Any]], sizes: Sequence[Size], on_gpu: bool
+def microseconds(
+    paths: dict[str, Callable[..., Any]], calls: Iterable[tuple[Any, ...]], on_gpu: bool
 ) -> dict[str, list[tuple[float, float]]]:
-    """For each path and size, the time until the call returns, and until its result is there."""
+    """For each path and call's arguments, the time until it returns, and until its result is there."""
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in paths}
-    ours = [name for name in paths if name != "eager"]
-    for number, size in enumerate(sizes):
-        arguments = rivals.inputs(*size)
-        for name in [*ours, "eager"] if number % 2 else ["eager", *ours]:
+    *others, last = paths
+    for number, arguments in enumerate(calls):
+        for name in [*others, last] if number % 2 else [last, *others]:
             wait()
             start = time.perf_counter()
             result = paths[name](*arguments)
@@ -261,11 +261,11 @@ def _error(case: ServingCase, rivals: Rivals, size: Size) -> tuple[float, str | 
     return errors.worst, None if errors.norm <= limit else why
 
 
-def _row(name: str, times: Sequence[tuple[float, float]]) -> dict[str, Any]:
+def row_of(name: str, kind: str, times: Sequence[tuple[float, float]]) -> dict[str, Any]:
     host, whole = (timing.Timing(each) for each in zip(*times, strict=True))
     return {
         "path": name,
-        "kind": {"eager": "yardstick", REPEATED: "peer"}.get(name, "ours"),
+        "kind": kind,
         **timing_fields(whole),
         "host_us": round(statistics.fmean(host.samples), 2),
         "host_p50_us": round(host.p50, 2),
@@ -291,13 +291,14 @@ def measure_serving(case: ServingCase, dtype: torch.dtype, settings: Settings) -
     warm_up = 1 + (case.calls if settings.warmup is None else settings.warmup)
     *sizes, checked = case.sizes(warm_up + timed + 1)
     warm_up = min(warm_up, len(sizes) - 1)
-    _microseconds(rivals, paths, sizes[:warm_up], on_gpu)
+    microseconds(paths, itertools.starmap(rivals.inputs, sizes[:warm_up]), on_gpu)
     before = _counts()
-    times = _microseconds(rivals, paths, sizes[warm_up:], on_gpu)
+    times = microseconds(paths, itertools.starmap(rivals.inputs, sizes[warm_up:]), on_gpu)
     counts = _counts() - before
 
     worst, why_wrong = _error(case, rivals, checked)
-    rows = {each: _row(each, times[each]) for each in paths}
+    kinds = {name: "ours", REPEATED: "peer", "eager": "yardstick"}
+    rows = {each: row_of(each, kinds[each], times[each]) for each in paths}
     rows[name] |= {
         "max_abs_error": worst,
         "backend": "+".join(sorted({backend for backend, _ in counts})),

@@ -16,6 +16,7 @@ import torch
 
 import fused_vendor as fv
 from benchmarks import (
+    compiled_calls,
     models,
     moe_peers,
     peers,
@@ -110,11 +111,13 @@ def test_a_model_whose_library_is_missing_is_skipped(monkeypatch, capsys):
 
 def test_the_serving_suite_times_ops_and_a_model_and_has_a_table(tmp_path, monkeypatch):
     assert run_all.main([*QUICK, "--suite", "serving", "--json", str(tmp_path / "serving.json")]) == 0
-    *ops, model = result_file.load(tmp_path / "serving.json")["cases"]
+    *ops, model, compiled = result_file.load(tmp_path / "serving.json")["cases"]
     assert all({row["path"] for row in case["paths"]} == {"auto", serving.REPEATED, "eager"} for case in ops)
     assert {row["path"] for row in model["paths"]} == {"optimize", "eager"}
     monkeypatch.setattr(publish, "RESULTS", tmp_path)
     assert "| small-bert " in publish.TABLES["serving"]()
+    assert {row["path"] for row in compiled["paths"]} == {*compiled_calls.THEIRS, *compiled_calls.OURS}
+    assert "| Inductor's addmm " in publish.TABLES["compiled-calls"]()
 
 
 @pytest.mark.parametrize("case", serving.CASES, ids=lambda case: case.name)

@@ -69,7 +69,8 @@ def test_our_kernels_run_and_the_error_is_near_eagers(name, settings):
     )
 
 
-def test_generate_with_a_static_cache_gives_eagers_logits():
+@pytest.mark.parametrize("chunk", [None, 16])
+def test_generate_with_a_static_cache_gives_eagers_logits(chunk):
     model = zoo.transformer("qwen3", "AutoModelForCausalLM", **zoo.SIZES | WIDE | GROUPED).eval()
     inputs = on_gpu(zoo.padded_tokens(), None)
 
@@ -88,7 +89,10 @@ def test_generate_with_a_static_cache_gives_eagers_logits():
     eager, exact = logits(torch.bfloat16), logits(torch.float32)
     with reported() as outcomes:
         ours = logits(
-            torch.bfloat16, cache_implementation="static", compile_config=hf.CompileConfig(backend=backend)
+            torch.bfloat16,
+            cache_implementation="static",
+            compile_config=hf.CompileConfig(backend=backend),
+            prefill_chunk_size=chunk,
         )
     assert {"attention + grouped heads", "gated_linear + silu", "linear + residual"} <= set(
         rewritten(outcomes)
