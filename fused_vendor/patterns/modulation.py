@@ -38,9 +38,8 @@ class ModulationMatch(Match):
         return [self.x, *[operand for _, operand in self.steps]]
 
     def build(self, editor: Editor) -> Node:
-        width = value_of(self.x).shape[-1]
         steps = [
-            (name, each if value_of(each).dim() == 3 else editor.call("reshape", each, 1, 1, width))
+            (name, each if value_of(each).dim() == 3 else editor.call("reshape", each, 1, 1, -1))
             for name, each in self.steps
         ]
         return editor.op(MODULATED_NORM, self.x, *norm.weight_and_bias(editor, steps), self.centred, self.eps)
@@ -73,17 +72,15 @@ def _with_next_step(match: ModulationMatch) -> ModulationMatch | None:
 def find(node: Node) -> ModulationMatch | None:
     """With as many steps as are safe. The `norm` pattern reports the norms that no kernel can take."""
     try:
-        plain = norm.find(node)
+        plain = norm.call_or_formula(node)  # Wan's stays in float32 until after its shift
     except NearMiss:
         return None
-    if not (plain and value_of(plain.x).dim() == 3 and isinstance(width := value_of(plain.x).shape[-1], int)):
+    if not (plain and value_of(plain.x).dim() == 3):
         return None
-    if same_size(value_of(plain.x).shape[1], 1):  # in a decode step, a residual would pass for a shift
+    _, length, width = value_of(plain.x).shape
+    if same_size(length, 1):  # in a decode step, a residual would pass for a shift
         return None
-    match, found = (
-        ModulationMatch(plain.root, exact_source_of(plain.x), plain.centred, plain.eps, plain.steps),
-        None,
-    )
+    match, found = ModulationMatch(plain.root, plain.x, plain.centred, plain.eps, plain.steps), None
     while longer := _with_next_step(match):
         match = longer
         is_by_batch = not all(is_vector(value_of(each).shape, width) for _, each in match.steps)

@@ -225,16 +225,21 @@ def _in_dtype_of_result(match: NormMatch) -> NormMatch | None:
     )
 
 
-def find(node: Node) -> NormMatch | None:
+def call_or_formula(node: Node) -> NormMatch | None:
+    """With none of the steps after it. It may be unsafe, or end in another dtype than x's."""
     name = name_of(node)
     if name in ("layer_norm", "rms_norm"):
         match: NormMatch | None = _from_call(node)
     else:
         match = _from_formula(node) if name in ("rsqrt", "sqrt", "pow") and is_tensor(node) else None
-    if match is None:
-        return None
-    if (dtype := value_of(match.x).dtype) not in DTYPES:
+    if match and (dtype := value_of(match.x).dtype) not in DTYPES:
         raise NearMiss(f"its dtype is {dtype_name(dtype)}")
+    return match
+
+
+def find(node: Node) -> NormMatch | None:
+    if (match := call_or_formula(node)) is None:
+        return None
     longest_first = [match]
     while longer := _with_next_step(longest_first[0]):
         longest_first.insert(0, longer)

@@ -83,6 +83,39 @@ def test_a_float16_gate_that_the_model_widens_does_not_overflow():
     assert only_rewritten(gated)[0](*given).unique().tolist() == [20000]
 
 
+def modulated(x, settings):
+    scale, shift = settings.chunk(2, 1)
+    return nn.functional.layer_norm(x, (32,)) * (1 + scale) + shift
+
+
+def modulated_in_float32(x, settings):
+    """Wan's block widens x, and then its norm does so again."""
+    scale, shift = settings.float().chunk(2, 1)
+    normed = nn.functional.layer_norm(x.float().float(), (32,)).to(torch.float32)
+    return (normed * (1 + scale) + shift).type_as(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("block", [modulated, modulated_in_float32])
+def test_the_norm_of_a_blocks_input_takes_a_scale_and_shift_for_each_batch(block, dynamic):
+    x, settings = torch.randn(3, 5, 32).bfloat16(), torch.randn(3, 2, 32).bfloat16()
+    function, outcomes = only_rewritten(block, dynamic=dynamic)
+    result, exact = function(x, settings), block(x.float(), settings.float())
+    assert result.dtype == x.dtype and (result - exact).norm() <= 1.1 * (block(x, settings) - exact).norm()
+    assert rewritten(outcomes) == {"layer_norm + scale and shift": 1}
+
+
+def test_a_scale_for_each_batch_serves_a_width_that_changes():
+    def scaled(x, weight, scale):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight * scale
+
+    function, outcomes = only_rewritten(scaled, dynamic=True)
+    for width in (32, 48):
+        given = torch.randn(3, 5, width), torch.randn(width), torch.randn(3, 1, width)
+        torch.testing.assert_close(function(*given), scaled(*given))
+    assert rewritten(outcomes) == {"rms_norm + scale and shift": 1}
+
+
 def test_masks_that_differ_only_in_the_place_of_a_size_are_not_shared():
     def both_ways(q):
         at = torch.arange(length := q.shape[2])
