@@ -1,7 +1,7 @@
 """The ops with weights, for layers that have unmerged low-rank adapters, such as a LoRA.
 
-A weight's product becomes x @ weight.T + narrow @ adapter.T. For a LoRA, `narrow` is the scaled x @ A.T and
-`adapter` is B. Only the patterns call these ops, so their names and arguments may change.
+A weight's product becomes x @ weight.T + narrow @ adapter.T. For a LoRA, `narrow` is x @ A.T and `adapter`
+is B, with the scale in one of them. Only the patterns call these ops, so they may change.
 """
 
 from collections.abc import Iterator, Sequence

@@ -63,6 +63,20 @@ def _rounding_and_rest(editor: Editor, wide: Node, dtype: torch.dtype) -> tuple[
     return editor.cast(leading, dtype), editor.cast(editor.call(operator.sub, wide, leading), dtype)
 
 
+def _largest_by_rank(editor: Editor, factor: Node) -> Node:
+    """The ranks lie last. Padding may hold NaN, which must not reach the other rows."""
+    sizes = editor.call("abs", editor.call("nan_to_num", factor, 0.0, 0.0, 0.0))
+    largest = editor.call("amax", editor.call("reshape", sizes, -1, value_of(factor).shape[-1]), 0)
+    return editor.call("clamp_min", largest, 1e-12)
+
+
+def _balanced(editor: Editor, narrow: Node, weight: Node) -> tuple[Node, Node]:
+    """The same product, with each rank equally large in both. They then fit float16 if the product does."""
+    sizes = [_largest_by_rank(editor, each) for each in (narrow, weight)]
+    ratio = editor.call("sqrt", editor.call(operator.truediv, *sizes))
+    return editor.call(operator.truediv, narrow, ratio), editor.call(operator.mul, weight, ratio)
+
+
 @dataclass
 class AdapterMatch(Match):
     base: Product
@@ -91,18 +105,27 @@ class AdapterMatch(Match):
         if not term.down:
             return editor.autocast(term.up.x, term.up.dtype)
         weight, _ = term.down.weight_and_bias(editor)
+        sizes = _largest_by_rank(editor, editor.call("t", weight)) if self.dtype == torch.float16 else None
+        if sizes:  # A must fit float16's range too
+            weight = editor.call(operator.truediv, weight, editor.call("unsqueeze", sizes, 1))
         both = editor.call(torch.cat, _rounding_and_rest(editor, weight, self.dtype))
         zeros = editor.call("new_zeros", weight, 2 * term.rank)  # a residual in float32 keeps the sums so
         sums = editor.op(LINEAR, exact_source_of(term.down.x), both, None, None, zeros, None)
-        return editor.call("sum", editor.call(torch.unflatten, sums, -1, (2, term.rank)), -2)
+        narrow = editor.call("sum", editor.call(torch.unflatten, sums, -1, (2, term.rank)), -2)
+        return editor.call(operator.mul, narrow, sizes) if sizes else narrow
 
     def _factors(self, editor: Editor, term: Term) -> list[tuple[Node, Node]]:
         """Pairs in the layer's dtype, whose products add up to the term."""
         narrow, (weight, _) = self._narrow(editor, term), term.up.weight_and_bias(editor)
         if isinstance(term.scale, Node) or term.scale not in (None, 1):
-            narrow = editor.call(operator.mul, narrow, term.scale)
+            if term.up.dtype == torch.float16:  # a scaled activation could leave its range
+                weight = editor.call(operator.mul, weight, term.scale)
+            else:
+                narrow = editor.call(operator.mul, narrow, term.scale)
         if term.up.dtype == self.dtype:
             return [(narrow, weight)]
+        if self.dtype == torch.float16:
+            narrow, weight = _balanced(editor, narrow, weight)
         (narrow, narrow_rest), (weight, weight_rest) = [
             _rounding_and_rest(editor, each, self.dtype) for each in (narrow, weight)
         ]

@@ -12,7 +12,8 @@ import fused_vendor as fv
 from fused_vendor.policy import rewrites
 from tests.compile.support import only_rewritten, rewritten
 from tests.models import zoo
-from tests.programs.counting import fused_calls
+from tests.programs.counting import fused_calls, plans_run
+from tests.support import GPU
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
@@ -115,6 +116,33 @@ def test_a_float32_adapter_needs_no_wide_copy_of_x_and_loses_nothing(dtype):
     values = [each.meta.get("example_value") for each in graphs[0].nodes if each.op.startswith("call_")]
     full_size = [each for each in values if each.shape[0] == 300 and each.shape[-1] >= 32]
     assert {each.dtype for each in full_size} == {dtype}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("dtype", "of_a", "of_b"),
+    [
+        (torch.float16, 1e4, 1e-3),
+        (torch.float32, 1e6, 1e-6),
+        (torch.float32, 1e-6, 1e6),
+        (torch.float32, 1, 0),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_float16_layer_stays_finite_where_eager_does(dtype, of_a, of_b, device):
+    model = adapted_mlp(torch.float16, lora_alpha=64).to(device)
+    for layer in (model.up, model.down):
+        layer.lora_A.to(dtype).default.weight.mul_(of_a if layer is model.up else 1)
+        layer.lora_B.to(dtype).default.weight.mul_(of_b if layer is model.up else 1e-2)
+    x = torch.randn(300, 32, dtype=torch.float16, device=device)
+    x[0] = torch.nan  # as padding may be
+    fused, outcomes = only_rewritten(model)
+    exact = copy.deepcopy(model).double()(x.double())
+    with plans_run() as plans:
+        assert (fused(x) - exact)[1:].norm() <= 1.1 * (model(x) - exact)[1:].norm() < torch.inf
+    assert {each.backend for each in plans} == {"torch" if device == "cpu" else "native"}
+    assert with_steps(outcomes) == FUSED_MLP
 
 
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"lora_bias": True}], ids=["dora", "bias"])

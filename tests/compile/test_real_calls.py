@@ -12,6 +12,7 @@ from fused_vendor.ops.normed_rotary import NORMED_ROTARY
 from fused_vendor.policy import rewrites
 from fused_vendor.runtime import usage
 from tests.compile.support import only_rewritten, reported, rewritten
+from tests.programs.counting import plans_run
 from tests.support import GPU, on_triton, thorough
 
 SDPA = nn.functional.scaled_dot_product_attention
@@ -95,12 +96,15 @@ def modulated_in_float32(x, settings):
     return (normed * (1 + scale) + shift).type_as(x)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("block", [modulated, modulated_in_float32])
-def test_the_norm_of_a_blocks_input_takes_a_scale_and_shift_for_each_batch(block, dynamic):
-    x, settings = torch.randn(3, 5, 32).bfloat16(), torch.randn(3, 2, 32).bfloat16()
+def test_the_norm_of_a_blocks_input_takes_a_scale_and_shift_for_each_batch(block, dynamic, device):
+    x, settings = [torch.randn(3, length, 32).to(device, torch.bfloat16) for length in (5, 2)]
     function, outcomes = only_rewritten(block, dynamic=dynamic)
-    result, exact = function(x, settings), block(x.float(), settings.float())
+    with plans_run() as plans:
+        result, exact = function(x, settings), block(x.float(), settings.float())
+    assert [each.backend for each in plans] == ["torch" if device == "cpu" else "triton"]
     assert result.dtype == x.dtype and (result - exact).norm() <= 1.1 * (block(x, settings) - exact).norm()
     assert rewritten(outcomes) == {"layer_norm + scale and shift": 1}
 

@@ -1,6 +1,7 @@
 """Notes the fused ops that run. A dispatch mode could not, since Dynamo compiles nothing under one."""
 
 import contextlib
+import threading
 from typing import NamedTuple
 from unittest import mock
 
@@ -25,3 +26,10 @@ def fused_calls():
 
     with mock.patch.object(plan_cache, "run", noting), mock.patch.object(dispatch, "_run_plan", noting):
         yield calls
+
+
+@contextlib.contextmanager
+def plans_run():
+    """Gives a list, which receives the plan of each call."""
+    with mock.patch.dict(plan_cache.explained, {threading.get_ident(): (plans := [])}):
+        yield plans
