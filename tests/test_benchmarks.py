@@ -324,10 +324,6 @@ def test_publish_shows_a_case_for_as_long_as_its_source_is_what_was_measured(tmp
             results = json.loads(path.read_text())
             for case in results["cases"]:
                 case["sources"] = sources
-            if name == "serving":
-                first = results["cases"][0]
-                paths = [row | {"path": compiled_calls.YARDSTICK} for row in first["paths"]]
-                results["cases"].append(first | {"op": compiled_calls.OP, "paths": paths})
             (tmp_path / f"{name}.json").write_text(json.dumps(results))
         choice = {"name": "up", "shape": "16×64×64", "dtype": "bfloat16", "over_best": 1.01}
         (tmp_path / "cost-model.jsonl").write_text(json.dumps(choice | {"sources": sources}))

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import threading
 
 import pytest
 import torch
@@ -13,10 +12,11 @@ from transformers.integrations.finegrained_fp8 import FP8Embedding, FP8GroupedLi
 import fused_vendor as fv
 from fused_vendor.core.formats.fp8 import FP8
 from fused_vendor.integrations.linears import read_linear
-from fused_vendor.runtime import dispatch, plan_cache
+from fused_vendor.runtime import dispatch
 from tests.fp8.support import relative_error
 from tests.models import checkpoints, zoo
 from tests.models.checkpoints import float8_parameter
+from tests.programs.counting import plans_run
 from tests.support import GPU
 
 # Each with the scheme by which its library quantises x.
@@ -53,7 +53,7 @@ def stored_addresses(model):
 def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_path, monkeypatch):
     make, layout, x_scheme = MODELS[name]
     (model, exact), inputs = make(layout, tmp_path, device), zoo.moved(zoo.text(), device)
-    addresses, seen, run_plan, plans = stored_addresses(model), [], dispatch._run_plan, []
+    addresses, seen, run_plan = stored_addresses(model), [], dispatch._run_plan
 
     def spy(op, tensors, *rest):
         result, given = run_plan(op, tensors, *rest), dict(zip(op.tensor_names, tensors, strict=True))
@@ -67,11 +67,11 @@ def test_an_fp8_model_runs_on_the_ops_from_its_own_weights(name, device, tmp_pat
         return result
 
     monkeypatch.setattr(dispatch, "_run_plan", spy)
-    monkeypatch.setitem(plan_cache.explained, threading.get_ident(), plans)
     if make is checkpoints.by_compressed_tensors:
         model.ct_decompress_hook.remove()
-    report = fv.optimize(model, force=True)
-    result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
+    with plans_run() as plans:
+        report = fv.optimize(model, force=True)
+        result, expected = zoo.run(model, inputs), zoo.run(exact, inputs).double()
     assert not report.skipped
     with_residual = ("fp8_linear", True)
     qkv = [("fp8_linear", False)] * 3 if layout == "block" else [("_rms_qkv_linear", False)]
